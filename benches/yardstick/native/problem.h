@@ -1,0 +1,113 @@
+// The operands of one case, and the check of an answer against f64.
+#pragma once
+#include <ggml.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+inline char *aligned(size_t bytes) { return static_cast<char *>(aligned_alloc(64, (bytes + 127) / 64 * 64)); }
+
+class Problem {
+    // Larger weights repeat these rows: quantising every row would outlast the timing.
+    static constexpr size_t DISTINCT_ROWS = 67;
+    static inline const std::map<std::string, ggml_type> TYPES = {
+        {"sgemm", GGML_TYPE_F32}, {"dgemm", GGML_TYPE_F64}, {"f32", GGML_TYPE_F32},   {"f16", GGML_TYPE_F16},
+        {"bf16", GGML_TYPE_BF16}, {"i8", GGML_TYPE_I8},     {"q4_0", GGML_TYPE_Q4_0}, {"q8_0", GGML_TYPE_Q8_0},
+        {"q4_k", GGML_TYPE_Q4_K}, {"q6_k", GGML_TYPE_Q6_K}};
+
+    const ggml_type type;
+    const size_t m, k, n, rows, row_bytes, scalar_bytes;
+    std::vector<char> w;
+    std::vector<double> exact_w, exact_x;
+    std::normal_distribution<double> normal;
+
+  public:
+    std::mt19937 rng{std::random_device{}()};
+    // A BLAS kind: w is stored as [k][m], and may change between calls.
+    const bool blas;
+    const size_t w_bytes;
+    char *const x, *const y;
+
+    Problem(const std::string &kind, size_t m, size_t k, size_t n)
+        : type(TYPES.at(kind)), m(m), k(k), n(n), rows(std::min(m, DISTINCT_ROWS)), row_bytes(ggml_row_size(type, k)),
+          scalar_bytes(type == GGML_TYPE_F64 ? 8 : 4), w(rows * row_bytes), exact_w(rows * k), exact_x(n * k),
+          blas(kind == "sgemm" || kind == "dgemm"), w_bytes(m * row_bytes), x(aligned(n * k * scalar_bytes)),
+          y(aligned(n * m * scalar_bytes)) {
+        draw_w();
+    }
+
+    // Row r of a copy is distinct row (r + shift) % rows, so no copy can stand in for another.
+    void copy_w(char *to, size_t shift) const {
+        auto row = [&](size_t r) { return &w[(r + shift) % rows * row_bytes]; };
+        if (!blas)
+            for (size_t r = 0; r < m; r++) memcpy(to + r * row_bytes, row(r), row_bytes);
+        else
+            for (size_t p = 0; p < k; p++)
+                for (size_t r = 0; r < m; r++)
+                    memcpy(to + (p * m + r) * scalar_bytes, row(r) + p * scalar_bytes, scalar_bytes);
+    }
+
+    // Draws new activations, and spoils the last answer.
+    void draw_x() {
+        for (size_t i = 0; i < n * k; i++) {
+            if (type == GGML_TYPE_I8) exact_x[i] = reinterpret_cast<uint8_t *>(x)[i] = uint8_t(rng());
+            else if (type == GGML_TYPE_F64) exact_x[i] = reinterpret_cast<double *>(x)[i] = normal(rng) * outlier(i);
+            else exact_x[i] = reinterpret_cast<float *>(x)[i] = normal(rng) * outlier(i);
+        }
+        memset(y, 0xff, n * m * scalar_bytes);
+    }
+
+    // Of y as a whole; a single output may be off by eight times as much, no more.
+    double relative_error(size_t shift) const {
+        double error = 0, norm = 0, worst = 0;
+        for (size_t t = 0; t < n; t++) {
+            const std::vector<double> wanted = reference(t);
+            for (size_t r = 0; r < m; r++) {
+                const double want = wanted[(r + shift) % rows], miss = output(t * m + r) - want;
+                error += miss * miss;
+                worst = std::max(worst, miss * miss);
+                norm += want * want;
+            }
+        }
+        return std::sqrt(std::max(error, worst * m * n / 64) / norm);
+    }
+
+  private:
+    // Weights are this much smaller, and activations larger, in the first 256 of a longer row, as with a real
+    // model's outliers. Scales per block do not notice; one scale for a whole row or token loses the answer.
+    double outlier(size_t i) const { return k > 256 && i % k < 256 ? 16 : 1; }
+
+    void draw_w() {
+        if (type == GGML_TYPE_I8) {
+            for (size_t i = 0; i < rows * k; i++) exact_w[i] = w[i] = int8_t(rng());
+            return;
+        }
+        for (size_t i = 0; i < rows * k; i++) exact_w[i] = normal(rng) / outlier(i);
+        if (type == GGML_TYPE_F64) {
+            memcpy(w.data(), exact_w.data(), w.size());
+            return;
+        }
+        std::vector<float> stored(exact_w.begin(), exact_w.end());
+        ggml_quantize_chunk(type, stored.data(), w.data(), 0, rows, k, nullptr);
+        if (type != GGML_TYPE_F32) ggml_get_type_traits(type)->to_float(w.data(), stored.data(), rows * k);
+        exact_w.assign(stored.begin(), stored.end());
+    }
+
+    std::vector<double> reference(size_t token) const {
+        std::vector<double> sums(rows);
+        for (size_t p = 0; p < k; p += 16)
+            for (size_t r = 0; r < rows; r++)
+                for (size_t q = p; q < std::min(k, p + 16); q++) sums[r] += exact_w[r * k + q] * exact_x[token * k + q];
+        return sums;
+    }
+
+    double output(size_t i) const {
+        if (type == GGML_TYPE_I8) return reinterpret_cast<int32_t *>(y)[i];
+        return type == GGML_TYPE_F64 ? reinterpret_cast<double *>(y)[i] : reinterpret_cast<float *>(y)[i];
+    }
+};

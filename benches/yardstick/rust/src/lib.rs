@@ -1,0 +1,24 @@
+//! The Rust peers: tract-linalg, rten-gemm and faer.
+
+mod case;
+mod faer;
+mod rten;
+mod tract;
+
+use case::{Case, Job};
+
+#[unsafe(no_mangle)]
+extern "C" fn yard_prepare(case: &'static Case) -> Option<Box<Job>> {
+    let job = match case.contender() {
+        "tract" => tract::prepare(case),
+        "rten" => rten::prepare(case),
+        "faer" => faer::prepare(case),
+        _ => None,
+    };
+    job.map(Box::new)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn yard_run(job: &mut Job) {
+    job()
+}
