@@ -1,0 +1,206 @@
+//! Copies between any strides, and the packing of panels that is made of them.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+use core::marker::PhantomData;
+
+use super::target::Body;
+use super::vector::{GROUP_BYTES, Vector};
+use crate::buffer::CACHE_LINE;
+use crate::inventory::{Extraction, Pass, Strides};
+
+/// A strided matrix of scalars.
+struct Matrix<T> {
+    origin: *mut T,
+    strides: Strides,
+}
+
+impl<T> Clone for Matrix<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Matrix<T> {}
+
+impl<T> Matrix<T> {
+    #[inline(always)]
+    fn new(origin: *const u8, strides: Strides) -> Self {
+        Self { origin: origin.cast_mut().cast(), strides }
+    }
+
+    #[inline(always)]
+    fn at(self, row: usize, col: usize) -> *mut T {
+        self.origin.wrapping_byte_offset(self.strides.offset(row, col))
+    }
+
+    #[inline(always)]
+    fn from(self, row: usize, col: usize) -> Self {
+        Self { origin: self.at(row, col), ..self }
+    }
+
+    #[inline(always)]
+    fn transposed(self) -> Self {
+        Self { strides: self.strides.transposed(), ..self }
+    }
+
+    #[inline(always)]
+    fn has_contiguous_rows(self) -> bool {
+        self.strides.col == size_of::<T>() as isize
+    }
+}
+
+/// The copy routine.
+pub(crate) struct CopyBlock<V>(PhantomData<V>);
+
+impl<V: Vector> Body for CopyBlock<V> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
+        let (from, to) = (Matrix::new(input, pass.input), Matrix::new(output, pass.output));
+        let (from, to, rows, cols) = match to.has_contiguous_rows() {
+            true => (from, to, pass.rows, pass.cols),
+            false => (from.transposed(), to.transposed(), pass.cols, pass.rows),
+        };
+        // SAFETY: both matrices have these sizes.
+        unsafe { copy::<V>(from, to, rows, cols) }
+    }
+}
+
+/// The extractor from any view to panels.
+pub(crate) struct Pack<V>(PhantomData<V>);
+
+impl<V: Vector> Body for Pack<V> {
+    type Job = Extraction;
+
+    #[inline(always)]
+    unsafe fn run(job: &Extraction, source: *const u8, _: *const u8, panels: *mut u8) {
+        /// The depths that are copied to each panel in turn, so that columns are read as a few long streams.
+        const BAND: usize = 8;
+        let (width, size) = (job.panel_width, size_of::<V::Scalar>());
+        let from = Matrix::<V::Scalar>::new(source, job.strides.transposed());
+        let band = if from.has_contiguous_rows() { BAND } else { job.depth };
+        // SAFETY: the loops stay within the source, and the panels that hold its features.
+        unsafe {
+            if !job.features.is_multiple_of(width) {
+                panels
+                    .add((job.features - job.features % width) * job.depth * size)
+                    .write_bytes(0, width * job.depth * size);
+            }
+            let mut depth = 0;
+            while depth < job.depth {
+                let (rows, mut feature) = (band.min(job.depth - depth), 0);
+                while feature < job.features {
+                    let strides = Strides { row: (width * size) as isize, col: size as isize };
+                    let to = Matrix::new(panels.add(feature * job.depth * size), strides).from(depth, 0);
+                    let cols = width.min(job.features - feature);
+                    // Twice, so that the usual width is a constant that loops unroll on.
+                    if cols * size == CACHE_LINE {
+                        copy::<V>(from.from(depth, feature), to, rows, CACHE_LINE / size);
+                    } else {
+                        copy::<V>(from.from(depth, feature), to, rows, cols);
+                    }
+                    feature += width;
+                }
+                depth += band;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: usize, cols: usize) {
+    // SAFETY: each arm stays within the rows and columns.
+    unsafe {
+        if to.has_contiguous_rows() && from.has_contiguous_rows() {
+            for row in 0..rows {
+                copy_row::<V>(from.at(row, 0), to.at(row, 0), cols);
+            }
+        } else if to.has_contiguous_rows() && from.transposed().has_contiguous_rows() {
+            transpose::<V>(from, to, rows, cols);
+        } else {
+            copy_scalars(from, to, rows, cols);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_row<V: Vector>(from: *const V::Scalar, to: *mut V::Scalar, len: usize) {
+    let whole = len - len % V::LANES;
+    // SAFETY: both rows have `len` elements.
+    unsafe {
+        let mut col = 0;
+        while col < whole {
+            V::load(from.add(col)).store(to.add(col));
+            col += V::LANES;
+        }
+        if whole < len {
+            V::load_first(from.add(whole), len - whole).store_first(to.add(whole), len - whole);
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn copy_scalars<T>(from: Matrix<T>, to: Matrix<T>, rows: usize, cols: usize) {
+    for row in 0..rows {
+        for col in 0..cols {
+            // SAFETY: both matrices have these sizes.
+            unsafe { to.at(row, col).write(from.at(row, col).read()) }
+        }
+    }
+}
+
+/// Copies from contiguous columns to contiguous rows, in squares of a cache line, so that no line is needed twice.
+#[inline(always)]
+unsafe fn transpose<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: usize, cols: usize) {
+    let (group, line) = (GROUP_BYTES / size_of::<V::Scalar>(), CACHE_LINE / size_of::<V::Scalar>());
+    // SAFETY: edge blocks are moved back to overlap the one before, so all lie within the matrices.
+    unsafe {
+        if rows < group || cols < V::LANES {
+            return copy_scalars(from, to, rows, cols);
+        }
+        let mut left = 0;
+        while left < cols {
+            let mut top = 0;
+            while top < rows {
+                for vector in 0..line / V::LANES {
+                    let col = (left + vector * V::LANES).min(cols - V::LANES);
+                    let mut row = top;
+                    while row < rows.min(top + line) {
+                        let first = row.min(rows - group);
+                        transpose_block::<V>(from.at(first, col), from.strides.col, to.at(first, col), to.strides.row);
+                        row += group;
+                    }
+                }
+                top += line;
+            }
+            left += line;
+        }
+    }
+}
+
+/// Turns one group of lanes from each of `LANES` columns into whole vectors of rows.
+#[inline(always)]
+unsafe fn transpose_block<V: Vector>(from: *const V::Scalar, from_stride: isize, to: *mut V::Scalar, to_stride: isize) {
+    const MAX_GROUP: usize = GROUP_BYTES / size_of::<f32>();
+    let group = GROUP_BYTES / size_of::<V::Scalar>();
+    // SAFETY: the caller has the block in both matrices.
+    unsafe {
+        let mut vectors = [V::zero(); MAX_GROUP];
+        for index in 0..group {
+            vectors[index] =
+                V::load_groups(from.byte_offset(index as isize * from_stride), group as isize * from_stride);
+        }
+        // A perfect shuffle, done once for each bit of the index, is a transposition.
+        for _ in 0..group.ilog2() {
+            let before = vectors;
+            for pair in 0..group / 2 {
+                [vectors[2 * pair], vectors[2 * pair + 1]] = before[pair].zip(before[pair + group / 2]);
+            }
+        }
+        for index in 0..group {
+            vectors[index].store(to.byte_offset(index as isize * to_stride));
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Where generic bodies become machine code for one instruction set.
+
+use crate::inventory::{Entry, Job, Proof, Tile};
+use crate::isa::IsaSet;
+
+/// Code to be compiled for some [`Target`]. All that it calls must be `#[inline(always)]`, and free of closures around
+/// vector operations, or it loses the target's features.
+pub(crate) trait Body {
+    type Job;
+
+    /// # Safety
+    /// The CPU must have the instructions of the body's vector type, and the pointers must be valid for the job.
+    unsafe fn run(job: &Self::Job, first: *const u8, second: *const u8, output: *mut u8);
+}
+
+/// A set of features that code is compiled with. Declared by `target!`.
+pub(crate) trait Target {
+    const NEEDS: IsaSet;
+    const PROOF: Proof;
+
+    /// # Safety
+    /// The CPU must have [`Target::NEEDS`], and the pointers must be valid for the job.
+    unsafe extern "C" fn run<B: Body>(job: &B::Job, first: *const u8, second: *const u8, output: *mut u8);
+}
+
+/// Kernel bodies that differ only in their tile.
+pub(crate) trait Family {
+    /// The features in one vector.
+    const LANES: usize;
+    type Body<const VECTORS: usize, const TOKENS: usize>: Body<Job = Job>;
+}
+
+/// A [`TileEntry`](crate::inventory::TileEntry) with a function for each tile up to `VECTORS` by `TOKENS`.
+/// Rows of one family share the functions that they have in common.
+pub(crate) fn tiles<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tile: Tile) -> Entry<Job> {
+    const { assert!(VECTORS <= 8 && TOKENS <= 8) };
+    macro_rules! by_vectors {
+        ($($count:literal)*) => {$(
+            if const { $count < VECTORS } && tile.features == $count * F::LANES {
+                return of_width::<T, F, $count, TOKENS>(tile.tokens);
+            }
+        )*};
+    }
+    by_vectors!(1 2 3 4 5 6 7);
+    of_width::<T, F, VECTORS, TOKENS>(tile.tokens)
+}
+
+fn of_width<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tokens: usize) -> Entry<Job> {
+    macro_rules! by_tokens {
+        ($($count:literal)*) => {$(
+            if const { $count < TOKENS } && tokens == $count {
+                return T::run::<F::Body<VECTORS, $count>>;
+            }
+        )*};
+    }
+    by_tokens!(1 2 3 4 5 6 7);
+    T::run::<F::Body<VECTORS, TOKENS>>
+}

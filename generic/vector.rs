@@ -1,0 +1,52 @@
+//! What generic bodies need of a vector register.
+
+use crate::Float;
+
+/// The bytes of the groups of lanes that shuffles can cheaply stay within.
+pub(crate) const GROUP_BYTES: usize = 16;
+
+/// A register of floats.
+///
+/// Only unsafe functions make one, and their callers promise that the CPU has its instructions. So a value is proof,
+/// and arithmetic on it is safe. Pointers need only their element's alignment.
+pub(crate) trait Vector: Copy {
+    type Scalar: Float;
+    const LANES: usize;
+    /// Whether [`Vector::mul_add`] rounds once.
+    const FUSED: bool;
+    /// Whether a partial load costs no more than a whole one.
+    const MASKS: bool = false;
+
+    unsafe fn splat(value: Self::Scalar) -> Self;
+    unsafe fn load(from: *const Self::Scalar) -> Self;
+    /// Reads only the first `count` lanes, from 1 to all of them. The rest are zero.
+    unsafe fn load_first(from: *const Self::Scalar, count: usize) -> Self;
+    /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.
+    unsafe fn load_groups(from: *const Self::Scalar, stride: isize) -> Self;
+    unsafe fn store(self, to: *mut Self::Scalar);
+    /// Writes only the first `count` lanes, from 1 to all of them.
+    unsafe fn store_first(self, to: *mut Self::Scalar, count: usize);
+
+    fn add(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The greater of each lane and a bound that is not NaN. NaN stays NaN.
+    fn at_least(self, bound: Self) -> Self;
+    /// The lesser of each lane and a bound that is not NaN. NaN stays NaN.
+    fn at_most(self, bound: Self) -> Self;
+    /// Within each 16-byte group: the lanes of the lower halves taken in turn, and those of the upper halves.
+    fn zip(self, other: Self) -> [Self; 2];
+    /// Adds the upper half of the lanes to the lower, until one is left.
+    fn sum(self) -> Self::Scalar;
+
+    #[inline(always)]
+    unsafe fn zero() -> Self {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::splat(Self::Scalar::default()) }
+    }
+
+    /// Asks for a cache line. Any address will do.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
+}

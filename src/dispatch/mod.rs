@@ -1,0 +1,195 @@
+//! From a query to a kernel, a packing and perhaps an extractor.
+//!
+//! Dispatch is a pure function of an inventory, a CPU description and a query. Kernels are narrowed in stages:
+//! declared, built, runnable, suitable, chosen. The last stage asks the tiers, then applies preference and the shape
+//! rules.
+//!
+//! ```
+//! use millstone::dispatch::{Dispatcher, Query};
+//! use millstone::{Format, inventory::Inventory, isa::Cpu};
+//!
+//! let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named("haswell")?);
+//! let choice = dispatcher.choose(&Query::new(Format::F32).m(4096).k(4096).n(1))?;
+//! assert_eq!(choice.kernel.name, "avx2_f32_64x1");
+//! # Ok::<(), millstone::Error>(())
+//! ```
+
+mod query;
+mod rules;
+mod suitable;
+mod verdict;
+
+use alloc::vec::Vec;
+
+pub use query::Query;
+pub use verdict::{Choice, Explanation, Reason};
+
+use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};
+use crate::isa::{Cpu, Host};
+use crate::{DataType, Error, Format, Result};
+
+/// An opinion that outranks the general rules, such as the kernel that suits one core.
+#[derive(Clone, Copy, Debug)]
+pub struct Tier {
+    /// Its name, unique in the inventory.
+    pub name: &'static str,
+    /// Tiers are asked from the highest precedence down. The built-in ones are at 0.
+    pub precedence: i32,
+    /// Names a kernel. With `None`, or a kernel that is not suitable, the tier defers to the next.
+    /// Answers are remembered, so they must depend on the arguments alone.
+    pub choose: fn(&Cpu, &Query) -> Option<&'static str>,
+}
+
+/// The order of preference among rows: the architecture's own over portable, then ISA level plus boost.
+type Rank = (bool, i16);
+
+fn rank(spec: &impl Spec, boost: i8) -> Rank {
+    (!spec.needs().is_empty(), i16::from(spec.needs().level()) + i16::from(boost))
+}
+
+/// An inventory seen from one CPU. It only answers questions; an [`Engine`](crate::Engine) runs the answers.
+#[derive(Clone, Debug)]
+pub struct Dispatcher {
+    inventory: Inventory,
+    cpu: Cpu,
+    /// Whether rows need code in this build. For a described CPU they do not, so audits never depend on their host.
+    native: bool,
+    forced: Option<&'static Kernel>,
+    /// The runnable rows and the tiers, each with the most preferred first.
+    kernels: Vec<(Rank, &'static Kernel)>,
+    extractors: Vec<&'static Extractor>,
+    routines: Vec<&'static Routine>,
+    tiers: Vec<&'static Tier>,
+}
+
+impl Dispatcher {
+    /// The dispatcher of a described CPU, for which every declared row counts as built.
+    pub fn new(inventory: Inventory, cpu: Cpu) -> Self {
+        Self::build(inventory, cpu, false, None)
+    }
+
+    pub(crate) fn native(inventory: Inventory, host: Host) -> Self {
+        Self::build(inventory, *host.cpu(), true, None)
+    }
+
+    fn build(inventory: Inventory, cpu: Cpu, native: bool, forced: Option<&'static Kernel>) -> Self {
+        let (kernels, extractors, routines, tiers) = Default::default();
+        let mut this = Self { inventory, cpu, native, forced, kernels, extractors, routines, tiers };
+        let kernels = this.preferred(this.inventory.kernels(), |kernel| kernel.boost).into_iter();
+        this.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
+        this.extractors = this.preferred(this.inventory.extractors(), |_| 0);
+        this.routines = this.preferred(this.inventory.routines(), |_| 0);
+        this.tiers = this.inventory.tiers().collect();
+        this.tiers.sort_unstable_by_key(|tier| (core::cmp::Reverse(tier.precedence), tier.name));
+        this
+    }
+
+    fn preferred<S: Spec>(
+        &self,
+        rows: impl Iterator<Item = &'static Row<S>>,
+        boost: fn(&S) -> i8,
+    ) -> Vec<&'static Row<S>> {
+        let mut rows: Vec<_> = rows.filter(|row| self.check_runnable(row).is_ok()).collect();
+        rows.sort_by_cached_key(|row| (core::cmp::Reverse(rank(&***row, boost(row))), row.name()));
+        rows
+    }
+
+    /// This dispatcher with one kernel ahead of all tiers, for tests and benchmarks. Like a tier, it defers on queries
+    /// that it does not suit. This is also how to opt in to an unproven kernel.
+    pub fn forcing(&self, kernel: &str) -> Result<Self> {
+        Ok(Self::build(self.inventory.clone(), self.cpu, self.native, Some(self.inventory.kernel(kernel)?)))
+    }
+
+    /// The declared rows.
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    /// The CPU that it dispatches for.
+    pub fn cpu(&self) -> &Cpu {
+        &self.cpu
+    }
+
+    /// Whether a row counts as built here.
+    pub fn is_built<S: Spec>(&self, row: &Row<S>) -> bool {
+        !self.native || row.is_built()
+    }
+
+    /// Why this CPU is not offered a row, if it is not.
+    pub fn check_runnable<S: Spec>(&self, row: &Row<S>) -> core::result::Result<(), Reason> {
+        match row.needs().arch() {
+            Some(arch) if arch != self.cpu.arch => Err(Reason::OtherArchitecture(arch)),
+            _ if !self.is_built(row) => Err(Reason::NotBuilt),
+            _ if !self.cpu.isa.includes(row.needs()) => {
+                Err(Reason::MissingFeatures(row.needs().difference(self.cpu.isa)))
+            }
+            _ if row.proof() == Proof::Unproven && self.forced.is_none_or(|forced| forced.name != row.name()) => {
+                Err(Reason::Unproven)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The kernels that this CPU can run, the most preferred first.
+    pub fn runnable(&self) -> impl Iterator<Item = &'static Kernel> {
+        self.kernels.iter().map(|&(_, kernel)| kernel)
+    }
+
+    /// Every way to serve a query.
+    pub fn suitable(&self, query: &Query) -> impl Iterator<Item = Choice> {
+        self.candidates(query).map(|(_, choice)| choice)
+    }
+
+    /// The layouts that weights of this format can be packed to, each with kernels for every n.
+    pub fn packings(&self, format: Format) -> Vec<Layout> {
+        let queries = [Query::new(format), Query::new(format).m(1)];
+        let mut packings: Vec<_> =
+            queries.iter().flat_map(|query| self.suitable(query)).map(|way| way.packing).collect();
+        packings.sort_unstable();
+        packings.dedup();
+        packings
+    }
+
+    /// The best way to serve a query.
+    pub fn choose(&self, query: &Query) -> Result<Choice> {
+        self.ask_tiers(query).or_else(|| self.apply_rules(query)).ok_or(Error::NoKernel(*query))
+    }
+
+    /// The choice for a query, and why each other declared kernel lost.
+    pub fn explain(&self, query: &Query) -> Explanation {
+        let choice = self.choose(query).ok();
+        let mut losers: Vec<_> = (self.inventory.kernels())
+            .filter(|&kernel| choice.is_none_or(|choice| choice.kernel != kernel))
+            .map(|kernel| (kernel, self.why_not(kernel, query, choice.as_ref())))
+            .collect();
+        losers.sort_by_key(|&(kernel, reason)| (core::cmp::Reverse(reason.stage()), kernel.name));
+        Explanation { choice, losers }
+    }
+
+    /// The preferred extractor between two layouts.
+    pub fn extractor(&self, from: Layout, to: Layout) -> Option<&'static Extractor> {
+        self.extractors.iter().copied().find(|extractor| (extractor.from, extractor.to) == (from, to))
+    }
+
+    /// The preferred routine for an operation.
+    pub fn routine(&self, operation: Operation, data: DataType) -> Option<&'static Routine> {
+        self.routines.iter().copied().find(|routine| (routine.operation, routine.data) == (operation, data))
+    }
+
+    fn ask_tiers(&self, query: &Query) -> Option<Choice> {
+        let forced = self.forced.map(|kernel| (Choice::FORCED, kernel.name));
+        let named = self.tiers.iter().filter_map(|tier| Some((tier.name, (tier.choose)(&self.cpu, query)?)));
+        forced.into_iter().chain(named).find_map(|(tier, name)| {
+            let kernel = self.runnable().find(|kernel| kernel.name == name)?;
+            Some(Choice { tier: Some(tier), ..self.way_to_serve(kernel, query).ok()? })
+        })
+    }
+
+    fn why_not(&self, kernel: &'static Kernel, query: &Query, winner: Option<&Choice>) -> Reason {
+        match (self.check_runnable(kernel).and_then(|()| self.way_to_serve(kernel, query)), winner) {
+            (Err(reason), _) => reason,
+            (Ok(_), Some(&Choice { tier: Some(tier), .. })) => Reason::Overruled(tier),
+            (Ok(loser), _) => self.rule_against(&loser, query),
+        }
+    }
+}

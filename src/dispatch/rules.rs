@@ -1,0 +1,93 @@
+//! Preference and the shape rules, which decide when no tier does.
+
+use super::{Choice, Dispatcher, Query, Reason};
+use crate::driver::Cover;
+use crate::inventory::{Extractor, Kernel, Order, Role};
+
+/// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
+const LARGE: usize = 128 * 3 * 5 * 7;
+
+/// A candidate's standing under each rule, in the order in which they apply. The least wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Standing {
+    not_gemv: bool,
+    wrong_route: bool,
+    rank: core::cmp::Reverse<super::Rank>,
+    work: u64,
+}
+
+impl Dispatcher {
+    pub(super) fn apply_rules(&self, query: &Query) -> Option<Choice> {
+        // Candidates come in order of rank and name, and the first of equals is taken.
+        self.preferred_candidates(query).min_by_key(|&(standing, _)| standing).map(|(_, choice)| choice)
+    }
+
+    /// The rule by which a suitable kernel lost.
+    pub(super) fn rule_against(&self, loser: &Choice, query: &Query) -> Reason {
+        let best = self.preferred_candidates(query).map(|(standing, _)| standing).min();
+        let own = self.preferred_candidates(query).find(|(_, choice)| choice == loser).map(|(standing, _)| standing);
+        let (Some(best), Some(own)) = (best, own) else { return Reason::Outranked };
+        if own.not_gemv != best.not_gemv {
+            Reason::NotGemv
+        } else if own.wrong_route != best.wrong_route {
+            if loser.extractor.is_some() { Reason::ExtractorNotRepaid } else { Reason::ExtractorRepaid }
+        } else if own.rank != best.rank {
+            Reason::Outranked
+        } else {
+            Reason::MoreWork(((own.work - best.work) * 1000 / best.work) as u32)
+        }
+    }
+
+    /// The candidates of the best rank, and the GEMV kernels of their packings, which a better GEMM must not displace.
+    fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
+        let best = self.candidates(query).next().map(|(rank, _)| rank);
+        let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
+        let extract = leaders().filter_map(|(_, choice)| choice.extractor).any(|row| self.repays(row, query));
+        let gemv = query.n == Some(1);
+        let kept_gemvs = self.candidates(query).take_while(move |_| gemv).filter(move |&(rank, choice)| {
+            Some(rank) != best
+                && choice.kernel.role() == Role::Gemv
+                && leaders().any(|(_, leader)| leader.packing == choice.packing)
+        });
+        leaders().chain(kept_gemvs).map(move |(rank, choice)| {
+            let standing = Standing {
+                not_gemv: gemv && choice.kernel.role() != Role::Gemv,
+                wrong_route: choice.extractor.is_some() != extract,
+                rank: core::cmp::Reverse(rank),
+                work: padded_work(choice.kernel, query),
+            };
+            (standing, choice)
+        })
+    }
+
+    fn repays(&self, extractor: &Extractor, query: &Query) -> bool {
+        let [m, k, n] = [query.m, query.k, query.n].map(size);
+        // Columns differ from panels only in their stride, which costs nothing while they stay in the nearest cache.
+        let cached = extractor.from.order == Order::Columns
+            && m * extractor.from.format.bytes(k) <= self.cpu.caches.plausible().l1;
+        n >= extractor.break_even && !cached
+    }
+}
+
+fn size(known: Option<usize>) -> usize {
+    known.map_or(LARGE, |size| size.clamp(1, LARGE))
+}
+
+/// The work of one depth step over the whole output, counting empty lanes and idle pipes.
+fn padded_work(kernel: &Kernel, query: &Query) -> u64 {
+    /// Two pipes with a latency of four cycles idle with fewer sums than this in flight.
+    const CHAINS: usize = 8;
+    // Relative costs. Loads run beside the arithmetic, so they only settle near-ties; weights come from further away.
+    const MULTIPLY_ADD: usize = 32;
+    const WEIGHT_LOAD: usize = 7;
+    const ACTIVATION_LOAD: usize = 4;
+
+    let regions = Cover::new(kernel, size(query.m), size(query.n));
+    let work = regions.map(|region| {
+        let (vectors, tokens) = (region.tile.features / kernel.lanes, region.tile.tokens);
+        let slots = (vectors * tokens).max(vectors + tokens).max(CHAINS);
+        let tiles = region.features.len().div_ceil(region.tile.features) * (region.tokens.len() / tokens);
+        tiles as u64 * (slots * MULTIPLY_ADD + vectors * WEIGHT_LOAD + tokens * ACTIVATION_LOAD) as u64
+    });
+    work.sum()
+}

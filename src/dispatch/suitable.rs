@@ -1,0 +1,70 @@
+//! Which runnable kernels can serve a query.
+
+use super::{Choice, Dispatcher, Query, Rank, Reason};
+use crate::inventory::{Kernel, Layout, Order, Role};
+
+/// Weights with at most this many features are packed as rows, since a panel would be mostly padding.
+/// The rule looks at the weights alone, so that their order of summation is the same on every CPU and at every n.
+const FEW_FEATURES: usize = 4;
+
+impl Dispatcher {
+    /// Each suitable kernel's way to serve a query, the most preferred first.
+    pub(super) fn candidates(&self, query: &Query) -> impl Iterator<Item = (Rank, Choice)> {
+        self.kernels.iter().filter_map(|&(rank, kernel)| Some((rank, self.way_to_serve(kernel, query).ok()?)))
+    }
+
+    pub(super) fn way_to_serve(&self, kernel: &'static Kernel, query: &Query) -> Result<Choice, Reason> {
+        let choice = self.way_to_read(kernel, query)?;
+        if query.packing.is_none() && query.n.is_none() && !self.serves_every_n(choice.packing, query) {
+            return Err(Reason::IncompletePacking);
+        }
+        Ok(choice)
+    }
+
+    fn way_to_read(&self, kernel: &'static Kernel, query: &Query) -> Result<Choice, Reason> {
+        check_types(kernel, query)?;
+        let is_source = |layout: Layout| match query.packing {
+            Some(stored) => layout == stored,
+            None => layout.format == query.weights && is_packing_for(layout, query.m),
+        };
+        if is_source(kernel.packing) {
+            return Ok(Choice { kernel, packing: kernel.packing, extractor: None, tier: None });
+        }
+        let may_extract = |from: Layout| query.packing.is_some() || from.keeps_bits_when_extracted();
+        let mut extractors = self.extractors.iter().copied();
+        match extractors.find(|row| row.to == kernel.packing && is_source(row.from) && may_extract(row.from)) {
+            Some(_) if !query.allow_extractor => Err(Reason::ExtractorForbidden),
+            Some(extractor) => Ok(Choice { kernel, packing: extractor.from, extractor: Some(extractor), tier: None }),
+            None if query.packing.is_none() && kernel.packing.format == query.weights => Err(Reason::NotThePacking),
+            None => Err(Reason::Packing(kernel.packing)),
+        }
+    }
+
+    fn serves_every_n(&self, packing: Layout, query: &Query) -> bool {
+        let query = Query { packing: Some(packing), ..*query };
+        let has =
+            |role| self.runnable().any(|kernel| kernel.role() == role && self.way_to_read(kernel, &query).is_ok());
+        has(Role::Gemv) && has(Role::Gemm)
+    }
+}
+
+fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
+    if kernel.activations != query.activations {
+        Err(Reason::Activations(kernel.activations))
+    } else if !query.accumulators.contains(kernel.accumulator) {
+        Err(Reason::Accumulator(kernel.accumulator))
+    } else if kernel.accumulator != query.store {
+        Err(Reason::Store(query.store))
+    } else {
+        Ok(())
+    }
+}
+
+fn is_packing_for(layout: Layout, features: Option<usize>) -> bool {
+    let few = features.is_some_and(|features| features <= FEW_FEATURES);
+    match layout.order {
+        Order::Panels(_) => !few,
+        Order::Rows => few,
+        Order::Columns | Order::Scattered => false,
+    }
+}

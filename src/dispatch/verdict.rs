@@ -1,0 +1,127 @@
+//! What dispatch answers.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use crate::DataType;
+use crate::inventory::{Extractor, Kernel, Layout};
+use crate::isa::{Arch, IsaSet};
+
+/// A way to serve a query.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The kernel.
+    pub kernel: &'static Kernel,
+    /// How the weights are stored.
+    pub packing: Layout,
+    /// What turns them into the kernel's layout, if it reads another.
+    pub extractor: Option<&'static Extractor>,
+    /// The tier that chose it, or `None` if preference and the shape rules did.
+    pub tier: Option<&'static str>,
+}
+
+impl Choice {
+    /// The [`tier`](Choice::tier) of a kernel that was [forced](super::Dispatcher::forcing).
+    pub const FORCED: &str = "forced";
+}
+
+/// A choice, with its reasons.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The winner, if any kernel suits the query.
+    pub choice: Option<Choice>,
+    /// Every other declared kernel, those that came closest first.
+    pub losers: Vec<(&'static Kernel, Reason)>,
+}
+
+/// Why a row was not chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// It is for this other architecture.
+    OtherArchitecture(Arch),
+    /// This build lacks its code.
+    NotBuilt,
+    /// The CPU lacks these features.
+    MissingFeatures(IsaSet),
+    /// It has never been executed.
+    Unproven,
+    /// It reads activations of this other type.
+    Activations(DataType),
+    /// It sums in this type, which the query does not accept.
+    Accumulator(DataType),
+    /// Its sums cannot be stored as this type.
+    Store(DataType),
+    /// It reads this layout, and no extractor leads there.
+    Packing(Layout),
+    /// It needs an extractor, which the query forbids.
+    ExtractorForbidden,
+    /// Weights of this many rows are not packed to its layout.
+    NotThePacking,
+    /// n is unknown, and its packing lacks a GEMV or a GEMM kernel.
+    IncompletePacking,
+    /// This tier chose another.
+    Overruled(&'static str),
+    /// Kernels of a better kind are suitable.
+    Outranked,
+    /// n is 1, and there is a true GEMV.
+    NotGemv,
+    /// It needs an extractor, which this product is too small to repay.
+    ExtractorNotRepaid,
+    /// It reads the weights directly, and this product repays an extractor.
+    ExtractorRepaid,
+    /// Its tiles leave this many thousandths more padded work than the winner's. At 0, its name lost the tie.
+    MoreWork(u32),
+}
+
+impl Reason {
+    /// Whether the kernel could have served the query.
+    pub fn was_suitable(self) -> bool {
+        self.stage() > Self::IncompletePacking.stage()
+    }
+
+    /// Whether the CPU could have run the kernel.
+    pub fn was_runnable(self) -> bool {
+        self.stage() > Self::Unproven.stage()
+    }
+
+    /// How far the kernel came.
+    pub(super) fn stage(self) -> u8 {
+        match self {
+            Self::OtherArchitecture(_) => 0,
+            Self::NotBuilt | Self::MissingFeatures(_) | Self::Unproven => 1,
+            Self::Activations(_) | Self::Accumulator(_) | Self::Store(_) => 2,
+            Self::Packing(_) | Self::ExtractorForbidden | Self::NotThePacking | Self::IncompletePacking => 3,
+            Self::Overruled(_) | Self::Outranked => 4,
+            Self::NotGemv | Self::ExtractorNotRepaid | Self::ExtractorRepaid => 5,
+            Self::MoreWork(_) => 6,
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OtherArchitecture(arch) => write!(f, "is for {arch}"),
+            Self::NotBuilt => f.write_str("is not in this build"),
+            Self::MissingFeatures(features) => write!(f, "needs {features}"),
+            Self::Unproven => f.write_str("has never been executed"),
+            Self::Activations(data) => write!(f, "reads {data} activations"),
+            Self::Accumulator(data) => write!(f, "sums in {data}"),
+            Self::Store(data) => write!(f, "cannot store {data}"),
+            Self::Packing(layout) => write!(f, "reads {layout}"),
+            Self::ExtractorForbidden => f.write_str("needs an extractor, which is not allowed"),
+            Self::NotThePacking => f.write_str("reads a layout that weights of this m are not packed to"),
+            Self::IncompletePacking => f.write_str("reads a packing that lacks a GEMV or a GEMM kernel"),
+            Self::Overruled(tier) => write!(f, "tier {tier} chose another"),
+            Self::Outranked => f.write_str("a kernel of a higher ISA level or boost is suitable"),
+            Self::NotGemv => f.write_str("n = 1 takes a true GEMV"),
+            Self::ExtractorNotRepaid => f.write_str("needs an extractor, which this size does not repay"),
+            Self::ExtractorRepaid => f.write_str("this size repays an extractor"),
+            Self::MoreWork(0) => f.write_str("about as much padded work"),
+            Self::MoreWork(excess) => write!(f, "{}.{}% more padded work", excess / 10, excess % 10),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Block sizes: what stays in which cache, what fits in scratch, and how threads share the work.
+//!
+//! A block of weights, one segment deep, stays in the L2 cache while all of a task's tokens pass over it. Activations
+//! are read where they lie, so a product on packed weights copies nothing.
+
+use super::{Call, Geometry, Schedule, Scratch};
+use crate::buffer::CACHE_LINE;
+use crate::dispatch::Choice;
+use crate::inventory::{Order, Tile};
+use crate::isa::Caches;
+
+/// With packed weights, each chain of sums is cut at multiples of this depth, on every CPU.
+pub(crate) const PACKED_SEGMENT: usize = 1024;
+
+// One thread's scratch, by use.
+const MAX_EXTRACTED_BYTES: usize = 1 << 20;
+const MAX_STAGED_ACTIVATION_BYTES: usize = 4 << 20;
+const MAX_STAGED_SUM_BYTES: usize = 1 << 20;
+const _: () =
+    assert!(MAX_EXTRACTED_BYTES + MAX_STAGED_ACTIVATION_BYTES + MAX_STAGED_SUM_BYTES <= Scratch::MAX_BYTES_PER_THREAD);
+
+/// Enough tasks that a slow thread's last one holds nobody up for long.
+const TASKS_PER_THREAD: usize = 8;
+
+/// The depth that one kernel call sums.
+pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> usize {
+    /// Hardware prefetchers follow about this many streams.
+    const STREAMS: usize = 8;
+    let Geometry { m, k, layout, .. } = *geometry;
+    if geometry.packed {
+        return PACKED_SEGMENT;
+    }
+    let row_bytes = layout.format.bytes(m);
+    let longest = match (choice.extractor, layout.order) {
+        (Some(_), _) => PACKED_SEGMENT / 2,
+        // Each depth is a stream of its own, and a tile going down all of them would use a few lines of each page.
+        (None, Order::Columns)
+            if row_bytes.saturating_mul(k) > caches.l2 / 2 && m > 2 * choice.kernel.tile.features =>
+        {
+            STREAMS
+        }
+        (None, _) => PACKED_SEGMENT,
+    };
+    k.div_ceil(k.div_ceil(longest).max(1)).next_multiple_of(STREAMS).max(1)
+}
+
+/// The features whose weights, one segment deep, share the L2 cache well with the activations passing through.
+pub(super) fn cached_features(schedule: &Schedule) -> usize {
+    let kernel = schedule.choice.kernel;
+    let feature_bytes = kernel.packing.format.bytes(schedule.segment.min(schedule.geometry.k).max(1));
+    whole_tiles((schedule.caches.l2 / 2).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
+}
+
+/// The most whole tiles within `limit`, but at least one.
+fn whole_tiles(limit: usize, tile: usize) -> usize {
+    (limit / tile).max(1) * tile
+}
+
+/// The size, in whole tiles, of even blocks that cover `total` and are no larger than `limit`.
+fn even_blocks(total: usize, limit: usize, tile: usize) -> usize {
+    total.div_ceil(total.div_ceil(whole_tiles(limit, tile))).next_multiple_of(tile)
+}
+
+/// The stride of staged rows: an odd number of cache lines, so that rows do not compete for the same cache sets.
+fn staged_stride(bytes: usize) -> usize {
+    (bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE
+}
+
+/// How one call is cut into tasks.
+pub(super) struct Blocking {
+    /// The extent of a task.
+    pub features: usize,
+    pub tokens: usize,
+    pub feature_blocks: usize,
+    pub token_blocks: usize,
+    /// The tokens that are summed and finished together, while their sums are in the nearest cache.
+    pub hot_tokens: usize,
+    pub scratch: ScratchLayout,
+}
+
+/// One thread's scratch. Extracted weights come first.
+#[derive(Default)]
+pub(super) struct ScratchLayout {
+    pub activations: Option<Staged>,
+    /// The depth of activations that are staged at once: whole segments.
+    pub window: usize,
+    pub sums: Option<Staged>,
+    pub bytes: usize,
+}
+
+/// A row for each of a task's tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Staged {
+    pub offset: usize,
+    pub stride: usize,
+}
+
+impl Blocking {
+    pub fn new(schedule: &Schedule, call: &dyn Call, threads: usize) -> Self {
+        let (Geometry { m, k, n, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
+        let (tile, segment) = (kernel.tile, schedule.segment);
+        let sum_size = kernel.accumulator.size();
+        let stage_activations = k > 0 && !schedule.reads_activations_in_place();
+        let stage_sums = call.reads_output() || !schedule.sums_fit_output();
+
+        // Wider blocks would not leave room for even one tile of tokens among the hot sums.
+        let widest = schedule.caches.l2 / 8 / (tile.tokens * sum_size);
+        let mut features = even_blocks(m, cached_features(schedule).min(widest), tile.features);
+        let mut tokens = n.next_multiple_of(tile.tokens);
+        let mut window = 0;
+        if stage_activations {
+            // Whole rows are staged once for all features. Rows too long for that are staged again for each block.
+            let element = kernel.activations.size();
+            let longest = MAX_STAGED_ACTIVATION_BYTES / tokens.min(tile.tokens.max(64)) - 2 * CACHE_LINE;
+            window = if k <= longest / element { k } else { segment };
+            tokens = tokens.min(MAX_STAGED_ACTIVATION_BYTES / staged_stride(window * element));
+        }
+        if stage_sums && k > segment {
+            tokens = tokens.min(MAX_STAGED_SUM_BYTES / staged_stride(features * sum_size));
+        }
+        tokens = even_blocks(n, tokens, tile.tokens);
+        if threads > 1 {
+            let wanted = (threads * TASKS_PER_THREAD).div_ceil(call.items());
+            (features, tokens) = split_for_threads(schedule, Tile { features, tokens }, wanted);
+        }
+
+        let hot_tokens = match call.is_plain() && !stage_sums {
+            true => tokens,
+            false => whole_tiles(schedule.caches.l1 / 2 / (features * sum_size), tile.tokens).min(tokens),
+        };
+        let mut scratch = ScratchLayout { window, ..Default::default() };
+        if schedule.extract.is_some() {
+            scratch.bytes = (features * kernel.packing.format.bytes(segment.min(k))).next_multiple_of(CACHE_LINE);
+        }
+        if stage_activations {
+            scratch.activations = Some(scratch.add_rows(tokens, window * kernel.activations.size()));
+        }
+        if stage_sums {
+            scratch.sums = Some(scratch.add_rows(if k > segment { tokens } else { hot_tokens }, features * sum_size));
+        }
+        let (feature_blocks, token_blocks) = (m.div_ceil(features), n.div_ceil(tokens));
+        Self { features, tokens, feature_blocks, token_blocks, hot_tokens, scratch }
+    }
+
+    pub fn tasks_per_item(&self) -> usize {
+        self.feature_blocks * self.token_blocks
+    }
+}
+
+/// Shrinks a task until one product has about `wanted` of them.
+///
+/// Each block of features reads all activations again, and each block of tokens all weights, so the longer side goes.
+fn split_for_threads(schedule: &Schedule, mut task: Tile, wanted: usize) -> (usize, usize) {
+    /// Weights cost more to read again than activations, above all if they are extracted again.
+    const TOKENS_PER_FEATURE: usize = 4;
+    let (Geometry { m, n, .. }, tile) = (schedule.geometry, schedule.choice.kernel.tile);
+    while m.div_ceil(task.features) * n.div_ceil(task.tokens) < wanted {
+        let (wide, tall) = (task.features > tile.features, task.tokens > tile.tokens);
+        if wide && (!tall || task.features * TOKENS_PER_FEATURE > task.tokens) {
+            task.features = even_blocks(m, task.features / 2, tile.features);
+        } else if tall {
+            task.tokens = even_blocks(n, task.tokens / 2, tile.tokens);
+        } else {
+            break;
+        }
+    }
+    (task.features, task.tokens)
+}
+
+impl ScratchLayout {
+    fn add_rows(&mut self, rows: usize, row_bytes: usize) -> Staged {
+        let staged = Staged { offset: self.bytes, stride: staged_stride(row_bytes) };
+        self.bytes += rows * staged.stride;
+        staged
+    }
+}

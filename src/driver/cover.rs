@@ -1,0 +1,103 @@
+//! Edges: how a kernel's tiles cover a block of any size.
+
+use core::ops::Range;
+
+use super::Operands;
+use crate::inventory::{Entry, Job, KernelSpec, Strides, Tile, TileEntry};
+
+/// A rectangle of equal tiles.
+pub(crate) struct Region {
+    pub features: Range<usize>,
+    pub tokens: Range<usize>,
+    pub tile: Tile,
+}
+
+/// The regions of a block: at most two widths by two heights.
+///
+/// Features left over get one narrower tile. Tokens are shared out evenly, since a last tile of one or two would
+/// leave the pipes idle: 13 tokens in tiles of 6 go as 5, 4 and 4.
+pub(crate) struct Cover {
+    /// Where each band starts and ends, and the size of its tiles.
+    widths: [(usize, usize, usize); 2],
+    heights: [(usize, usize, usize); 2],
+    next: usize,
+}
+
+impl Cover {
+    pub const MAX_REGIONS: usize = 4;
+
+    /// Both sizes must be at least 1.
+    pub fn new(kernel: &KernelSpec, features: usize, tokens: usize) -> Self {
+        let wide = kernel.tile.features;
+        let left_over = features % wide;
+        let narrow = left_over.next_multiple_of(kernel.lanes);
+        let in_wide = if narrow == wide { features } else { features - left_over };
+
+        let tiles = tokens.div_ceil(kernel.tile.tokens);
+        let short = tokens / tiles;
+        let in_tall = tokens % tiles * (short + 1);
+        Self {
+            widths: [(0, in_wide, wide), (in_wide, features, narrow)],
+            heights: [(0, in_tall, short + 1), (in_tall, tokens, short)],
+            next: 0,
+        }
+    }
+}
+
+impl Iterator for Cover {
+    type Item = Region;
+
+    #[inline]
+    fn next(&mut self) -> Option<Region> {
+        while self.next < Self::MAX_REGIONS {
+            let ((left, right, features), (top, bottom, tokens)) =
+                (self.widths[self.next % 2], self.heights[self.next / 2]);
+            self.next += 1;
+            if left < right && top < bottom {
+                return Some(Region { features: left..right, tokens: top..bottom, tile: Tile { features, tokens } });
+            }
+        }
+        None
+    }
+}
+
+/// A kernel call for one region, with all but the block's addresses worked out.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct KernelCall {
+    entry: Entry<Job>,
+    job: Job,
+    offsets: [isize; 3],
+}
+
+impl KernelCall {
+    /// The calls that do the job of a whole block, whose weights have the strides `weights`.
+    #[inline]
+    pub fn covering(kernel: &KernelSpec, tiles: TileEntry, block: Job, weights: Strides) -> impl Iterator<Item = Self> {
+        let sums = Strides { row: block.sum_stride, col: kernel.accumulator.size() as isize };
+        Cover::new(kernel, block.features, block.tokens).map(move |Region { features, tokens, tile }| Self {
+            entry: tiles(tile),
+            job: Job { features: features.len(), tokens: tokens.len(), ..block },
+            offsets: [
+                weights.offset(features.start, 0),
+                tokens.start as isize * block.activation_stride,
+                sums.offset(tokens.start, features.start),
+            ],
+        })
+    }
+
+    /// # Safety
+    /// `block` must point at the first elements of the block that this call was made for.
+    #[inline(always)]
+    pub unsafe fn run(&self, block: Operands) {
+        let [weights, activations, sums] = self.offsets;
+        // SAFETY: the region lies within the block.
+        unsafe {
+            (self.entry)(
+                &self.job,
+                block.weights.offset(weights),
+                block.activations.offset(activations),
+                block.output.offset(sums),
+            );
+        }
+    }
+}

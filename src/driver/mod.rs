@@ -1,0 +1,99 @@
+//! The one loop nest, for every type and ISA. It owns cache blocking, edges, scratch and the split into tasks.
+//!
+//! ```text
+//! for each task: a batch item, a block of tokens and a block of features       tasks.rs, blocking.rs
+//!   for each segment of the depth                                              worker.rs
+//!     find the weights, or extract them; find the activations, or stage them
+//!     for each region of equal tiles: call the kernel                          cover.rs
+//!     after the last segment: apply the epilogue
+//! ```
+
+mod blocking;
+mod cover;
+mod schedule;
+mod scratch;
+mod tasks;
+mod worker;
+
+use core::ops::Range;
+
+pub(crate) use cover::Cover;
+pub(crate) use schedule::{Geometry, Schedule};
+pub use scratch::Scratch;
+pub(crate) use tasks::Seats;
+
+use self::blocking::Blocking;
+use self::worker::Worker;
+use crate::{Engine, Executor, Result};
+
+/// The first elements of one product's three matrices.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands {
+    pub weights: *const u8,
+    pub activations: *const u8,
+    pub output: *mut u8,
+}
+
+// SAFETY: the inputs are only read, and each task writes its own part of the output.
+unsafe impl Sync for Operands {}
+
+/// Finished sums, and where they belong.
+pub(crate) struct Block {
+    pub item: usize,
+    pub tokens: Range<usize>,
+    pub features: Range<usize>,
+    /// The block's first sum: the same address as `output`, unless sums are staged in scratch.
+    pub sums: *mut u8,
+    pub sum_stride: isize,
+    /// The block's first output.
+    pub output: *mut u8,
+}
+
+/// The typed side of a call, as the driver sees it.
+pub(crate) trait Call: Sync {
+    /// The number of products in the batch.
+    fn items(&self) -> usize;
+    fn operands(&self, item: usize) -> Operands;
+    /// Whether the sums are the result, with no epilogue.
+    fn is_plain(&self) -> bool;
+    /// Whether the epilogue needs the output's old values, so that sums cannot be kept there.
+    fn reads_output(&self) -> bool;
+
+    /// Applies the epilogue and stores the block.
+    ///
+    /// # Safety
+    /// The block must hold initialised sums and lie within the output, and no other thread may use either.
+    unsafe fn finish(&self, block: &Block);
+}
+
+/// Computes a batch of products.
+///
+/// # Safety
+/// `schedule` must come from `engine`. Each item's operands must be valid for its geometry, and no two outputs may
+/// overlap.
+pub(crate) unsafe fn run(
+    engine: &Engine,
+    schedule: &Schedule,
+    call: &dyn Call,
+    executor: Option<&dyn Executor>,
+    seats: &mut Seats,
+) -> Result<()> {
+    let (Geometry { m, n, .. }, items) = (schedule.geometry, call.items());
+    if m == 0 || n == 0 || items == 0 {
+        return Ok(());
+    }
+    let threads = schedule.useful_threads(items, executor);
+    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && call.is_plain()) {
+        // SAFETY: the caller vouches for the operands.
+        (0..items).for_each(|item| unsafe { direct.run(call.operands(item)) });
+        return Ok(());
+    }
+
+    let blocking = Blocking::new(schedule, call, threads);
+    let tasks = items * blocking.tasks_per_item();
+    seats.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
+        let mut worker = Worker::new(engine, schedule, &blocking, call, scratch);
+        // SAFETY: the scratch is this worker's alone, and each task is claimed once.
+        claimed.for_each(|task| unsafe { worker.run(task) });
+    })
+}

@@ -1,0 +1,134 @@
+//! All that can be settled about a product before its data is known.
+
+use super::cover::{Cover, KernelCall};
+use super::{Operands, blocking};
+use crate::dispatch::{Choice, Query};
+use crate::inventory::{Entry, Extraction, Job, Layout, Strides, TileEntry};
+use crate::isa::Caches;
+use crate::{DataType, Engine, Error, Executor, Result};
+
+/// A product's sizes, types and strides, with its weights as m x k, its activations as n x k and its output as n x m.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+    pub layout: Layout,
+    /// Whether the weights are [`PackedWeights`](crate::PackedWeights), whose order of summation is promised.
+    pub packed: bool,
+    pub activation_type: DataType,
+    pub output_type: DataType,
+    pub weights: Strides,
+    pub activations: Strides,
+    pub output: Strides,
+}
+
+impl Geometry {
+    fn query(&self) -> Query {
+        let query = if self.packed { Query::packed(self.layout) } else { Query::stored(self.layout) };
+        Query { activations: self.activation_type, store: self.output_type, ..query.m(self.m).k(self.k).n(self.n) }
+    }
+}
+
+/// A geometry with its kernel.
+#[derive(Clone, Debug)]
+pub(crate) struct Schedule {
+    pub geometry: Geometry,
+    pub choice: Choice,
+    pub(super) tiles: TileEntry,
+    pub(super) extract: Option<Entry<Extraction>>,
+    pub(super) caches: Caches,
+    /// The depth that one kernel call sums. It never depends on threads, since it shapes the result's bits.
+    pub(super) segment: usize,
+    /// Present if the product needs no scratch and no blocking.
+    pub direct: Option<Direct>,
+}
+
+impl Schedule {
+    pub fn new(engine: &Engine, geometry: Geometry) -> Result<Self> {
+        let query = geometry.query();
+        let choice = engine.dispatcher().choose(&query)?;
+        let caches = engine.host().cpu().caches.plausible();
+        let mut schedule = Self {
+            geometry,
+            choice,
+            tiles: choice.kernel.entry().ok_or(Error::NoKernel(query))?,
+            extract: choice.extractor.and_then(|extractor| extractor.entry()),
+            caches,
+            segment: blocking::segment(&geometry, &choice, caches),
+            direct: None,
+        };
+        schedule.direct = Direct::new(&schedule);
+        Ok(schedule)
+    }
+
+    /// Whether the kernel can read the activations where they are.
+    pub(super) fn reads_activations_in_place(&self) -> bool {
+        let (geometry, data) = (&self.geometry, self.choice.kernel.activations);
+        geometry.activation_type == data && geometry.activations.col == data.size() as isize
+    }
+
+    /// Whether the kernel can write its sums to the output.
+    pub(super) fn sums_fit_output(&self) -> bool {
+        let (geometry, data) = (&self.geometry, self.choice.kernel.accumulator);
+        geometry.output_type == data && geometry.output.col == data.size() as isize
+    }
+
+    /// How many of the executor's threads would each get enough work to repay waking them.
+    #[inline]
+    pub(super) fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {
+        /// Multiply-adds of one feature's bytes that take a few microseconds.
+        const WORK_PER_THREAD: usize = 1 << 19;
+        /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
+        const READ_BOUND_TOKENS: usize = 4;
+        let Some(executor) = executor else { return 1 };
+        let Geometry { m, k, n, .. } = self.geometry;
+        let factors = [m, k, n.max(READ_BOUND_TOKENS), self.choice.kernel.activations.size()];
+        let work = factors.into_iter().fold(items, usize::saturating_mul);
+        if work < 2 * WORK_PER_THREAD { 1 } else { (work / WORK_PER_THREAD).min(executor.threads()).max(1) }
+    }
+}
+
+/// The few kernel calls that make up a whole small product.
+#[derive(Clone, Debug)]
+pub(crate) struct Direct {
+    first: KernelCall,
+    rest: [Option<KernelCall>; Cover::MAX_REGIONS - 1],
+}
+
+impl Direct {
+    fn new(schedule: &Schedule) -> Option<Self> {
+        let Geometry { m, k, n, layout, weights, activations, output, .. } = schedule.geometry;
+        let in_place =
+            schedule.extract.is_none() && schedule.reads_activations_in_place() && schedule.sums_fit_output();
+        let one_block = (1..=schedule.segment).contains(&k) && (1..=blocking::cached_features(schedule)).contains(&m);
+        if !in_place || !one_block || n == 0 {
+            return None;
+        }
+        let job = Job {
+            depth: k,
+            features: m,
+            tokens: n,
+            weight_stride: layout.kernel_stride(weights),
+            activation_stride: activations.row,
+            sum_stride: output.row,
+            accumulate: false,
+        };
+        let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);
+        Some(Self { first: calls.next()?, rest: core::array::from_fn(|_| calls.next()) })
+    }
+
+    /// # Safety
+    /// The operands must be valid for the schedule's geometry.
+    #[inline(always)]
+    pub unsafe fn run(&self, operands: Operands) {
+        // SAFETY: the calls were made for the whole product.
+        unsafe {
+            self.first.run(operands);
+            for call in &self.rest {
+                let Some(call) = call else { break };
+                call.run(operands);
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Working memory that outlives a call, so that the next one allocates nothing.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::{Geometry, Schedule, Seats};
+use crate::{Engine, Result};
+
+/// Schedules are remembered in this many slots, by their sizes.
+const SLOTS: usize = 32;
+
+/// The working memory of products, and their latest dispatch decisions.
+///
+/// Each calling thread has one by default. Pass your own to [`Product::scratch`](crate::Product::scratch) to decide
+/// when it is allocated and freed, or to avoid allocation without the `std` feature. It grows to what calls need, and
+/// never past [`Scratch::MAX_BYTES_PER_THREAD`] for each thread that a call has used.
+#[derive(Default)]
+pub struct Scratch {
+    seats: Seats,
+    /// Each with the id of its engine.
+    schedules: Vec<Option<(usize, Schedule)>>,
+}
+
+impl Scratch {
+    /// The most that any product needs for one thread, whatever its size.
+    pub const MAX_BYTES_PER_THREAD: usize = 6 << 20;
+
+    /// An empty scratch, which allocates as it is used.
+    pub const fn new() -> Self {
+        Self { seats: Seats::new(), schedules: Vec::new() }
+    }
+
+    /// A scratch with which no call on up to `threads` threads will allocate.
+    pub fn preallocated(threads: usize) -> Result<Self> {
+        let mut scratch = Self::new();
+        scratch.schedules.resize(SLOTS, None);
+        scratch.seats.reserve(threads.max(1), Self::MAX_BYTES_PER_THREAD)?;
+        Ok(scratch)
+    }
+
+    /// The working memory that it holds now.
+    pub fn bytes(&self) -> usize {
+        self.seats.bytes()
+    }
+
+    pub(crate) fn seats(&mut self) -> &mut Seats {
+        &mut self.seats
+    }
+
+    /// The schedule for a geometry, made now unless it is remembered.
+    #[inline]
+    pub(crate) fn schedule(&mut self, engine: &Engine, geometry: &Geometry) -> Result<(&Schedule, &mut Seats)> {
+        if self.schedules.is_empty() {
+            self.schedules.resize(SLOTS, None);
+        }
+        let mix = |hash: u32, size: usize| (hash ^ size as u32).wrapping_mul(0x9e37_79b1);
+        let hash = [geometry.m, geometry.k, geometry.n].into_iter().fold(geometry.layout.format as u32, mix);
+        let slot = &mut self.schedules[(hash >> (u32::BITS - SLOTS.ilog2())) as usize];
+        if slot.as_ref().is_some_and(|(id, known)| *id != engine.id() || known.geometry != *geometry) {
+            *slot = None;
+        }
+        let (_, schedule) = match slot {
+            Some(known) => known,
+            None => slot.insert((engine.id(), Schedule::new(engine, *geometry)?)),
+        };
+        Ok((schedule, &mut self.seats))
+    }
+
+    /// Calls `work` with the caller's own scratch, or else the thread's.
+    #[inline]
+    pub(crate) fn with<R>(own: Option<&mut Self>, work: impl Fn(&mut Self) -> R) -> R {
+        if let Some(own) = own {
+            return work(own);
+        }
+        #[cfg(feature = "std")]
+        {
+            std::thread_local!(static SCRATCH: core::cell::RefCell<Scratch> = const { core::cell::RefCell::new(Scratch::new()) });
+            // It is taken if a work-stealing executor nests calls on one thread, and gone while the thread exits.
+            if let Ok(Some(result)) = SCRATCH.try_with(|cell| Some(work(&mut *cell.try_borrow_mut().ok()?))) {
+                return result;
+            }
+        }
+        work(&mut Self::new())
+    }
+}
+
+impl fmt::Debug for Scratch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Scratch({} bytes)", self.bytes())
+    }
+}

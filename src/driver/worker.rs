@@ -1,0 +1,174 @@
+//! One thread's part: the loops inside a task.
+
+use core::ops::Range;
+use core::ptr;
+
+use super::blocking::Blocking;
+use super::cover::KernelCall;
+use super::{Block, Call, Operands, Schedule};
+use crate::Engine;
+use crate::inventory::{Extraction, Job, Operation, Pass, Strides};
+
+/// The outputs that one thread computes in one go.
+struct Task {
+    item: usize,
+    tokens: Range<usize>,
+    features: Range<usize>,
+    operands: Operands,
+}
+
+/// Names a block that is in scratch: its matrix, its first row and its first depth.
+type Held = Option<(*const u8, usize, usize)>;
+
+pub(super) struct Worker<'a> {
+    engine: &'a Engine,
+    schedule: &'a Schedule,
+    blocking: &'a Blocking,
+    call: &'a dyn Call,
+    scratch: *mut u8,
+    /// What an earlier task of this call left in scratch, which the next often needs too.
+    extracted: Held,
+    staged: Held,
+}
+
+/// `0..total` in pieces of `step`.
+fn pieces(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    let piece = move |start: usize| (start < total).then(|| start..total.min(start + step));
+    core::iter::successors(piece(0), move |previous| piece(previous.end))
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        engine: &'a Engine,
+        schedule: &'a Schedule,
+        blocking: &'a Blocking,
+        call: &'a dyn Call,
+        scratch: *mut u8,
+    ) -> Self {
+        Self { engine, schedule, blocking, call, scratch, extracted: None, staged: None }
+    }
+
+    /// # Safety
+    /// As for [`run`](super::run). The scratch must be as large as the blocking says, and no other thread may have it
+    /// or this task.
+    pub unsafe fn run(&mut self, index: usize) {
+        let task = self.task(index);
+        let (schedule, kernel) = (self.schedule, self.schedule.choice.kernel);
+        let k = schedule.geometry.k;
+        // SAFETY: every range below lies within the task, and the task within the product.
+        unsafe {
+            for depth in pieces(k, schedule.segment) {
+                let (weights, weight_strides) = self.weights(&task, &depth);
+                let (activations, activation_stride) = self.activations(&task, &depth);
+                let last = depth.end == k;
+                for rows in pieces(task.tokens.len(), if last { self.blocking.hot_tokens } else { task.tokens.len() }) {
+                    let block = self.block(&task, &rows);
+                    let job = Job {
+                        depth: depth.len(),
+                        features: task.features.len(),
+                        tokens: rows.len(),
+                        weight_stride: kernel.packing.kernel_stride(weight_strides),
+                        activation_stride,
+                        sum_stride: block.sum_stride,
+                        accumulate: depth.start > 0,
+                    };
+                    let activations = activations.offset(rows.start as isize * activation_stride);
+                    for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
+                        call.run(Operands { weights, activations, output: block.sums });
+                    }
+                    if last {
+                        self.call.finish(&block);
+                    }
+                }
+            }
+            if k == 0 {
+                self.finish_empty_sums(&task);
+            }
+        }
+    }
+
+    /// Tasks that follow one another share their tokens, and so their staged activations.
+    fn task(&self, index: usize) -> Task {
+        let (blocking, geometry) = (self.blocking, &self.schedule.geometry);
+        let (row, column) = (index / blocking.feature_blocks, index % blocking.feature_blocks);
+        let (item, row) = (row / blocking.token_blocks, row % blocking.token_blocks);
+        let piece = |index: usize, size: usize, total: usize| index * size..total.min((index + 1) * size);
+        Task {
+            item,
+            tokens: piece(row, blocking.tokens, geometry.n),
+            features: piece(column, blocking.features, geometry.m),
+            operands: self.call.operands(item),
+        }
+    }
+
+    /// The task's weights at these depths, in the kernel's layout.
+    unsafe fn weights(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, Strides) {
+        let strides = self.schedule.geometry.weights;
+        let source = task.operands.weights.wrapping_offset(strides.offset(task.features.start, depth.start));
+        let Some(extract) = self.schedule.extract else { return (source, strides) };
+
+        let panels = self.schedule.choice.kernel.packing;
+        let wanted = Some((task.operands.weights, task.features.start, depth.start));
+        if core::mem::replace(&mut self.extracted, wanted) != wanted {
+            let panel_width = panels.panel_width();
+            let job = Extraction { features: task.features.len(), depth: depth.len(), strides, panel_width };
+            // SAFETY: scratch starts with room for one block of panels.
+            unsafe { extract(&job, source, ptr::null(), self.scratch) };
+        }
+        (self.scratch, panels.packed_strides(depth.len()))
+    }
+
+    /// The task's activations at these depths, contiguous along the depth, and the stride between tokens.
+    unsafe fn activations(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, isize) {
+        let geometry = &self.schedule.geometry;
+        let source =
+            |depth| task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, depth));
+        let Some(staged) = self.blocking.scratch.activations else {
+            return (source(depth.start), geometry.activations.row);
+        };
+
+        let (window, data) = (self.blocking.scratch.window, self.schedule.choice.kernel.activations);
+        let strides = Strides { row: staged.stride as isize, col: data.size() as isize };
+        let (start, rows) = (depth.start - depth.start % window, self.scratch.wrapping_add(staged.offset));
+        let wanted = Some((task.operands.activations, task.tokens.start, start));
+        if core::mem::replace(&mut self.staged, wanted) != wanted {
+            let cols = window.min(geometry.k - start);
+            let pass =
+                Pass { rows: task.tokens.len(), cols, input: geometry.activations, output: strides, ..Pass::default() };
+            // SAFETY: scratch has a row of one window for each of the task's tokens.
+            unsafe { self.engine.routine(Operation::Copy, data)(&pass, source(start), ptr::null(), rows) };
+        }
+        (rows.wrapping_offset(strides.offset(0, depth.start - start)), strides.row)
+    }
+
+    /// Where the sums and outputs of some of the task's rows are.
+    fn block(&self, task: &Task, rows: &Range<usize>) -> Block {
+        let geometry = &self.schedule.geometry;
+        let tokens = task.tokens.start + rows.start..task.tokens.start + rows.end;
+        let output = task.operands.output.wrapping_offset(geometry.output.offset(tokens.start, task.features.start));
+        let (sums, sum_stride) = match self.blocking.scratch.sums {
+            None => (output, geometry.output.row),
+            Some(staged) => {
+                // With one segment no sums outlive their epilogue, so the same rows serve again.
+                let row = if geometry.k > self.schedule.segment { rows.start } else { 0 };
+                (self.scratch.wrapping_add(staged.offset + row * staged.stride), staged.stride as isize)
+            }
+        };
+        Block { item: task.item, tokens, features: task.features.clone(), sums, sum_stride, output }
+    }
+
+    /// With no depth the sums are zero, and the epilogue still applies.
+    unsafe fn finish_empty_sums(&self, task: &Task) {
+        let row_bytes = task.features.len() * self.schedule.choice.kernel.accumulator.size();
+        for rows in pieces(task.tokens.len(), self.blocking.hot_tokens) {
+            let block = self.block(task, &rows);
+            // SAFETY: the block has these rows, and zero bytes are a zero of every type.
+            unsafe {
+                for row in 0..rows.len() as isize {
+                    block.sums.offset(row * block.sum_stride).write_bytes(0, row_bytes);
+                }
+                self.call.finish(&block);
+            }
+        }
+    }
+}

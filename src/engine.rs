@@ -1,0 +1,83 @@
+//! The native dispatcher, whose choices can be run.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::dispatch::Dispatcher;
+use crate::inventory::{Entry, Inventory, Operation, Pass};
+use crate::isa::Host;
+use crate::{DataType, Error, Result};
+
+/// A dispatcher for the running CPU. Clones are cheap, and engines for different feature sets can work side by side.
+#[derive(Clone, Debug)]
+pub struct Engine(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    /// Tells engines apart in caches, which an address would not once an engine is dropped.
+    id: usize,
+    host: Host,
+    dispatcher: Dispatcher,
+    /// By operation, then by type.
+    routines: Vec<Entry<Pass>>,
+}
+
+lazy_static::lazy_static! {
+    static ref NATIVE: Result<Engine> = Host::from_env().and_then(Engine::new);
+}
+
+impl Engine {
+    /// The engine that products use by default: the built-in rows on [`Host::from_env`], read at the first call.
+    #[inline]
+    pub fn native() -> Result<&'static Self> {
+        NATIVE.as_ref().map_err(Error::clone)
+    }
+
+    /// The built-in rows on this host.
+    pub fn new(host: Host) -> Result<Self> {
+        Self::with_inventory(Inventory::builtin(), host)
+    }
+
+    /// An inventory of the caller's on this host.
+    pub fn with_inventory(inventory: Inventory, host: Host) -> Result<Self> {
+        Self::build(Dispatcher::native(inventory, host), host)
+    }
+
+    /// This engine with one kernel [ahead of all tiers](Dispatcher::forcing).
+    pub fn forcing(&self, kernel: &str) -> Result<Self> {
+        Self::build(self.dispatcher().forcing(kernel)?, self.0.host)
+    }
+
+    fn build(dispatcher: Dispatcher, host: Host) -> Result<Self> {
+        static ENGINES: AtomicUsize = AtomicUsize::new(0);
+        let entry = |operation: Operation, data| {
+            let entry = dispatcher.routine(operation, data).and_then(|routine| routine.entry());
+            entry.ok_or(Error::InvalidRow { name: operation.name(), why: "is missing, and epilogues need it" })
+        };
+        let all = Operation::ALL.iter().flat_map(|&operation| DataType::ALL.iter().map(move |&data| (operation, data)));
+        let routines = all.map(|(operation, data)| entry(operation, data)).collect::<Result<_>>()?;
+        Ok(Self(Arc::new(Shared { id: ENGINES.fetch_add(1, Ordering::Relaxed), host, dispatcher, routines })))
+    }
+
+    /// The CPU that it runs on, with the features in force.
+    pub fn host(&self) -> &Host {
+        &self.0.host
+    }
+
+    /// Its dispatcher, to ask what would run and why.
+    pub fn dispatcher(&self) -> &Dispatcher {
+        &self.0.dispatcher
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        self.0.id
+    }
+
+    /// Code that this CPU can run.
+    #[inline]
+    pub(crate) fn routine(&self, operation: Operation, data: DataType) -> Entry<Pass> {
+        self.0.routines[operation as usize * DataType::ALL.len() + data as usize]
+    }
+}

@@ -1,0 +1,25 @@
+//! Where parallel work runs.
+
+#[cfg(feature = "std")]
+mod pool;
+#[cfg(feature = "rayon")]
+mod rayon;
+
+#[cfg(feature = "std")]
+pub use self::pool::Pool;
+#[cfg(feature = "rayon")]
+pub use self::rayon::Rayon;
+
+/// A source of threads, such as the host's own pool. Results never depend on it.
+///
+/// The threads share out the work among themselves, so any one of them will finish it if the others are slow or never
+/// start. An executor that is busy can therefore simply call `work(0)`.
+pub trait Executor: Sync {
+    /// How many threads it can run at once, counting the caller's.
+    fn threads(&self) -> usize;
+
+    /// Calls `work(0)` up to `work(threads - 1)`, in parallel if it can, and returns when all that started are done.
+    ///
+    /// Giving an index to the same thread each time keeps that thread's weights in its cache.
+    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync));
+}

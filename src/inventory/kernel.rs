@@ -1,0 +1,139 @@
+//! Product kernels, and their contract.
+
+use core::fmt;
+
+use super::row::impl_spec;
+use super::{Entry, Layout, Order, Proof, Row};
+use crate::isa::IsaSet;
+use crate::types::named_enum;
+use crate::{DataType, Error, Result};
+
+/// A product kernel.
+pub type Kernel = Row<KernelSpec>;
+
+/// Gives the code for jobs made of the given tiles, which are no larger than the row's own.
+///
+/// Generated kernels have a function for each edge. Others may return one function that copes with any job.
+pub type TileEntry = fn(Tile) -> Entry<Job>;
+
+/// One call of a kernel, whose pointers are the weights, the activations and the sums.
+///
+/// For each token `t` and feature `f` of the job, the kernel sums `activation(t, p) * weight(f, p)` over the depth, in
+/// its row's [`Summation`] order, starting from zero. It stores that in `sum(t, f)`, or adds it if told to accumulate.
+///
+/// - The activations of a token are contiguous, as are its sums. Strides are in bytes, and may be negative.
+/// - Pointers are aligned for their elements only, except that panels start on 64 bytes.
+/// - It may read a panel's padding. It reads and writes nothing else, and does not read sums unless it accumulates.
+/// - It keeps the platform's C calling convention and floating-point state, and does not unwind.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Job {
+    /// At least 1.
+    pub depth: usize,
+    /// Whole tiles, the last of which may lack some lanes of its last vector.
+    pub features: usize,
+    /// Whole tiles.
+    pub tokens: usize,
+    /// From one panel to the next; for unpacked weights, the stride that is not contiguous.
+    pub weight_stride: isize,
+    /// From one token's activations to the next's.
+    pub activation_stride: isize,
+    /// From one token's sums to the next's.
+    pub sum_stride: isize,
+    /// Whether the sums already hold those of earlier depths.
+    pub accumulate: bool,
+}
+
+/// The block of outputs that a kernel keeps in registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// Its extent along m.
+    pub features: usize,
+    /// Its extent along n.
+    pub tokens: usize,
+}
+
+impl fmt::Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.features, self.tokens)
+    }
+}
+
+named_enum! {
+    /// The number of tokens that a tile is shaped for.
+    Role as "role" {
+        /// — one token.
+        Gemv = "gemv",
+        /// — two or three tokens.
+        FewTokens = "few-token",
+        /// — more.
+        Gemm = "gemm",
+    }
+}
+
+named_enum! {
+    /// The order in which a kernel sums one job's depth. Kernels of the same order give the same bits.
+    Summation as "summation order" {
+        /// — one chain of multiply-adds, in depth order.
+        Chain = "chain",
+        /// — as many chains as sums fit in 64 bytes, taking the depths in turn; then the upper half of the chains is
+        /// added to the lower until one is left.
+        Interleaved = "interleaved",
+    }
+}
+
+/// All that dispatch, tests and audits know of a kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelSpec {
+    /// Its name, unique in the inventory.
+    pub name: &'static str,
+    /// The features that it needs; none if it is portable.
+    pub needs: IsaSet,
+    /// How it has been shown to work.
+    pub proof: Proof,
+    /// The weights that it reads.
+    pub packing: Layout,
+    /// The activations that it reads.
+    pub activations: DataType,
+    /// The type of its sums.
+    pub accumulator: DataType,
+    /// Its largest tile, which spans whole panels and whole vectors.
+    pub tile: Tile,
+    /// The features in one vector: edge tiles narrow in steps of this many. 1 if its vectors run along the depth.
+    pub lanes: usize,
+    /// Added to its ISA level when kernels are compared. With a negative boost, only a tier will choose it.
+    pub boost: i8,
+    /// The order of its sums.
+    pub summation: Summation,
+    /// Whether a multiply-add rounds once. If not, its bits differ from other CPUs'.
+    pub fused: bool,
+}
+impl_spec!(KernelSpec, TileEntry);
+
+impl KernelSpec {
+    /// The largest extent of a tile, which keeps scratch within its bound.
+    pub const MAX_TILE_SIDE: usize = 128;
+
+    /// What its tile is shaped for.
+    pub fn role(&self) -> Role {
+        match self.tile.tokens {
+            1 => Role::Gemv,
+            2 | 3 => Role::FewTokens,
+            _ => Role::Gemm,
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let Tile { features, tokens } = self.tile;
+        let why = if ![features, tokens].iter().all(|side| (1..=Self::MAX_TILE_SIDE).contains(side)) {
+            "has a tile side outside 1 to 128"
+        } else if !features.is_multiple_of(self.lanes) || !features.is_multiple_of(self.packing.panel_width()) {
+            "has a tile that does not span whole vectors and panels"
+        } else if self.packing.order == Order::Scattered {
+            "reads scattered weights, for which a job has too few strides"
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidRow { name: self.name, why })
+    }
+}

@@ -1,0 +1,99 @@
+//! The declared rows: kernels, panel extractors, vector routines and tiers.
+//!
+//! A row is `const` data that compiles on every target. Only its entry point depends on the build, so any host can
+//! audit any architecture. Other crates add rows with [`Inventory::with`].
+
+mod extractor;
+mod kernel;
+mod layout;
+mod routine;
+mod row;
+
+use alloc::vec::Vec;
+
+pub use extractor::{Extraction, Extractor, ExtractorSpec};
+pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry};
+pub use layout::{Layout, Order, Strides};
+pub use routine::{Operation, Pass, Routine, RoutineSpec};
+pub use row::{Entry, Proof, Row, Spec};
+
+use crate::dispatch::Tier;
+use crate::error::find_named;
+use crate::{ARCHITECTURES, Error, Result, generic};
+
+/// Rows that are declared together.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    /// Product kernels.
+    pub kernels: &'static [Kernel],
+    /// Panel extractors.
+    pub extractors: &'static [Extractor],
+    /// Vector routines.
+    pub routines: &'static [Routine],
+    /// Dispatch tiers.
+    pub tiers: &'static [Tier],
+}
+
+impl Rows {
+    /// No rows, for `..Rows::NONE`.
+    pub const NONE: Self = Self { kernels: &[], extractors: &[], routines: &[], tiers: &[] };
+}
+
+/// Every row that dispatch may consider. Their order never matters.
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    groups: Vec<Rows>,
+}
+
+impl Inventory {
+    /// The library's own rows, for every architecture.
+    pub fn builtin() -> Self {
+        let architectures = ARCHITECTURES.iter().flat_map(|architecture| architecture.rows);
+        Self { groups: generic::ROWS.iter().chain(architectures).copied().collect() }
+    }
+
+    /// Adds rows. Each needs a name of its own, which is what breaks ties in dispatch.
+    pub fn with(mut self, rows: Rows) -> Result<Self> {
+        rows.kernels.iter().try_for_each(|kernel| kernel.validate())?;
+        rows.extractors.iter().try_for_each(|extractor| extractor.validate())?;
+        self.groups.push(rows);
+        let mut names: Vec<_> = self.names().collect();
+        names.sort_unstable();
+        match names.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => Err(Error::InvalidRow { name: pair[0], why: "is declared twice" }),
+            None => Ok(self),
+        }
+    }
+
+    /// The product kernels.
+    pub fn kernels(&self) -> impl Iterator<Item = &'static Kernel> + Clone {
+        self.groups.iter().flat_map(|rows| rows.kernels)
+    }
+
+    /// The panel extractors.
+    pub fn extractors(&self) -> impl Iterator<Item = &'static Extractor> + Clone {
+        self.groups.iter().flat_map(|rows| rows.extractors)
+    }
+
+    /// The vector routines.
+    pub fn routines(&self) -> impl Iterator<Item = &'static Routine> + Clone {
+        self.groups.iter().flat_map(|rows| rows.routines)
+    }
+
+    /// The tiers.
+    pub fn tiers(&self) -> impl Iterator<Item = &'static Tier> + Clone {
+        self.groups.iter().flat_map(|rows| rows.tiers)
+    }
+
+    /// The kernel of this name.
+    pub fn kernel(&self, name: &str) -> Result<&'static Kernel> {
+        find_named("kernel", name, self.kernels().map(|kernel| (kernel.name, kernel)))
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        (self.kernels().map(|row| row.name))
+            .chain(self.extractors().map(|row| row.name))
+            .chain(self.routines().map(|row| row.name))
+            .chain(self.tiers().map(|tier| tier.name))
+    }
+}

@@ -1,0 +1,58 @@
+//! Vector routines, and their contract.
+
+use super::row::impl_spec;
+use super::{Entry, Proof, Row, Strides};
+use crate::DataType;
+use crate::isa::IsaSet;
+use crate::types::named_enum;
+
+/// A pass over a block of elements. Epilogues are made of these.
+pub type Routine = Row<RoutineSpec>;
+
+named_enum! {
+    /// What a routine computes from an input `x`, an operand `y` and two scalars `a` and `b`. Each step rounds.
+    Operation as "operation" {
+        /// — `x`, with any strides on both sides.
+        Copy = "copy",
+        /// — `x + y`.
+        Add = "add",
+        /// — `x * y`.
+        Mul = "mul",
+        /// — `a * x + b * y`.
+        Blend = "blend",
+        /// — `x` held between `a` and `b`. NaN stays NaN.
+        Clamp = "clamp",
+    }
+}
+
+/// One call of a routine, whose pointers are the input, the operand and the output.
+///
+/// The rows of the input and output are contiguous unless the operation says otherwise; the operand has any strides.
+/// The output may be the same block as the input or the operand. The rules of a [`Job`](super::Job) hold too.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the type's own documentation covers them")]
+pub struct Pass {
+    pub rows: usize,
+    pub cols: usize,
+    pub input: Strides,
+    pub operand: Strides,
+    pub output: Strides,
+    pub scalars: [f64; 2],
+}
+
+/// All that dispatch, tests and audits know of a routine.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutineSpec {
+    /// Its name, unique in the inventory.
+    pub name: &'static str,
+    /// The features that it needs; none if it is portable.
+    pub needs: IsaSet,
+    /// How it has been shown to work.
+    pub proof: Proof,
+    /// What it computes.
+    pub operation: Operation,
+    /// The type of its elements.
+    pub data: DataType,
+}
+impl_spec!(RoutineSpec, Entry<Pass>);

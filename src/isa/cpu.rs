@@ -1,0 +1,89 @@
+//! Descriptions of CPUs.
+
+use super::{Arch, Feature, IsaSet};
+use crate::error::find_named;
+use crate::inventory::Rows;
+use crate::{ARCHITECTURES, Result};
+
+/// What one architecture's folder declares.
+pub(crate) struct Architecture {
+    /// Named CPUs for audits.
+    pub cpus: &'static [Cpu],
+    pub rows: &'static [Rows],
+    /// Describes the CPU that is running; `None` in builds for other architectures.
+    pub detect: Option<fn() -> Cpu>,
+}
+
+/// Everything that dispatch knows about a CPU. It is only a description: nothing runs on its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cpu {
+    /// The core's model, such as `zen3` or `cortex-a53`, or [`Cpu::UNKNOWN_CORE`].
+    pub core: &'static str,
+    /// Its architecture.
+    pub arch: Arch,
+    /// The features in force.
+    pub isa: IsaSet,
+    /// The length of its scalable vectors (SVE or RVV) in bits, or 0.
+    pub scalable_bits: usize,
+    /// The length of its streaming vectors (SME) in bits, or 0.
+    pub streaming_bits: usize,
+    /// Its data caches.
+    pub caches: Caches,
+}
+
+/// Cache sizes in bytes, as reported; 0 where there is none or the size is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Caches {
+    /// One core's level 1 data cache.
+    pub l1: usize,
+    /// The level 2 cache that one core sees.
+    pub l2: usize,
+    /// The level 3 cache that one core sees.
+    pub l3: usize,
+}
+
+impl Caches {
+    pub(crate) const fn kib(l1: usize, l2: usize, l3: usize) -> Self {
+        Self { l1: l1 << 10, l2: l2 << 10, l3: l3 << 10 }
+    }
+
+    /// Sizes that are safe to block for, whatever a hypervisor or firmware claims.
+    pub(crate) fn plausible(self) -> Self {
+        let within = |size: usize, unknown: usize, low: usize, high: usize| {
+            if size == 0 { unknown << 10 } else { size.clamp(low << 10, high << 10) }
+        };
+        Self { l1: within(self.l1, 32, 16, 128), l2: within(self.l2, 512, 128, 2048), ..self }
+    }
+}
+
+impl Cpu {
+    /// The model of a core that detection does not know.
+    pub const UNKNOWN_CORE: &str = "unknown";
+
+    /// An unknown core with only what every CPU of its architecture has.
+    pub const fn baseline(arch: Arch) -> Self {
+        let features: &[Feature] = if matches!(arch, Arch::Aarch64) { &[Feature::Neon] } else { &[] };
+        Self::new(Self::UNKNOWN_CORE, arch, features, Caches::kib(0, 0, 0))
+    }
+
+    pub(crate) const fn new(core: &'static str, arch: Arch, features: &[Feature], caches: Caches) -> Self {
+        let isa = arch.baseline().union(IsaSet::of(features));
+        Self { core, arch, isa, scalable_bits: 0, streaming_bits: 0, caches }
+    }
+
+    /// The CPUs that have a built-in description, on every host. Each is named by its core.
+    pub fn described() -> impl Iterator<Item = Self> + Clone {
+        ARCHITECTURES.iter().flat_map(|architecture| architecture.cpus).copied()
+    }
+
+    /// The described CPU of this name.
+    pub fn named(name: &str) -> Result<Self> {
+        find_named("CPU", name, Self::described().map(|cpu| (cpu.core, cpu)))
+    }
+
+    /// This description with its features [edited](IsaSet::edited). Any feature of its architecture can be added.
+    pub fn edited(self, list: &str) -> Result<Self> {
+        Ok(Self { isa: self.isa.edited(list, self.arch, self.arch.features())?, ..self })
+    }
+}

@@ -1,0 +1,16 @@
+//! What a CPU can run: feature sets, CPU descriptions, and the detected host.
+
+mod cpu;
+mod edit;
+mod feature;
+mod host;
+mod set;
+
+pub(crate) use cpu::Architecture;
+pub use cpu::{Caches, Cpu};
+pub use feature::{Arch, Feature};
+pub use host::Host;
+pub use set::IsaSet;
+
+/// The environment variable that narrows the native feature set, in the syntax of [`IsaSet::edited`].
+pub const OVERRIDE_VARIABLE: &str = "TRACT_CPU_ISA";

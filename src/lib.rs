@@ -1,0 +1,57 @@
+//! CPU microkernels for inference.
+//!
+//! ```
+//! use millstone::{MatMut, MatRef};
+//!
+//! let (a, b, mut c) = ([1.0f32, 2.0, 3.0, 4.0], [5.0, 6.0, 7.0, 8.0], [0.0; 4]);
+//! let (a, b) = (MatRef::row_major(&a, 2, 2)?, MatRef::row_major(&b, 2, 2)?);
+//! millstone::matmul(a, b, MatMut::row_major(&mut c, 2, 2)?)?;
+//! assert_eq!(c, [19.0, 22.0, 43.0, 50.0]);
+//! # Ok::<(), millstone::Error>(())
+//! ```
+//!
+//! - [`Product`] adds alpha, beta, an [epilogue](Step), [threads](Executor), batches and [`PackedWeights`].
+//! - [`Plan`] settles dispatch once for products that repeat.
+//! - [`isa`], [`inventory`] and [`dispatch`] say which kernel runs and why, for this CPU or any other.
+//!
+//! Throughout, **m** counts output features (weight rows), **k** is the depth and **n** counts tokens (activation
+//! rows). A product with `n = 1` is a GEMV.
+
+#![no_std]
+
+extern crate alloc;
+#[cfg(any(feature = "std", test))]
+extern crate std;
+
+#[path = "../generic/mod.rs"]
+#[macro_use]
+mod generic;
+#[path = "../arm64/mod.rs"]
+mod arm64;
+#[path = "../x86_64/mod.rs"]
+mod x86_64;
+
+mod buffer;
+pub mod dispatch;
+mod driver;
+mod engine;
+mod error;
+mod executor;
+pub mod inventory;
+pub mod isa;
+mod pack;
+mod product;
+mod types;
+mod view;
+
+pub use driver::Scratch;
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use executor::*;
+pub use pack::PackedWeights;
+pub use product::{BatchMut, BatchRef, Operand, Plan, Product, Step, matmul};
+pub use types::{DataType, DataTypes, Element, Float, Format};
+pub use view::{MatMut, MatRef, Shape};
+
+/// What each architecture's folder declares. All of it is compiled on every host.
+const ARCHITECTURES: &[&isa::Architecture] = &[&x86_64::ARCHITECTURE, &arm64::ARCHITECTURE];

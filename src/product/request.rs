@@ -1,0 +1,110 @@
+//! Translates a caller's `c = a * b` into the driver's weights, activations and output.
+
+use super::batch::Batch;
+use super::epilogue::Epilogue;
+use crate::driver::{Block, Call, Geometry, Operands};
+use crate::inventory::Layout;
+use crate::{Element, Engine, Error, Float, Result, Shape};
+
+/// Kernels run along the output's contiguous side, so that side is the features.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Orientation {
+    /// `a` holds the activations and `b` the transposed weights.
+    RowsAreTokens,
+    /// The transposed product: `b` holds the transposed activations and `a` the weights.
+    RowsAreFeatures,
+}
+
+impl Orientation {
+    /// Checks that the shapes make a product, and finds its geometry.
+    #[inline]
+    pub fn of<T: Element>(a: Shape, b: Shape, c: Shape) -> Result<(Self, Geometry)> {
+        Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
+        Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
+        Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
+        // An output of one row or column is a GEMV, whatever its strides.
+        let by_rows = c.rows == 1 || c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs();
+        let (orientation, weights, activations, output) = match by_rows {
+            true => (Self::RowsAreTokens, b.transposed(), a, c),
+            false => (Self::RowsAreFeatures, a, b.transposed(), c.transposed()),
+        };
+        let geometry = Geometry {
+            m: weights.rows,
+            k: weights.cols,
+            n: activations.rows,
+            layout: Layout::of_view(T::FORMAT, weights),
+            packed: false,
+            activation_type: T::TYPE,
+            output_type: T::TYPE,
+            weights: weights.byte_strides(size_of::<T>()),
+            activations: activations.byte_strides(size_of::<T>()),
+            output: output.byte_strides(size_of::<T>()),
+        };
+        Ok((orientation, geometry))
+    }
+
+    /// Turns what is given for `c`'s rows and columns into what holds for tokens and features, or back.
+    #[inline(always)]
+    pub fn turn<V>(self, rows: V, cols: V) -> (V, V) {
+        if self == Self::RowsAreTokens { (rows, cols) } else { (cols, rows) }
+    }
+
+    #[inline(always)]
+    pub fn operands(self, [a, b, c]: [*const u8; 3]) -> Operands {
+        let (activations, weights) = self.turn(a, b);
+        Operands { weights, activations, output: c.cast_mut() }
+    }
+}
+
+/// One call, checked.
+pub(super) struct Request<'a, T> {
+    pub engine: &'a Engine,
+    pub geometry: &'a Geometry,
+    pub orientation: Orientation,
+    pub batch: &'a Batch,
+    origins: [*const u8; 3],
+    epilogue: Epilogue<'a, T>,
+}
+
+// SAFETY: the origins stand for borrowed views. The inputs are only read, and each task writes its own outputs.
+unsafe impl<T: Sync> Sync for Request<'_, T> {}
+
+impl<'a, T: Float> Request<'a, T> {
+    #[inline]
+    pub fn new(
+        engine: &'a Engine,
+        geometry: &'a Geometry,
+        orientation: Orientation,
+        origins: [*const u8; 3],
+        batch: &'a Batch,
+        epilogue: Epilogue<'a, T>,
+    ) -> Result<Self> {
+        let (rows, cols) = orientation.turn(geometry.n, geometry.m);
+        epilogue.steps.iter().try_for_each(|step| step.check(rows, cols, batch))?;
+        Ok(Self { engine, geometry, orientation, batch, origins, epilogue })
+    }
+}
+
+impl<T: Float> Call for Request<'_, T> {
+    fn items(&self) -> usize {
+        self.batch.items()
+    }
+
+    fn operands(&self, item: usize) -> Operands {
+        let offsets = self.batch.offsets(item);
+        self.orientation.operands(core::array::from_fn(|index| self.origins[index].wrapping_offset(offsets[index])))
+    }
+
+    fn is_plain(&self) -> bool {
+        self.epilogue.passes() == 0
+    }
+
+    fn reads_output(&self) -> bool {
+        !self.epilogue.beta.is_zero()
+    }
+
+    unsafe fn finish(&self, block: &Block) {
+        // SAFETY: the steps were checked against the output, and the driver vouches for the block.
+        unsafe { self.epilogue.apply(self, block) }
+    }
+}

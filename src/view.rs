@@ -1,0 +1,203 @@
+//! Checked, strided views of matrices.
+
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use crate::inventory::Strides;
+use crate::{Element, Error, Result};
+
+/// The sizes of a matrix, and its strides in elements.
+///
+/// Strides may be negative, and those of an input may be zero. The slice under a view always starts at the view's
+/// lowest address, so with a negative stride the first row or column lies at its far end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Number of rows.
+    pub rows: usize,
+    /// Number of columns.
+    pub cols: usize,
+    /// Elements from one row to the next.
+    pub row_stride: isize,
+    /// Elements from one column to the next.
+    pub col_stride: isize,
+}
+
+impl Shape {
+    /// Rows that follow one another with no gaps.
+    pub const fn row_major(rows: usize, cols: usize) -> Self {
+        let row_stride = if cols > isize::MAX as usize { isize::MAX } else { cols as isize };
+        Self::strided(rows, cols, row_stride, 1)
+    }
+
+    /// Columns that follow one another with no gaps.
+    pub const fn col_major(rows: usize, cols: usize) -> Self {
+        Self::row_major(cols, rows).transposed()
+    }
+
+    /// Any strides. A row-major matrix with leading dimension `ld` has strides `ld` and 1.
+    pub const fn strided(rows: usize, cols: usize, row_stride: isize, col_stride: isize) -> Self {
+        Self { rows, cols, row_stride, col_stride }
+    }
+
+    /// The same elements with rows and columns exchanged.
+    pub const fn transposed(self) -> Self {
+        Self::strided(self.cols, self.rows, self.col_stride, self.row_stride)
+    }
+
+    /// The length of the shortest slice that holds a matrix of this shape.
+    pub fn span(self) -> Result<usize> {
+        Ok(Extent::of(&self.axes())?.len)
+    }
+
+    #[inline]
+    pub(crate) fn axes(self) -> [Axis; 2] {
+        [Axis { len: self.rows, stride: self.row_stride }, Axis { len: self.cols, stride: self.col_stride }]
+    }
+
+    pub(crate) fn has_contiguous_rows(self) -> bool {
+        self.col_stride == 1 || self.cols <= 1
+    }
+
+    /// The strides in bytes. One that is never followed may be anything, so it may wrap.
+    pub(crate) fn byte_strides(self, element_size: usize) -> Strides {
+        let bytes = |stride: isize| stride.wrapping_mul(element_size as isize);
+        Strides { row: bytes(self.row_stride), col: bytes(if self.cols <= 1 { 1 } else { self.col_stride }) }
+    }
+}
+
+/// One dimension of a view.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Axis {
+    pub len: usize,
+    pub stride: isize,
+}
+
+/// Where a view lies in its slice.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    /// The index of the element whose coordinates are all zero.
+    pub origin: usize,
+    pub len: usize,
+}
+
+impl Extent {
+    #[inline]
+    pub fn of(axes: &[Axis]) -> Result<Self> {
+        if axes.iter().any(|axis| axis.len == 0) {
+            return Ok(Self { origin: 0, len: 0 });
+        }
+        let grow = |(extent, count): (Self, usize), axis: &Axis| {
+            let reach = (axis.len - 1).checked_mul(axis.stride.unsigned_abs())?;
+            let len = extent.len.checked_add(reach)?;
+            let origin = extent.origin + if axis.stride < 0 { reach } else { 0 };
+            Some((Self { origin, len }, count.checked_mul(axis.len)?))
+        };
+        match axes.iter().try_fold((Self { origin: 0, len: 1 }, 1), grow) {
+            Some((extent, count)) if extent.len.max(count) <= isize::MAX as usize => Ok(extent),
+            _ => Err(Error::SizeOverflow),
+        }
+    }
+
+    /// The extent of an output, where each axis must step over all those with shorter strides.
+    #[inline]
+    pub fn of_output(axes: &[Axis]) -> Result<Self> {
+        let extent = Self::of(axes)?;
+        let moving = || axes.iter().enumerate().filter(|(_, axis)| axis.len > 1);
+        let overlaps = |(index, axis): (usize, &Axis)| {
+            let stride = axis.stride.unsigned_abs();
+            let inner = moving().filter(|&(other, inner)| other != index && inner.stride.unsigned_abs() <= stride);
+            inner.map(|(_, inner)| (inner.len - 1) * inner.stride.unsigned_abs()).sum::<usize>() >= stride
+        };
+        if extent.len > 0 && moving().any(overlaps) { Err(Error::OverlappingOutput) } else { Ok(extent) }
+    }
+
+    /// The address of the origin, if the slice holds the whole extent.
+    #[inline]
+    pub fn origin_in<T>(self, slice: impl Into<NonNull<[T]>>) -> Result<*mut T> {
+        let slice = slice.into();
+        Error::check_len(self.len, slice.len())?;
+        Ok(slice.cast::<T>().as_ptr().wrapping_add(self.origin))
+    }
+}
+
+/// A matrix that is read.
+#[derive(Clone, Copy, Debug)]
+pub struct MatRef<'a, T> {
+    origin: *const T,
+    shape: Shape,
+    borrow: PhantomData<&'a [T]>,
+}
+
+/// A matrix that is written. Only its own elements are touched, never the gaps between them.
+#[derive(Debug)]
+pub struct MatMut<'a, T> {
+    origin: *mut T,
+    shape: Shape,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it is a `&[T]` with an index.
+unsafe impl<T: Sync> Send for MatRef<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for MatRef<'_, T> {}
+// SAFETY: it is a `&mut [T]` with an index.
+unsafe impl<T: Send> Send for MatMut<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for MatMut<'_, T> {}
+
+macro_rules! view_methods {
+    ($view:ident, $slice:ty, $extent:path) => {
+        impl<'a, T: Element> $view<'a, T> {
+            /// A view of `data` with any shape.
+            #[inline]
+            pub fn new(data: $slice, shape: Shape) -> Result<Self> {
+                let origin = $extent(&shape.axes())?.origin_in(data)?;
+                Ok(Self { origin, shape, borrow: PhantomData })
+            }
+
+            /// A view whose rows follow one another with no gaps.
+            #[inline]
+            pub fn row_major(data: $slice, rows: usize, cols: usize) -> Result<Self> {
+                Self::new(data, Shape::row_major(rows, cols))
+            }
+
+            /// A view whose columns follow one another with no gaps.
+            #[inline]
+            pub fn col_major(data: $slice, rows: usize, cols: usize) -> Result<Self> {
+                Self::new(data, Shape::col_major(rows, cols))
+            }
+
+            /// The transpose. Nothing is copied.
+            #[inline]
+            pub fn t(self) -> Self {
+                Self { shape: self.shape.transposed(), ..self }
+            }
+
+            /// Its sizes and strides.
+            #[inline]
+            pub fn shape(&self) -> Shape {
+                self.shape
+            }
+        }
+    };
+}
+view_methods!(MatRef, &'a [T], Extent::of);
+view_methods!(MatMut, &'a mut [T], Extent::of_output);
+
+impl<T> MatRef<'_, T> {
+    pub(crate) fn origin(&self) -> *const u8 {
+        self.origin.cast()
+    }
+}
+
+impl<T> MatMut<'_, T> {
+    /// A view of the same elements for a shorter time, so that this one can be used again.
+    #[inline]
+    pub fn reborrow(&mut self) -> MatMut<'_, T> {
+        MatMut { ..*self }
+    }
+
+    pub(crate) fn origin(&mut self) -> *mut u8 {
+        self.origin.cast()
+    }
+}
