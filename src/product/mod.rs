@@ -165,7 +165,7 @@ impl<'a, T: Float> Product<'a, T> {
         mut planned: Option<&Schedule>,
     ) -> Result<()> {
         let Self { mut epilogue, engine, executor, scratch } = self;
-        let engine = engine.map_or_else(Engine::native, Ok)?;
+        let engine = if let Some(engine) = engine { engine } else { Engine::native()? };
         if epilogue.alpha.is_zero() || geometry.k == 0 {
             (epilogue.alpha, geometry.k, planned) = (T::one(), 0, None);
         }
