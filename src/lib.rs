@@ -41,6 +41,8 @@ pub mod inventory;
 pub mod isa;
 mod pack;
 mod product;
+#[cfg(feature = "std")]
+pub mod selftest;
 mod types;
 mod view;
 

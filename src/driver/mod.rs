@@ -17,6 +17,8 @@ mod worker;
 
 use core::ops::Range;
 
+#[cfg(feature = "std")]
+pub(crate) use blocking::PACKED_SEGMENT;
 pub(crate) use cover::Cover;
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;

@@ -24,7 +24,7 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    fn query(&self) -> Query {
+    pub fn query(&self) -> Query {
         let query = if self.packed { Query::packed(self.layout) } else { Query::stored(self.layout) };
         Query { activations: self.activation_type, store: self.output_type, ..query.m(self.m).k(self.k).n(self.n) }
     }
@@ -39,7 +39,7 @@ pub(crate) struct Schedule {
     pub(super) extract: Option<Entry<Extraction>>,
     pub(super) caches: Caches,
     /// The depth that one kernel call sums. It never depends on threads, since it shapes the result's bits.
-    pub(super) segment: usize,
+    pub segment: usize,
     /// Present if the product needs no scratch and no blocking.
     pub direct: Option<Direct>,
 }

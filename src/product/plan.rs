@@ -80,7 +80,7 @@ impl<T: Float> Plan<T> {
         &self.engine
     }
 
-    pub(super) fn schedule(&self) -> &Schedule {
+    pub(crate) fn schedule(&self) -> &Schedule {
         &self.schedule
     }
 

@@ -1,0 +1,31 @@
+//! The cases of an extractor.
+
+use super::Cause;
+use super::matrix::Matrix;
+use super::reference::Real;
+use super::weights::Weights;
+use crate::inventory::{Entry, Extraction, ExtractorSpec};
+
+/// Around the sides of the blocks that get transposed.
+const DEPTHS: [usize; 8] = [1, 2, 3, 4, 7, 16, 17, 35];
+
+/// # Safety
+/// `entry` must be the extractor's code, this CPU must be able to run it, and its panels must decode to `T`.
+pub(super) unsafe fn check<T: Real>(extractor: &ExtractorSpec, entry: Entry<Extraction>) -> Result<usize, Cause> {
+    let panel_width = extractor.to.panel_width();
+    let mut cases = 0;
+    for features in (1..=panel_width + 1).chain([2 * panel_width, 3 * panel_width - 1]) {
+        for depth in DEPTHS {
+            let weights = Weights::<T>::new(features, depth)?;
+            let ((mut source, strides), (expected, _)) =
+                (weights.stored(extractor.from)?, weights.stored(extractor.to)?);
+            let mut panels = Matrix::output(expected.shape())?;
+            let job = Extraction { features, depth, strides, panel_width };
+            // SAFETY: the source and the panels are in the extractor's layouts, and have the job's sizes.
+            unsafe { entry(&job, source.origin(), core::ptr::null(), panels.origin()) };
+            panels.verify(format_args!("m = {features}, k = {depth}"), |row, lane| expected.at(row, lane))?;
+            cases += 1;
+        }
+    }
+    Ok(cases)
+}

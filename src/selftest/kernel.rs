@@ -1,0 +1,103 @@
+//! The cases of a product kernel, which run through the public API with the kernel forced.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use super::Cause;
+use super::matrix::{Matrix, padded, seeded};
+use super::reference::{self, Real};
+use super::weights::Weights;
+use crate::dispatch::{Query, Reason};
+use crate::driver::PACKED_SEGMENT;
+use crate::inventory::{Kernel, Layout, Order, Tile};
+use crate::{Engine, MatMut, MatRef, Plan, Product};
+
+/// Two rounds of the longest unrolled loop, and a remainder.
+const SHALLOW: usize = 35;
+/// Products with fewer features are packed or turned another way, so narrower edges come after whole tiles.
+const MIN_FEATURES: usize = 8;
+
+pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Cause> {
+    let engine = engine.forcing(kernel.name)?;
+    // Where nothing is packed to the kernel's layout, it reads a view, directly or through an extractor.
+    let is_packed = require_chosen(&engine, kernel, &Query::new(kernel.packing.format)).is_ok();
+    let mut views =
+        [Order::Rows, Order::Columns, Order::Scattered].into_iter().map(|order| Layout { order, ..kernel.packing });
+    let unpacked = views.find(|&view| !is_packed && require_chosen(&engine, kernel, &Query::stored(view)).is_ok());
+    let bench = Bench { engine, kernel, unpacked };
+
+    let (Tile { features: wide, tokens: tall }, lanes) = (kernel.tile, kernel.lanes);
+    let every_height = |m: usize| {
+        let m = if m < MIN_FEATURES { m + MIN_FEATURES.next_multiple_of(wide) } else { m };
+        (1..=tall).map(move |n| (m, n))
+    };
+    let several_tiles = (MIN_FEATURES.next_multiple_of(wide) + wide + 1, 2 * tall + 1);
+    let every_edge: Vec<_> = (1..=wide).flat_map(every_height).chain([several_tiles]).collect();
+    let every_tile: Vec<_> = (lanes..=wide).step_by(lanes).flat_map(|m| every_height(m - lanes / 2)).collect();
+    let whole_and_ragged = [(MIN_FEATURES.next_multiple_of(wide), tall), (MIN_FEATURES + 1, tall + 1)];
+
+    let mut cases = bench.run::<T>(SHALLOW / 2 + 2, &every_edge)?;
+    for k in 1..=SHALLOW {
+        cases += bench.run::<T>(k, &whole_and_ragged)?;
+    }
+    // The second segment is the first to accumulate, and the third shows the order in which segments add.
+    cases += bench.run::<T>(PACKED_SEGMENT + 3, &every_tile)?;
+    Ok(cases + bench.run::<T>(2 * PACKED_SEGMENT + 5, &[(MIN_FEATURES + 1, 2)])?)
+}
+
+fn require_chosen(engine: &Engine, kernel: &'static Kernel, query: &Query) -> Result<(), Cause> {
+    if engine.dispatcher().choose(query).is_ok_and(|choice| choice.kernel == kernel) {
+        return Ok(());
+    }
+    let losers = engine.dispatcher().explain(query).losers;
+    let reason = losers.into_iter().find_map(|(loser, reason)| (loser == kernel).then_some(reason));
+    Err(Cause::NotChosen(reason.unwrap_or(Reason::Outranked)))
+}
+
+/// A kernel, and the way by which weights reach it.
+struct Bench {
+    engine: Engine,
+    kernel: &'static Kernel,
+    /// The layout of the view that it is given, or `None` if the library packs the weights.
+    unpacked: Option<Layout>,
+}
+
+impl Bench {
+    /// Checks products of one depth and each m and n. All are corners of one product, so the slow reference runs once.
+    fn run<T: Real>(&self, k: usize, sizes: &[(usize, usize)]) -> Result<usize, Cause> {
+        let (features, tokens) = sizes.iter().fold((0, 0), |(most_m, most_n), &(m, n)| (m.max(most_m), n.max(most_n)));
+        let weights = Weights::<T>::new(features, k)?;
+        let stored = self.unpacked.map(|layout| weights.stored(layout)).transpose()?;
+        let mut values = seeded(!(k as u64));
+        let activations = Matrix::input(padded(tokens, k), |_, _| values.next().unwrap_or_default())?;
+
+        let (mut summed_segment, mut sums) = (0, vec![]);
+        for &(m, n) in sizes {
+            let ((x, x_shape), y_shape) = (activations.first_rows(n), padded(n, m));
+            let mut y = Matrix::output(y_shape)?;
+            let segment = if let Some((stored, _)) = &stored {
+                let (w, w_shape) = stored.first_rows(m);
+                let plan = Plan::<T>::for_engine(&self.engine, x_shape, w_shape.transposed(), y_shape)?;
+                require_chosen(&self.engine, self.kernel, &plan.schedule().geometry.query())?;
+                plan.run(x, w, y.slice_mut())?;
+                plan.schedule().segment
+            } else {
+                require_chosen(&self.engine, self.kernel, &Query::new(self.kernel.packing.format).m(m).k(k))?;
+                let packed = weights.packed(&self.engine, m)?;
+                require_chosen(&self.engine, self.kernel, &packed.query(n))?;
+                let (x, y) = (MatRef::new(x, x_shape)?, MatMut::new(y.slice_mut(), y_shape)?);
+                Product::<T>::new().engine(&self.engine).linear(x, &packed, y)?;
+                PACKED_SEGMENT
+            };
+            if segment != summed_segment {
+                let sum = |index| {
+                    let (token, feature) = (index / features, index % features);
+                    reference::sum(self.kernel, weights.decoded(feature), activations.row(token), segment)
+                };
+                (summed_segment, sums) = (segment, (0..tokens * features).map(sum).collect());
+            }
+            y.verify(format_args!("m = {m}, k = {k}, n = {n}"), |token, feature| sums[token * features + feature])?;
+        }
+        Ok(sizes.len())
+    }
+}

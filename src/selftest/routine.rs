@@ -1,0 +1,90 @@
+//! The cases of a routine.
+
+use super::Cause;
+use super::matrix::{Matrix, padded, scattered, seeded};
+use super::reference::{self, Real};
+use crate::Shape;
+use crate::inventory::{Entry, Operation, Pass};
+
+/// Two of the widest vectors, and a tail.
+const MAX_COLS: usize = 35;
+const SCALARS: [f64; 2] = [-0.3, 0.7];
+
+/// What the output shares its memory with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Alias {
+    Nothing,
+    Input,
+    Operand,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    input: Shape,
+    operand: Shape,
+    output: Shape,
+    alias: Alias,
+}
+
+/// # Safety
+/// `entry` must be code for this operation on `T`, and this CPU must be able to run it.
+pub(super) unsafe fn check<T: Real>(operation: Operation, entry: Entry<Pass>) -> Result<usize, Cause> {
+    let mut cases = 0;
+    for cols in 1..=MAX_COLS {
+        // Copies transpose in blocks, so they need many heights too.
+        let rows = 1 + cols * 7 % if operation == Operation::Copy { 19 } else { 3 };
+        let (by_rows, by_cols, apart) = (padded(rows, cols), padded(cols, rows).transposed(), scattered(rows, cols));
+        let broadcasts = [(0, 0), (0, 1), (1, 0)].map(|(row, col)| Shape::strided(rows, cols, row, col));
+        let plain = Case { input: by_rows, operand: by_rows, output: by_rows, alias: Alias::Nothing };
+        let mut run = |case| {
+            cases += 1;
+            // SAFETY: the caller vouches for the entry, and only copies get rows that are not contiguous.
+            unsafe { run::<T>(operation, entry, case) }
+        };
+        for shape in [by_rows, by_cols, apart].into_iter().chain(broadcasts) {
+            if operation == Operation::Copy {
+                [by_rows, by_cols, apart]
+                    .into_iter()
+                    .try_for_each(|output| run(Case { input: shape, output, ..plain }))?;
+            } else {
+                run(Case { operand: shape, ..plain })?;
+            }
+        }
+        run(Case { alias: Alias::Input, ..plain })?;
+        run(Case { alias: Alias::Operand, ..plain })?;
+    }
+    Ok(cases)
+}
+
+/// Seeded values, of which every fifth is a special one.
+fn values<T: Real>(seed: usize) -> impl FnMut(usize, usize) -> T {
+    let tiny = T::min_positive_value() * T::epsilon();
+    let special = [T::nan(), T::infinity(), T::neg_infinity(), T::zero(), T::neg_zero(), tiny, T::max_value()];
+    let mut values = (seed..).zip(seeded(seed as u64));
+    move |_, _| match values.next().unwrap_or_default() {
+        (index, _) if index % 5 == 0 => special[index % special.len()],
+        (_, value) => value,
+    }
+}
+
+/// # Safety
+/// As for [`check`], and the case's strides must be ones that the operation takes.
+unsafe fn run<T: Real>(operation: Operation, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
+    let Shape { rows, cols, .. } = case.output;
+    let mut x = Matrix::<T>::input(case.input, values(cols))?;
+    let mut y = Matrix::<T>::input(case.operand, values(2 * cols + 1))?;
+    let mut output = match (case.alias, Matrix::output(case.output)?) {
+        (Alias::Nothing, output) => output,
+        (Alias::Input, output) => output.with(|row, col| x.at(row, col)),
+        (Alias::Operand, output) => output.with(|row, col| y.at(row, col)),
+    };
+    let pass =
+        Pass { rows, cols, input: x.strides(), operand: y.strides(), output: output.strides(), scalars: SCALARS };
+    let target = output.origin();
+    let input = if case.alias == Alias::Input { target } else { x.origin() };
+    let operand = if case.alias == Alias::Operand { target } else { y.origin() };
+    // SAFETY: all three matrices have the pass's sizes and strides.
+    unsafe { entry(&pass, input, operand, target) };
+    let expected = |row, col| reference::apply(operation, x.at(row, col), y.at(row, col), SCALARS.map(T::from_f64));
+    output.verify(format_args!("{case:?}"), expected)
+}
