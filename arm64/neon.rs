@@ -92,6 +92,7 @@ macro_rules! single_instructions {
 
 impl Vector for F32x4 {
     type Scalar = f32;
+    type Narrow = Self;
     const LANES: usize = 4;
 
     single_instructions!(
@@ -148,6 +149,7 @@ impl Vector for F32x4 {
 
 impl Vector for F64x2 {
     type Scalar = f64;
+    type Narrow = Self;
     const LANES: usize = 2;
 
     single_instructions!(

@@ -7,6 +7,7 @@
 use core::marker::PhantomData;
 
 use super::target::{Body, Family};
+use super::tile::{self, Microkernel};
 use super::vector::{GROUP_BYTES, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
@@ -28,24 +29,23 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Body for Dot<V, FEAT
 
     #[inline(always)]
     unsafe fn run(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
-        for token in (0..job.tokens / TOKENS).map(|tile| (tile * TOKENS) as isize) {
-            for feature in (0..job.features / FEATURES).map(|tile| tile * FEATURES) {
-                // SAFETY: the job is made of whole tiles.
-                unsafe {
-                    let weights = weights.offset(feature as isize * job.weight_stride);
-                    let sums = sums.offset(token * job.sum_stride).cast::<V::Scalar>().add(feature);
-                    Self::tile(job, weights, activations.offset(token * job.activation_stride), sums);
-                }
-            }
-        }
+        // SAFETY: the caller's promises are the same.
+        unsafe { tile::for_each::<Self>(job, weights, activations, sums) }
     }
 }
 
-impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOKENS> {
-    const PARTS: usize = CACHE_LINE / size_of::<V>();
+impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<V, FEATURES, TOKENS> {
+    type Sum = V::Scalar;
+    const FEATURES: usize = FEATURES;
+    const TOKENS: usize = TOKENS;
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut V::Scalar) {
+    fn tile_stride(job: &Job) -> isize {
+        FEATURES as isize * job.weight_stride
+    }
+
+    #[inline(always)]
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
         // SAFETY: the loops stay within the tile and the job's depth.
         unsafe {
             let mut parts = [[[V::zero(); FEATURES]; TOKENS]; MAX_PARTS];
@@ -76,12 +76,16 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOK
                         2 => a.add(b).sum(),
                         _ => a.add(c).add(b.add(d)).sum(),
                     };
-                    let target = sums.byte_offset(token as isize * job.sum_stride).add(feature);
+                    let target = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>().add(feature);
                     target.write(if job.accumulate { target.read() + sum } else { sum });
                 }
             }
         }
     }
+}
+
+impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOKENS> {
+    const PARTS: usize = CACHE_LINE / size_of::<V>();
 
     /// Adds the products of `lanes` depths. Lanes past them add zero times zero.
     #[inline(always)]

@@ -9,6 +9,7 @@ pub(crate) mod dot;
 pub(crate) mod elementwise;
 mod portable;
 pub(crate) mod target;
+pub(crate) mod tile;
 pub(crate) mod vector;
 
 use self::portable::Lanes;

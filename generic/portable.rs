@@ -11,6 +11,7 @@ pub(crate) struct Lanes<T, const N: usize>([T; N]);
 
 impl<T: Float, const N: usize> Vector for Lanes<T, N> {
     type Scalar = T;
+    type Narrow = Self;
     const LANES: usize = N;
     /// Without the instruction, a fused multiply-add is a slow library call.
     const FUSED: bool = false;
@@ -30,12 +31,6 @@ impl<T: Float, const N: usize> Vector for Lanes<T, N> {
     unsafe fn load_first(from: *const T, count: usize) -> Self {
         // SAFETY: the caller has `count` elements there.
         Self(from_fn(|lane| if lane < count { unsafe { from.add(lane).read() } } else { T::zero() }))
-    }
-
-    #[inline(always)]
-    unsafe fn load_groups(from: *const T, _stride: isize) -> Self {
-        // SAFETY: there is just the one group.
-        unsafe { Self::load(from) }
     }
 
     #[inline(always)]

@@ -28,31 +28,39 @@ pub(crate) trait Family {
     /// The features in one vector.
     const LANES: usize;
     type Body<const VECTORS: usize, const TOKENS: usize>: Body<Job = Job>;
+
+    /// The code for a tile that is narrower than one vector, if the family has its own for that.
+    fn narrow<T: Target, const TOKENS: usize>(_features: usize) -> Option<Entry<Job>> {
+        None
+    }
 }
 
 /// A [`TileEntry`](crate::inventory::TileEntry) with a function for each tile up to `VECTORS` by `TOKENS`.
 /// Rows of one family share the functions that they have in common.
 pub(crate) fn tiles<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tile: Tile) -> Entry<Job> {
     const { assert!(VECTORS <= 8 && TOKENS <= 8) };
-    macro_rules! by_vectors {
-        ($($count:literal)*) => {$(
-            if const { $count < VECTORS } && tile.features == $count * F::LANES {
-                return of_width::<T, F, $count, TOKENS>(tile.tokens);
-            }
-        )*};
-    }
-    by_vectors!(1 2 3 4 5 6 7);
-    of_width::<T, F, VECTORS, TOKENS>(tile.tokens)
-}
-
-fn of_width<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tokens: usize) -> Entry<Job> {
     macro_rules! by_tokens {
         ($($count:literal)*) => {$(
-            if const { $count < TOKENS } && tokens == $count {
-                return T::run::<F::Body<VECTORS, $count>>;
+            if const { $count < TOKENS } && tile.tokens == $count {
+                return of_height::<T, F, VECTORS, $count>(tile.features);
             }
         )*};
     }
     by_tokens!(1 2 3 4 5 6 7);
+    of_height::<T, F, VECTORS, TOKENS>(tile.features)
+}
+
+fn of_height<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(features: usize) -> Entry<Job> {
+    if let Some(narrow) = F::narrow::<T, TOKENS>(features) {
+        return narrow;
+    }
+    macro_rules! by_vectors {
+        ($($count:literal)*) => {$(
+            if const { $count < VECTORS } && features <= $count * F::LANES {
+                return T::run::<F::Body<$count, TOKENS>>;
+            }
+        )*};
+    }
+    by_vectors!(1 2 3 4 5 6 7);
     T::run::<F::Body<VECTORS, TOKENS>>
 }

@@ -11,6 +11,8 @@ pub(crate) const GROUP_BYTES: usize = 16;
 /// and arithmetic on it is safe. Pointers need only their element's alignment.
 pub(crate) trait Vector: Copy {
     type Scalar: Float;
+    /// The 16-byte vector of the same instruction set.
+    type Narrow: Vector<Scalar = Self::Scalar>;
     const LANES: usize;
     /// Whether [`Vector::mul_add`] rounds once.
     const FUSED: bool;
@@ -21,8 +23,6 @@ pub(crate) trait Vector: Copy {
     unsafe fn load(from: *const Self::Scalar) -> Self;
     /// Reads only the first `count` lanes, from 1 to all of them. The rest are zero.
     unsafe fn load_first(from: *const Self::Scalar, count: usize) -> Self;
-    /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.
-    unsafe fn load_groups(from: *const Self::Scalar, stride: isize) -> Self;
     unsafe fn store(self, to: *mut Self::Scalar);
     /// Writes only the first `count` lanes, from 1 to all of them.
     unsafe fn store_first(self, to: *mut Self::Scalar, count: usize);
@@ -44,6 +44,21 @@ pub(crate) trait Vector: Copy {
     unsafe fn zero() -> Self {
         // SAFETY: the caller's promise is the same.
         unsafe { Self::splat(Self::Scalar::default()) }
+    }
+
+    /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.
+    #[inline(always)]
+    unsafe fn load_groups(from: *const Self::Scalar, _stride: isize) -> Self {
+        const { assert!(size_of::<Self>() == GROUP_BYTES) };
+        // SAFETY: there is just the one group.
+        unsafe { Self::load(from) }
+    }
+
+    /// The same value, computed before any load that follows. Compilers hoist loads until a full tile spills, which
+    /// this prevents where registers are few. It emits no code.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
     }
 
     /// Asks for a cache line. Any address will do.

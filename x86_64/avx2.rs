@@ -5,7 +5,7 @@
 
 use core::arch::x86_64::*;
 
-use super::sse::{load_words, single_instructions, store_words};
+use super::sse::{F32x4, F64x2, single_instructions};
 use crate::generic::vector::Vector;
 
 #[derive(Clone, Copy)]
@@ -14,22 +14,23 @@ pub(super) struct F32x8(pub __m256);
 #[derive(Clone, Copy)]
 pub(super) struct F64x4(pub __m256d);
 
+#[inline]
+#[target_feature(enable = "avx")]
+fn settled(mut value: __m256) -> __m256 {
+    // SAFETY: it is empty. The compiler must assume that it writes memory, and so cannot move loads across it.
+    unsafe { core::arch::asm!("/* {} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
 impl Vector for F32x8 {
     type Scalar = f32;
+    type Narrow = F32x4;
     const LANES: usize = 8;
 
-    single_instructions!(
-        _mm256_set1_ps,
-        _mm256_loadu_ps,
-        _mm256_storeu_ps,
-        _mm256_add_ps,
-        _mm256_mul_ps,
-        _mm256_fmadd_ps,
-        _mm256_max_ps,
-        _mm256_min_ps,
-        _mm256_unpacklo_ps,
-        _mm256_unpackhi_ps
-    );
+    single_instructions! {
+        _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_mul_ps, _mm256_fmadd_ps,
+        _mm256_max_ps, _mm256_min_ps, _mm256_unpacklo_ps, _mm256_unpackhi_ps
+    }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
@@ -37,8 +38,8 @@ impl Vector for F32x8 {
         unsafe {
             match count {
                 8 => Self::load(from),
-                ..=4 => Self(_mm256_zextps128_ps256(load_words(from, count))),
-                _ => Self(_mm256_set_m128(load_words(from.add(4), count - 4), _mm_loadu_ps(from))),
+                ..=4 => Self(_mm256_zextps128_ps256(F32x4::load_first(from, count).0)),
+                _ => Self(_mm256_set_m128(F32x4::load_first(from.add(4), count - 4).0, _mm_loadu_ps(from))),
             }
         }
     }
@@ -55,42 +56,37 @@ impl Vector for F32x8 {
         unsafe {
             match count {
                 8 => self.store(to),
-                ..=4 => store_words(to, _mm256_castps256_ps128(self.0), count),
+                ..=4 => F32x4(_mm256_castps256_ps128(self.0)).store_first(to, count),
                 _ => {
                     _mm_storeu_ps(to, _mm256_castps256_ps128(self.0));
-                    store_words(to.add(4), _mm256_extractf128_ps::<1>(self.0), count - 4);
+                    F32x4(_mm256_extractf128_ps::<1>(self.0)).store_first(to.add(4), count - 4);
                 }
             }
         }
     }
 
     #[inline(always)]
+    fn settled(self) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { settled(self.0) })
+    }
+
+    #[inline(always)]
     fn sum(self) -> f32 {
         // SAFETY: a vector is proof of its instructions.
-        unsafe {
-            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
-            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-        }
+        unsafe { F32x4(_mm256_castps256_ps128(self.0)).add(F32x4(_mm256_extractf128_ps::<1>(self.0))).sum() }
     }
 }
 
 impl Vector for F64x4 {
     type Scalar = f64;
+    type Narrow = F64x2;
     const LANES: usize = 4;
 
-    single_instructions!(
-        _mm256_set1_pd,
-        _mm256_loadu_pd,
-        _mm256_storeu_pd,
-        _mm256_add_pd,
-        _mm256_mul_pd,
-        _mm256_fmadd_pd,
-        _mm256_max_pd,
-        _mm256_min_pd,
-        _mm256_unpacklo_pd,
-        _mm256_unpackhi_pd
-    );
+    single_instructions! {
+        _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd, _mm256_add_pd, _mm256_mul_pd, _mm256_fmadd_pd,
+        _mm256_max_pd, _mm256_min_pd, _mm256_unpacklo_pd, _mm256_unpackhi_pd
+    }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f64, count: usize) -> Self {
@@ -111,11 +107,14 @@ impl Vector for F64x4 {
     }
 
     #[inline(always)]
+    fn settled(self) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm256_castps_pd(settled(_mm256_castpd_ps(self.0))) })
+    }
+
+    #[inline(always)]
     fn sum(self) -> f64 {
         // SAFETY: a vector is proof of its instructions.
-        unsafe {
-            let two = _mm_add_pd(_mm256_castpd256_pd128(self.0), _mm256_extractf128_pd::<1>(self.0));
-            _mm_cvtsd_f64(_mm_add_sd(two, _mm_unpackhi_pd(two, two)))
-        }
+        unsafe { F64x2(_mm256_castpd256_pd128(self.0)).add(F64x2(_mm256_extractf128_pd::<1>(self.0))).sum() }
     }
 }

@@ -3,7 +3,7 @@
 use core::arch::x86_64::*;
 
 use super::avx2::{F32x8, F64x4};
-use super::sse::single_instructions;
+use super::sse::{F32x4, F64x2, single_instructions};
 use crate::generic::vector::Vector;
 
 #[derive(Clone, Copy)]
@@ -20,21 +20,14 @@ fn first(count: usize) -> u32 {
 
 impl Vector for F32x16 {
     type Scalar = f32;
+    type Narrow = F32x4;
     const LANES: usize = 16;
     const MASKS: bool = true;
 
-    single_instructions!(
-        _mm512_set1_ps,
-        _mm512_loadu_ps,
-        _mm512_storeu_ps,
-        _mm512_add_ps,
-        _mm512_mul_ps,
-        _mm512_fmadd_ps,
-        _mm512_max_ps,
-        _mm512_min_ps,
-        _mm512_unpacklo_ps,
-        _mm512_unpackhi_ps
-    );
+    single_instructions! {
+        _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_mul_ps, _mm512_fmadd_ps,
+        _mm512_max_ps, _mm512_min_ps, _mm512_unpacklo_ps, _mm512_unpackhi_ps
+    }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
@@ -67,21 +60,14 @@ impl Vector for F32x16 {
 
 impl Vector for F64x8 {
     type Scalar = f64;
+    type Narrow = F64x2;
     const LANES: usize = 8;
     const MASKS: bool = true;
 
-    single_instructions!(
-        _mm512_set1_pd,
-        _mm512_loadu_pd,
-        _mm512_storeu_pd,
-        _mm512_add_pd,
-        _mm512_mul_pd,
-        _mm512_fmadd_pd,
-        _mm512_max_pd,
-        _mm512_min_pd,
-        _mm512_unpacklo_pd,
-        _mm512_unpackhi_pd
-    );
+    single_instructions! {
+        _mm512_set1_pd, _mm512_loadu_pd, _mm512_storeu_pd, _mm512_add_pd, _mm512_mul_pd, _mm512_fmadd_pd,
+        _mm512_max_pd, _mm512_min_pd, _mm512_unpacklo_pd, _mm512_unpackhi_pd
+    }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f64, count: usize) -> Self {

@@ -84,9 +84,9 @@ fn padded_work(kernel: &Kernel, query: &Query) -> u64 {
 
     let regions = Cover::new(kernel, size(query.m), size(query.n));
     let work = regions.map(|region| {
-        let (vectors, tokens) = (region.tile.features / kernel.lanes, region.tile.tokens);
+        let (vectors, tokens) = (region.tile.features.div_ceil(kernel.lanes), region.tile.tokens);
         let slots = (vectors * tokens).max(vectors + tokens).max(CHAINS);
-        let tiles = region.features.len().div_ceil(region.tile.features) * (region.tokens.len() / tokens);
+        let tiles = region.features.len() / region.tile.features * (region.tokens.len() / tokens);
         tiles as u64 * (slots * MULTIPLY_ADD + vectors * WEIGHT_LOAD + tokens * ACTIVATION_LOAD) as u64
     });
     work.sum()

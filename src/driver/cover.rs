@@ -29,9 +29,8 @@ impl Cover {
     /// Both sizes must be at least 1.
     pub fn new(kernel: &KernelSpec, features: usize, tokens: usize) -> Self {
         let wide = kernel.tile.features;
-        let left_over = features % wide;
-        let narrow = left_over.next_multiple_of(kernel.lanes);
-        let in_wide = if narrow == wide { features } else { features - left_over };
+        let narrow = features % wide;
+        let in_wide = features - narrow;
 
         let tiles = tokens.div_ceil(kernel.tile.tokens);
         let short = tokens / tiles;

@@ -30,9 +30,9 @@ pub type TileEntry = fn(Tile) -> Entry<Job>;
 pub struct Job {
     /// At least 1.
     pub depth: usize,
-    /// Whole tiles, the last of which may lack some lanes of its last vector.
+    /// Whole tiles of the row's full width, or one narrower tile.
     pub features: usize,
-    /// Whole tiles.
+    /// Whole tiles, all of one height.
     pub tokens: usize,
     /// From one panel to the next; for unpacked weights, the stride that is not contiguous.
     pub weight_stride: isize,
@@ -99,7 +99,7 @@ pub struct KernelSpec {
     pub accumulator: DataType,
     /// Its largest tile, which spans whole panels and whole vectors.
     pub tile: Tile,
-    /// The features in one vector: edge tiles narrow in steps of this many. 1 if its vectors run along the depth.
+    /// The features in one vector, which an edge tile pays for in full. 1 if its vectors run along the depth.
     pub lanes: usize,
     /// Added to its ISA level when kernels are compared. With a negative boost, only a tier will choose it.
     pub boost: i8,

@@ -1,0 +1,179 @@
+//! What all generic kernels share: the two loops over a job's tiles, and a tile's way back to memory.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+use super::vector::Vector;
+use crate::Float;
+use crate::buffer::CACHE_LINE;
+use crate::inventory::Job;
+
+/// The arithmetic of one tile.
+pub(crate) trait Microkernel {
+    type Sum;
+    const FEATURES: usize;
+    const TOKENS: usize;
+    /// Whether a job is never more than one tile wide.
+    const ONE_ACROSS: bool = false;
+
+    /// From one tile's weights to those of the next.
+    fn tile_stride(job: &Job) -> isize;
+
+    /// # Safety
+    /// As for [`Body::run`](super::target::Body::run), with the pointers at one of the job's tiles.
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8);
+}
+
+/// Runs a job, a row of tiles at a time, so that their activations stay in the nearest cache.
+#[inline(always)]
+pub(crate) unsafe fn for_each<K: Microkernel>(
+    job: &Job,
+    weights: *const u8,
+    mut activations: *const u8,
+    mut sums: *mut u8,
+) {
+    let mut tokens = job.tokens;
+    loop {
+        let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
+        loop {
+            // SAFETY: a job is made of whole tiles, and has at least one.
+            unsafe { K::tile(job, weights, activations, tile_sums) };
+            if K::ONE_ACROSS || features <= K::FEATURES {
+                break;
+            }
+            features -= K::FEATURES;
+            weights = weights.wrapping_offset(K::tile_stride(job));
+            tile_sums = tile_sums.wrapping_add(K::FEATURES * size_of::<K::Sum>());
+        }
+        tokens -= K::TOKENS;
+        if tokens == 0 {
+            break;
+        }
+        activations = activations.wrapping_offset(K::TOKENS as isize * job.activation_stride);
+        sums = sums.wrapping_offset(K::TOKENS as isize * job.sum_stride);
+    }
+}
+
+/// Each token's activations. Their addresses are hidden from the compiler, which would otherwise derive each from the
+/// one before with an addition inside the depth loop.
+#[inline(always)]
+pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*const u8; TOKENS] {
+    let mut rows = [activations; TOKENS];
+    for token in 1..TOKENS {
+        rows[token] = rows[token - 1].wrapping_offset(job.activation_stride);
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        // SAFETY: it is empty.
+        unsafe {
+            core::arch::asm!("/* {} */", inout(reg) rows[token], options(pure, readonly, nostack, preserves_flags));
+        }
+    }
+    rows
+}
+
+/// Asks for a tile's sums before it starts, so that storing them does not wait on memory.
+#[inline(always)]
+pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
+    let bytes = VECTORS * size_of::<V>();
+    for token in 0..TOKENS {
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
+            // By last bytes: where a row is not aligned, the tile before has brought in its first line.
+            V::prefetch(
+                sums.wrapping_offset(token as isize * job.sum_stride).wrapping_add(bytes - 1 - line * CACHE_LINE),
+            );
+        }
+    }
+}
+
+/// How a tile's last vector deals with a job that is too narrow to fill it.
+#[derive(Clone, Copy)]
+pub(crate) enum Edge {
+    /// It has empty lanes, which are never stored.
+    Partial,
+    /// It is moved back to overlap the vector before. The lanes that they share get equal sums.
+    Overlapping,
+}
+
+/// The features that are left for a tile's last vector.
+#[inline(always)]
+fn last_lanes<V: Vector, const VECTORS: usize>(job: &Job) -> usize {
+    job.features.min(VECTORS * V::LANES) - (VECTORS - 1) * V::LANES
+}
+
+impl Edge {
+    /// Where a vector starts in a row of the tile.
+    #[inline(always)]
+    fn start<V: Vector, const VECTORS: usize>(self, job: &Job, vector: usize) -> usize {
+        match self {
+            Self::Overlapping if vector > 0 && vector + 1 == VECTORS => {
+                (vector - 1) * V::LANES + last_lanes::<V, VECTORS>(job)
+            }
+            _ => vector * V::LANES,
+        }
+    }
+
+    /// One vector of a row that ends with the tile's last feature.
+    #[inline(always)]
+    pub unsafe fn load<V: Vector, const VECTORS: usize>(self, job: &Job, row: *const V::Scalar, vector: usize) -> V {
+        // SAFETY: each arm reads only the tile's lanes.
+        unsafe {
+            let from = row.add(self.start::<V, VECTORS>(job, vector));
+            match self {
+                Self::Partial if vector + 1 == VECTORS => V::load_first(from, last_lanes::<V, VECTORS>(job)),
+                _ => V::load(from),
+            }
+        }
+    }
+
+    /// Stores a tile's sums, or adds them to those in memory.
+    #[inline(always)]
+    pub unsafe fn store<V: Vector, const VECTORS: usize, const TOKENS: usize>(
+        self,
+        job: &Job,
+        mut tile: [[V; VECTORS]; TOKENS],
+        sums: *mut u8,
+    ) {
+        let lanes = last_lanes::<V, VECTORS>(job);
+        // SAFETY: each arm touches only the tile's lanes.
+        unsafe {
+            if matches!(self, Self::Partial) && !V::MASKS && lanes < V::LANES {
+                let spilled = tile;
+                return store_spilled(job, spilled.as_ptr().cast::<V::Scalar>(), VECTORS * V::LANES, TOKENS, sums);
+            }
+            let edge = if V::MASKS { self } else { Self::Overlapping };
+            if job.accumulate {
+                for token in 0..TOKENS {
+                    let row = sums.offset(token as isize * job.sum_stride).cast();
+                    for vector in 0..VECTORS {
+                        tile[token][vector] = edge.load::<V, VECTORS>(job, row, vector).add(tile[token][vector]);
+                    }
+                }
+            }
+            for token in 0..TOKENS {
+                let row = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>();
+                for vector in 0..VECTORS {
+                    let to = row.add(edge.start::<V, VECTORS>(job, vector));
+                    match edge {
+                        Self::Partial if vector + 1 == VECTORS => tile[token][vector].store_first(to, lanes),
+                        _ => tile[token][vector].store(to),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Stores a tile that ends within a vector. Without masks that takes much code, so all kernels share this one copy.
+#[inline(never)]
+unsafe fn store_spilled<T: Float>(job: &Job, tile: *const T, width: usize, tokens: usize, sums: *mut u8) {
+    for token in 0..tokens {
+        for feature in 0..job.features {
+            // SAFETY: the job is this one tile wide, and narrower than `width`.
+            unsafe {
+                let (sum, to) = (
+                    tile.add(token * width + feature).read(),
+                    sums.offset(token as isize * job.sum_stride).cast::<T>().add(feature),
+                );
+                to.write(if job.accumulate { to.read() + sum } else { sum });
+            }
+        }
+    }
+}
