@@ -22,6 +22,7 @@ pub(super) fn prefetch(address: *const u8) {
 macro_rules! single_instructions {
     ($splat:ident, $load:ident, $store:ident, $add:ident, $mul:ident, $fma:ident, $max:ident, $min:ident, $low:ident, $high:ident) => {
         const FUSED: bool = true;
+        const BY_LANE: bool = true;
 
         #[inline(always)]
         unsafe fn splat(value: Self::Scalar) -> Self {
@@ -35,10 +36,11 @@ macro_rules! single_instructions {
             Self(unsafe { $load(from) })
         }
 
+        /// Compilers merge the loads of all lanes into one, and fold the splat into the `fmla`.
         #[inline(always)]
-        unsafe fn load_groups(from: *const Self::Scalar, _stride: isize) -> Self {
-            // SAFETY: there is just the one group.
-            unsafe { Self::load(from) }
+        unsafe fn splat_lane(from: *const Self::Scalar, lane: usize) -> Self {
+            // SAFETY: the caller vouches for the CPU and the memory. A vector is an array of its lanes.
+            unsafe { Self::splat(core::mem::transmute::<Self, [Self::Scalar; Self::LANES]>(Self::load(from))[lane]) }
         }
 
         #[inline(always)]

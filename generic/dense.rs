@@ -140,16 +140,25 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
             let rows = tile::rows::<TOKENS>(job, activations);
-            let whole = job.depth - job.depth % S::UNROLL;
+            let unroll = if V::BY_LANE { 4 } else { S::UNROLL };
+            let whole = job.depth - job.depth % unroll;
             let mut depth = 0;
             while depth < whole {
-                for step in 0..S::UNROLL {
-                    Self::step(job, &mut tile, weights, &rows, depth + step);
+                if V::BY_LANE {
+                    // Written out, since a lane is part of the instruction and compilers leave long loops rolled.
+                    Self::step(job, &mut tile, weights, &rows, depth, Some(0));
+                    Self::step(job, &mut tile, weights, &rows, depth + 1, Some(1));
+                    Self::step(job, &mut tile, weights, &rows, depth + 2, Some(2 % V::LANES));
+                    Self::step(job, &mut tile, weights, &rows, depth + 3, Some(3 % V::LANES));
+                } else {
+                    for step in 0..S::UNROLL {
+                        Self::step(job, &mut tile, weights, &rows, depth + step, None);
+                    }
                 }
-                depth += S::UNROLL;
+                depth += unroll;
             }
             for depth in whole..job.depth {
-                Self::step(job, &mut tile, weights, &rows, depth);
+                Self::step(job, &mut tile, weights, &rows, depth, None);
             }
             S::EDGE.store(job, tile, sums);
         }
@@ -158,6 +167,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
     /// Adds the products of one depth. Whichever side of the tile is shorter is held in registers.
+    /// `lane` is the depth's place in a whole vector of activations, if there is one to load.
     #[inline(always)]
     unsafe fn step(
         job: &Job,
@@ -165,6 +175,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         weights: *const u8,
         rows: &[*const u8; TOKENS],
         depth: usize,
+        lane: Option<usize>,
     ) {
         // SAFETY: the caller's depth is within the job's.
         unsafe {
@@ -177,7 +188,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         loaded[vector] = S::load::<VECTORS>(job, weights, depth, vector);
                     }
                     if vector == 0 {
-                        broadcast[token] = V::splat(rows[token].cast::<V::Scalar>().add(depth).read());
+                        let row = rows[token].cast::<V::Scalar>();
+                        broadcast[token] = match lane {
+                            Some(lane) => V::splat_lane(row.add(depth - lane), lane),
+                            None => V::splat(row.add(depth).read()),
+                        };
                     }
                     tile[token][vector] = loaded[vector].mul_add(broadcast[token], tile[token][vector]).settled();
                 }

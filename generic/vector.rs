@@ -18,6 +18,8 @@ pub(crate) trait Vector: Copy {
     const FUSED: bool;
     /// Whether a partial load costs no more than a whole one.
     const MASKS: bool = false;
+    /// Whether a multiply-add can take its factor from one lane of a register, so that one load serves several depths.
+    const BY_LANE: bool = false;
 
     unsafe fn splat(value: Self::Scalar) -> Self;
     unsafe fn load(from: *const Self::Scalar) -> Self;
@@ -59,6 +61,13 @@ pub(crate) trait Vector: Copy {
     #[inline(always)]
     fn settled(self) -> Self {
         self
+    }
+
+    /// One lane of the whole vector at `from`, in every lane.
+    #[inline(always)]
+    unsafe fn splat_lane(from: *const Self::Scalar, lane: usize) -> Self {
+        // SAFETY: the caller has a vector there.
+        unsafe { Self::splat(from.add(lane).read()) }
     }
 
     /// Asks for a cache line. Any address will do.

@@ -1,0 +1,214 @@
+//! Linux and Android: features from the auxiliary vector, cores and caches from sysfs.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use super::{cores, described, offered};
+use crate::isa::Feature::*;
+use crate::isa::{Caches, Cpu, IsaSet};
+
+/// What the kernel says. Tests make this up.
+trait Probe {
+    /// `AT_HWCAP` and `AT_HWCAP2`: what every core has and the kernel has enabled.
+    fn capabilities(&self) -> [u64; 2];
+    /// The CPUs that this process may run on.
+    fn allowed_cpus(&self) -> Vec<usize>;
+    /// A file in a CPU's folder of sysfs.
+    fn file(&self, cpu: usize, path: &str) -> Option<String>;
+    /// The MIDR of the core that is running. Asked only if the kernel emulates that instruction.
+    fn own_midr(&self) -> u32;
+}
+
+#[cfg(all(feature = "std", target_arch = "aarch64", any(target_os = "linux", target_os = "android")))]
+pub(super) fn native() -> Cpu {
+    struct Native;
+
+    impl Probe for Native {
+        fn capabilities(&self) -> [u64; 2] {
+            // SAFETY: any key may be asked for.
+            [libc::AT_HWCAP, libc::AT_HWCAP2].map(|key| unsafe { libc::getauxval(key) })
+        }
+
+        fn allowed_cpus(&self) -> Vec<usize> {
+            // SAFETY: zeros are an empty set, which a failed call leaves as it is. Every index is within its bits.
+            unsafe {
+                let mut set: libc::cpu_set_t = core::mem::zeroed();
+                // The process's, since the thread that happens to ask first may be pinned to a little core.
+                libc::sched_getaffinity(libc::getpid(), size_of_val(&set), &mut set);
+                (0..8 * size_of_val(&set)).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
+            }
+        }
+
+        fn file(&self, cpu: usize, path: &str) -> Option<String> {
+            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{path}")).ok()
+        }
+
+        fn own_midr(&self) -> u32 {
+            let midr: u64;
+            // SAFETY: the caller has seen that the kernel answers this.
+            unsafe { core::arch::asm!("mrs {}, midr_el1", out(reg) midr, options(nomem, nostack, preserves_flags)) };
+            midr as u32
+        }
+    }
+
+    describe(&Native)
+}
+
+/// The bit of `AT_HWCAP` that says that programs may read identification registers.
+const CPUID: u64 = 1 << 11;
+
+fn describe(probe: &impl Probe) -> Cpu {
+    let capabilities = probe.capabilities();
+    let allowed = probe.allowed_cpus();
+    let listed = cores::sample(&allowed).filter_map(|cpu| Some((cpu, listed_midr(probe, cpu)?)));
+    let (core, caches) = match cores::strongest(listed) {
+        Some((cpu, core)) => (core, caches(probe, cpu)),
+        // Sysfs is hidden, or describes the host of an emulator, so its caches are not believed either.
+        None => {
+            let own = (capabilities[0] & CPUID != 0).then(|| (0, probe.own_midr()));
+            (cores::strongest(own.into_iter()).map_or(Cpu::UNKNOWN_CORE, |(_, core)| core), Caches::default())
+        }
+    };
+    described(core, features(capabilities), caches)
+}
+
+fn features([first, second]: [u64; 2]) -> IsaSet {
+    let has = |word: u64, bit: u32| word >> bit & 1 == 1;
+    offered([
+        (Neon, has(first, 1)),
+        (Fp16, has(first, 9) && has(first, 10)),
+        (Dotprod, has(first, 20)),
+        (Sve, has(first, 22)),
+        (Sve2, has(second, 1)),
+        (I8mm, has(second, 13)),
+        (Bf16, has(second, 14)),
+        (Sme, has(second, 23)),
+        (Sme2, has(second, 37)),
+    ])
+}
+
+fn listed_midr(probe: &impl Probe, cpu: usize) -> Option<u32> {
+    let text = probe.file(cpu, "regs/identification/midr_el1")?;
+    u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+}
+
+fn caches(probe: &impl Probe, cpu: usize) -> Caches {
+    let mut caches = Caches::default();
+    for index in 0..4 {
+        let field = |name| probe.file(cpu, &format!("cache/index{index}/{name}")).unwrap_or_default();
+        let Some(kib) = field("size").trim().strip_suffix('K').and_then(|kib| kib.parse::<usize>().ok()) else {
+            continue;
+        };
+        match field("level").trim() {
+            "1" if field("type").trim() != "Instruction" => caches.l1 = kib.saturating_mul(1024),
+            "2" => caches.l2 = kib.saturating_mul(1024),
+            "3" => caches.l3 = kib.saturating_mul(1024),
+            _ => {}
+        }
+    }
+    caches
+}
+
+#[cfg(test)]
+mod tests {
+    use core::cell::Cell;
+    use core::ops::Range;
+
+    use super::*;
+
+    const A53: u32 = 0x410f_d034;
+    const A72: u32 = 0x410f_d083;
+    const NEON: u64 = 0b11;
+
+    /// CPU number `n` has an L2 cache of `n + 1` MiB.
+    #[derive(Default)]
+    struct MadeUp<'a> {
+        capabilities: [u64; 2],
+        allowed: Range<usize>,
+        listed: &'a [u32],
+        own: Option<u32>,
+        reads: Cell<usize>,
+    }
+
+    impl Probe for MadeUp<'_> {
+        fn capabilities(&self) -> [u64; 2] {
+            self.capabilities
+        }
+
+        fn allowed_cpus(&self) -> Vec<usize> {
+            self.allowed.clone().collect()
+        }
+
+        fn file(&self, cpu: usize, path: &str) -> Option<String> {
+            self.reads.update(|reads| reads + 1);
+            let text = match path {
+                "regs/identification/midr_el1" => &format!("{:#018x}", self.listed.get(cpu)?),
+                "cache/index0/level" | "cache/index1/level" => "1",
+                "cache/index0/type" => "Data",
+                "cache/index0/size" => "32K",
+                "cache/index1/type" => "Instruction",
+                "cache/index1/size" => "48K",
+                "cache/index2/level" => "2",
+                "cache/index2/size" => &format!("{}K", 1024 * (cpu + 1)),
+                "cache/index3/size" => "nonsense",
+                _ => return None,
+            };
+            Some(format!("{text}\n"))
+        }
+
+        fn own_midr(&self) -> u32 {
+            self.own.expect("this kernel lets the instruction fault")
+        }
+    }
+
+    fn chip(listed: &[u32], allowed: Range<usize>) -> MadeUp<'_> {
+        MadeUp { capabilities: [NEON, 0], allowed, listed, ..MadeUp::default() }
+    }
+
+    #[test]
+    fn each_capability_gives_its_feature() {
+        let (n1, v1) = (NEON | 1 << 9 | 1 << 10 | 1 << 20, 1 << 13 | 1 << 14);
+        for (name, capabilities) in [
+            ("cortex-a53", [NEON, 0]),
+            ("neoverse-n1", [n1, 0]),
+            ("neoverse-v1", [n1 | 1 << 22, v1]),
+            ("neoverse-v2", [n1 | 1 << 22, v1 | 1 << 1]),
+        ] {
+            assert_eq!(describe(&MadeUp { capabilities, ..MadeUp::default() }).isa, Cpu::named(name).unwrap().isa);
+        }
+    }
+
+    #[test]
+    fn sme_does_not_imply_sve() {
+        let capabilities = [NEON, 1 << 1 | 1 << 23 | 1 << 37];
+        let cpu = describe(&MadeUp { capabilities, ..MadeUp::default() });
+        assert_eq!(cpu.isa, IsaSet::of(&[Aarch64, Neon, Sme, Sme2]));
+    }
+
+    #[test]
+    fn the_strongest_allowed_core_names_the_chip_and_gives_its_caches() {
+        let summary = |cpu: Cpu| (cpu.core, cpu.caches);
+        assert_eq!(summary(describe(&chip(&[A53, A72, A53], 0..3))), ("cortex-a72", Caches::kib(32, 2048, 0)));
+        assert_eq!(summary(describe(&chip(&[A53, A72, A53], 0..1))), ("cortex-a53", Caches::kib(32, 1024, 0)));
+        assert_eq!(describe(&chip(&[0x410f_fff0, A53], 0..2)).core, Cpu::UNKNOWN_CORE);
+    }
+
+    #[test]
+    fn an_emulators_host_is_not_believed() {
+        let emulated = MadeUp { capabilities: [NEON | CPUID, 0], own: Some(A53), ..chip(&[], 0..2) };
+        assert_eq!(describe(&emulated), Cpu::named("cortex-a53").unwrap());
+    }
+
+    #[test]
+    fn with_nothing_to_read_the_core_is_unknown() {
+        assert_eq!(describe(&chip(&[], 0..0)), Cpu::baseline(crate::isa::Arch::Aarch64));
+    }
+
+    #[test]
+    fn a_large_server_takes_few_reads() {
+        let server = chip(&[0x410f_d4f0; 384], 0..384);
+        assert_eq!(describe(&server).core, "neoverse-v2");
+        assert!(server.reads.get() <= 28);
+    }
+}
