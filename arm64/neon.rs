@@ -36,13 +36,6 @@ macro_rules! single_instructions {
             Self(unsafe { $load(from) })
         }
 
-        /// Compilers merge the loads of all lanes into one, and fold the splat into the `fmla`.
-        #[inline(always)]
-        unsafe fn splat_lane(from: *const Self::Scalar, lane: usize) -> Self {
-            // SAFETY: the caller vouches for the CPU and the memory. A vector is an array of its lanes.
-            unsafe { Self::splat(core::mem::transmute::<Self, [Self::Scalar; Self::LANES]>(Self::load(from))[lane]) }
-        }
-
         #[inline(always)]
         unsafe fn store(self, to: *mut Self::Scalar) {
             // SAFETY: the caller vouches for the memory.

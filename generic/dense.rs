@@ -50,7 +50,8 @@ impl<V: Vector> Source for Panels<V> {
         // SAFETY: the caller's vector and depth are within the job's panels.
         unsafe {
             let line = weights.offset(panel as isize * job.weight_stride).add(depth * CACHE_LINE);
-            if within == 0 {
+            // Arm cores follow a single panel by themselves, and hints would take a GEMM's slots and registers.
+            if within == 0 && (!V::BY_LANE || VECTORS * size_of::<V>() > CACHE_LINE) {
                 V::prefetch(line.wrapping_add(PREFETCH_DISTANCE));
             }
             V::load(line.add(within).cast())
@@ -140,16 +141,12 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
             let rows = tile::rows::<TOKENS>(job, activations);
-            let unroll = if V::BY_LANE { 4 } else { S::UNROLL };
+            let unroll = if V::BY_LANE { V::LANES } else { S::UNROLL };
             let whole = job.depth - job.depth % unroll;
             let mut depth = 0;
             while depth < whole {
                 if V::BY_LANE {
-                    // Written out, since a lane is part of the instruction and compilers leave long loops rolled.
-                    Self::step(job, &mut tile, weights, &rows, depth, Some(0));
-                    Self::step(job, &mut tile, weights, &rows, depth + 1, Some(1));
-                    Self::step(job, &mut tile, weights, &rows, depth + 2, Some(2 % V::LANES));
-                    Self::step(job, &mut tile, weights, &rows, depth + 3, Some(3 % V::LANES));
+                    Self::steps_by_lane(job, &mut tile, weights, &rows, depth);
                 } else {
                     for step in 0..S::UNROLL {
                         Self::step(job, &mut tile, weights, &rows, depth + step, None);
@@ -166,8 +163,34 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
 }
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
+    /// Adds the products of as many depths as a vector has lanes, with one load of activations for each token.
+    #[inline(always)]
+    unsafe fn steps_by_lane(
+        job: &Job,
+        tile: &mut [[V; VECTORS]; TOKENS],
+        weights: *const u8,
+        rows: &[*const u8; TOKENS],
+        depth: usize,
+    ) {
+        const { assert!(!V::BY_LANE || V::LANES == 2 || V::LANES == 4) };
+        // SAFETY: the caller's depths are within the job's.
+        unsafe {
+            let mut held = [V::zero(); TOKENS];
+            for token in 0..TOKENS {
+                held[token] = V::load(rows[token].cast::<V::Scalar>().add(depth));
+            }
+            // Written out, since the lane is part of the instruction and compilers leave long loops rolled.
+            Self::step(job, tile, weights, rows, depth, Some((&held, 0)));
+            Self::step(job, tile, weights, rows, depth + 1, Some((&held, 1)));
+            if V::LANES == 4 {
+                Self::step(job, tile, weights, rows, depth + 2, Some((&held, 2)));
+                Self::step(job, tile, weights, rows, depth + 3, Some((&held, 3)));
+            }
+        }
+    }
+
     /// Adds the products of one depth. Whichever side of the tile is shorter is held in registers.
-    /// `lane` is the depth's place in a whole vector of activations, if there is one to load.
+    /// The activations come from one lane of vectors that are `held`, or else from memory.
     #[inline(always)]
     unsafe fn step(
         job: &Job,
@@ -175,7 +198,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         weights: *const u8,
         rows: &[*const u8; TOKENS],
         depth: usize,
-        lane: Option<usize>,
+        held: Option<(&[V; TOKENS], usize)>,
     ) {
         // SAFETY: the caller's depth is within the job's.
         unsafe {
@@ -188,10 +211,9 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         loaded[vector] = S::load::<VECTORS>(job, weights, depth, vector);
                     }
                     if vector == 0 {
-                        let row = rows[token].cast::<V::Scalar>();
-                        broadcast[token] = match lane {
-                            Some(lane) => V::splat_lane(row.add(depth - lane), lane),
-                            None => V::splat(row.add(depth).read()),
+                        broadcast[token] = match held {
+                            Some((held, lane)) => held[token].splat_lane(lane),
+                            None => V::splat(rows[token].cast::<V::Scalar>().add(depth).read()),
                         };
                     }
                     tile[token][vector] = loaded[vector].mul_add(broadcast[token], tile[token][vector]).settled();

@@ -63,11 +63,12 @@ pub(crate) trait Vector: Copy {
         self
     }
 
-    /// One lane of the whole vector at `from`, in every lane.
+    /// One of its lanes, in every lane.
     #[inline(always)]
-    unsafe fn splat_lane(from: *const Self::Scalar, lane: usize) -> Self {
-        // SAFETY: the caller has a vector there.
-        unsafe { Self::splat(from.add(lane).read()) }
+    fn splat_lane(self, lane: usize) -> Self {
+        assert!(lane < Self::LANES);
+        // SAFETY: a vector is an array of its lanes, and proof of its instructions.
+        unsafe { Self::splat((&raw const self).cast::<Self::Scalar>().add(lane).read()) }
     }
 
     /// Asks for a cache line. Any address will do.

@@ -1,4 +1,4 @@
-//! The row of `a53_f32.S`, and the tier that gives it to the in-order cores.
+//! The row of `a53_f32.S`, and the tier that gives it to the Cortex-A53.
 
 #[cfg(test)]
 mod tests;
@@ -47,14 +47,13 @@ mod assembly {
     }
 }
 
-/// The Cortex-A55 is as slow at 128-bit loads, and hides the split ones wholly.
 fn choose(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     /// The last depths of a tile take a slower loop, which is most of a shallow product.
     const MIN_DEPTH: usize = 8;
-    // Emptier tiles lose more than the schedule gains. That leaves the GEMV and few-token kernels their shapes.
+    // Tiles under three quarters full lose more than the schedule gains. So the GEMV and few-token kernels stay.
     let fills = |size: Option<usize>, side: usize| size.is_none_or(|size| size / 3 >= (side - size % side) % side);
     let extractor = NEON_F32.extractors.iter().find(|extractor| Some(extractor.from) == query.packing);
-    let suits = matches!(cpu.core, "cortex-a53" | "cortex-a55")
+    let suits = cpu.core == "cortex-a53"
         && fills(query.m, SPEC.tile.features)
         && fills(query.n, SPEC.tile.tokens)
         && query.k.is_none_or(|k| k >= MIN_DEPTH)

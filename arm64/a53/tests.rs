@@ -10,9 +10,9 @@ fn is_chosen(core: &str, query: Query) -> bool {
 }
 
 #[test]
-fn only_in_order_cores_get_it() {
+fn only_its_own_core_gets_it() {
     for Cpu { core, .. } in Cpu::described() {
-        assert_eq!(is_chosen(core, Query::new(Format::F32)), ["cortex-a53", "cortex-a55"].contains(&core), "{core}");
+        assert_eq!(is_chosen(core, Query::new(Format::F32)), core == "cortex-a53", "{core}");
     }
 }
 

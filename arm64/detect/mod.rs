@@ -80,4 +80,18 @@ mod tests {
         let cpu = with_vector_lengths(cpu, |feature| if feature == Sme { 64 } else { panic!("asked for {feature}") });
         assert_eq!((cpu.scalable_bits, cpu.streaming_bits), (0, 512));
     }
+
+    #[cfg(all(feature = "std", target_arch = "aarch64", target_os = "linux"))]
+    #[test]
+    fn the_running_cpu_agrees_with_std_and_the_emulator() {
+        use std::arch::is_aarch64_feature_detected as has;
+
+        let cpu = native();
+        let by_std = [has!("neon"), has!("fp16"), has!("dotprod"), has!("i8mm"), has!("bf16"), has!("sve")];
+        assert_eq!([Neon, Fp16, Dotprod, I8mm, Bf16, Sve].map(|feature| cpu.isa.contains(feature)), by_std);
+        if let Some(emulated) = std::env::var("QEMU_CPU").ok().and_then(|name| Cpu::named(&name).ok()) {
+            let summary = |cpu: Cpu| (cpu.core, cpu.scalable_bits, cpu.caches);
+            assert_eq!(summary(cpu), summary(emulated));
+        }
+    }
 }
