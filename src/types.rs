@@ -110,9 +110,9 @@ impl Format {
         }
     }
 
-    /// Bytes that `depth` weights of one feature take.
+    /// Bytes that `depth` weights of one feature take. It saturates, since an empty product's sizes have no limit.
     pub(crate) const fn bytes(self, depth: usize) -> usize {
-        depth * self.decoded().size()
+        depth.saturating_mul(self.decoded().size())
     }
 }
 
