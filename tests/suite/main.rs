@@ -1,3 +1,17 @@
 //! The library's tests, in one binary because each binary costs an emulator a boot.
+//!
+//! `MILLSTONE_TEST_EFFORT` is the percentage of the usual work to do: less under emulators, more for a soak.
 
+mod batches;
+mod blocking;
+mod dispatch;
+mod errors;
+mod executors;
+mod external;
+mod faults;
+mod isa;
+mod packing;
+mod products;
 mod rows;
+mod same_bits;
+mod support;

@@ -1,0 +1,216 @@
+//! Tests of the whole process: its environment, its limits and its allocator. They run in turn on the main thread.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use millstone::isa::{Host, OVERRIDE_VARIABLE};
+use millstone::{
+    Engine, Error, Executor, MatMut, MatRef, Operand, PackedWeights, Plan, Pool, Product, Scratch, Shape, Step,
+};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: it passes every call to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, SeqCst);
+        LIVE_BYTES.fetch_add(layout.size(), SeqCst);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), SeqCst);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocations_in(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.load(SeqCst);
+    work();
+    ALLOCATIONS.load(SeqCst) - before
+}
+
+fn main() {
+    macro_rules! run {
+        ($($(#[$attribute:meta])* $test:path),*) => {$($(#[$attribute])* {
+            $test();
+            println!("test {} ... ok", stringify!($test));
+        })*};
+    }
+    // The first ones need a process that has never had another thread.
+    run!(
+        the_variable_narrows_the_host_and_its_errors_reach_the_first_call,
+        #[cfg(target_os = "linux")]
+        limits::a_pool_copes_with_threads_that_cannot_start,
+        #[cfg(target_os = "linux")]
+        limits::a_pool_keeps_to_an_affinity_of_one_cpu,
+        warmed_up_calls_do_not_allocate,
+        preallocated_scratch_never_allocates,
+        live_memory_stays_within_the_bound
+    );
+}
+
+/// Never the native one, which the first test leaves in error.
+fn engine() -> Engine {
+    Engine::new(Host::detect()).unwrap()
+}
+
+/// A pool whose workers have all started, which allocates.
+fn started_pool() -> Pool {
+    let (pool, arrived) = (Pool::with_threads(4), AtomicUsize::new(0));
+    pool.run(pool.threads(), &|_| {
+        arrived.fetch_add(1, SeqCst);
+        while arrived.load(SeqCst) < pool.threads() {
+            std::thread::yield_now();
+        }
+    });
+    pool
+}
+
+/// Products of ones by every route, with all their memory allocated beforehand.
+struct Layer {
+    engine: Engine,
+    sizes: (usize, usize, usize),
+    ones: Vec<f32>,
+    output: Vec<f32>,
+    packed: PackedWeights,
+    plan: Plan<f32>,
+}
+
+impl Layer {
+    fn new(engine: &Engine, m: usize, k: usize, n: usize) -> Self {
+        let ones = vec![1.0; (2 * m * k).max(n * k).max(m)];
+        let packed = PackedWeights::for_engine(engine, MatRef::row_major(&ones, m, k).unwrap()).unwrap();
+        let plan = Plan::for_engine(engine, Shape::row_major(n, k), Shape::row_major(k, m), Shape::row_major(n, m));
+        Self { engine: engine.clone(), sizes: (m, k, n), ones, output: vec![0.0; m * n], packed, plan: plan.unwrap() }
+    }
+
+    fn run(&mut self, pool: Option<&Pool>, mut scratch: Option<&mut Scratch>) {
+        let Self { engine, sizes, ones, output, packed, plan } = self;
+        let (m, k, n) = *sizes;
+        let steps = [Step::Add(Operand::PerColumn(&ones[..m])), Step::Relu];
+        macro_rules! product {
+            () => {{
+                let product = Product::new().engine(engine);
+                let product = if let Some(pool) = pool { product.executor(pool) } else { product };
+                if let Some(scratch) = scratch.as_deref_mut() { product.scratch(scratch) } else { product }
+            }};
+        }
+        product!().planned(plan, ones, ones, output).unwrap();
+        let (x, mut y) = (MatRef::row_major(ones, n, k).unwrap(), MatMut::row_major(output, n, m).unwrap());
+        product!().beta(1.0).epilogue(&steps).linear(x, packed, y.reborrow()).unwrap();
+        // Extracts the weights, and stages both the activations and the sums.
+        let (x, w) = (MatRef::col_major(ones, n, k), MatRef::new(ones, Shape::strided(k, m, 2, 2 * k as isize)));
+        product!().beta(1.0).matmul(x.unwrap(), w.unwrap(), y).unwrap();
+        assert!(output.iter().all(|&value| value == (3 * k + 1) as f32));
+    }
+}
+
+fn layers() -> [Layer; 5] {
+    let engine = engine();
+    [(10, 10, 10), (600, 1100, 1), (3, 70, 9), (130, 1100, 14), (20, 0, 5)]
+        .map(|(m, k, n)| Layer::new(&engine, m, k, n))
+}
+
+fn the_variable_narrows_the_host_and_its_errors_reach_the_first_call() {
+    // SAFETY: the process has no other thread.
+    let set = |list| unsafe { std::env::set_var(OVERRIDE_VARIABLE, list) };
+    set("");
+    assert_eq!(Host::from_env(), Ok(Host::detect()));
+    set("=generic");
+    let engine = Engine::new(Host::from_env().unwrap()).unwrap();
+    assert!(engine.dispatcher().runnable().all(|kernel| kernel.needs.is_empty()));
+
+    set("-avx521f");
+    let (one, mut c) = (MatRef::row_major(&[1.0f32], 1, 1).unwrap(), [7.0]);
+    let error = millstone::matmul(one, one, MatMut::row_major(&mut c, 1, 1).unwrap()).unwrap_err();
+    assert!(matches!(error, Error::UnknownName { nearest: Some("avx512f"), .. }), "{error}");
+    assert_eq!((Engine::native().unwrap_err(), c), (error, [7.0]));
+}
+
+fn warmed_up_calls_do_not_allocate() {
+    let (pool, mut layers) = (started_pool(), layers());
+    for pool in [None, Some(&pool)] {
+        let mut run_all = || layers.iter_mut().for_each(|layer| layer.run(pool, None));
+        run_all();
+        assert_eq!(allocations_in(run_all), 0);
+    }
+    let Layer { plan, ones, output, .. } = &mut layers[0];
+    assert_eq!(allocations_in(|| plan.run(ones, ones, output).unwrap()), 0);
+    assert_eq!(output[..], [10.0; 100]);
+}
+
+fn preallocated_scratch_never_allocates() {
+    let pool = started_pool();
+    let mut scratch = Scratch::preallocated(pool.threads()).unwrap();
+    for mut layer in layers() {
+        assert_eq!(allocations_in(|| layer.run(Some(&pool), Some(&mut scratch))), 0);
+        assert!(allocations_in(|| layer.run(None, Some(&mut Scratch::new()))) > 0, "the counter is blind");
+    }
+}
+
+fn live_memory_stays_within_the_bound() {
+    /// For remembered schedules.
+    const BOOKKEEPING: usize = 64 << 10;
+    let (engine, mut scratch, before) = (engine(), Scratch::new(), LIVE_BYTES.load(SeqCst));
+    // The weights, then the activations, are larger than the bound, and both pass through scratch.
+    let long = Scratch::MAX_BYTES_PER_THREAD / size_of::<f32>() / 1100 + 1;
+    let large = [(long, 1100, 2), (5, 1100, long)];
+    for (m, k, n) in large.into_iter().chain((0..1000).map(|index| (1 + index % 41, 1 + index % 23, 1 + index % 17))) {
+        Layer::new(&engine, m, k, n).run(None, Some(&mut scratch));
+        assert!((1..=Scratch::MAX_BYTES_PER_THREAD).contains(&scratch.bytes()), "{scratch:?}");
+        assert!(LIVE_BYTES.load(SeqCst) <= before + scratch.bytes() + BOOKKEEPING);
+    }
+    drop(scratch);
+    assert!(LIVE_BYTES.load(SeqCst) <= before);
+}
+
+#[cfg(target_os = "linux")]
+mod limits {
+    use super::*;
+
+    pub fn a_pool_copes_with_threads_that_cannot_start() {
+        let mut layer = Layer::new(&engine(), 130, 1100, 14);
+        let mut usual = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // Leaves the heap with room for the pool's own small allocations.
+        drop(std::hint::black_box(vec![1u8; 64 << 10]));
+        // SAFETY: each call is given a valid `rlimit`.
+        let pool = unsafe {
+            assert_eq!(libc::getrlimit(libc::RLIMIT_AS, &mut usual), 0);
+            // With no address space to spare, a thread gets no stack.
+            assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: 0, ..usual }), 0);
+            let pool = Pool::new();
+            assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &usual), 0);
+            pool
+        };
+        if pool.threads() > 1 || Pool::new().threads() == 1 {
+            println!("SKIPPED threads that cannot start: there is one CPU, or an emulator ignores the limit");
+        }
+        layer.run(Some(&pool), None);
+    }
+
+    pub fn a_pool_keeps_to_an_affinity_of_one_cpu() {
+        // Affinity is a thread's own, so the main thread keeps all its CPUs.
+        let pinned = std::thread::spawn(|| {
+            // SAFETY: all zeros are an empty set, and the call is given the set's size.
+            unsafe {
+                let mut one_cpu: libc::cpu_set_t = std::mem::zeroed();
+                libc::CPU_SET(libc::sched_getcpu().try_into().unwrap(), &mut one_cpu);
+                assert_eq!(libc::sched_setaffinity(0, size_of_val(&one_cpu), &one_cpu), 0);
+            }
+            let pool = Pool::with_threads(8);
+            Layer::new(&engine(), 130, 1100, 14).run(Some(&pool), None);
+            pool.threads()
+        });
+        assert_eq!(pinned.join().unwrap(), 1);
+    }
+}

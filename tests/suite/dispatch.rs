@@ -1,0 +1,207 @@
+//! What holds of dispatch on every described CPU, at every ISA level.
+
+use std::collections::HashSet;
+
+use millstone::dispatch::{Choice, Dispatcher, Query, Reason, Tier};
+use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, Role, Row, Rows};
+use millstone::isa::{Arch, Cpu};
+use millstone::{Engine, Format};
+
+use crate::support::{engines, hash, level_edits, sample};
+
+/// Each described CPU and each architecture's baseline, at each level and with each feature removed.
+fn cpus() -> impl Iterator<Item = Cpu> {
+    let mut seen = HashSet::new();
+    let variants = Cpu::described().chain(Arch::ALL.iter().map(|&arch| Cpu::baseline(arch))).flat_map(|cpu| {
+        let edits = level_edits(cpu.isa).chain(cpu.isa.iter().map(|feature| format!("-{feature}")));
+        edits.map(move |edit| cpu.edited(&edit).unwrap())
+    });
+    sample(variants.filter(move |cpu| seen.insert((cpu.core, cpu.arch, cpu.isa))))
+}
+
+fn dispatchers() -> impl Iterator<Item = Dispatcher> {
+    cpus().map(|cpu| Dispatcher::new(Inventory::builtin(), cpu))
+}
+
+/// Weights yet to be packed in every format, and floats that lie in every order, at known and unknown sizes.
+fn queries() -> impl Iterator<Item = Query> {
+    let stored = [Format::F32, Format::F64].into_iter().flat_map(|format| {
+        let orders = [Layout::panels(format).order, Order::Rows, Order::Columns, Order::Scattered];
+        orders.map(|order| Query::stored(Layout { format, order }))
+    });
+    let weights = [(None, None), (Some(1), Some(4096)), (Some(24), Some(256)), (Some(4096), Some(4096))];
+    let sizes = weights.into_iter().flat_map(|(m, k)| [None, Some(1), Some(3), Some(13), Some(512)].map(|n| (m, k, n)));
+    let unsized_queries = Format::ALL.iter().map(|&format| Query::new(format)).chain(stored);
+    unsized_queries.flat_map(move |query| sizes.clone().map(move |(m, k, n)| query.m(m).k(k).n(n)))
+}
+
+fn with_tiers(tiers: &'static [Tier]) -> Inventory {
+    Inventory::builtin().with(Rows { tiers, ..Rows::NONE }).unwrap()
+}
+
+#[test]
+fn the_promised_cpus_are_described() {
+    let x86 = "nehalem haswell skylake-x alder-lake sapphire-rapids zen3 zen5";
+    for (arch, names) in
+        [(Arch::X86_64, x86), (Arch::Aarch64, "cortex-a53 cortex-a55 neoverse-n1 neoverse-v2 apple-m1")]
+    {
+        names.split(' ').for_each(|name| assert_eq!(Cpu::named(name).unwrap().arch, arch));
+    }
+}
+
+#[test]
+fn every_query_gets_a_kernel_and_only_ones_that_the_cpu_can_run() {
+    for dispatcher in dispatchers() {
+        let cpu = dispatcher.cpu();
+        for query in queries() {
+            let choice = dispatcher.choose(&query).unwrap_or_else(|error| panic!("{cpu:?}: {error}"));
+            let suitable: Vec<_> = dispatcher.suitable(&query).collect();
+            assert!(suitable.iter().any(|way| way.kernel == choice.kernel), "{cpu:?}: {query}");
+            for Choice { kernel, extractor, packing, .. } in suitable {
+                assert!(cpu.isa.includes(kernel.needs) && kernel.proof != Proof::Unproven, "{cpu:?}: {kernel:?}");
+                assert!(extractor.is_none_or(|row| cpu.isa.includes(row.needs)), "{cpu:?}: {extractor:?}");
+                assert!(packing.format == query.weights && query.packing.is_none_or(|stored| stored == packing));
+                assert_eq!(extractor.map_or((packing, packing), |row| (row.from, row.to)), (packing, kernel.packing));
+            }
+        }
+        let routines = dispatcher.inventory().routines().filter_map(|row| dispatcher.routine(row.operation, row.data));
+        routines.for_each(|routine| assert!(cpu.isa.includes(routine.needs), "{cpu:?}: {routine:?}"));
+    }
+}
+
+#[test]
+fn the_native_set_holds_nothing_unbuilt_but_an_audit_does() {
+    let portable = Inventory::builtin().kernels().find(|kernel| kernel.needs.is_empty()).unwrap();
+    let ghost: &[Kernel] = vec![Row::declared(KernelSpec { name: "ghost", boost: i8::MAX, ..**portable })].leak();
+    let inventory = Inventory::builtin().with(Rows { kernels: ghost, ..Rows::NONE }).unwrap();
+    for host in engines().iter().map(|engine| *engine.host()) {
+        let engine = Engine::with_inventory(inventory.clone(), host).unwrap().forcing("ghost").unwrap();
+        let native = engine.dispatcher();
+        assert!(native.runnable().all(|kernel| kernel.is_built()));
+        assert_eq!(native.check_runnable(&ghost[0]), Err(Reason::NotBuilt));
+        for choice in queries().map(|query| native.choose(&query).unwrap()) {
+            assert!(choice.kernel.is_built() && choice.extractor.is_none_or(|extractor| extractor.is_built()));
+        }
+        assert_eq!(Dispatcher::new(inventory.clone(), *host.cpu()).check_runnable(&ghost[0]), Ok(()));
+    }
+}
+
+#[test]
+fn a_packing_chosen_for_unknown_n_has_a_gemv_and_a_gemm() {
+    for dispatcher in dispatchers() {
+        for query in queries().filter(|query| query.packing.is_none() && query.n.is_none()) {
+            let (cpu, packing) = (dispatcher.cpu(), dispatcher.choose(&query).unwrap().packing);
+            assert!(dispatcher.packings(query.weights).contains(&packing));
+            let mut stored = query;
+            stored.packing = Some(packing);
+            let roles: Vec<_> = dispatcher.suitable(&stored).map(|way| way.kernel.role()).collect();
+            assert!(roles.contains(&Role::Gemv) && roles.contains(&Role::Gemm), "{cpu:?}: {query}");
+            assert_eq!(dispatcher.choose(&stored.n(1)).unwrap().kernel.role(), Role::Gemv, "{cpu:?}: {query}");
+        }
+    }
+}
+
+#[test]
+fn every_loser_has_a_true_reason() {
+    for dispatcher in dispatchers() {
+        for query in queries().step_by(7) {
+            let explanation = dispatcher.explain(&query);
+            assert_eq!(explanation.choice, dispatcher.choose(&query).ok());
+            assert_eq!(explanation.losers.len() + 1, dispatcher.inventory().kernels().count());
+            let suitable: Vec<_> = dispatcher.suitable(&query).map(|way| way.kernel).collect();
+            for (kernel, reason) in explanation.losers {
+                assert_eq!(reason.was_runnable(), dispatcher.check_runnable(kernel).is_ok(), "{kernel:?} {reason}");
+                assert_eq!(reason.was_suitable(), suitable.contains(&kernel), "{kernel:?} {reason}");
+            }
+        }
+    }
+}
+
+/// The first declared kernel that passes a test.
+fn name_of(test: impl Fn(&Kernel) -> bool) -> Option<&'static str> {
+    Inventory::builtin().kernels().find(|kernel| test(kernel)).map(|kernel| kernel.name)
+}
+
+#[test]
+fn a_tier_that_names_an_unsuitable_kernel_defers() {
+    const TIERS: &[Tier] = &[
+        Tier { name: "silent", precedence: 4, choose: |_, _| None },
+        Tier { name: "undeclared", precedence: 3, choose: |_, _| Some("no_such_kernel") },
+        Tier { name: "unrunnable", precedence: 2, choose: |cpu, _| name_of(|kernel| !cpu.isa.includes(kernel.needs)) },
+        Tier {
+            name: "mistyped",
+            precedence: 1,
+            choose: |_, query| {
+                name_of(|kernel| kernel.needs.is_empty() && !query.accumulators.contains(kernel.accumulator))
+            },
+        },
+    ];
+    for plain in dispatchers() {
+        let advised = Dispatcher::new(with_tiers(TIERS), *plain.cpu());
+        queries().step_by(3).for_each(|query| assert_eq!(advised.choose(&query), plain.choose(&query)));
+    }
+}
+
+fn portable(role: Role) -> Option<&'static str> {
+    name_of(|kernel| kernel.needs.is_empty() && kernel.packing == Layout::panels(Format::F32) && kernel.role() == role)
+}
+
+/// The last two tie on precedence.
+const RIVAL_TIERS: &[Tier] = &[
+    Tier { name: "high", precedence: 9, choose: |_, query| portable(Role::Gemv).filter(|_| query.n == Some(512)) },
+    Tier { name: "low_a", precedence: 8, choose: |_, query| portable(Role::Gemm).filter(|_| query.n > Some(3)) },
+    Tier { name: "low_b", precedence: 8, choose: |_, query| portable(Role::Gemv).filter(|_| query.n > Some(3)) },
+];
+
+#[test]
+fn tiers_are_asked_by_precedence_then_name() {
+    for dispatcher in cpus().map(|cpu| Dispatcher::new(with_tiers(RIVAL_TIERS), cpu)) {
+        for (n, tier, role) in [(512, "high", Role::Gemv), (13, "low_a", Role::Gemm)] {
+            let explanation = dispatcher.explain(&Query::new(Format::F32).n(n));
+            let choice = explanation.choice.unwrap();
+            assert_eq!((choice.tier, Some(choice.kernel.name)), (Some(tier), portable(role)));
+            assert_eq!(explanation.losers[0].1, Reason::Overruled(tier));
+        }
+    }
+}
+
+#[test]
+fn an_unproven_kernel_is_chosen_only_when_forced() {
+    let gemm = Inventory::builtin().kernel(portable(Role::Gemm).unwrap()).unwrap();
+    let spec = KernelSpec { name: "untried", proof: Proof::Unproven, boost: i8::MAX, ..**gemm };
+    let tiers = &[Tier { name: "eager", precedence: 1, choose: |_, _| Some("untried") }];
+    let inventory = with_tiers(tiers).with(Rows { kernels: vec![Row::declared(spec)].leak(), ..Rows::NONE }).unwrap();
+    for dispatcher in cpus().map(|cpu| Dispatcher::new(inventory.clone(), cpu)) {
+        let query = Query::new(Format::F32);
+        assert_ne!(dispatcher.choose(&query).unwrap().kernel.name, "untried");
+        let forced = dispatcher.forcing("untried").unwrap().choose(&query).unwrap();
+        assert_eq!((forced.kernel.name, forced.tier), ("untried", Some(Choice::FORCED)));
+    }
+}
+
+fn shuffled<T: Copy>(seed: usize, rows: impl Iterator<Item = &'static T>) -> &'static [T] {
+    let mut rows: Vec<_> = rows.copied().enumerate().collect();
+    rows.sort_by_key(|&(index, _)| hash(seed, index, 0));
+    rows.into_iter().map(|(_, row)| row).collect::<Vec<_>>().leak()
+}
+
+#[test]
+fn the_order_of_rows_and_tiers_never_changes_a_choice() {
+    for (seed, cpu) in cpus().enumerate() {
+        for inventory in [Inventory::builtin(), with_tiers(RIVAL_TIERS)] {
+            let rows = Rows {
+                kernels: shuffled(seed, inventory.kernels()),
+                extractors: shuffled(seed, inventory.extractors()),
+                routines: shuffled(seed, inventory.routines()),
+                tiers: shuffled(seed, inventory.tiers()),
+            };
+            // `with` also holds the built-in rows to the rules for other crates' rows.
+            let (plain, mixed) =
+                (Dispatcher::new(inventory, cpu), Dispatcher::new(Inventory::default().with(rows).unwrap(), cpu));
+            queries().for_each(|query| assert_eq!(mixed.choose(&query), plain.choose(&query), "{cpu:?}: {query}"));
+            for row in rows.routines {
+                assert_eq!(mixed.routine(row.operation, row.data), plain.routine(row.operation, row.data));
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Seeded products of any shape, strides, route and epilogue, on each ISA level of the host.
+
+use millstone::isa::Caches;
+use millstone::{Engine, Executor};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::support::case::Case;
+use crate::support::{Spawner, cases, engines};
+
+/// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
+fn any_caches() -> impl Strategy<Value = Caches> {
+    let size = || select(&[0, 1, 1, 17_001, 131_073, 200_003, 1 << 30, usize::MAX]);
+    (size(), size(), size()).prop_map(|(l1, l2, l3)| Caches { l1, l2, l3 })
+}
+
+/// Up to `most`, and often one of the sizes that change the route.
+fn size(most: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![1 => 0..=5usize, 1 => Just(1), 4 => 1..=most]
+}
+
+/// One long side or two, so that each is cut into blocks while the work stays small.
+fn blocked_sizes() -> impl Strategy<Value = (usize, usize, usize)> {
+    prop_oneof![
+        (100..1500usize, 1..300usize, size(16)),
+        (size(40), 1..100usize, 100..1200usize),
+        (size(150), 500..2300usize, size(20)),
+        (60..200usize, 60..600usize, 13..70usize),
+    ]
+}
+
+proptest! {
+    #![proptest_config(cases(3000))]
+
+    #[test]
+    fn small_products_are_right(case in Case::any((size(70), size(40), size(20)))) {
+        engines().iter().for_each(|engine| case.check(engine, None));
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(300))]
+
+    #[test]
+    fn blocked_products_are_right_with_any_caches_and_threads(
+        case in Case::any(blocked_sizes()),
+        caches in any_caches(),
+        threads in 1..6usize,
+    ) {
+        let spawner = Spawner::new(threads);
+        for engine in engines() {
+            let engine = Engine::new(engine.host().with_caches(caches)).unwrap();
+            case.check(&engine, (threads > 1).then_some(&spawner as &dyn Executor));
+        }
+    }
+}

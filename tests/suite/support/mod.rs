@@ -1,0 +1,136 @@
+//! What the topics share.
+
+pub mod case;
+pub mod matrix;
+
+use std::io::Write;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use millstone::inventory::{Kernel, Order};
+use millstone::isa::{Host, IsaSet};
+use millstone::{DataType, Engine, Executor, Format};
+use proptest::test_runner::{Config, RngSeed};
+
+use self::case::{Case, Route};
+use self::matrix::Lay;
+
+pub const FLOATS: [DataType; 2] = [DataType::F32, DataType::F64];
+
+/// The percentage of the usual work to do.
+pub fn effort() -> usize {
+    let percent = |text: String| text.trim().parse().expect("MILLSTONE_TEST_EFFORT is a percentage, such as 10");
+    std::env::var("MILLSTONE_TEST_EFFORT").map_or(100, percent).max(1)
+}
+
+/// All items at full effort; otherwise the first, and a scattered share of the rest.
+pub fn sample<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    sample_at_least(0, items)
+}
+
+/// [`sample`], with a floor under the percentage.
+pub fn sample_at_least<T>(percent: usize, items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    let effort = effort().max(percent) as u64;
+    let kept = move |index| index == 0 || hash(0, index, 0) % 100 < effort;
+    items.into_iter().enumerate().filter_map(move |(index, item)| kept(index).then_some(item))
+}
+
+/// A seeded property test of this many cases at full effort. `PROPTEST_RNG_SEED` picks other cases.
+pub fn cases(count: usize) -> Config {
+    let config = Config::default();
+    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    Config { cases: (count * effort()).div_ceil(100) as u32, rng_seed, failure_persistence: None, ..config }
+}
+
+#[expect(clippy::explicit_write, reason = "the harness would hide an `eprintln!`")]
+pub fn report_skipped(what: &str) {
+    writeln!(std::io::stderr(), "SKIPPED {what}").unwrap();
+}
+
+/// Well-mixed bits. The pinned checksums depend on them.
+pub fn hash(seed: usize, row: usize, col: usize) -> u64 {
+    let mix = |state: u64, word: usize| {
+        let product = (state ^ word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        product ^ product >> 29
+    };
+    [seed, row, col, 0].into_iter().fold(0x5eed, mix)
+}
+
+/// Edits that lead from a feature set to itself and to each level below it.
+pub fn level_edits(isa: IsaSet) -> impl Iterator<Item = String> {
+    [String::new(), "=generic".into()].into_iter().chain(isa.iter().map(|feature| format!("={feature}")))
+}
+
+/// An engine for each of the host's ISA levels that has kernels of its own, whatever `TRACT_CPU_ISA` says.
+pub fn engines() -> &'static [Engine] {
+    static ENGINES: LazyLock<Vec<Engine>> = LazyLock::new(|| {
+        let mut engines: Vec<Engine> = vec![];
+        for edit in level_edits(Host::detect().cpu().isa) {
+            let engine = Engine::new(Host::detect().edited(&edit).unwrap()).unwrap();
+            if !engines.iter().any(|known| known.dispatcher().runnable().eq(engine.dispatcher().runnable())) {
+                engines.push(engine);
+            }
+        }
+        engines
+    });
+    &ENGINES
+}
+
+/// The engine with all that the host has.
+pub fn engine() -> &'static Engine {
+    &engines()[0]
+}
+
+/// An engine that forces one kernel.
+pub struct Forced {
+    pub kernel: &'static Kernel,
+    pub engine: Engine,
+}
+
+impl Forced {
+    /// A product whose weights lie as the kernel reads them. Those of a few features may still go to another.
+    pub fn case(&self, m: usize, k: usize, n: usize) -> Case {
+        let (route, weights) = match self.kernel.packing.order {
+            Order::Rows => (Route::Matmul, Lay::ROWS),
+            Order::Columns => (Route::Matmul, Lay::COLUMNS),
+            _ => (Route::Packed, Lay::ROWS),
+        };
+        Case { data: self.kernel.accumulator, route, weights, ..Case::new(m, k, n) }
+    }
+}
+
+/// Every runnable kernel on f32 or f64 weights.
+pub fn float_kernels() -> impl Iterator<Item = Forced> {
+    let kernels = engine().dispatcher().runnable();
+    let floats = kernels.filter(|kernel| [Format::F32, Format::F64].contains(&kernel.packing.format));
+    floats.map(|kernel| Forced { kernel, engine: engine().forcing(kernel.name).unwrap() })
+}
+
+/// An executor that starts a thread for each index, so it has as many as it likes on any machine.
+pub struct Spawner {
+    threads: usize,
+    most_used: AtomicUsize,
+}
+
+impl Spawner {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, most_used: AtomicUsize::new(1) }
+    }
+
+    /// The most threads that one call has asked for.
+    pub fn most_used(&self) -> usize {
+        self.most_used.load(Ordering::Relaxed)
+    }
+}
+
+impl Executor for Spawner {
+    fn threads(&self) -> usize {
+        self.threads
+    }
+
+    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
+        assert!(threads <= self.threads, "asked for {threads} threads of {}", self.threads);
+        self.most_used.fetch_max(threads, Ordering::Relaxed);
+        std::thread::scope(|scope| (0..threads).for_each(|index| drop(scope.spawn(move || work(index)))));
+    }
+}
