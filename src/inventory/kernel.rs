@@ -22,7 +22,8 @@ pub type TileEntry = fn(Tile) -> Entry<Job>;
 /// its row's [`Summation`] order, starting from zero. It stores that in `sum(t, f)`, or adds it if told to accumulate.
 ///
 /// - The activations of a token are contiguous, as are its sums. Strides are in bytes, and may be negative.
-/// - Pointers are aligned for their elements only, except that panels start on 64 bytes.
+/// - Pointers are aligned for their elements only, except that [the library's panels](Layout::panels) start on 64
+///   bytes.
 /// - It may read a panel's padding. It reads and writes nothing else, and does not read sums unless it accumulates.
 /// - It keeps the platform's C calling convention and floating-point state, and does not unwind.
 #[derive(Clone, Copy, Debug, Default)]
