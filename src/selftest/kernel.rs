@@ -33,7 +33,8 @@ pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result
     };
     let several_tiles = (MIN_FEATURES.next_multiple_of(wide) + wide + 1, 2 * tall + 1);
     let every_edge: Vec<_> = (1..=wide).flat_map(every_height).chain([several_tiles]).collect();
-    let every_tile: Vec<_> = (lanes..=wide).step_by(lanes).flat_map(|m| every_height(m - lanes / 2)).collect();
+    let ragged_widths = (lanes..=wide).step_by(lanes).map(|m| m - lanes / 2);
+    let every_tile: Vec<_> = ragged_widths.chain([1, wide]).flat_map(every_height).collect();
     let whole_and_ragged = [(MIN_FEATURES.next_multiple_of(wide), tall), (MIN_FEATURES + 1, tall + 1)];
 
     let mut cases = bench.run::<T>(SHALLOW / 2 + 2, &every_edge)?;
