@@ -84,6 +84,13 @@ impl KernelCall {
         })
     }
 
+    /// [`KernelCall::run`] for a block's first call, which has no offsets.
+    #[inline(always)]
+    pub unsafe fn run_at_origin(&self, block: Operands) {
+        // SAFETY: the region lies within the block.
+        unsafe { (self.entry)(&self.job, block.weights, block.activations, block.output) }
+    }
+
     /// # Safety
     /// `block` must point at the first elements of the block that this call was made for.
     #[inline(always)]

@@ -7,6 +7,9 @@ use crate::inventory::{Entry, Extraction, Job, Layout, Strides, TileEntry};
 use crate::isa::Caches;
 use crate::{DataType, Engine, Error, Executor, Result};
 
+/// The [`work`] that takes a few microseconds.
+const WORK_PER_THREAD: usize = 1 << 19;
+
 /// A product's sizes, types and strides, with its weights as m x k, its activations as n x k and its output as n x m.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
@@ -40,6 +43,7 @@ pub(crate) struct Schedule {
     pub(super) caches: Caches,
     /// The depth that one kernel call sums. It never depends on threads, since it shapes the result's bits.
     pub segment: usize,
+    work: usize,
     /// Present if the product needs no scratch and no blocking.
     pub direct: Option<Direct>,
 }
@@ -56,6 +60,7 @@ impl Schedule {
             extract: choice.extractor.and_then(|extractor| extractor.entry()),
             caches,
             segment: blocking::segment(&geometry, &choice, caches),
+            work: work(&geometry, &choice),
             direct: None,
         };
         schedule.direct = Direct::new(&schedule);
@@ -76,17 +81,18 @@ impl Schedule {
 
     /// How many of the executor's threads would each get enough work to repay waking them.
     #[inline]
-    pub(super) fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {
-        /// Multiply-adds of one feature's bytes that take a few microseconds.
-        const WORK_PER_THREAD: usize = 1 << 19;
-        /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
-        const READ_BOUND_TOKENS: usize = 4;
-        let Some(executor) = executor else { return 1 };
-        let Geometry { m, k, n, .. } = self.geometry;
-        let factors = [m, k, n.max(READ_BOUND_TOKENS), self.choice.kernel.activations.size()];
-        let work = factors.into_iter().fold(items, usize::saturating_mul);
-        if work < 2 * WORK_PER_THREAD { 1 } else { (work / WORK_PER_THREAD).min(executor.threads()).max(1) }
+    pub fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {
+        let shares = self.work.saturating_mul(items) / WORK_PER_THREAD;
+        executor.filter(|_| shares > 1).map_or(1, |executor| executor.threads().clamp(1, shares))
     }
+}
+
+/// A measure of a product's time: multiply-adds, weighted by the bytes of their activations.
+fn work(geometry: &Geometry, choice: &Choice) -> usize {
+    /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
+    const READ_BOUND_TOKENS: usize = 4;
+    let factors = [geometry.m, geometry.k, geometry.n.max(READ_BOUND_TOKENS)];
+    factors.into_iter().fold(choice.kernel.activations.size(), usize::saturating_mul)
 }
 
 /// The few kernel calls that make up a whole small product.
@@ -124,11 +130,20 @@ impl Direct {
     pub unsafe fn run(&self, operands: Operands) {
         // SAFETY: the calls were made for the whole product.
         unsafe {
-            self.first.run(operands);
-            for call in &self.rest {
-                let Some(call) = call else { break };
-                call.run(operands);
+            if self.rest[0].is_none() {
+                self.first.run_at_origin(operands);
+            } else {
+                self.run_all(operands.weights, operands.activations, operands.output);
             }
+        }
+    }
+
+    /// Out of line, so that a product of one call saves no registers.
+    #[inline(never)]
+    unsafe fn run_all(&self, weights: *const u8, activations: *const u8, output: *mut u8) {
+        for call in core::iter::once(&self.first).chain(self.rest.iter().map_while(Option::as_ref)) {
+            // SAFETY: as for `run`.
+            unsafe { call.run(Operands { weights, activations, output }) };
         }
     }
 }

@@ -15,9 +15,11 @@ struct Seat {
     buffer: Buffer,
     /// The buffer's address until a thread takes the seat, so that no two threads ever get it.
     vacant: AtomicPtr<u8>,
-    /// The seat's own run of tasks. Repeated calls give a core the same weights, which may still be in its cache.
-    next: AtomicUsize,
-    end: usize,
+    /// The seat's own run of tasks. Its thread works from the start and the others from the end, so that repeated
+    /// calls give a core the same weights and outputs, which may still be in its cache.
+    start: usize,
+    end: AtomicUsize,
+    unclaimed: AtomicUsize,
 }
 
 /// The work of one thread, given its scratch and the tasks that it claims.
@@ -61,15 +63,16 @@ impl Seats {
         let boundary = |seat: usize| seat * (tasks / threads) + seat.min(tasks % threads);
         for (index, seat) in self.0[..threads].iter_mut().enumerate() {
             *seat.vacant.get_mut() = seat.buffer.as_mut_ptr();
-            (*seat.next.get_mut(), seat.end) = (boundary(index), boundary(index + 1));
+            (seat.start, *seat.end.get_mut()) = (boundary(index), boundary(index + 1));
+            *seat.unclaimed.get_mut() = boundary(index + 1) - seat.start;
         }
         let seats = &self.0[..threads];
         let sit = |index: usize| {
             let scratch = seats.get(index).map_or(ptr::null_mut(), |seat| seat.vacant.swap(ptr::null_mut(), Relaxed));
             if !scratch.is_null() {
-                // Its own tasks first, then whatever the others have not reached.
-                let (before, from) = seats.split_at(index);
-                work(scratch, &mut from.iter().chain(before).flat_map(Seat::claims));
+                let own = (seats[index].start..).take_while(|_| seats[index].claim());
+                let others = seats[index + 1..].iter().chain(&seats[..index]);
+                work(scratch, &mut own.chain(others.flat_map(Seat::leftovers)));
             }
         };
         executor.run(threads, &sit);
@@ -80,8 +83,12 @@ impl Seats {
 }
 
 impl Seat {
-    fn claims(&self) -> impl Iterator<Item = usize> {
-        let claim = || self.next.fetch_update(Relaxed, Relaxed, |task| (task < self.end).then_some(task + 1)).ok();
-        core::iter::from_fn(claim)
+    /// Takes the right to one of the seat's tasks, so that the two ends never cross.
+    fn claim(&self) -> bool {
+        self.unclaimed.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
+    }
+
+    fn leftovers(&self) -> impl Iterator<Item = usize> {
+        core::iter::from_fn(|| self.claim().then(|| self.end.fetch_sub(1, Relaxed) - 1))
     }
 }

@@ -145,7 +145,18 @@ impl<'a, T: Float> Product<'a, T> {
     }
 
     /// `c = a * b` with the shapes and engine of a plan.
+    #[inline]
     pub fn planned(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
+        let schedule = plan.schedule();
+        if schedule.direct.is_some() && self.epilogue.passes() == 0 && schedule.useful_threads(1, self.executor) == 1 {
+            return plan.run(a, b, c);
+        }
+        self.planned_in_full(plan, a, b, c)
+    }
+
+    /// Out of line, so that callers of the direct path pay nothing for it.
+    #[inline(never)]
+    fn planned_in_full(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
         let (schedule, origins) = (plan.schedule(), plan.origins(a, b, c)?);
         let product = Product { engine: Some(plan.engine()), ..self };
         // SAFETY: the slices hold the plan's shapes.

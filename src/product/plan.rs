@@ -59,10 +59,9 @@ impl<T: Float> Plan<T> {
         Ok(())
     }
 
-    /// Out of line, so that callers of the direct path pay nothing for it.
     #[inline(never)]
     fn run_blocked(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        Product::new().planned(self, a, b, c)
+        Product::new().planned_in_full(self, a, b, c)
     }
 
     /// What dispatch chose.

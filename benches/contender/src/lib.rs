@@ -1,103 +1,86 @@
 //! millstone behind the yardstick's `contender.h`, on the public API alone.
 
-use std::ffi::{CStr, c_char, c_void};
-use std::slice;
-use std::sync::OnceLock;
+mod case;
 
-use millstone::{Element, Float, MatMut, MatRef, PackedWeights, Plan, Pool, Product, Shape};
+use millstone::{Element, Float, MatMut, MatRef, PackedWeights, Plan, Pool, Product, Result, Shape};
 
-/// One product to time: `y[n][m] = x[n][k] * w[m][k]ᵀ`.
-#[repr(C)]
-struct Case {
-    contender: *const c_char,
-    kind: *const c_char,
-    m: usize,
-    k: usize,
-    n: usize,
-    threads: usize,
-    w: *const c_void,
-    w_bytes: usize,
-    x: *const c_void,
-    y: *mut c_void,
+use self::case::Case;
+
+/// What is made before the timing starts.
+enum Weights {
+    /// Nothing is packed: the weights are `[k][m]`, and may change between calls.
+    Sgemm(Plan<f32>),
+    Dgemm(Plan<f64>),
+    Packed(PackedWeights),
 }
 
-impl Case {
-    fn kind(&self) -> Option<&str> {
-        // SAFETY: the driver passes a C string that outlives the case.
-        unsafe { CStr::from_ptr(self.kind) }.to_str().ok()
-    }
-
-    /// The buffers, as raw slices: the driver rewrites them between calls, so no borrow may outlive one.
-    fn buffers<W, X, Y>(&self) -> (*const [W], *const [X], *mut [Y]) {
-        (
-            std::ptr::slice_from_raw_parts(self.w.cast(), self.w_bytes / size_of::<W>()),
-            std::ptr::slice_from_raw_parts(self.x.cast(), self.n * self.k),
-            std::ptr::slice_from_raw_parts_mut(self.y.cast(), self.n * self.m),
-        )
-    }
-
-    fn weights<W>(&self) -> &[W] {
-        // SAFETY: the driver has `w_bytes` of the kind's type there, and leaves them alone while a case is prepared.
-        unsafe { slice::from_raw_parts(self.w.cast(), self.w_bytes / size_of::<W>()) }
-    }
-
-    fn pool(&self) -> Option<&'static Pool> {
-        static POOL: OnceLock<Pool> = OnceLock::new();
-        (self.threads > 1).then(|| POOL.get_or_init(|| Pool::with_threads(self.threads)))
-    }
+struct Prepared {
+    case: Case,
+    weights: Weights,
+    pool: Option<&'static Pool>,
 }
 
-type Job = Box<dyn FnMut()>;
+impl Prepared {
+    fn new(case: Case) -> Option<Self> {
+        let Case { m, k, n, .. } = case;
+        let (x, w, y) = (Shape::row_major(n, k), Shape::row_major(k, m), Shape::row_major(n, m));
+        let weights = match case.kind()? {
+            "sgemm" => Plan::new(x, w, y).map(Weights::Sgemm),
+            "dgemm" => Plan::new(x, w, y).map(Weights::Dgemm),
+            "f32" => MatRef::<f32>::row_major(case.w(), m, k).and_then(PackedWeights::new).map(Weights::Packed),
+            _ => return None,
+        };
+        Some(Self { pool: case.pool(), weights: weights.ok()?, case })
+    }
 
-/// Nothing is packed: the weights are `[k][m]`, and may change between calls.
-fn unpacked<T: Float>(case: &Case) -> Option<Job> {
-    let &Case { m, k, n, .. } = case;
-    let plan = Plan::<T>::new(Shape::row_major(n, k), Shape::row_major(k, m), Shape::row_major(n, m)).ok()?;
-    let (w, x, y) = case.buffers::<T, T, T>();
-    // SAFETY: the driver keeps the buffers alive and apart, and does not touch them during a call.
-    let borrow = move || unsafe { (&*w, &*x, &mut *y) };
-    Some(match case.pool() {
-        None => Box::new(move || {
-            let (w, x, y) = borrow();
-            plan.run(x, w, y).unwrap();
-        }),
-        Some(pool) => Box::new(move || {
-            let (w, x, y) = borrow();
-            Product::new().executor(pool).planned(&plan, x, w, y).unwrap();
-        }),
-    })
-}
-
-fn packed<X: Element, Y: Element>(case: &Case, weights: PackedWeights) -> Job {
-    let (&Case { m, k, n, .. }, pool) = (case, case.pool());
-    let (_, x, y) = case.buffers::<u8, X, Y>();
-    Box::new(move || {
-        // SAFETY: the driver keeps the buffers alive and apart, and does not touch them during a call.
-        let (x, y) = unsafe { (&*x, &mut *y) };
-        let product = Product::<f32>::new();
-        let product = if let Some(pool) = pool { product.executor(pool) } else { product };
-        product.linear(MatRef::row_major(x, n, k).unwrap(), &weights, MatMut::row_major(y, n, m).unwrap()).unwrap();
-    })
-}
-
-fn prepare(case: &Case) -> Option<Job> {
-    match case.kind()? {
-        "sgemm" => unpacked::<f32>(case),
-        "dgemm" => unpacked::<f64>(case),
-        "f32" => {
-            let weights = MatRef::<f32>::row_major(case.weights(), case.m, case.k).ok()?;
-            Some(packed::<f32, f32>(case, PackedWeights::new(weights).ok()?))
+    #[inline]
+    fn run(&mut self) {
+        match (&self.weights, self.pool) {
+            (Weights::Sgemm(plan), None) => run_plan(plan, &mut self.case),
+            (Weights::Dgemm(plan), None) => run_plan(plan, &mut self.case),
+            _ => self.run_product(),
         }
-        _ => None,
+    }
+
+    #[inline(never)]
+    fn run_product(&mut self) {
+        let (case, pool) = (&mut self.case, self.pool);
+        let done = match &self.weights {
+            Weights::Sgemm(plan) => planned(product(pool), plan, case),
+            Weights::Dgemm(plan) => planned(product(pool), plan, case),
+            Weights::Packed(weights) => linear::<f32, f32>(product(pool), weights, case),
+        };
+        done.expect("the yardstick's cases are valid");
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn yard_prepare(case: &Case) -> Option<Box<Job>> {
-    prepare(case).map(Box::new)
+#[inline]
+fn run_plan<T: Float>(plan: &Plan<T>, case: &mut Case) {
+    let (w, x, y) = case.buffers();
+    plan.run(x, w, y).expect("the yardstick's cases are valid");
+}
+
+fn product<T: Float>(pool: Option<&Pool>) -> Product<'_, T> {
+    pool.map_or_else(Product::new, |pool| Product::new().executor(pool))
+}
+
+fn planned<T: Float>(product: Product<'_, T>, plan: &Plan<T>, case: &mut Case) -> Result<()> {
+    let (w, x, y) = case.buffers();
+    product.planned(plan, x, w, y)
+}
+
+fn linear<X: Element, Y: Element>(product: Product<'_>, weights: &PackedWeights, case: &mut Case) -> Result<()> {
+    let Case { m, k, n, .. } = *case;
+    let (_, x, y) = case.buffers::<u8, X, Y>();
+    product.linear(MatRef::row_major(x, n, k)?, weights, MatMut::row_major(y, n, m)?)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn yard_run(job: &mut Job) {
-    job();
+extern "C" fn yard_prepare(case: &Case) -> Option<Box<Prepared>> {
+    Prepared::new(*case).map(Box::new)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn yard_run(prepared: &mut Prepared) {
+    prepared.run();
 }
