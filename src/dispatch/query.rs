@@ -52,7 +52,7 @@ impl Query {
     }
 
     /// The same on [`PackedWeights`](crate::PackedWeights) of this layout.
-    pub(crate) fn packed(packing: Layout) -> Self {
+    pub fn packed(packing: Layout) -> Self {
         Self { allow_extractor: packing.keeps_bits_when_extracted(), ..Self::stored(packing) }
     }
 
