@@ -1,0 +1,56 @@
+//! `audit`
+
+use millstone::Format;
+use millstone::isa::Cpu;
+
+use crate::{file, items, millstone};
+
+#[test]
+fn it_covers_every_cpu_and_format() {
+    let audit = millstone("audit").json();
+    assert!(items(&audit["cpus"]).iter().map(|cpu| &cpu["cpu"]).eq(Cpu::described().map(|cpu| cpu.core)));
+    for cpu in items(&audit["cpus"]) {
+        let has = |format: &Format| items(&cpu["choices"]).iter().any(|choice| choice["weights"] == format.name());
+        assert!(Format::ALL.iter().all(has));
+    }
+}
+
+#[test]
+fn it_ignores_the_override() {
+    let audit = millstone("audit").text();
+    for list in ["=generic", "nonsense"] {
+        assert_eq!(millstone("audit").isa(list).text(), audit);
+    }
+}
+
+#[test]
+fn check_reads_either_form_and_reports_changes() {
+    for form in ["audit", "audit --json"] {
+        let saved = millstone(form).text();
+        let windows = format!("\u{feff}{}", saved.replace('\n', "\r\n"));
+        let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [saved.clone().into_bytes(), windows.into_bytes(), utf16] {
+            assert_eq!(millstone("audit --check").file(&file(bytes)).text(), "The audit is unchanged.\n");
+        }
+
+        let edited = file(saved.replacen("avx2_f32_64x1", "retired", 1));
+        let [changes, _] = millstone("audit --check").file(&edited).exits(1);
+        insta::allow_duplicates! {
+            insta::assert_snapshot!(changes, @r"
+            haswell: f32 4096x4096, n = 1
+              saved  f32/panels16 retired
+              now    f32/panels16 avx2_f32_64x1
+
+            1 change. If that is intended, save the audit again.
+            ");
+        }
+        let [changes, _] = millstone("audit --json --check").file(&file(saved.replace("zen3", "zen0"))).exits(1);
+        assert!(changes.contains(r#""saved": null"#) && changes.contains(r#""now": null"#));
+    }
+}
+
+#[test]
+fn check_refuses_what_is_no_audit() {
+    millstone("audit --check").file(&file("")).refuses("it names no CPU");
+    millstone("audit --check").file(&file(r#"{"cpus": ["#)).refuses("not the JSON of an audit");
+}

@@ -1,0 +1,112 @@
+//! `bench`
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::json;
+
+use crate::{file, items, millstone};
+
+const BENCH: &str = "bench --seconds 0 --tokens 1,5";
+const SHAPES: &str = "bench --seconds 0 --shapes";
+
+fn model(tensors: &[(&str, Dtype, &[usize])]) -> Vec<u8> {
+    let data = |&(_, dtype, shape): &(_, Dtype, &[usize])| -> Vec<u8> {
+        let values = (0..shape.iter().product()).map(|index: usize| (index as f64).sin());
+        match dtype {
+            Dtype::F32 => values.flat_map(|value| (value as f32).to_le_bytes()).collect(),
+            Dtype::F64 => values.flat_map(f64::to_le_bytes).collect(),
+            _ => vec![0; values.len() * dtype.bitsize() / 8],
+        }
+    };
+    let data: Vec<_> = tensors.iter().map(data).collect();
+    let views = tensors.iter().zip(&data);
+    let views = views.map(|(&(name, dtype, shape), data)| (name, TensorView::new(dtype, shape.into(), data).unwrap()));
+    safetensors::serialize(views, None).unwrap()
+}
+
+#[test]
+fn every_matrix_of_a_model_is_run_and_the_rest_counted() {
+    let model = file(model(&[
+        ("key", Dtype::F32, &[33, 70]),
+        ("value", Dtype::F32, &[33, 70]),
+        ("wide", Dtype::F64, &[3, 19]),
+        ("bias", Dtype::F32, &[33]),
+        ("nothing", Dtype::F32, &[0, 4]),
+        ("positions", Dtype::I64, &[1, 8]),
+    ]));
+    let report = millstone(&format!("{BENCH} --threads 2")).file(&model).json();
+    assert_eq!([&report["matrices"], &report["skipped"], &report["correct"]], [&json!(3), &json!(3), &json!(true)]);
+    let [wide, _, equal, _] = items(&report["results"]) else { panic!("{report}") };
+    assert_eq!([&wide["weights"], &equal["names"]], [&json!("f64"), &json!(["key", "value"])]);
+
+    let seconds = |row: &serde_json::Value| row["seconds"].as_f64().unwrap();
+    assert!((seconds(&report["totals"][0]) / (seconds(wide) + 2.0 * seconds(equal)) - 1.0).abs() < 1e-9);
+    let text = millstone(BENCH).file(&model).text();
+    assert!(text.ends_with("all correct.\nSkipped 3 tensors (1 empty, 1 not 2-D, 1 of type i64).\n"), "{text}");
+}
+
+#[test]
+fn unaligned_and_extreme_weights_are_no_failure() {
+    let mut header = r#"{"w":{"dtype":"F32","shape":[5,2],"data_offsets":[0,40]}}"#.to_owned();
+    header += &" ".repeat(5 - header.len() % 4);
+    let weights = [1.0, 2.0, 0.0, 0.0, 1e-42, 1e-44, f32::NAN, 1.0, f32::MAX, f32::INFINITY].map(f32::to_le_bytes);
+    let model = file([&(header.len() as u64).to_le_bytes(), header.as_bytes(), weights.as_flattened()].concat());
+    assert_eq!(millstone(BENCH).file(&model).json()["results"][0]["unchecked_features"], 2);
+}
+
+#[test]
+fn broken_models_are_refused() {
+    let whole = model(&[("w", Dtype::F32, &[8, 8])]);
+    for (bytes, cause) in [
+        (&whole[..whole.len() - 1], "it is cut off"),
+        (&whole[..20], "cut off within its header"),
+        (b"", "not a safetensors file"),
+        (b"version 1 of something else", "not a safetensors file"),
+        (b"\x02\0\0\0\0\0\0\0{]", "invalid JSON"),
+        (&model(&[("bias", Dtype::F32, &[8])]), "no matrix to run; skipped 1 tensor (1 not 2-D)"),
+    ] {
+        millstone(BENCH).file(&file(bytes)).refuses(cause);
+    }
+}
+
+#[test]
+fn names_cannot_reach_the_terminal() {
+    let text = millstone(BENCH).file(&file(model(&[("a\x1b[2J\n\u{9b}b", Dtype::F32, &[8, 8])]))).text();
+    assert!(text.contains(r"a\u{1b}[2J\n\u{9b}b"));
+    assert!(millstone(SHAPES).file(&file("a\x07b,8,8")).text().contains(r"a\u{7}b"));
+    millstone(SHAPES).file(&file("m,k\n8,\x1b[2J")).refuses(r"\u{1b}[2J");
+}
+
+#[test]
+fn a_saved_spreadsheet_is_read() {
+    let shapes = file("\u{feff}Layers;;;\r\n\r\nK;Name;M;N\r\n24;up;40;7\r\n;;;\r\n");
+    let report = millstone("bench --seconds 0 --weights f64 --shapes").file(&shapes).json();
+    let [row] = items(&report["results"]) else { panic!("{report}") };
+    assert_eq!(json!([row["names"], row["weights"], row["m"], row["k"], row["n"]]), json!([["up"], "f64", 40, 24, 7]));
+    assert_eq!(millstone("bench --seconds 0 --tokens 2 --shapes").file(&shapes).json()["results"][0]["n"], 2);
+}
+
+#[test]
+fn bad_shapes_are_refused_before_any_work() {
+    millstone(SHAPES).file(&file("m,k\n8,8\n\n8,eight\n")).refuses("line 4: bad k: `eight`");
+    millstone(SHAPES).file(&file("8,8\n1000000,1000000\n")).refuses("past the limit of 8589934592 weights");
+    millstone(SHAPES).file(&file("1000000,8,1000000\n")).refuses("inputs or outputs");
+    millstone(SHAPES).file(&file(vec![b'\n'; 17 << 20])).refuses("limit of 16 MiB");
+}
+
+#[test]
+fn a_forced_kernel_runs() {
+    let report = millstone(&format!("{BENCH} --kernel generic_f32_16x4 --shapes")).file(&file("40,24")).json();
+    assert_eq!([&report["results"][0]["kernel"], &report["results"][1]["kernel"]], ["generic_f32_16x4"; 2]);
+}
+
+#[test]
+fn the_built_in_layers_are_correct() {
+    let report = millstone("bench --seconds 0 --tokens 2").json();
+    assert_eq!(report["correct"], true);
+    assert!(items(&report["results"]).len() > 1);
+    if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        assert!(report["ceilings"][0]["gops"].as_f64() > Some(0.0));
+        assert!(report["totals"][0]["share_of_ceiling"].as_f64() > Some(0.0));
+    }
+}

@@ -1,0 +1,93 @@
+//! `isa`, `kernels`, `explain` and `selftest`.
+
+use millstone::inventory::Inventory;
+use serde_json::json;
+
+use crate::{items, millstone};
+
+#[test]
+fn isa_shows_what_the_override_removed() {
+    let (full, capped) = (millstone("isa").json(), millstone("isa").isa("=generic").json());
+    assert_eq!(full["arch"], millstone::isa::Arch::NATIVE.name());
+    assert_eq!([&full["removed"], &capped["features"]], [&json!([]); 2]);
+    assert_eq!(capped["removed"], full["features"]);
+    assert!(millstone("isa").isa("=generic").text().contains("TRACT_CPU_ISA  =generic\nremoved"));
+}
+
+#[test]
+fn kernels_lists_every_row_and_filters() {
+    let (inventory, all) = (Inventory::builtin(), millstone("kernels").json());
+    assert_eq!(items(&all["kernels"]).len(), inventory.kernels().count());
+    assert_eq!(items(&all["extractors"]).len(), inventory.extractors().count());
+    assert_eq!(items(&all["routines"]).len(), inventory.routines().count());
+
+    for (filter, field, value) in [
+        ("--arch ARM64", "arch", json!("aarch64")),
+        ("--role gemv", "role", json!("gemv")),
+        ("--weights f64", "accumulator", json!("f64")),
+        ("--built", "built", json!(true)),
+        ("--runnable", "needs", json!([])),
+        ("Generic-F32", "arch", json!(null)),
+    ] {
+        let listing = millstone(&format!("kernels --kind kernel {filter}")).isa("=generic").json();
+        let kernels = items(&listing["kernels"]);
+        assert!(!kernels.is_empty() && kernels.iter().all(|kernel| kernel[field] == value), "{filter}");
+        assert_eq!(listing["routines"], json!([]));
+    }
+    insta::assert_snapshot!(millstone("kernels generic_f32_16x4").text(), @r"
+    kernel            packing       role  needs  built  runnable
+    generic_f32_16x4  f32/panels16  gemm  -      yes    yes
+
+    1 kernel, 0 extractors and 0 routines.
+    ");
+}
+
+#[test]
+fn explain_gives_a_reason_for_every_other_kernel() {
+    let query = "explain --cpu Haswell --weights f32 -m 4096 -k 4096 -n 1";
+    let answer = millstone(query).json();
+    assert_eq!(answer["kernel"], "avx2_f32_64x1");
+    assert_eq!(items(&answer["losers"]).len(), Inventory::builtin().kernels().count() - 1);
+
+    let (folded, all) = (millstone(query).text(), millstone(&format!("{query} --all")).text());
+    assert!(folded.contains("n = 1 takes a true GEMV") && folded.contains("for other types"));
+    assert!(!folded.contains("neon_f32") && !folded.contains("avx2_f64"));
+    assert!(all.contains("neon_f32") && all.contains("avx2_f64"));
+}
+
+#[test]
+fn explain_follows_the_described_features() {
+    let kernel = |args, list| millstone(args).isa(list).json()["kernel"].as_str().unwrap().to_owned();
+    assert!(kernel("explain --cpu zen5", "").starts_with("avx512"));
+    assert!(kernel("explain --cpu zen5", "-avx512f").starts_with("avx2"));
+    assert!(kernel("explain --cpu zen5 --isa -avx512f", "=generic").starts_with("avx2"));
+    assert!(kernel("explain --arch x86_64 --isa +avx512f", "").starts_with("avx512"));
+    assert!(kernel("explain --arch aarch64", "-avx2").starts_with("neon"));
+    assert!(kernel("explain", "=generic").starts_with("generic"));
+}
+
+#[test]
+fn explain_takes_layouts_and_types() {
+    let query = "explain --cpu haswell --layout rows -m 4096 -k 4096 -n 512";
+    assert!(millstone(query).json()["extractor"].is_string());
+    let direct = millstone(&format!("{query} --no-extractor")).json();
+    assert_eq!([&direct["extractor"], &direct["packing"]], [&json!(null), &json!("f32/rows")]);
+    for types in ["--activations f32", "--accumulators f32", "--store f32"] {
+        let [answer, _] = millstone(&format!("explain --weights f64 {types}")).exits(1);
+        assert!(answer.contains("none suits this query"));
+    }
+}
+
+#[test]
+fn selftest_passes_and_says_what_it_skipped() {
+    let report = millstone("selftest f64").isa("=generic").json();
+    assert_eq!(report["failed"], 0);
+    assert!(report["passed"].as_u64() > Some(0) && report["skipped"].as_u64() > Some(0));
+    for row in items(&report["rows"]) {
+        match row["name"].as_str().unwrap().starts_with("generic") {
+            true => assert!(row["status"] == "passed" && row["cases"].as_u64() > Some(0), "{row}"),
+            false => assert!(row["status"] == "skipped" && row["reason"].is_string(), "{row}"),
+        }
+    }
+    assert!(millstone("selftest generic_f32_16x4").text().starts_with("1 row passed"));
+}
