@@ -3,36 +3,38 @@
 use std::time::Duration;
 
 use millstone::DataType;
-use millstone::inventory::Kernel;
 use millstone::isa::{Host, IsaSet};
 use serde::Serialize;
 
 use super::timing::best_seconds;
 
-const STEPS: usize = 20_000;
+const STEPS: usize = 100_000;
 /// Gives a core time to wake its vector units.
-const SHORTEST_TIMING: Duration = Duration::from_millis(20);
+const TIMING: Duration = Duration::from_millis(20);
 
 #[derive(Serialize)]
 pub struct Ceiling {
     pub r#type: &'static str,
     pub instructions: &'static str,
     pub gops: f64,
+    #[serde(skip)]
+    probe: &'static Probe,
 }
 
 impl Ceiling {
     /// The rate of the widest probe that the features in force allow. An architecture without probes has no ceiling.
-    pub fn measure(host: &Host, data: DataType, budget: Duration) -> Option<Self> {
+    pub fn measure(host: &Host, data: DataType) -> Option<Self> {
         let probe = PROBES.iter().find(|probe| probe.data == data && host.cpu().isa.includes(probe.needs))?;
-        // SAFETY: a host's features are those of the running CPU.
-        let seconds = best_seconds(budget.max(SHORTEST_TIMING), || unsafe { (probe.run)() });
-        let gops = (2 * probe.multiply_adds * STEPS) as f64 / seconds / 1e9;
-        Some(Self { r#type: data.name(), instructions: probe.instructions, gops })
+        let mut ceiling = Self { r#type: data.name(), instructions: probe.instructions, gops: 0.0, probe };
+        ceiling.measure_again();
+        Some(ceiling)
     }
 
-    /// Whether this is the ceiling of what the kernel multiplies.
-    pub fn serves(&self, kernel: &Kernel) -> bool {
-        self.r#type == kernel.activations.name()
+    /// Keeps the best rate. Clock speeds drift, so one measurement at the start would let later products pass it.
+    pub fn measure_again(&mut self) {
+        // SAFETY: the probe was chosen by a host's features, which are those of the running CPU.
+        let seconds = best_seconds(TIMING, || unsafe { (self.probe.run)() });
+        self.gops = self.gops.max((2 * self.probe.multiply_adds * STEPS) as f64 / seconds / 1e9);
     }
 }
 

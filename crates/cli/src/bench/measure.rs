@@ -29,7 +29,12 @@ pub struct Run {
 
 impl Bench<'_> {
     /// Runs the matrix with each number of tokens, repeating the product for as long as `budget` allows that number.
-    pub fn run(&self, matrix: &Matrix, tokens: &[usize], budget: impl Fn(usize) -> Duration) -> Result<Vec<Run>> {
+    pub fn run(
+        &self,
+        matrix: &Matrix,
+        tokens: &[usize],
+        mut budget: impl FnMut(usize) -> Duration,
+    ) -> Result<Vec<Run>> {
         let rng = &mut Rng::with_seed(SEED);
         let weights = matrix.load(rng)?;
         let packed = weights.pack(self.engine)?;

@@ -114,7 +114,7 @@ pub fn run(args: &Args) -> Result<Benchmark> {
     let progress = output::progress(matrices.len());
     progress.set_message("measuring the ceiling");
     let types = matrices.iter().map(|matrix| matrix.format.decoded()).unique();
-    let ceilings: Vec<_> = types.filter_map(|data| Ceiling::measure(engine.host(), data, budget)).collect();
+    let mut ceilings: Vec<_> = types.filter_map(|data| Ceiling::measure(engine.host(), data)).collect();
 
     let pool = Pool::with_threads(args.threads);
     let bench = Bench { engine: &engine, pool: &pool };
@@ -123,14 +123,19 @@ pub fn run(args: &Args) -> Result<Benchmark> {
     for matrix in progress.wrap_iter(matrices.iter()) {
         progress.set_message(output::printable(&matrix.name));
         let shape = |n| (matrix.format, matrix.m, matrix.k, n);
-        // Only the first matrix of a shape is timed at length.
+        // Only the first matrix of a shape is timed at length, and the ceiling beside it.
         let budget_for = |n| if row_of_shape.contains_key(&shape(n)) { Duration::ZERO } else { budget };
-        let runs = bench.run(matrix, args.tokens_for(matrix), budget_for);
+        let runs = bench.run(matrix, args.tokens_for(matrix), |n| {
+            let budget = budget_for(n);
+            if !budget.is_zero() {
+                ceilings.iter_mut().for_each(Ceiling::measure_again);
+            }
+            budget
+        });
         for run in runs.with_context(|| format!("cannot run {}", matrix.name))? {
             let index = *row_of_shape.entry(shape(run.tokens)).or_insert(rows.len());
             if index == rows.len() {
-                let ceiling = ceilings.iter().find(|ceiling| ceiling.serves(run.choice.kernel));
-                rows.push(Row::new(matrix, &run, ceiling.map(|ceiling| ceiling.gops * pool.threads() as f64)));
+                rows.push(Row::new(matrix, &run));
             }
             rows[index].add(matrix, run.verdict);
         }

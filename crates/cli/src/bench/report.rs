@@ -40,6 +40,8 @@ pub struct Row {
     n: usize,
     kernel: &'static str,
     extractor: Option<&'static str>,
+    /// The type that the kernel multiplies, whose ceiling it is held to.
+    multiplies: &'static str,
     #[serde(flatten)]
     speed: Speed,
     /// The names of those whose outputs were wrong.
@@ -72,8 +74,8 @@ impl Speed {
 }
 
 impl Row {
-    /// A row with no matrices yet. `ceiling` is in Gop/s, over all threads.
-    pub fn new(&Matrix { format, m, k, .. }: &Matrix, run: &Run, ceiling: Option<f64>) -> Self {
+    /// A row with no matrices yet.
+    pub fn new(&Matrix { format, m, k, .. }: &Matrix, run: &Run) -> Self {
         let gops = 2.0 * m as f64 * k as f64 * run.tokens as f64 / run.seconds / 1e9;
         Self {
             names: Vec::new(),
@@ -83,7 +85,8 @@ impl Row {
             n: run.tokens,
             kernel: run.choice.kernel.name,
             extractor: run.choice.extractor.map(|extractor| extractor.name),
-            speed: Speed { seconds: run.seconds, gops, share_of_ceiling: ceiling.map(|ceiling| gops / ceiling) },
+            multiplies: run.choice.kernel.activations.name(),
+            speed: Speed { seconds: run.seconds, gops, share_of_ceiling: None },
             wrong: Vec::new(),
             unchecked_features: 0,
         }
@@ -128,8 +131,12 @@ impl Benchmark {
         ceilings: Vec<Ceiling>,
         matrices: usize,
         skipped: Skipped,
-        results: Vec<Row>,
+        mut results: Vec<Row>,
     ) -> Self {
+        for Row { multiplies, speed, .. } in &mut results {
+            let ceiling = ceilings.iter().find(|ceiling| ceiling.r#type == *multiplies);
+            speed.share_of_ceiling = ceiling.map(|ceiling| speed.gops / (ceiling.gops * threads as f64));
+        }
         let by_tokens = results.iter().into_group_map_by(|row| row.n);
         Self {
             cpu: cpu.core,
@@ -148,7 +155,7 @@ impl Benchmark {
     fn setting(&self) -> String {
         let cpu = format!("{} ({})", self.cpu, isa::listed(&self.features));
         let weights = self.results.iter().map(|row| row.weights).unique().join(" ");
-        let ceilings = self.ceilings.iter().map(|Ceiling { r#type: data, instructions, gops }| {
+        let ceilings = self.ceilings.iter().map(|Ceiling { r#type: data, instructions, gops, .. }| {
             ("ceiling", format!("{gops:.1} Gop/s a core in {data}, measured with {instructions}"))
         });
         output::fields(
@@ -218,7 +225,7 @@ mod tests {
         let choice = engine.dispatcher().choose(&Query::new(Format::F32)).unwrap();
         let run =
             Run { tokens: 2, choice, seconds: 1.0, verdict: Verdict { wrong_features: 1, unchecked_features: 0 } };
-        let mut row = Row::new(&matrix, &run, None);
+        let mut row = Row::new(&matrix, &run);
         row.add(&matrix, run.verdict);
         let benchmark = Benchmark::new(engine.host().cpu(), 1, Vec::new(), 1, Skipped::new(), vec![row]);
         assert!(!benchmark.passed());

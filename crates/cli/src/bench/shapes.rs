@@ -12,6 +12,7 @@ const NAME: &[&str] = &["name", "layer", "layername", "tensor", "label"];
 const M: &[&str] = &["m", "features", "outfeatures", "outputfeatures", "rows"];
 const K: &[&str] = &["k", "depth", "infeatures", "inputfeatures", "cols", "columns"];
 const N: &[&str] = &["n", "tokens"];
+const TOTAL: &[&str] = &["total", "totals", "subtotal", "grandtotal", "sum"];
 
 /// Which cell of a row holds what.
 struct Columns {
@@ -38,7 +39,7 @@ pub fn parse(text: &str, format: Format) -> Result<Vec<Matrix<'static>>> {
         }
         _ => Columns::positional(row)?.read(row, format),
     };
-    let shapes = body.iter().filter(|row| !row[0].starts_with('#') && Some(*row) != header);
+    let shapes = body.iter().filter(|row| !is_remark(row) && Some(*row) != header);
     let matrices: Vec<_> = shapes.map(|row| read(row).with_context(|| blame(row))).try_collect()?;
     ensure!(!matrices.is_empty(), "it lists no shapes; each row needs an m and a k, such as 3072,768");
     Ok(matrices)
@@ -73,6 +74,11 @@ fn is_number(cell: &str) -> bool {
 
 fn is_title(row: &StringRecord) -> bool {
     row.iter().filter(|cell| !cell.is_empty()).exactly_one().is_ok_and(|cell| !is_number(cell))
+}
+
+/// A comment, or a spreadsheet's row of sums.
+fn is_remark(row: &StringRecord) -> bool {
+    row[0].starts_with('#') || find(row, TOTAL).next().is_some()
 }
 
 fn is_header(row: &StringRecord) -> bool {
@@ -139,6 +145,7 @@ mod tests {
         for text in [
             "name,m,k,n\nup,3072,768,4\ndown,768,3072,\n",
             "up,3072,768,4\ndown,768,3072",
+            "name,m,k,n\nup,3072,768,4\ndown,768,3072,\nTotal,3840,3840,4\n",
             "3072\t768\t4\tup\r\n\r\n768\t3072\t\tdown\r\n",
             "Our layers;;;\n;;;\nK;Tokens;Layer;M (rows)\n768;4;up;3,072\n;;;\n3072;;down;768\n",
             "Our layers\nup;3072;768;4\ndown;768;3072\n",
