@@ -23,6 +23,21 @@ macro_rules! target {
     };
 }
 
+/// A counted loop, written out so that its index is a constant whatever the compiler thinks of the body's size.
+/// It stays a loop for [`Words`](super::words::Words) that gain nothing by that.
+macro_rules! unrolled {
+    (for $words:ty, $index:ident in 0..$count:expr, of at most [$($value:literal)*] => $body:block) => {
+        if const { <$words>::EMULATED } {
+            for $index in 0..<$words>::count($count) $body
+        } else {
+            $({
+                let $index: usize = $value;
+                if $index < $count $body
+            })*
+        }
+    };
+}
+
 /// A row whose entry is named only in the builds that have it.
 macro_rules! row {
     ($spec:expr, built if $built:meta, $entry:expr) => {{
@@ -46,9 +61,8 @@ macro_rules! float_rows {
         columns: $($column_features:literal x $column_tokens:literal),+;
         rows: $($row_features:literal x $row_tokens:literal),+;
     ) => {{
-        use $crate::generic::target::Target;
         #[cfg($built)]
-        use $crate::generic::{copy, dense, dot, elementwise, target::tiles, vector::Vector};
+        use $crate::generic::{copy, dense, dot, elementwise, target::{Target, tiles}, vector::Vector};
         use $crate::inventory::*;
         use $crate::{DataType, Format};
 
@@ -57,30 +71,17 @@ macro_rules! float_rows {
         const PANELS: Layout = Layout::panels(Format::$data);
 
         const fn kernel(name: &'static str, order: Order, features: usize, tokens: usize) -> KernelSpec {
-            let along_depth = matches!(order, Order::Rows);
-            KernelSpec {
-                name,
-                needs: $target::NEEDS,
-                proof: $target::PROOF,
-                packing: Layout { order, ..PANELS },
-                activations: DataType::$data,
-                accumulator: DataType::$data,
-                tile: Tile { features, tokens },
-                lanes: if along_depth { 1 } else { $lanes },
-                boost: 0,
-                summation: if along_depth { Summation::Interleaved } else { Summation::Chain },
-                fused: $fused,
-            }
+            let lanes = if matches!(order, Order::Rows) { 1 } else { $lanes };
+            $crate::generic::kernel_spec::<$target>(name, Layout { order, ..PANELS }, Form::$data, [features, tokens, lanes], $fused)
         }
 
         const fn packer(name: &'static str, order: Order, break_even: usize) -> Extractor {
-            let from = Layout { order, ..PANELS };
-            let spec = ExtractorSpec { name, needs: $target::NEEDS, proof: $target::PROOF, from, to: PANELS, break_even };
+            let spec = $crate::generic::extractor_spec::<$target>(name, Layout { order, ..PANELS }, PANELS, break_even);
             row!(spec, built if $built, $target::run::<copy::Pack<$vector>>)
         }
 
         const fn routine(name: &'static str, operation: Operation) -> RoutineSpec {
-            RoutineSpec { name, needs: $target::NEEDS, proof: $target::PROOF, operation, data: DataType::$data }
+            $crate::generic::routine_spec::<$target>(name, operation, DataType::$data)
         }
 
         const KERNELS: &[Kernel] = &[

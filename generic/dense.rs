@@ -6,14 +6,14 @@
 
 use core::marker::PhantomData;
 
-use super::target::{Body, Family, Target};
-use super::tile::{self, Edge, Microkernel};
+use super::target::{Family, Target};
+use super::tile::{self, Edge, Microkernel, Tiled};
 use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Entry, Job};
 
 /// How far ahead of a kernel its panels are fetched, in bytes.
-const PREFETCH_DISTANCE: usize = 1024;
+pub(super) const PREFETCH_DISTANCE: usize = 1024;
 
 /// Where a kernel finds its weights.
 pub(crate) trait Source {
@@ -61,7 +61,7 @@ impl<V: Vector> Source for Panels<V> {
 
 impl<V: Vector> Family for Panels<V> {
     const LANES: usize = V::LANES;
-    type Body<const VECTORS: usize, const TOKENS: usize> = Dense<Self, VECTORS, TOKENS>;
+    type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<Dense<Self, VECTORS, TOKENS>>;
 }
 
 /// The caller's own weights, where those of one depth are contiguous.
@@ -90,33 +90,23 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
 
 impl<V: Vector> Family for Columns<V> {
     const LANES: usize = V::LANES;
-    type Body<const VECTORS: usize, const TOKENS: usize> = Dense<Self, VECTORS, TOKENS>;
+    type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<Dense<Self, VECTORS, TOKENS>>;
 
     /// There is nothing for such a tile to overlap, so it is made of 16-byte vectors.
     fn narrow<T: Target, const TOKENS: usize>(features: usize) -> Option<Entry<Job>> {
         if features == V::Narrow::LANES && features < V::LANES {
-            Some(T::run::<Dense<Strided<V::Narrow, true, false>, 1, TOKENS>>)
+            Some(T::run::<Tiled<Dense<Strided<V::Narrow, true, false>, 1, TOKENS>>>)
         } else if const { V::MASKS } || features >= V::LANES {
             None
         } else if const { V::LANES > V::Narrow::LANES } && features > V::Narrow::LANES {
-            Some(T::run::<Dense<Strided<V::Narrow, true, false>, 2, TOKENS>>)
+            Some(T::run::<Tiled<Dense<Strided<V::Narrow, true, false>, 2, TOKENS>>>)
         } else {
-            Some(T::run::<Dense<Strided<V::Narrow, true, true>, 1, TOKENS>>)
+            Some(T::run::<Tiled<Dense<Strided<V::Narrow, true, true>, 1, TOKENS>>>)
         }
     }
 }
 
 pub(crate) struct Dense<S, const VECTORS: usize, const TOKENS: usize>(PhantomData<S>);
-
-impl<S: Source, const VECTORS: usize, const TOKENS: usize> Body for Dense<S, VECTORS, TOKENS> {
-    type Job = Job;
-
-    #[inline(always)]
-    unsafe fn run(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { tile::for_each::<Self>(job, weights, activations, sums) }
-    }
-}
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Microkernel
     for Dense<S, VECTORS, TOKENS>
@@ -135,7 +125,6 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
-            core::hint::assert_unchecked(job.depth > 0);
             if !S::ONE_ACROSS {
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
@@ -189,7 +178,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         }
     }
 
-    /// Adds the products of one depth. Whichever side of the tile is shorter is held in registers.
+    /// Adds the products of one depth.
     /// The activations come from one lane of vectors that are `held`, or else from memory.
     #[inline(always)]
     unsafe fn step(
@@ -204,21 +193,18 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         unsafe {
             let mut loaded = [V::zero(); VECTORS];
             let mut broadcast = [V::zero(); TOKENS];
-            for outer in 0..VECTORS.max(TOKENS) {
-                for inner in 0..VECTORS.min(TOKENS) {
-                    let (vector, token) = if VECTORS > TOKENS { (outer, inner) } else { (inner, outer) };
-                    if token == 0 {
-                        loaded[vector] = S::load::<VECTORS>(job, weights, depth, vector);
-                    }
-                    if vector == 0 {
-                        broadcast[token] = match held {
-                            Some((held, lane)) => held[token].splat_lane(lane),
-                            None => V::splat(rows[token].cast::<V::Scalar>().add(depth).read()),
-                        };
-                    }
-                    tile[token][vector] = loaded[vector].mul_add(broadcast[token], tile[token][vector]).settled();
+            tile::for_each_sum!((vector in VECTORS, token in TOKENS) => {
+                if token == 0 {
+                    loaded[vector] = S::load::<VECTORS>(job, weights, depth, vector);
                 }
-            }
+                if vector == 0 {
+                    broadcast[token] = match held {
+                        Some((held, lane)) => held[token].splat_lane(lane),
+                        None => V::splat(rows[token].cast::<V::Scalar>().add(depth).read()),
+                    };
+                }
+                tile[token][vector] = loaded[vector].mul_add(broadcast[token], tile[token][vector]).settled();
+            });
         }
     }
 }

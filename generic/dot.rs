@@ -6,8 +6,8 @@
 
 use core::marker::PhantomData;
 
-use super::target::{Body, Family};
-use super::tile::{self, Microkernel};
+use super::target::Family;
+use super::tile::{Microkernel, Tiled};
 use super::vector::{GROUP_BYTES, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
@@ -19,20 +19,10 @@ pub(crate) struct Dots<V>(PhantomData<V>);
 
 impl<V: Vector> Family for Dots<V> {
     const LANES: usize = 1;
-    type Body<const FEATURES: usize, const TOKENS: usize> = Dot<V, FEATURES, TOKENS>;
+    type Body<const FEATURES: usize, const TOKENS: usize> = Tiled<Dot<V, FEATURES, TOKENS>>;
 }
 
 pub(crate) struct Dot<V, const FEATURES: usize, const TOKENS: usize>(PhantomData<V>);
-
-impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Body for Dot<V, FEATURES, TOKENS> {
-    type Job = Job;
-
-    #[inline(always)]
-    unsafe fn run(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { tile::for_each::<Self>(job, weights, activations, sums) }
-    }
-}
 
 impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<V, FEATURES, TOKENS> {
     type Sum = V::Scalar;

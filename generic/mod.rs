@@ -2,21 +2,33 @@
 
 #[macro_use]
 mod declare;
+#[macro_use]
+mod declare_narrow;
 
+pub(crate) mod blocks;
+pub(crate) mod convert;
 pub(crate) mod copy;
 pub(crate) mod dense;
 pub(crate) mod dot;
 pub(crate) mod elementwise;
+pub(crate) mod forms;
+pub(crate) mod halves;
+pub(crate) mod lanewise;
 mod portable;
+mod portable_words;
+mod spec;
 pub(crate) mod target;
 pub(crate) mod tile;
 pub(crate) mod vector;
+pub(crate) mod words;
 
 use self::portable::Lanes;
+use self::portable_words::PortableWords;
+pub(crate) use self::spec::{extractor_spec, kernel_spec, routine_spec};
 use self::target::Target;
+use crate::DataType;
 use crate::inventory::{Entry, Extraction, Proof, Rows};
 use crate::isa::Arch;
-use crate::{Element, Format};
 
 target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
@@ -33,12 +45,42 @@ pub(crate) const ROWS: &[Rows] = &[
         columns: 16 x 1, 4 x 4;
         rows: 2 x 1, 1 x 4;
     },
+    with_block_formats!(exact_rows! {
+        "generic" for Portable, built if all(): 16 lanes of PortableWords, fused false;
+        halves: 16 x 1; extracted from 2 tokens;
+        blocks: 16 x 1, 16 x 2; extracted from 3 tokens;
+        bytes: extracted from 5 tokens;
+    }),
+    with_block_formats!(fast_rows! {
+        "generic" for Portable, built if all(): 16 lanes of PortableWords, fused false;
+        blocks: 16 x 1, 16 x 2;
+        bytes: 16 x 4;
+    }),
+    lanewise_rows! {
+        "generic_int8" for Portable, built if all(): I8 by U8Quads in 16 lanes of lanewise::Quads<PortableWords>;
+        tiles: 16 x 1, 16 x 2, 16 x 4;
+    },
 ];
 
 /// Packs any view into panels of any width, for other crates' layouts that have no extractor.
-pub(crate) fn any_width_packer<T: Element>() -> Entry<Extraction> {
-    match T::FORMAT {
-        Format::F32 => Portable::run::<copy::Pack<Lanes<f32, 4>>>,
-        Format::F64 => Portable::run::<copy::Pack<Lanes<f64, 2>>>,
+pub(crate) fn any_width_packer(data: DataType) -> Entry<Extraction> {
+    match data {
+        DataType::F64 => Portable::run::<copy::Pack<Lanes<f64, 2>>>,
+        _ => Portable::run::<copy::Pack<Lanes<f32, 4>>>,
     }
+}
+
+/// Floats of this size count in ones, so adding it rounds to nearest even, on every target and in vectors.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// The nearest integer to a value under 2²² in magnitude, ties to even.
+#[inline(always)]
+pub(crate) fn round_to_even(value: f32) -> f32 {
+    value + ROUNDER - ROUNDER
+}
+
+/// [`round_to_even`], as an integer.
+#[inline(always)]
+fn integer_bits(value: f32) -> i32 {
+    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }

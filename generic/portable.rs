@@ -5,9 +5,9 @@ use core::array::from_fn;
 use super::vector::Vector;
 use crate::Float;
 
-/// One 16-byte group of lanes.
+/// One 16-byte group of lanes; or more, for kernels that never shuffle.
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes<T, const N: usize>([T; N]);
+pub(crate) struct Lanes<T, const N: usize>(pub [T; N]);
 
 impl<T: Float, const N: usize> Vector for Lanes<T, N> {
     type Scalar = T;

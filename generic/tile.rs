@@ -2,8 +2,10 @@
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
+use core::marker::PhantomData;
+
+use super::target::Body;
 use super::vector::Vector;
-use crate::Float;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
 
@@ -23,34 +25,63 @@ pub(crate) trait Microkernel {
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8);
 }
 
-/// Runs a job, a row of tiles at a time, so that their activations stay in the nearest cache.
-#[inline(always)]
-pub(crate) unsafe fn for_each<K: Microkernel>(
-    job: &Job,
-    weights: *const u8,
-    mut activations: *const u8,
-    mut sums: *mut u8,
-) {
-    let mut tokens = job.tokens;
-    loop {
-        let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
+/// The body that runs a job a row of tiles at a time, so that their activations stay in the nearest cache.
+pub(crate) struct Tiled<K>(PhantomData<K>);
+
+impl<K: Microkernel> Body for Tiled<K> {
+    type Job = Job;
+
+    #[inline(always)]
+    unsafe fn run(job: &Job, weights: *const u8, mut activations: *const u8, mut sums: *mut u8) {
+        let mut tokens = job.tokens;
         loop {
-            // SAFETY: a job is made of whole tiles, and has at least one.
-            unsafe { K::tile(job, weights, activations, tile_sums) };
-            if K::ONE_ACROSS || features <= K::FEATURES {
+            let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
+            loop {
+                // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
+                unsafe {
+                    core::hint::assert_unchecked(job.depth > 0);
+                    K::tile(job, weights, activations, tile_sums);
+                }
+                if K::ONE_ACROSS || features <= K::FEATURES {
+                    break;
+                }
+                features -= K::FEATURES;
+                weights = weights.wrapping_offset(K::tile_stride(job));
+                tile_sums = tile_sums.wrapping_add(K::FEATURES * size_of::<K::Sum>());
+            }
+            tokens -= K::TOKENS;
+            if tokens == 0 {
                 break;
             }
-            features -= K::FEATURES;
-            weights = weights.wrapping_offset(K::tile_stride(job));
-            tile_sums = tile_sums.wrapping_add(K::FEATURES * size_of::<K::Sum>());
+            activations = activations.wrapping_offset(K::TOKENS as isize * job.activation_stride);
+            sums = sums.wrapping_offset(K::TOKENS as isize * job.sum_stride);
         }
-        tokens -= K::TOKENS;
-        if tokens == 0 {
-            break;
-        }
-        activations = activations.wrapping_offset(K::TOKENS as isize * job.activation_stride);
-        sums = sums.wrapping_offset(K::TOKENS as isize * job.sum_stride);
     }
+}
+
+/// Visits a tile's sums in the order that holds its shorter side in registers.
+macro_rules! for_each_sum {
+    (($vector:ident in $vectors:expr, $token:ident in $tokens:expr) => $body:block) => {
+        for outer in 0..$vectors.max($tokens) {
+            for inner in 0..$vectors.min($tokens) {
+                let ($vector, $token) = if $vectors > $tokens { (outer, inner) } else { (inner, outer) };
+                $body
+            }
+        }
+    };
+}
+pub(super) use for_each_sum;
+
+/// The same number, which the compiler can no longer reason about. It emits no code.
+#[inline(always)]
+#[allow(unused_mut, reason = "other architectures leave the number as it is")]
+pub(crate) fn opaque(mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it is empty.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
 }
 
 /// Each token's activations. Their addresses are hidden from the compiler, which would otherwise derive each from the
@@ -59,12 +90,7 @@ pub(crate) unsafe fn for_each<K: Microkernel>(
 pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*const u8; TOKENS] {
     let mut rows = [activations; TOKENS];
     for token in 1..TOKENS {
-        rows[token] = rows[token - 1].wrapping_offset(job.activation_stride);
-        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-        // SAFETY: it is empty.
-        unsafe {
-            core::arch::asm!("/* {} */", inout(reg) rows[token], options(pure, readonly, nostack, preserves_flags));
-        }
+        rows[token] = rows[token - 1].wrapping_offset(job.activation_stride).map_addr(opaque);
     }
     rows
 }
@@ -90,6 +116,27 @@ pub(crate) enum Edge {
     Partial,
     /// It is moved back to overlap the vector before. The lanes that they share get equal sums.
     Overlapping,
+    /// It may be empty, as may those before it.
+    Padded,
+}
+
+/// How sums are added to those in memory.
+pub(crate) trait Addition<V: Vector> {
+    fn vectors(a: V, b: V) -> V;
+    fn scalars(a: V::Scalar, b: V::Scalar) -> V::Scalar;
+}
+
+pub(crate) struct FloatAddition;
+
+impl<V: Vector> Addition<V> for FloatAddition {
+    #[inline(always)]
+    fn vectors(a: V, b: V) -> V {
+        a.add(b)
+    }
+
+    fn scalars(a: V::Scalar, b: V::Scalar) -> V::Scalar {
+        a + b
+    }
 }
 
 /// The features that are left for a tile's last vector.
@@ -128,22 +175,34 @@ impl Edge {
     pub unsafe fn store<V: Vector, const VECTORS: usize, const TOKENS: usize>(
         self,
         job: &Job,
+        tile: [[V; VECTORS]; TOKENS],
+        sums: *mut u8,
+    ) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.store_with::<V, FloatAddition, VECTORS, TOKENS>(job, tile, sums) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn store_with<V: Vector, A: Addition<V>, const VECTORS: usize, const TOKENS: usize>(
+        self,
+        job: &Job,
         mut tile: [[V; VECTORS]; TOKENS],
         sums: *mut u8,
     ) {
-        let lanes = last_lanes::<V, VECTORS>(job);
+        let masked = matches!(self, Self::Partial) && V::MASKS;
         // SAFETY: each arm touches only the tile's lanes.
         unsafe {
-            if matches!(self, Self::Partial) && !V::MASKS && lanes < V::LANES {
+            if !masked && !matches!(self, Self::Overlapping) && job.features < VECTORS * V::LANES {
                 let spilled = tile;
-                return store_spilled(job, spilled.as_ptr().cast::<V::Scalar>(), VECTORS * V::LANES, TOKENS, sums);
+                return store_spilled::<V, A>(job, spilled.as_ptr().cast(), VECTORS * V::LANES, TOKENS, sums);
             }
-            let edge = if V::MASKS { self } else { Self::Overlapping };
+            let (edge, lanes) = (if masked { self } else { Self::Overlapping }, last_lanes::<V, VECTORS>(job));
             if job.accumulate {
                 for token in 0..TOKENS {
                     let row = sums.offset(token as isize * job.sum_stride).cast();
                     for vector in 0..VECTORS {
-                        tile[token][vector] = edge.load::<V, VECTORS>(job, row, vector).add(tile[token][vector]);
+                        tile[token][vector] =
+                            A::vectors(edge.load::<V, VECTORS>(job, row, vector), tile[token][vector]);
                     }
                 }
             }
@@ -161,18 +220,23 @@ impl Edge {
     }
 }
 
-/// Stores a tile that ends within a vector. Without masks that takes much code, so all kernels share this one copy.
+/// Stores a tile that is wider than its job. Without masks that takes much code, so kernels share this one copy.
 #[inline(never)]
-unsafe fn store_spilled<T: Float>(job: &Job, tile: *const T, width: usize, tokens: usize, sums: *mut u8) {
+unsafe fn store_spilled<V: Vector, A: Addition<V>>(
+    job: &Job,
+    tile: *const V::Scalar,
+    width: usize,
+    tokens: usize,
+    sums: *mut u8,
+) {
     for token in 0..tokens {
-        for feature in 0..job.features {
-            // SAFETY: the job is this one tile wide, and narrower than `width`.
-            unsafe {
-                let (sum, to) = (
-                    tile.add(token * width + feature).read(),
-                    sums.offset(token as isize * job.sum_stride).cast::<T>().add(feature),
-                );
-                to.write(if job.accumulate { to.read() + sum } else { sum });
+        // SAFETY: the job is this one tile wide, and narrower than `width`.
+        unsafe {
+            let (from, to) =
+                (tile.add(token * width), sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>());
+            for feature in 0..job.features {
+                let (sum, to) = (from.add(feature).read(), to.add(feature));
+                to.write(if job.accumulate { A::scalars(to.read(), sum) } else { sum });
             }
         }
     }

@@ -21,6 +21,13 @@ impl Buffer {
         Ok(Self(lines))
     }
 
+    /// A buffer that kernels will stream through again and again.
+    pub fn for_streaming(bytes: usize) -> Result<Self> {
+        let mut buffer = Self::new(bytes)?;
+        advise_huge_pages(buffer.as_uninit());
+        Ok(buffer)
+    }
+
     /// Makes room for `bytes`. The contents are lost if it has to grow.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.len() {
@@ -34,6 +41,11 @@ impl Buffer {
         self.0.capacity() * CACHE_LINE
     }
 
+    pub fn as_uninit(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: the allocation is this long, and borrowed.
+        unsafe { core::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.len()) }
+    }
+
     pub fn as_ptr(&self) -> *const u8 {
         self.0.as_ptr().cast()
     }
@@ -42,3 +54,26 @@ impl Buffer {
         self.0.as_mut_ptr().cast()
     }
 }
+
+/// A vector of zeros, or an error where the allocator refuses.
+pub(crate) fn zeros<T: Copy + Default>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+    values.resize(len, T::default());
+    Ok(values)
+}
+
+/// Asks for huge pages where whole ones fit, which spares packing its page faults and kernels their TLB misses.
+#[cfg(all(feature = "std", target_os = "linux"))]
+fn advise_huge_pages(memory: &mut [MaybeUninit<u8>]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = memory.as_ptr().align_offset(HUGE_PAGE).min(memory.len());
+    let pages = &mut memory[skipped..];
+    if pages.len() >= HUGE_PAGE {
+        // SAFETY: the range is ours, and the advice changes no contents. If it is refused, nothing is lost.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(all(feature = "std", target_os = "linux")))]
+fn advise_huge_pages(_: &mut [MaybeUninit<u8>]) {}

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 use crate::dispatch::Dispatcher;
 use crate::inventory::{Entry, Inventory, Operation, Pass};
 use crate::isa::Host;
-use crate::{DataType, Error, Result};
+use crate::{DataType, Error, Result, generic};
 
 /// A dispatcher for the running CPU. Clones are cheap, and engines for different feature sets can work side by side.
 #[derive(Clone, Debug)]
@@ -19,8 +19,11 @@ struct Shared {
     id: usize,
     host: Host,
     dispatcher: Dispatcher,
-    /// By operation, then by type.
-    routines: Vec<Entry<Pass>>,
+    routines: Vec<Option<Entry<Pass>>>,
+}
+
+fn slot(operation: Operation, data: DataType) -> usize {
+    operation as usize * DataType::ALL.len() + data as usize
 }
 
 lazy_static::lazy_static! {
@@ -51,12 +54,13 @@ impl Engine {
 
     fn build(dispatcher: Dispatcher, host: Host) -> Result<Self> {
         static ENGINES: AtomicUsize = AtomicUsize::new(0);
-        let entry = |operation: Operation, data| {
-            let entry = dispatcher.routine(operation, data).and_then(|routine| routine.entry());
-            entry.ok_or(Error::InvalidRow { name: operation.name(), why: "is missing, and epilogues need it" })
-        };
-        let all = Operation::ALL.iter().flat_map(|&operation| DataType::ALL.iter().map(move |&data| (operation, data)));
-        let routines = all.map(|(operation, data)| entry(operation, data)).collect::<Result<_>>()?;
+        let mut routines = alloc::vec![None; Operation::ALL.len() * DataType::ALL.len()];
+        // Calls use only the routines that have a portable row.
+        for needed in generic::ROWS.iter().flat_map(|rows| rows.routines) {
+            let entry = dispatcher.routine(needed.operation, needed.data).and_then(|routine| routine.entry());
+            let missing = Error::InvalidRow { name: needed.name, why: "is missing, and products need it" };
+            routines[slot(needed.operation, needed.data)] = Some(entry.ok_or(missing)?);
+        }
         Ok(Self(Arc::new(Shared { id: ENGINES.fetch_add(1, Ordering::Relaxed), host, dispatcher, routines })))
     }
 
@@ -78,6 +82,6 @@ impl Engine {
     /// Code that this CPU can run.
     #[inline]
     pub(crate) fn routine(&self, operation: Operation, data: DataType) -> Entry<Pass> {
-        self.0.routines[operation as usize * DataType::ALL.len() + data as usize]
+        self.0.routines[slot(operation, data)].expect("every routine in use has a portable row")
     }
 }

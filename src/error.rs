@@ -3,6 +3,7 @@
 use alloc::string::{String, ToString};
 use core::fmt;
 
+use crate::Format;
 use crate::dispatch::Query;
 use crate::isa::{Arch, Feature};
 
@@ -26,8 +27,16 @@ pub enum Error {
     OverlappingOutput,
     /// Two sizes that must agree do not.
     SizeMismatch { what: &'static str, expected: usize, found: usize },
+    /// An index past the last of `len` rows.
+    IndexOutOfRange { index: usize, len: usize },
     /// An argument outside its range.
     InvalidArgument(&'static str),
+    /// A depth that is no multiple of its format's block.
+    PartialBlock { format: Format, depth: usize, block: usize },
+    /// A GGUF type number that has no weight format here.
+    UnknownGgufType(u32),
+    /// A depth at which `i32` sums could overflow, with these zero points.
+    DepthOverflow { depth: usize, limit: usize },
     /// No runnable kernel suits the query.
     NoKernel(Query),
     /// An inventory row that breaks the rules for rows.
@@ -100,7 +109,15 @@ impl fmt::Display for Error {
             Self::SizeOverflow => f.write_str("the sizes and strides overflow the address space"),
             Self::OverlappingOutput => f.write_str("the output's strides make its elements overlap"),
             Self::SizeMismatch { what, expected, found } => write!(f, "{what}: expected {expected}, found {found}"),
+            Self::IndexOutOfRange { index, len } => write!(f, "there is no row {index} among {len}"),
             Self::InvalidArgument(why) => f.write_str(why),
+            Self::PartialBlock { format, depth, block } => {
+                write!(f, "the depth {depth} is no multiple of {block}, the length of a {format} block")
+            }
+            Self::UnknownGgufType(number) => write!(f, "GGUF type {number} is not a supported weight format"),
+            Self::DepthOverflow { depth, limit } => {
+                write!(f, "i32 sums could overflow at depth {depth}; with these zero points the limit is {limit}")
+            }
             Self::NoKernel(query) => write!(f, "no runnable kernel suits {query}"),
             Self::InvalidRow { name, why } => write!(f, "inventory row `{name}` {why}"),
             Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),

@@ -50,9 +50,10 @@ pub use driver::Scratch;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use executor::*;
-pub use pack::PackedWeights;
-pub use product::{BatchMut, BatchRef, Operand, Plan, Product, Step, matmul};
-pub use types::{DataType, DataTypes, Element, Float, Format};
+pub use half::{bf16, f16};
+pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
+pub use product::{BatchMut, BatchRef, Operand, Plan, Product, RoundedActivations, Step, matmul};
+pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};
 
 /// What each architecture's folder declares. All of it is compiled on every host.

@@ -9,6 +9,8 @@ mod cpus;
 mod detect;
 #[cfg(target_arch = "x86_64")]
 mod sse;
+#[cfg(target_arch = "x86_64")]
+mod words;
 
 use crate::inventory::{Proof, Rows};
 use crate::isa::{Arch, Architecture};
@@ -23,6 +25,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
 };
 
 target!(Avx2 for Arch::X86_64, enable "avx2,fma", built if target_arch = "x86_64", proof Proof::Hardware);
+target!(Avx2F16c for Arch::X86_64, enable "avx2,fma,f16c", built if target_arch = "x86_64", proof Proof::Hardware);
 target!(Avx512 for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl", built if target_arch = "x86_64", proof Proof::Emulated);
 
 // AVX2 has 16 registers, of which 12 hold sums; AVX-512 has 32, of which 24 do. A GEMV needs 8 chains.
@@ -50,5 +53,21 @@ const ROWS: &[Rows] = &[
         panels: 64 x 1, 64 x 2, 32 x 6, 24 x 8;
         columns: 64 x 1, 64 x 2, 32 x 6, 24 x 8;
         rows: 8 x 1, 4 x 3, 4 x 6;
+    },
+    with_block_formats!(exact_rows! {
+        "avx2" for Avx2F16c, built if target_arch = "x86_64": 8 lanes of words::I32x8<false>, fused true;
+        halves: 64 x 1, 32 x 2, 16 x 6; extracted from 48 tokens;
+        blocks: 32 x 1, 16 x 4; extracted from 9 tokens;
+        bytes: extracted from 13 tokens;
+    }),
+    with_block_formats!(fast_rows! {
+        "avx2" for Avx2F16c, built if target_arch = "x86_64": 8 lanes of words::I32x8<false>, fused true;
+        blocks: 16 x 1, 16 x 4;
+        bytes: 16 x 4;
+    }),
+    lanewise_rows! {
+        "avx2_int8" for Avx2, built if target_arch = "x86_64":
+        I8 by U16Quads in 8 lanes of crate::generic::lanewise::Pairs<words::I32x8<false>>;
+        tiles: 32 x 1, 32 x 2, 16 x 6;
     },
 ];

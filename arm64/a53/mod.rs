@@ -6,7 +6,7 @@ mod tests;
 use super::{NEON_F32, Neon};
 use crate::dispatch::{Query, Tier};
 use crate::generic::target::Target;
-use crate::inventory::{Kernel, KernelSpec, Layout, Rows, Summation, Tile};
+use crate::inventory::{Form, Kernel, KernelSpec, Layout, Rows, Summation, Tile};
 use crate::isa::Cpu;
 use crate::{DataType, Format};
 
@@ -18,7 +18,7 @@ const SPEC: KernelSpec = KernelSpec {
     needs: Neon::NEEDS,
     proof: Neon::PROOF,
     packing: Layout::panels(Format::F32),
-    activations: DataType::F32,
+    activations: Form::F32,
     accumulator: DataType::F32,
     tile: Tile { features: 16, tokens: 6 },
     // An edge costs a whole tile.

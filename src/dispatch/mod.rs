@@ -57,9 +57,24 @@ pub struct Dispatcher {
     forced: Option<&'static Kernel>,
     /// The runnable rows and the tiers, each with the most preferred first.
     kernels: Vec<(Rank, &'static Kernel)>,
-    extractors: Vec<&'static Extractor>,
+    by_format: Vec<Readers>,
     routines: Vec<&'static Routine>,
     tiers: Vec<&'static Tier>,
+}
+
+/// The runnable rows that weights of one format can reach.
+#[derive(Clone, Debug)]
+struct Readers {
+    kernels: Vec<(Rank, &'static Kernel)>,
+    extractors: Vec<&'static Extractor>,
+}
+
+impl Readers {
+    fn new(format: Format, kernels: &[(Rank, &'static Kernel)], extractors: &[&'static Extractor]) -> Self {
+        let extractors: Vec<_> = extractors.iter().copied().filter(|row| row.from.format == format).collect();
+        let is_reached = |layout: Layout| layout.format == format || extractors.iter().any(|row| row.to == layout);
+        Self { kernels: kernels.iter().copied().filter(|(_, kernel)| is_reached(kernel.packing)).collect(), extractors }
+    }
 }
 
 impl Dispatcher {
@@ -73,11 +88,12 @@ impl Dispatcher {
     }
 
     fn build(inventory: Inventory, cpu: Cpu, native: bool, forced: Option<&'static Kernel>) -> Self {
-        let (kernels, extractors, routines, tiers) = Default::default();
-        let mut this = Self { inventory, cpu, native, forced, kernels, extractors, routines, tiers };
+        let (kernels, by_format, routines, tiers) = Default::default();
+        let mut this = Self { inventory, cpu, native, forced, kernels, by_format, routines, tiers };
         let kernels = this.preferred(this.inventory.kernels(), |kernel| kernel.boost).into_iter();
         this.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
-        this.extractors = this.preferred(this.inventory.extractors(), |_| 0);
+        let extractors = this.preferred(this.inventory.extractors(), |_| 0);
+        this.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &this.kernels, &extractors)).collect();
         this.routines = this.preferred(this.inventory.routines(), |_| 0);
         this.tiers = this.inventory.tiers().collect();
         this.tiers.sort_unstable_by_key(|tier| (core::cmp::Reverse(tier.precedence), tier.name));
@@ -168,7 +184,11 @@ impl Dispatcher {
 
     /// The preferred extractor between two layouts.
     pub fn extractor(&self, from: Layout, to: Layout) -> Option<&'static Extractor> {
-        self.extractors.iter().copied().find(|extractor| (extractor.from, extractor.to) == (from, to))
+        self.by_format[from.format as usize]
+            .extractors
+            .iter()
+            .copied()
+            .find(|extractor| (extractor.from, extractor.to) == (from, to))
     }
 
     /// The preferred routine for an operation.

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::inventory::Layout;
-use crate::{DataType, DataTypes, Format};
+use crate::{DataType, DataTypes, Format, Precision};
 
 /// A product to find a kernel for. Start from [`Query::new`] and change what differs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,8 @@ pub struct Query {
     pub accumulators: DataTypes,
     /// The type of the output.
     pub store: DataType,
+    /// Whether float activations may be rounded.
+    pub precision: Precision,
     /// Whether weights may reach the kernel through a panel extractor.
     pub allow_extractor: bool,
     /// Output features, if known.
@@ -37,8 +39,9 @@ impl Query {
             weights,
             packing: None,
             activations: data,
-            accumulators: DataTypes::of(&[data]),
+            accumulators: DataTypes::of(&[data, DataType::I32]),
             store: data,
+            precision: Precision::Exact,
             allow_extractor: true,
             m: None,
             k: None,
@@ -54,6 +57,16 @@ impl Query {
     /// The same on [`PackedWeights`](crate::PackedWeights) of this layout.
     pub fn packed(packing: Layout) -> Self {
         Self { allow_extractor: packing.keeps_bits_when_extracted(), ..Self::stored(packing) }
+    }
+
+    /// Sets the precision.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Sets the types of the activations and of the output.
+    pub fn types(self, activations: DataType, store: DataType) -> Self {
+        Self { activations, store, ..self }
     }
 
     /// Sets the number of output features.
@@ -79,6 +92,9 @@ impl fmt::Display for Query {
             None => write!(f, "{}", self.weights)?,
         }
         write!(f, " weights by {} activations into {}", self.activations, self.store)?;
+        if self.precision == Precision::Fast {
+            f.write_str(", fast")?;
+        }
         [("m", self.m), ("k", self.k), ("n", self.n)].iter().try_for_each(|(name, size)| match size {
             Some(size) => write!(f, ", {name} = {size}"),
             None => write!(f, ", any {name}"),

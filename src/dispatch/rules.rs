@@ -64,7 +64,7 @@ impl Dispatcher {
         let [m, k, n] = [query.m, query.k, query.n].map(size);
         // Columns differ from panels only in their stride, which costs nothing while they stay in the nearest cache.
         let cached = extractor.from.order == Order::Columns
-            && m * extractor.from.format.bytes(k) <= self.cpu.caches.plausible().l1;
+            && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l1;
         n >= extractor.break_even && !cached
     }
 }

@@ -1,16 +1,20 @@
 //! Which runnable kernels can serve a query.
 
 use super::{Choice, Dispatcher, Query, Rank, Reason};
-use crate::inventory::{Kernel, Layout, Order, Role};
+use crate::inventory::{Form, Kernel, Layout, Order, Role};
+use crate::{DataType, Format, Precision};
 
-/// Weights with at most this many features are packed as rows, since a panel would be mostly padding.
+/// `f32` and `f64` weights with at most this many features are packed as rows, since a panel would be mostly padding.
 /// The rule looks at the weights alone, so that their order of summation is the same on every CPU and at every n.
 const FEW_FEATURES: usize = 4;
 
 impl Dispatcher {
     /// Each suitable kernel's way to serve a query, the most preferred first.
     pub(super) fn candidates(&self, query: &Query) -> impl Iterator<Item = (Rank, Choice)> {
-        self.kernels.iter().filter_map(|&(rank, kernel)| Some((rank, self.way_to_serve(kernel, query).ok()?)))
+        self.by_format[query.weights as usize]
+            .kernels
+            .iter()
+            .filter_map(|&(rank, kernel)| Some((rank, self.way_to_serve(kernel, query).ok()?)))
     }
 
     pub(super) fn way_to_serve(&self, kernel: &'static Kernel, query: &Query) -> Result<Choice, Reason> {
@@ -24,14 +28,14 @@ impl Dispatcher {
     fn way_to_read(&self, kernel: &'static Kernel, query: &Query) -> Result<Choice, Reason> {
         check_types(kernel, query)?;
         let is_source = |layout: Layout| match query.packing {
-            Some(stored) => layout == stored,
+            Some(stored) => layout == stored && layout.format == query.weights,
             None => layout.format == query.weights && is_packing_for(layout, query.m),
         };
         if is_source(kernel.packing) {
             return Ok(Choice { kernel, packing: kernel.packing, extractor: None, tier: None });
         }
         let may_extract = |from: Layout| query.packing.is_some() || from.keeps_bits_when_extracted();
-        let mut extractors = self.extractors.iter().copied();
+        let mut extractors = self.by_format[query.weights as usize].extractors.iter().copied();
         match extractors.find(|row| row.to == kernel.packing && is_source(row.from) && may_extract(row.from)) {
             Some(_) if !query.allow_extractor => Err(Reason::ExtractorForbidden),
             Some(extractor) => Ok(Choice { kernel, packing: extractor.from, extractor: Some(extractor), tier: None }),
@@ -41,19 +45,30 @@ impl Dispatcher {
     }
 
     fn serves_every_n(&self, packing: Layout, query: &Query) -> bool {
+        let kernels = &self.by_format[query.weights as usize].kernels;
         let query = Query { packing: Some(packing), ..*query };
         let has =
-            |role| self.runnable().any(|kernel| kernel.role() == role && self.way_to_read(kernel, &query).is_ok());
+            |role| kernels.iter().any(|&(_, kernel)| kernel.role() == role && self.way_to_read(kernel, &query).is_ok());
         has(Role::Gemv) && has(Role::Gemm)
     }
 }
 
 fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
-    if kernel.activations != query.activations {
+    // Rounding to groups is promised to give the same bits everywhere, so where it is asked for it is not optional.
+    let must_round = query.precision == Precision::Fast && query.weights.groups().is_some();
+    let stores = match kernel.accumulator {
+        DataType::F64 => query.store == DataType::F64,
+        sums => query.store == sums || query.store.widens_to_f32() || query.store.is_byte(),
+    };
+    if !kernel.activations.is_made_from(query.activations) {
         Err(Reason::Activations(kernel.activations))
+    } else if kernel.activations.rounds() && query.precision != Precision::Fast {
+        Err(Reason::Precision(Precision::Fast))
+    } else if kernel.activations == Form::F32 && must_round {
+        Err(Reason::Precision(Precision::Exact))
     } else if !query.accumulators.contains(kernel.accumulator) {
         Err(Reason::Accumulator(kernel.accumulator))
-    } else if kernel.accumulator != query.store {
+    } else if !stores {
         Err(Reason::Store(query.store))
     } else {
         Ok(())
@@ -61,10 +76,11 @@ fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
 }
 
 fn is_packing_for(layout: Layout, features: Option<usize>) -> bool {
-    let few = features.is_some_and(|features| features <= FEW_FEATURES);
+    let is_plain = matches!(layout.format, Format::F32 | Format::F64);
+    let few = is_plain && features.is_some_and(|features| features <= FEW_FEATURES);
     match layout.order {
-        Order::Panels(_) => !few,
+        Order::Panels(_) => !few && (is_plain || layout == Layout::panels(layout.format)),
         Order::Rows => few,
-        Order::Columns | Order::Scattered => false,
+        Order::BytePanels | Order::Columns | Order::Scattered => false,
     }
 }

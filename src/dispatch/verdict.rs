@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::DataType;
-use crate::inventory::{Extractor, Kernel, Layout};
+use crate::inventory::{Extractor, Form, Kernel, Layout};
 use crate::isa::{Arch, IsaSet};
+use crate::{DataType, Precision};
 
 /// A way to serve a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +48,10 @@ pub enum Reason {
     MissingFeatures(IsaSet),
     /// It has never been executed.
     Unproven,
-    /// It reads activations of this other type.
-    Activations(DataType),
+    /// It reads activations in this form, which the query's cannot take.
+    Activations(Form),
+    /// It computes in this other precision.
+    Precision(Precision),
     /// It sums in this type, which the query does not accept.
     Accumulator(DataType),
     /// Its sums cannot be stored as this type.
@@ -92,7 +94,7 @@ impl Reason {
         match self {
             Self::OtherArchitecture(_) => 0,
             Self::NotBuilt | Self::MissingFeatures(_) | Self::Unproven => 1,
-            Self::Activations(_) | Self::Accumulator(_) | Self::Store(_) => 2,
+            Self::Activations(_) | Self::Precision(_) | Self::Accumulator(_) | Self::Store(_) => 2,
             Self::Packing(_) | Self::ExtractorForbidden | Self::NotThePacking | Self::IncompletePacking => 3,
             Self::Overruled(_) | Self::Outranked => 4,
             Self::NotGemv | Self::ExtractorNotRepaid | Self::ExtractorRepaid => 5,
@@ -109,6 +111,7 @@ impl fmt::Display for Reason {
             Self::MissingFeatures(features) => write!(f, "needs {features}"),
             Self::Unproven => f.write_str("has never been executed"),
             Self::Activations(data) => write!(f, "reads {data} activations"),
+            Self::Precision(precision) => write!(f, "is for {precision} precision"),
             Self::Accumulator(data) => write!(f, "sums in {data}"),
             Self::Store(data) => write!(f, "cannot store {data}"),
             Self::Packing(layout) => write!(f, "reads {layout}"),

@@ -30,7 +30,7 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
     if geometry.packed {
         return PACKED_SEGMENT;
     }
-    let row_bytes = layout.format.bytes(m);
+    let row_bytes = geometry.block.row_bytes(m);
     let longest = match (choice.extractor, layout.order) {
         (Some(_), _) => PACKED_SEGMENT / 2,
         // Each depth is a stream of its own, and a tile going down all of them would use a few lines of each page.
@@ -47,7 +47,7 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
 /// The features whose weights, one segment deep, share the L2 cache well with the activations passing through.
 pub(super) fn cached_features(schedule: &Schedule) -> usize {
     let kernel = schedule.choice.kernel;
-    let feature_bytes = kernel.packing.format.bytes(schedule.segment.min(schedule.geometry.k).max(1));
+    let feature_bytes = schedule.kernel_block().row_bytes(schedule.segment.min(schedule.geometry.k).max(1));
     whole_tiles((schedule.caches.l2 / 2).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
 }
 
@@ -110,10 +110,9 @@ impl Blocking {
         let mut window = 0;
         if stage_activations {
             // Whole rows are staged once for all features. Rows too long for that are staged again for each block.
-            let element = kernel.activations.size();
             let longest = MAX_STAGED_ACTIVATION_BYTES / tokens.min(tile.tokens.max(64)) - 2 * CACHE_LINE;
-            window = if k <= longest / element { k } else { segment };
-            tokens = tokens.min(MAX_STAGED_ACTIVATION_BYTES / staged_stride(window * element));
+            window = if kernel.activations.bytes(k) <= longest { k } else { segment };
+            tokens = tokens.min(MAX_STAGED_ACTIVATION_BYTES / staged_stride(kernel.activations.bytes(window)));
         }
         if stage_sums && k > segment {
             tokens = tokens.min(MAX_STAGED_SUM_BYTES / staged_stride(features * sum_size));
@@ -130,10 +129,10 @@ impl Blocking {
         };
         let mut scratch = ScratchLayout { window, ..Default::default() };
         if schedule.extract.is_some() {
-            scratch.bytes = (features * kernel.packing.format.bytes(segment.min(k))).next_multiple_of(CACHE_LINE);
+            scratch.bytes = (features * schedule.kernel_block().row_bytes(segment.min(k))).next_multiple_of(CACHE_LINE);
         }
         if stage_activations {
-            scratch.activations = Some(scratch.add_rows(tokens, window * kernel.activations.size()));
+            scratch.activations = Some(scratch.add_rows(tokens, kernel.activations.bytes(window)));
         }
         if stage_sums {
             scratch.sums = Some(scratch.add_rows(if k > segment { tokens } else { hot_tokens }, features * sum_size));

@@ -12,6 +12,7 @@ mod blocking;
 mod cover;
 mod schedule;
 mod scratch;
+mod stage;
 mod tasks;
 mod worker;
 
@@ -22,6 +23,7 @@ pub(crate) use blocking::PACKED_SEGMENT;
 pub(crate) use cover::Cover;
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;
+pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;
 
 use self::blocking::Blocking;
@@ -40,7 +42,7 @@ pub(crate) struct Operands {
 unsafe impl Sync for Operands {}
 
 /// Finished sums, and where they belong.
-pub(crate) struct Block {
+pub(crate) struct Sums {
     pub item: usize,
     pub tokens: Range<usize>,
     pub features: Range<usize>,
@@ -65,7 +67,7 @@ pub(crate) trait Call: Sync {
     ///
     /// # Safety
     /// The block must hold initialised sums and lie within the output, and no other thread may use either.
-    unsafe fn finish(&self, block: &Block);
+    unsafe fn finish(&self, block: &Sums);
 }
 
 /// Computes a batch of products.

@@ -3,9 +3,9 @@
 use super::cover::{Cover, KernelCall};
 use super::{Operands, blocking};
 use crate::dispatch::{Choice, Query};
-use crate::inventory::{Entry, Extraction, Job, Layout, Strides, TileEntry};
+use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Strides, TileEntry};
 use crate::isa::Caches;
-use crate::{DataType, Engine, Error, Executor, Result};
+use crate::{DataType, Engine, Error, Executor, Precision, Result};
 
 /// The [`work`] that takes a few microseconds.
 const WORK_PER_THREAD: usize = 1 << 19;
@@ -17,9 +17,13 @@ pub(crate) struct Geometry {
     pub k: usize,
     pub n: usize,
     pub layout: Layout,
+    pub block: Block,
     /// Whether the weights are [`PackedWeights`](crate::PackedWeights), whose order of summation is promised.
     pub packed: bool,
+    pub precision: Precision,
     pub activation_type: DataType,
+    /// The form that the activations are in already, if a kernel could read them as they are.
+    pub activation_form: Option<Form>,
     pub output_type: DataType,
     pub weights: Strides,
     pub activations: Strides,
@@ -29,7 +33,7 @@ pub(crate) struct Geometry {
 impl Geometry {
     pub fn query(&self) -> Query {
         let query = if self.packed { Query::packed(self.layout) } else { Query::stored(self.layout) };
-        Query { activations: self.activation_type, store: self.output_type, ..query.m(self.m).k(self.k).n(self.n) }
+        query.types(self.activation_type, self.output_type).precision(self.precision).m(self.m).k(self.k).n(self.n)
     }
 }
 
@@ -52,6 +56,9 @@ impl Schedule {
     pub fn new(engine: &Engine, geometry: Geometry) -> Result<Self> {
         let query = geometry.query();
         let choice = engine.dispatcher().choose(&query)?;
+        if geometry.activation_form.is_some_and(|form| form.rounds() && form != choice.kernel.activations) {
+            return Err(Error::InvalidArgument("the chosen kernel does not read these rounded activations"));
+        }
         let caches = engine.host().cpu().caches.plausible();
         let mut schedule = Self {
             geometry,
@@ -69,14 +76,20 @@ impl Schedule {
 
     /// Whether the kernel can read the activations where they are.
     pub(super) fn reads_activations_in_place(&self) -> bool {
-        let (geometry, data) = (&self.geometry, self.choice.kernel.activations);
-        geometry.activation_type == data && geometry.activations.col == data.size() as isize
+        self.geometry.activation_form == Some(self.choice.kernel.activations)
+    }
+
+    /// The block of the weights that the kernel reads.
+    pub(super) fn kernel_block(&self) -> Block {
+        self.choice.extractor.map_or(self.geometry.block, |extractor| extractor.to.block())
     }
 
     /// Whether the kernel can write its sums to the output.
     pub(super) fn sums_fit_output(&self) -> bool {
         let (geometry, data) = (&self.geometry, self.choice.kernel.accumulator);
-        geometry.output_type == data && geometry.output.col == data.size() as isize
+        // Integer sums become f32 where they lie.
+        let fits = geometry.output_type == data || (data, geometry.output_type) == (DataType::I32, DataType::F32);
+        fits && geometry.output.col == data.size() as isize
     }
 
     /// How many of the executor's threads would each get enough work to repay waking them.
@@ -92,7 +105,7 @@ fn work(geometry: &Geometry, choice: &Choice) -> usize {
     /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
     const READ_BOUND_TOKENS: usize = 4;
     let factors = [geometry.m, geometry.k, geometry.n.max(READ_BOUND_TOKENS)];
-    factors.into_iter().fold(choice.kernel.activations.size(), usize::saturating_mul)
+    factors.into_iter().fold(choice.kernel.activations.quant_size(), usize::saturating_mul)
 }
 
 /// The few kernel calls that make up a whole small product.
@@ -119,6 +132,7 @@ impl Direct {
             activation_stride: activations.row,
             sum_stride: output.row,
             accumulate: false,
+            block: schedule.geometry.block,
         };
         let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);
         Some(Self { first: calls.next()?, rest: core::array::from_fn(|_| calls.next()) })

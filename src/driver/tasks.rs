@@ -45,6 +45,12 @@ impl Seats {
         self.0[..threads].iter_mut().try_for_each(|seat| seat.buffer.reserve(bytes))
     }
 
+    /// `bytes` of scratch for the calling thread.
+    pub fn own(&mut self, bytes: usize) -> Result<*mut u8> {
+        self.reserve(1, bytes)?;
+        Ok(self.0[0].buffer.as_mut_ptr())
+    }
+
     /// Has each of `tasks` tasks done once, by up to `threads` threads with `bytes` of scratch each.
     pub fn run(
         &mut self,

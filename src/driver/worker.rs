@@ -5,9 +5,9 @@ use core::ptr;
 
 use super::blocking::Blocking;
 use super::cover::KernelCall;
-use super::{Block, Call, Operands, Schedule};
+use super::{Call, Geometry, Operands, Schedule, Sums, Unstaged};
 use crate::Engine;
-use crate::inventory::{Extraction, Job, Operation, Pass, Strides};
+use crate::inventory::{Extraction, Job, Strides};
 
 /// The outputs that one thread computes in one go.
 struct Task {
@@ -71,6 +71,7 @@ impl<'a> Worker<'a> {
                         activation_stride,
                         sum_stride: block.sum_stride,
                         accumulate: depth.start > 0,
+                        block: schedule.kernel_block(),
                     };
                     let activations = activations.offset(rows.start as isize * activation_stride);
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
@@ -103,46 +104,49 @@ impl<'a> Worker<'a> {
 
     /// The task's weights at these depths, in the kernel's layout.
     unsafe fn weights(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, Strides) {
-        let strides = self.schedule.geometry.weights;
-        let source = task.operands.weights.wrapping_offset(strides.offset(task.features.start, depth.start));
+        let Geometry { weights: strides, block, .. } = self.schedule.geometry;
+        let first_block = depth.start / usize::from(block.depth);
+        let source = task.operands.weights.wrapping_offset(strides.offset(task.features.start, first_block));
         let Some(extract) = self.schedule.extract else { return (source, strides) };
 
         let panels = self.schedule.choice.kernel.packing;
         let wanted = Some((task.operands.weights, task.features.start, depth.start));
         if core::mem::replace(&mut self.extracted, wanted) != wanted {
             let panel_width = panels.panel_width();
-            let job = Extraction { features: task.features.len(), depth: depth.len(), strides, panel_width };
+            let job = Extraction { features: task.features.len(), depth: depth.len(), strides, panel_width, block };
             // SAFETY: scratch starts with room for one block of panels.
             unsafe { extract(&job, source, ptr::null(), self.scratch) };
         }
-        (self.scratch, panels.packed_strides(depth.len()))
+        (self.scratch, panels.packed_strides(panels.block(), depth.len()))
     }
 
     /// The task's activations at these depths, contiguous along the depth, and the stride between tokens.
     unsafe fn activations(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, isize) {
-        let geometry = &self.schedule.geometry;
-        let source =
-            |depth| task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, depth));
+        let (geometry, form) = (&self.schedule.geometry, self.schedule.choice.kernel.activations);
+        let first_token = task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, 0));
         let Some(staged) = self.blocking.scratch.activations else {
-            return (source(depth.start), geometry.activations.row);
+            return (first_token.wrapping_add(form.bytes(depth.start)), geometry.activations.row);
         };
 
-        let (window, data) = (self.blocking.scratch.window, self.schedule.choice.kernel.activations);
-        let strides = Strides { row: staged.stride as isize, col: data.size() as isize };
+        let window = self.blocking.scratch.window;
         let (start, rows) = (depth.start - depth.start % window, self.scratch.wrapping_add(staged.offset));
         let wanted = Some((task.operands.activations, task.tokens.start, start));
         if core::mem::replace(&mut self.staged, wanted) != wanted {
-            let cols = window.min(geometry.k - start);
-            let pass =
-                Pass { rows: task.tokens.len(), cols, input: geometry.activations, output: strides, ..Pass::default() };
+            let source = Unstaged {
+                origin: first_token.wrapping_offset(geometry.activations.offset(0, start)),
+                data: geometry.activation_type,
+                strides: geometry.activations,
+                tokens: task.tokens.len(),
+                depth: window.min(geometry.k - start),
+            };
             // SAFETY: scratch has a row of one window for each of the task's tokens.
-            unsafe { self.engine.routine(Operation::Copy, data)(&pass, source(start), ptr::null(), rows) };
+            unsafe { source.stage(self.engine, form, rows, staged.stride) };
         }
-        (rows.wrapping_offset(strides.offset(0, depth.start - start)), strides.row)
+        (rows.wrapping_add(form.bytes(depth.start - start)), staged.stride as isize)
     }
 
     /// Where the sums and outputs of some of the task's rows are.
-    fn block(&self, task: &Task, rows: &Range<usize>) -> Block {
+    fn block(&self, task: &Task, rows: &Range<usize>) -> Sums {
         let geometry = &self.schedule.geometry;
         let tokens = task.tokens.start + rows.start..task.tokens.start + rows.end;
         let output = task.operands.output.wrapping_offset(geometry.output.offset(tokens.start, task.features.start));
@@ -154,7 +158,7 @@ impl<'a> Worker<'a> {
                 (self.scratch.wrapping_add(staged.offset + row * staged.stride), staged.stride as isize)
             }
         };
-        Block { item: task.item, tokens, features: task.features.clone(), sums, sum_stride, output }
+        Sums { item: task.item, tokens, features: task.features.clone(), sums, sum_stride, output }
     }
 
     /// With no depth the sums are zero, and the epilogue still applies.

@@ -1,7 +1,7 @@
 //! Panel extractors, and their contract.
 
 use super::row::impl_spec;
-use super::{Entry, Layout, Order, Proof, Row, Strides};
+use super::{Block, Entry, Layout, Order, Proof, Row, Strides};
 use crate::isa::IsaSet;
 use crate::{Error, Result};
 
@@ -19,10 +19,12 @@ pub struct Extraction {
     pub features: usize,
     /// At least 1.
     pub depth: usize,
-    /// Of the source, whose rows are features and whose columns are depths.
+    /// Of the source, whose rows are features and whose columns are blocks.
     pub strides: Strides,
     /// The features in one panel of the output.
     pub panel_width: usize,
+    /// The source's block.
+    pub block: Block,
 }
 
 /// All that dispatch, tests and audits know of an extractor.
@@ -46,8 +48,11 @@ impl_spec!(ExtractorSpec, Entry<Extraction>);
 impl ExtractorSpec {
     pub(super) fn validate(&self) -> Result<()> {
         let why = match (self.from.order, self.to.order) {
-            (Order::Panels(from), Order::Panels(to)) if from != to => "changes the width of panels",
-            (_, Order::Panels(1..)) => return Ok(()),
+            (Order::Panels(from), _) if usize::from(from) != self.to.panel_width() => "changes the width of panels",
+            _ if self.to.encoding().is_some_and(|encoding| encoding.has_own_block()) => {
+                "writes blocks of no fixed size"
+            }
+            (_, Order::Panels(1..) | Order::BytePanels) => return Ok(()),
             _ => "does not write panels",
         };
         Err(Error::InvalidRow { name: self.name, why })

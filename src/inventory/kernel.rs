@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::row::impl_spec;
-use super::{Entry, Layout, Order, Proof, Row};
+use super::{Block, Entry, Form, Layout, Order, Proof, Row};
 use crate::isa::IsaSet;
 use crate::types::named_enum;
 use crate::{DataType, Error, Result};
@@ -21,9 +21,10 @@ pub type TileEntry = fn(Tile) -> Entry<Job>;
 /// For each token `t` and feature `f` of the job, the kernel sums `activation(t, p) * weight(f, p)` over the depth, in
 /// its row's [`Summation`] order, starting from zero. It stores that in `sum(t, f)`, or adds it if told to accumulate.
 ///
-/// - The activations of a token are contiguous, as are its sums. Strides are in bytes, and may be negative.
-/// - Pointers are aligned for their elements only, except that [the library's panels](Layout::panels) start on 64
-///   bytes.
+/// - The activations of a token are contiguous, in the row's [`Form`], as are its sums.
+///   Strides are in bytes, and may be negative.
+/// - Pointers are aligned for their elements only, except that [the library's panels](Layout::panels) of `f32` and
+///   `f64` start on 64 bytes.
 /// - It may read a panel's padding. It reads and writes nothing else, and does not read sums unless it accumulates.
 /// - It keeps the platform's C calling convention and floating-point state, and does not unwind.
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,6 +44,8 @@ pub struct Job {
     pub sum_stride: isize,
     /// Whether the sums already hold those of earlier depths.
     pub accumulate: bool,
+    /// The weights' block. The job starts at the start of one.
+    pub block: Block,
 }
 
 /// The block of outputs that a kernel keeps in registers.
@@ -80,6 +83,12 @@ named_enum! {
         /// — as many chains as sums fit in 64 bytes, taking the depths in turn; then the upper half of the chains is
         /// added to the lower until one is left.
         Interleaved = "interleaved",
+        /// — exact integer sums for each group of activations, folded into one chain of `f32`.
+        Groups = "groups",
+        /// — exact integer sums, in any order.
+        Integer = "integer",
+        /// — a chain of the hardware's own sums of pairs, whose rounding differs between CPUs.
+        Pairs = "pairs",
     }
 }
 
@@ -95,7 +104,7 @@ pub struct KernelSpec {
     /// The weights that it reads.
     pub packing: Layout,
     /// The activations that it reads.
-    pub activations: DataType,
+    pub activations: Form,
     /// The type of its sums.
     pub accumulator: DataType,
     /// Its largest tile, which spans whole panels and whole vectors.
@@ -130,6 +139,10 @@ impl KernelSpec {
             "has a tile side outside 1 to 128"
         } else if !features.is_multiple_of(self.lanes) || !features.is_multiple_of(self.packing.panel_width()) {
             "has a tile that does not span whole vectors and panels"
+        } else if self.activations.accumulator() != self.accumulator {
+            "sums in another type than its activations allow"
+        } else if self.packing.format.decoded() != self.activations.epilogue() {
+            "mixes f64 with another type"
         } else if self.packing.order == Order::Scattered {
             "reads scattered weights, for which a job has too few strides"
         } else {

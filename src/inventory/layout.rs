@@ -3,6 +3,7 @@
 use core::fmt;
 
 use crate::buffer::CACHE_LINE;
+use crate::types::{Block, Encoding};
 use crate::{Format, Shape};
 
 /// A weight format in a memory order. Kernels that read equal layouts can share the same packed weights.
@@ -19,8 +20,11 @@ pub struct Layout {
 #[non_exhaustive]
 pub enum Order {
     /// Panels of this many features, each stored whole: all its weights of depth 0, then those of depth 1, and so on.
-    /// The last panel is padded with zeros.
+    /// The last panel is padded with zeros. Narrow formats go [a block](Block) at a time.
     Panels(u16),
+    /// Panels of 16 features of a block format, with a byte for each quant and `f32` scales. Only extractors write
+    /// these, so that many tokens share the work of unpacking.
+    BytePanels,
     /// The weights of each feature are contiguous.
     Rows,
     /// The weights of each depth are contiguous.
@@ -30,7 +34,7 @@ pub enum Order {
 }
 
 impl Layout {
-    /// The library's packing of a format, the same on every CPU: panels that take one cache line a depth step.
+    /// The library's packing of a format, the same on every CPU: as many features as there are sums in a cache line.
     pub const fn panels(format: Format) -> Self {
         Self { format, order: Order::Panels((CACHE_LINE / format.decoded().size()) as u16) }
     }
@@ -47,10 +51,27 @@ impl Layout {
         Self { format, order }
     }
 
-    /// Strides that lead to the start of any panel, at any depth, when weights of this depth are packed.
-    pub(crate) fn packed_strides(self, depth: usize) -> Strides {
-        let weight = self.format.bytes(1);
-        Strides { row: depth.wrapping_mul(weight) as isize, col: (weight * self.panel_width()) as isize }
+    /// How its blocks are decoded, if its format has any.
+    pub(crate) const fn encoding(self) -> Option<Encoding> {
+        match (self.format.encoding(), self.order) {
+            (Some(encoding), Order::BytePanels) => Some(encoding.unpacked()),
+            (encoding, _) => encoding,
+        }
+    }
+
+    /// Its block. For formats whose weights choose their own, a typical one.
+    pub const fn block(self) -> Block {
+        match (self.encoding(), self.format) {
+            (Some(encoding), _) => encoding.block(),
+            (None, Format::F16) => Block::plain(1, 2),
+            (None, Format::Bf16) => Block::plain(2, 4),
+            (None, format) => Block::plain(1, format.decoded().size()),
+        }
+    }
+
+    /// Strides that lead to the start of any panel, at any block, when weights of this depth are packed.
+    pub(crate) fn packed_strides(self, block: Block, depth: usize) -> Strides {
+        Strides { row: block.row_bytes(depth) as isize, col: (usize::from(block.bytes) * self.panel_width()) as isize }
     }
 
     /// The [`Job::weight_stride`](super::Job::weight_stride) of weights with these strides.
@@ -68,7 +89,11 @@ impl Layout {
 
     /// Blocks of weights start at multiples of this many features.
     pub(crate) const fn panel_width(self) -> usize {
-        if let Order::Panels(width) = self.order { width as usize } else { 1 }
+        match self.order {
+            Order::Panels(width) => width as usize,
+            Order::BytePanels => Block::PANEL,
+            _ => 1,
+        }
     }
 }
 
@@ -76,6 +101,7 @@ impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.order {
             Order::Panels(width) => write!(f, "{}/panels{width}", self.format),
+            Order::BytePanels => write!(f, "{}/bytes", self.format),
             Order::Rows => write!(f, "{}/rows", self.format),
             Order::Columns => write!(f, "{}/columns", self.format),
             Order::Scattered => write!(f, "{}/scattered", self.format),

@@ -4,6 +4,7 @@
 //! audit any architecture. Other crates add rows with [`Inventory::with`].
 
 mod extractor;
+mod form;
 mod kernel;
 mod layout;
 mod routine;
@@ -12,6 +13,7 @@ mod row;
 use alloc::vec::Vec;
 
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
+pub use form::{Form, Group32, Group256};
 pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry};
 pub use layout::{Layout, Order, Strides};
 pub use routine::{Operation, Pass, Routine, RoutineSpec};
@@ -19,6 +21,7 @@ pub use row::{Entry, Proof, Row, Spec};
 
 use crate::dispatch::Tier;
 use crate::error::find_named;
+pub use crate::types::Block;
 use crate::{ARCHITECTURES, Error, Result, generic};
 
 /// Rows that are declared together.

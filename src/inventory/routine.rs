@@ -22,6 +22,27 @@ named_enum! {
         Blend = "blend",
         /// — `x` held between `a` and `b`. NaN stays NaN.
         Clamp = "clamp",
+        /// — `x` as `f32`, with any strides on both sides.
+        Widen = "widen",
+        /// — the `f32` `x` in the routine's type, with any strides on both sides. For `i8` and `u8` it is
+        /// `round(x / a) + b`, saturated, with ties to even and NaN as `b`.
+        Narrow = "narrow",
+        /// — the integer `x + a * y`, wrapping.
+        Offset = "offset",
+        /// — the integer `x` times the `f32` `a * y / b`, as `f32`.
+        Dequantize = "dequantize",
+        /// — each row as [`Form::Bf16Pairs`](super::Form::Bf16Pairs).
+        ToBf16Pairs = "to-bf16-pairs",
+        /// — each row, with any strides, as [`Form::U8Quads`](super::Form::U8Quads).
+        ToU8Quads = "to-u8-quads",
+        /// — each row, with any strides, as [`Form::I8Quads`](super::Form::I8Quads).
+        ToI8Quads = "to-i8-quads",
+        /// — each row, with any strides, as [`Form::U16Quads`](super::Form::U16Quads).
+        ToU16Quads = "to-u16-quads",
+        /// — each row as [`Form::Groups32`](super::Form::Groups32).
+        ToGroups32 = "to-groups32",
+        /// — each row as [`Form::Groups256`](super::Form::Groups256).
+        ToGroups256 = "to-groups256",
     }
 }
 
@@ -52,7 +73,7 @@ pub struct RoutineSpec {
     pub proof: Proof,
     /// What it computes.
     pub operation: Operation,
-    /// The type of its elements.
+    /// The type of its input; for [`Operation::Narrow`], of its output.
     pub data: DataType,
 }
 impl_spec!(RoutineSpec, Entry<Pass>);

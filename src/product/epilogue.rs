@@ -4,9 +4,9 @@ use core::ptr;
 
 use super::batch::{Batch, BatchRef};
 use super::request::Request;
-use crate::driver::Block;
+use crate::driver::Sums;
 use crate::inventory::{Operation, Pass, Strides};
-use crate::{Error, Float, MatRef, Result};
+use crate::{DataType, Error, Float, MatRef, Quantization, Result};
 
 /// One step of an epilogue. Each rounds on its own, and NaN stays NaN.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ pub enum Operand<'a, T> {
 }
 
 impl<T: Float> Step<'_, T> {
-    pub(super) fn check(&self, rows: usize, cols: usize, batch: &Batch) -> Result<()> {
+    fn check(&self, rows: usize, cols: usize, batch: &Batch) -> Result<()> {
         match self {
             Self::Add(operand) | Self::Mul(operand) => operand.check(rows, cols, batch),
             Self::Clamp { min, max } if min <= max => Ok(()),
@@ -68,7 +68,7 @@ impl<T: Float> Operand<'_, T> {
     }
 
     /// The operand's part for a block, with tokens as rows.
-    fn locate(&self, request: &Request<'_, T>, block: &Block) -> (*const u8, Strides) {
+    fn locate(&self, request: &Request<'_, T>, block: &Sums) -> (*const u8, Strides) {
         let size = size_of::<T>();
         let (origin, Strides { row, col }) = match self {
             Self::Scalar(value) => (ptr::from_ref(value).cast(), Strides::default()),
@@ -88,11 +88,35 @@ pub(super) struct Epilogue<'a, T> {
     pub alpha: T,
     pub beta: T,
     pub steps: &'a [Step<'a, T>],
+    /// The scale and the zero point of an 8-bit output.
+    pub output: Option<(f32, i32)>,
 }
 
 impl<T: Float> Epilogue<'_, T> {
     pub fn plain() -> Self {
-        Self { alpha: T::one(), beta: T::zero(), steps: &[] }
+        Self { alpha: T::one(), beta: T::zero(), steps: &[], output: None }
+    }
+
+    /// Checks it against an output of this type and size.
+    #[inline]
+    pub fn check(&self, store: DataType, (rows, cols): (usize, usize), batch: &Batch) -> Result<()> {
+        self.steps.iter().try_for_each(|step| step.check(rows, cols, batch))?;
+        if store == T::TYPE && self.output.is_none() { Ok(()) } else { self.check_conversion(store) }
+    }
+
+    fn check_conversion(&self, store: DataType) -> Result<()> {
+        let why = match self.output {
+            Some(_) if !store.is_byte() => "only an i8 or u8 output is quantised",
+            Some((scale, _)) if !(scale > 0.0 && scale.is_finite()) => "an output's scale is positive and finite",
+            None if store.is_byte() => "an 8-bit output needs `output_quantization`",
+            _ if !self.beta.is_zero() => "beta needs an output of the product's own type; add a residual step instead",
+            _ if store == DataType::I32 && self.passes() > 0 => "an i32 output takes no alpha and no epilogue",
+            Some((scale, zero)) => {
+                return Quantization { scales: &[scale], zero_points: &[zero] }.check(store, 1).map(drop);
+            }
+            None => return Ok(()),
+        };
+        Err(Error::InvalidArgument(why))
     }
 
     pub fn passes(&self) -> usize {
@@ -101,22 +125,37 @@ impl<T: Float> Epilogue<'_, T> {
 
     /// # Safety
     /// As for [`Call::finish`](crate::driver::Call::finish), with steps that have been checked against the output.
-    pub unsafe fn apply(&self, request: &Request<'_, T>, block: &Block) {
+    pub unsafe fn apply(&self, request: &Request<'_, T>, block: &Sums) {
         const NO_OPERAND: (*const u8, Strides) = (ptr::null(), Strides { row: 0, col: 0 });
         let sums = (block.sums, Strides { row: block.sum_stride, col: size_of::<T>() as isize });
         let output = (block.output, request.geometry.output);
+        let store = request.geometry.output_type;
+        let (mut scale, zero_point) = self.output.unwrap_or((1.0, 0));
 
-        // Passes work in place, but the last one stores to the output if its rows are contiguous.
-        let last_pass_stores = output.1.col == sums.1.col;
+        if let Some(integers) = &request.integers {
+            // SAFETY: the sums are these weights' and activations'.
+            unsafe {
+                integers.subtract_zero_points(request.engine, request.geometry, request.origins[0], block);
+                if store != DataType::I32 {
+                    // With nothing in between, all three scales make one factor, as ONNX has it.
+                    let divisor = if self.passes() == 0 { core::mem::replace(&mut scale, 1.0) } else { 1.0 };
+                    integers.dequantize(request.engine, block, divisor);
+                }
+            }
+        }
+
+        // Passes work in place, but the last one stores to the output if that has their type and contiguous rows.
+        let last_pass_stores = store == T::TYPE && output.1.col == sums.1.col;
         let mut passes_left = self.passes();
-        let needs_copy = block.sums != block.output && !(last_pass_stores && passes_left > 0);
+        let needs_store = block.sums != block.output && !(last_pass_stores && passes_left > 0);
         let mut pass = |operation, operand: (*const u8, Strides), scalars: [T; 2]| {
             let target = if passes_left == 0 || passes_left == 1 && last_pass_stores { output } else { sums };
             passes_left = passes_left.saturating_sub(1);
             let (rows, cols, scalars) = (block.tokens.len(), block.features.len(), scalars.map(T::as_));
             let pass = Pass { rows, cols, input: sums.1, operand: operand.1, output: target.1, scalars };
+            let data = if operation == Operation::Narrow { store } else { T::TYPE };
             // SAFETY: all three matrices cover the block.
-            unsafe { request.engine.routine(operation, T::TYPE)(&pass, sums.0, operand.0, target.0) }
+            unsafe { request.engine.routine(operation, data)(&pass, sums.0, operand.0, target.0) }
         };
 
         let unused = [T::zero(); 2];
@@ -133,8 +172,9 @@ impl<T: Float> Epilogue<'_, T> {
                 Step::Relu => pass(Operation::Clamp, NO_OPERAND, [T::zero(), T::infinity()]),
             }
         }
-        if needs_copy {
-            pass(Operation::Copy, NO_OPERAND, unused);
+        if needs_store {
+            let operation = if store.size() == size_of::<T>() { Operation::Copy } else { Operation::Narrow };
+            pass(operation, NO_OPERAND, [scale.into(), zero_point.into()].map(T::from_f64));
         }
     }
 }

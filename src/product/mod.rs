@@ -2,18 +2,27 @@
 
 mod batch;
 mod epilogue;
+mod integer;
 mod plan;
 mod request;
+mod rounded;
 
 pub use batch::{BatchMut, BatchRef};
 pub use epilogue::{Operand, Step};
 pub use plan::Plan;
+pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
 use self::epilogue::Epilogue;
+use self::integer::Integers;
 use self::request::{Orientation, Request};
 use crate::driver::{self, Geometry, Schedule};
-use crate::{Element, Engine, Error, Executor, Float, MatMut, MatRef, PackedWeights, Result, Scratch};
+use crate::inventory::{Form, Strides};
+use crate::pack::IntegerTerms;
+use crate::{
+    DataType, Element, Engine, Error, Executor, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result,
+    Scratch,
+};
 
 /// `c = a * b`, on the calling thread.
 #[inline]
@@ -41,6 +50,10 @@ pub fn matmul<T: Float>(a: MatRef<'_, T>, b: MatRef<'_, T>, c: MatMut<'_, T>) ->
 #[must_use = "a product does nothing until it is given its matrices"]
 pub struct Product<'a, T = f32> {
     epilogue: Epilogue<'a, T>,
+    precision: Precision,
+    input: Option<Quantization<'a>>,
+    /// Set by a call on 8-bit activations.
+    integer_weights: Option<&'a IntegerTerms>,
     engine: Option<&'a Engine>,
     executor: Option<&'a dyn Executor>,
     scratch: Option<&'a mut Scratch>,
@@ -56,7 +69,15 @@ impl<'a, T: Float> Product<'a, T> {
     /// A plain product, on the native engine and the calling thread.
     #[inline]
     pub fn new() -> Self {
-        Self { epilogue: Epilogue::plain(), engine: None, executor: None, scratch: None }
+        Self {
+            epilogue: Epilogue::plain(),
+            precision: Precision::Exact,
+            input: None,
+            integer_weights: None,
+            engine: None,
+            executor: None,
+            scratch: None,
+        }
     }
 
     /// Scales the sums. At 0 the inputs are not read, as in BLAS.
@@ -77,6 +98,27 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline]
     pub fn epilogue(mut self, steps: &'a [Step<'a, T>]) -> Self {
         self.epilogue.steps = steps;
+        self
+    }
+
+    /// Lets [`linear`](Product::linear) round float activations for speed.
+    #[inline]
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Says what 8-bit activations stand for, in all or token by token. By default they stand for themselves.
+    ///
+    /// An `i32` output gets the exact sums less the zero points. Any other gets them scaled, and then the epilogue.
+    #[inline]
+    pub fn input_quantization(self, input: Quantization<'a>) -> Self {
+        Self { input: Some(input), ..self }
+    }
+
+    /// Says what an 8-bit output stands for. It gets `round(value / scale) + zero_point`, saturated, with ties to even.
+    #[inline]
+    pub fn output_quantization(mut self, scale: f32, zero_point: i32) -> Self {
+        self.epilogue.output = Some((scale, zero_point));
         self
     }
 
@@ -116,31 +158,90 @@ impl<'a, T: Float> Product<'a, T> {
     }
 
     /// `y = x * weightsᵀ`: `x` has a row of k activations for each token, and `y` a row of m outputs.
+    ///
+    /// | Weights | `x` | `y` |
+    /// | --- | --- | --- |
+    /// | `f64` | `f64` | `f64` |
+    /// | any other | `f32`, `f16`, `bf16` | those, `i8`, `u8` |
+    /// | `i8`, `u8` | `i8`, `u8` | all the above, `i32` |
     #[inline]
-    pub fn linear<X: Element, Y: Element>(
+    pub fn linear<X: Element, Y: Element<Epilogue = T>>(
         self,
         x: MatRef<'_, X>,
         weights: &PackedWeights,
-        mut y: MatMut<'_, Y>,
+        y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let (m, k, n) = (weights.features(), weights.depth(), x.shape().rows);
-        Error::check_size("columns of x, the weights' depth", k, x.shape().cols)?;
+        let shape = x.shape();
+        let geometry = Geometry {
+            activation_type: X::TYPE,
+            activation_form: Form::of_contiguous(X::TYPE).filter(|_| shape.has_contiguous_rows()),
+            activations: shape.byte_strides(size_of::<X>()),
+            ..self.linear_geometry((shape.rows, shape.cols), weights, &y)?
+        };
+        let product = Product { integer_weights: weights.integer().filter(|_| X::TYPE.is_byte()), ..self };
+        // SAFETY: the view is checked, and the geometry is its own.
+        unsafe { product.run_linear(geometry, x.origin(), weights, y) }
+    }
+
+    /// [`linear`](Product::linear) in fast precision, on activations that were rounded beforehand.
+    pub fn linear_rounded<Y: Element<Epilogue = T>>(
+        self,
+        x: &RoundedActivations,
+        weights: &PackedWeights,
+        y: MatMut<'_, Y>,
+    ) -> Result<()> {
+        let (form, origin) = x.rows_for(weights)?;
+        let geometry = Geometry {
+            precision: Precision::Fast,
+            activation_form: Some(form),
+            activations: Strides { row: form.bytes(weights.depth()) as isize, col: 0 },
+            ..self.linear_geometry(x.sizes(), weights, &y)?
+        };
+        // SAFETY: the rows are in this form, with no gaps.
+        unsafe { self.run_linear(geometry, origin, weights, y) }
+    }
+
+    /// Checks the sizes, and gives a geometry that lacks only the activations' type and strides.
+    #[inline]
+    fn linear_geometry<Y: Element>(
+        &self,
+        (n, depth): (usize, usize),
+        weights: &PackedWeights,
+        y: &MatMut<'_, Y>,
+    ) -> Result<Geometry> {
+        let (m, k) = (weights.features(), weights.depth());
+        Error::check_size("columns of x, the weights' depth", k, depth)?;
         Error::check_size("rows of y, one for each token", n, y.shape().rows)?;
         Error::check_size("columns of y, one for each feature", m, y.shape().cols)?;
-        let geometry = Geometry {
+        Ok(Geometry {
             m,
             k,
             n,
             layout: weights.layout(),
+            block: weights.block(),
             packed: true,
-            activation_type: X::TYPE,
+            precision: self.precision,
+            activation_type: DataType::F32,
+            activation_form: None,
             output_type: Y::TYPE,
             weights: weights.strides(),
-            activations: x.shape().byte_strides(size_of::<X>()),
+            activations: Strides::default(),
             output: y.shape().byte_strides(size_of::<Y>()),
-        };
-        let origins = [x.origin(), weights.origin(), y.origin().cast_const()];
-        // SAFETY: the views are checked, and the geometry is theirs and the weights'.
+        })
+    }
+
+    /// # Safety
+    /// `x` must be the origin of activations that have this geometry, which must be the weights' and `y`'s too.
+    #[inline]
+    unsafe fn run_linear<Y>(
+        self,
+        geometry: Geometry,
+        x: *const u8,
+        weights: &PackedWeights,
+        mut y: MatMut<'_, Y>,
+    ) -> Result<()> {
+        let origins = [x, weights.origin(), y.origin().cast_const()];
+        // SAFETY: the caller's promises are the same.
         unsafe { self.run(geometry, Orientation::RowsAreTokens, origins, &Batch::SINGLE, None) }
     }
 
@@ -148,10 +249,15 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline]
     pub fn planned(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
         let schedule = plan.schedule();
-        if schedule.direct.is_some() && self.epilogue.passes() == 0 && schedule.useful_threads(1, self.executor) == 1 {
+        if schedule.direct.is_some() && self.is_plain() && schedule.useful_threads(1, self.executor) == 1 {
             return plan.run(a, b, c);
         }
         self.planned_in_full(plan, a, b, c)
+    }
+
+    #[inline]
+    fn is_plain(&self) -> bool {
+        self.epilogue.passes() == 0 && self.epilogue.output.is_none() && self.input.is_none()
     }
 
     /// Out of line, so that callers of the direct path pay nothing for it.
@@ -175,22 +281,26 @@ impl<'a, T: Float> Product<'a, T> {
         batch: &Batch,
         mut planned: Option<&Schedule>,
     ) -> Result<()> {
-        let Self { mut epilogue, engine, executor, scratch } = self;
+        let Self { mut epilogue, input, integer_weights, engine, executor, scratch, .. } = self;
         let engine = if let Some(engine) = engine { engine } else { Engine::native()? };
+        epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
+        if input.is_some() && !geometry.activation_type.is_byte() {
+            return Err(Error::InvalidArgument("`input_quantization` is for i8 and u8 activations"));
+        }
         if epilogue.alpha.is_zero() || geometry.k == 0 {
             (epilogue.alpha, geometry.k, planned) = (T::one(), 0, None);
         }
-        let request = Request::new(engine, &geometry, orientation, origins, batch, epilogue)?;
         Scratch::with(scratch, |scratch| {
             let (schedule, seats) = match planned {
                 Some(schedule) => (schedule, scratch.seats()),
                 None => scratch.schedule(engine, &geometry)?,
             };
-            if schedule.choice.kernel.accumulator != T::TYPE {
-                return Err(Error::InvalidArgument(
-                    "the product's type is not the one that these weights are summed in",
-                ));
-            }
+            let form = schedule.choice.kernel.activations;
+            let input = input.unwrap_or(Quantization::NONE);
+            let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;
+            // With no depth the sums are zero bytes, which are also the float 0.
+            let integers = integers.filter(|_| geometry.k > 0);
+            let request = Request { engine, geometry: &geometry, orientation, batch, origins, epilogue, integers };
             // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
             unsafe { driver::run(engine, schedule, &request, executor, seats) }
         })

@@ -2,9 +2,10 @@
 
 use super::batch::Batch;
 use super::epilogue::Epilogue;
-use crate::driver::{Block, Call, Geometry, Operands};
-use crate::inventory::Layout;
-use crate::{Element, Engine, Error, Float, Result, Shape};
+use super::integer::Integers;
+use crate::driver::{Call, Geometry, Operands, Sums};
+use crate::inventory::{Form, Layout};
+use crate::{DataType, Engine, Error, Float, Precision, Result, Shape};
 
 /// Kernels run along the output's contiguous side, so that side is the features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub(super) enum Orientation {
 impl Orientation {
     /// Checks that the shapes make a product, and finds its geometry.
     #[inline]
-    pub fn of<T: Element>(a: Shape, b: Shape, c: Shape) -> Result<(Self, Geometry)> {
+    pub fn of<T: Float>(a: Shape, b: Shape, c: Shape) -> Result<(Self, Geometry)> {
         Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
         Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
@@ -33,7 +34,10 @@ impl Orientation {
             k: weights.cols,
             n: activations.rows,
             layout: Layout::of_view(T::FORMAT, weights),
+            block: const { Layout::panels(T::FORMAT).block() },
             packed: false,
+            precision: Precision::Exact,
+            activation_form: Form::of_contiguous(T::TYPE).filter(|_| activations.has_contiguous_rows()),
             activation_type: T::TYPE,
             output_type: T::TYPE,
             weights: weights.byte_strides(size_of::<T>()),
@@ -62,28 +66,14 @@ pub(super) struct Request<'a, T> {
     pub geometry: &'a Geometry,
     pub orientation: Orientation,
     pub batch: &'a Batch,
-    origins: [*const u8; 3],
-    epilogue: Epilogue<'a, T>,
+    pub origins: [*const u8; 3],
+    pub epilogue: Epilogue<'a, T>,
+    /// Present if the sums are integers.
+    pub integers: Option<Integers<'a>>,
 }
 
 // SAFETY: the origins stand for borrowed views. The inputs are only read, and each task writes its own outputs.
 unsafe impl<T: Sync> Sync for Request<'_, T> {}
-
-impl<'a, T: Float> Request<'a, T> {
-    #[inline]
-    pub fn new(
-        engine: &'a Engine,
-        geometry: &'a Geometry,
-        orientation: Orientation,
-        origins: [*const u8; 3],
-        batch: &'a Batch,
-        epilogue: Epilogue<'a, T>,
-    ) -> Result<Self> {
-        let (rows, cols) = orientation.turn(geometry.n, geometry.m);
-        epilogue.steps.iter().try_for_each(|step| step.check(rows, cols, batch))?;
-        Ok(Self { engine, geometry, orientation, batch, origins, epilogue })
-    }
-}
 
 impl<T: Float> Call for Request<'_, T> {
     fn items(&self) -> usize {
@@ -96,14 +86,15 @@ impl<T: Float> Call for Request<'_, T> {
     }
 
     fn is_plain(&self) -> bool {
-        self.epilogue.passes() == 0
+        let converts = |integers: Integers<'_>| !integers.is_plain() || self.geometry.output_type != DataType::I32;
+        self.epilogue.passes() == 0 && !self.integers.is_some_and(converts)
     }
 
     fn reads_output(&self) -> bool {
         !self.epilogue.beta.is_zero()
     }
 
-    unsafe fn finish(&self, block: &Block) {
+    unsafe fn finish(&self, block: &Sums) {
         // SAFETY: the steps were checked against the output, and the driver vouches for the block.
         unsafe { self.epilogue.apply(self, block) }
     }

@@ -20,7 +20,7 @@ pub(super) unsafe fn check<T: Real>(extractor: &ExtractorSpec, entry: Entry<Extr
             let ((mut source, strides), (expected, _)) =
                 (weights.stored(extractor.from)?, weights.stored(extractor.to)?);
             let mut panels = Matrix::output(expected.shape())?;
-            let job = Extraction { features, depth, strides, panel_width };
+            let job = Extraction { features, depth, strides, panel_width, block: extractor.from.block() };
             // SAFETY: the source and the panels are in the extractor's layouts, and have the job's sizes.
             unsafe { entry(&job, source.origin(), core::ptr::null(), panels.origin()) };
             panels.verify(format_args!("m = {features}, k = {depth}"), |row, lane| expected.at(row, lane))?;

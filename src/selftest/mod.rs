@@ -33,6 +33,7 @@ pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, F
     check(engine, kernel, |_| match kernel.accumulator {
         DataType::F32 => kernel::check::<f32>(engine, kernel),
         DataType::F64 => kernel::check::<f64>(engine, kernel),
+        _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
     })
 }
 
@@ -43,6 +44,7 @@ pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result
         match extractor.to.format.decoded() {
             DataType::F32 => extractor::check::<f32>(extractor, entry),
             DataType::F64 => extractor::check::<f64>(extractor, entry),
+            _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
         }
     })
 }
@@ -54,6 +56,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
         match routine.data {
             DataType::F32 => routine::check::<f32>(routine.operation, entry),
             DataType::F64 => routine::check::<f64>(routine.operation, entry),
+            _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
         }
     })
 }

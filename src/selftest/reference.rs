@@ -19,8 +19,8 @@ pub(super) fn sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]
 fn segment_sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]) -> T {
     const INTERLEAVED_BYTES: usize = 64;
     let mut count = match kernel.summation {
-        Summation::Chain => 1,
         Summation::Interleaved => INTERLEAVED_BYTES / size_of::<T>(),
+        _ => 1,
     };
     let mut chains = [T::zero(); INTERLEAVED_BYTES / size_of::<f32>()];
     for ((&weight, &activation), chain) in weights.iter().zip(activations).zip((0..count).cycle()) {
@@ -44,6 +44,6 @@ pub(super) fn apply<T: Real>(operation: Operation, x: T, y: T, [a, b]: [T; 2]) -
         Operation::Blend => a * x + b * y,
         Operation::Clamp if x < a => a,
         Operation::Clamp if x > b => b,
-        Operation::Clamp | Operation::Copy => x,
+        _ => x,
     }
 }

@@ -41,7 +41,9 @@ impl<T: Float> Weights<T> {
             Order::Rows => padded(m, k),
             Order::Columns => padded(k, m).transposed(),
             Order::Scattered => scattered(m, k),
-            Order::Panels(_) => return Ok((self.panels(layout)?, layout.packed_strides(k))),
+            Order::Panels(_) | Order::BytePanels => {
+                return Ok((self.panels(layout)?, layout.packed_strides(layout.block(), k)));
+            }
         };
         let matrix = Matrix::input(shape, |feature, depth| self.decoded.at(feature, depth))?;
         Ok((matrix, shape.byte_strides(size_of::<T>())))

@@ -53,7 +53,7 @@ const fn spec(name: &'static str, features: usize, tokens: usize) -> KernelSpec 
         needs: IsaSet::EMPTY,
         proof: Proof::Hardware,
         packing: PANELS,
-        activations: DataType::F32,
+        activations: millstone::inventory::Form::F32,
         accumulator: DataType::F32,
         tile: Tile { features, tokens },
         lanes: 1,

@@ -2,7 +2,7 @@
 
 mod case;
 
-use millstone::{Element, Float, MatMut, MatRef, PackedWeights, Plan, Pool, Product, Result, Shape};
+use millstone::{Element, Float, Format, MatMut, MatRef, PackedWeights, Plan, Pool, Precision, Product, Result, Shape};
 
 use self::case::Case;
 
@@ -27,8 +27,7 @@ impl Prepared {
         let weights = match case.kind()? {
             "sgemm" => Plan::new(x, w, y).map(Weights::Sgemm),
             "dgemm" => Plan::new(x, w, y).map(Weights::Dgemm),
-            "f32" => MatRef::<f32>::row_major(case.w(), m, k).and_then(PackedWeights::new).map(Weights::Packed),
-            _ => return None,
+            kind => PackedWeights::from_bytes(kind.parse().ok()?, case.w(), m, k).map(Weights::Packed),
         };
         Some(Self { pool: case.pool(), weights: weights.ok()?, case })
     }
@@ -48,7 +47,11 @@ impl Prepared {
         let done = match &self.weights {
             Weights::Sgemm(plan) => planned(product(pool), plan, case),
             Weights::Dgemm(plan) => planned(product(pool), plan, case),
-            Weights::Packed(weights) => linear::<f32, f32>(product(pool), weights, case),
+            Weights::Packed(weights) if weights.layout().format == Format::I8 => {
+                linear::<u8, i32>(product(pool), weights, case)
+            }
+            // The yardstick lets `bf16` and the block formats round activations, and the rest never do.
+            Weights::Packed(weights) => linear::<f32, f32>(product(pool).precision(Precision::Fast), weights, case),
         };
         done.expect("the yardstick's cases are valid");
     }
@@ -69,7 +72,11 @@ fn planned<T: Float>(product: Product<'_, T>, plan: &Plan<T>, case: &mut Case) -
     product.planned(plan, x, w, y)
 }
 
-fn linear<X: Element, Y: Element>(product: Product<'_>, weights: &PackedWeights, case: &mut Case) -> Result<()> {
+fn linear<X: Element, Y: Element<Epilogue = f32>>(
+    product: Product<'_>,
+    weights: &PackedWeights,
+    case: &mut Case,
+) -> Result<()> {
     let Case { m, k, n, .. } = *case;
     let (_, x, y) = case.buffers::<u8, X, Y>();
     product.linear(MatRef::row_major(x, n, k)?, weights, MatMut::row_major(y, n, m)?)

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
 use fastrand::Rng;
-use millstone::{Element, Engine, Float, Format, MatRef, PackedWeights};
+use millstone::{Engine, Float, Format, MatRef, PackedWeights, Weight};
 use num_traits::AsPrimitive;
 
 // The largest real matrices are vocabularies: about 2^18 rows, and under 2^33 weights.
@@ -71,7 +71,7 @@ impl<'a, T: Float + Pod> Floats<'a, T> {
     }
 }
 
-impl<T: Element + AsPrimitive<f64>> Weights for Floats<'_, T> {
+impl<T: Weight + AsPrimitive<f64>> Weights for Floats<'_, T> {
     fn pack(&self, engine: &Engine) -> millstone::Result<PackedWeights> {
         PackedWeights::for_engine(engine, MatRef::row_major(&self.values, self.m, self.k)?)
     }

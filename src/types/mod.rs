@@ -1,9 +1,17 @@
 //! Element types and weight formats.
 
+mod encoding;
+mod format;
+
 use core::fmt::{self, Debug};
 
+use half::{bf16, f16};
 use num_traits::AsPrimitive;
 use num_traits::float::FloatCore;
+
+pub use self::encoding::Block;
+pub(crate) use self::encoding::{Encoding, Field, Offset, Quants, SubScales};
+pub use self::format::Format;
 
 /// Declares an enum whose variants have names that print and parse.
 macro_rules! named_enum {
@@ -53,6 +61,11 @@ named_enum! {
     DataType as "type" {
         F32 = "f32" | "float32" | "fp32",
         F64 = "f64" | "float64" | "fp64",
+        F16 = "f16" | "float16" | "fp16",
+        Bf16 = "bf16" | "bfloat16",
+        I8 = "i8" | "int8",
+        U8 = "u8" | "uint8",
+        I32 = "i32" | "int32",
     }
 }
 
@@ -60,9 +73,21 @@ impl DataType {
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 => 4,
+            Self::I8 | Self::U8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 => 4,
             Self::F64 => 8,
         }
+    }
+
+    /// Whether it is `i8` or `u8`.
+    pub const fn is_byte(self) -> bool {
+        matches!(self, Self::I8 | Self::U8)
+    }
+
+    /// Whether it is a float that `f32` holds exactly.
+    pub(crate) const fn widens_to_f32(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 }
 
@@ -94,25 +119,13 @@ impl Debug for DataTypes {
 }
 
 named_enum! {
-    /// How weights are encoded.
-    Format as "weight format" {
-        F32 = "f32" | "float32" | "fp32",
-        F64 = "f64" | "float64" | "fp64",
-    }
-}
-
-impl Format {
-    /// The type that its weights decode to.
-    pub const fn decoded(self) -> DataType {
-        match self {
-            Self::F32 => DataType::F32,
-            Self::F64 => DataType::F64,
-        }
-    }
-
-    /// Bytes that `depth` weights of one feature take. It saturates, since an empty product's sizes have no limit.
-    pub(crate) const fn bytes(self, depth: usize) -> usize {
-        depth.saturating_mul(self.decoded().size())
+    /// Whether float activations may be rounded for speed. It is chosen for each call, on the same packed weights.
+    Precision as "precision" {
+        /// — the f32 product on the dequantised weights, bit for bit. The default.
+        Exact = "exact" | "default",
+        /// — against block formats and `i8`, activations are rounded to 8 bits in groups, so each is off by at most
+        /// 1/254 of its group's largest. Against `bf16`, they are rounded to `bf16` if the CPU can multiply that.
+        Fast = "fast",
     }
 }
 
@@ -122,33 +135,53 @@ mod sealed {
 
 /// A Rust type that views can hold. Sealed, because kernels trust [`Element::TYPE`].
 pub trait Element: sealed::Sealed + Copy + Default + Debug + PartialEq + Send + Sync + 'static {
+    /// The type that the epilogue of an output of this type is computed in.
+    type Epilogue: Float;
     /// Its run-time name.
     const TYPE: DataType;
-    /// The format of weights of this type.
+}
+
+/// An [`Element`] that weights can be packed from.
+pub trait Weight: Element {
+    /// The format that they are packed in.
     const FORMAT: Format;
 }
 
 /// A type that sums and epilogues are computed in: `f32` or `f64`.
-pub trait Float: Element + FloatCore + AsPrimitive<f64> {
+pub trait Float: Weight + Element<Epilogue = Self> + FloatCore + AsPrimitive<f64> {
     /// The nearest value.
     fn from_f64(value: f64) -> Self;
 }
 
-macro_rules! floats {
-    ($($rust:ty: $name:ident),*) => {$(
+macro_rules! elements {
+    ($($rust:ty: $name:ident in $epilogue:ty $(as $format:ident)?),*) => {$(
         impl sealed::Sealed for $rust {}
 
         impl Element for $rust {
+            type Epilogue = $epilogue;
             const TYPE: DataType = DataType::$name;
-            const FORMAT: Format = Format::$name;
         }
 
-        impl Float for $rust {
-            #[inline(always)]
-            fn from_f64(value: f64) -> Self {
-                value as Self
-            }
-        }
+        $(impl Weight for $rust {
+            const FORMAT: Format = Format::$format;
+        })?
     )*};
 }
-floats!(f32: F32, f64: F64);
+elements! {
+    f32: F32 in f32 as F32, f64: F64 in f64 as F64, f16: F16 in f32 as F16, bf16: Bf16 in f32 as Bf16,
+    i8: I8 in f32 as I8, u8: U8 in f32 as I8, i32: I32 in f32
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        value as Self
+    }
+}
+
+impl Float for f64 {
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        value
+    }
+}

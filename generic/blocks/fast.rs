@@ -1,0 +1,350 @@
+//! Fast precision: exact integer sums over each group of rounded activations, folded into `f32`.
+//!
+//! With `I` the sum of `(quant - zero) * activation`, and `x` the activations' scale, each sum takes in turn:
+//!
+//! - for each group of a one-level format: `I * (scale * x)`, then `min * (x * sum of activations)`;
+//! - for each block of a two-level one: `(sum of sub_scale * I) * (scale * x)`, then
+//!   `(sum of sub_min * sum of activations) * (min * x)`.
+//!
+//! Each of these is one fused multiply-add. How an ISA gets its integers cannot change them.
+
+use core::marker::PhantomData;
+use core::mem::offset_of;
+
+use super::Encoded;
+use super::reader::{Cursor, Reader};
+use crate::generic::target::Family;
+use crate::generic::tile::{self, Edge, Microkernel, Tiled};
+use crate::generic::vector::Vector;
+use crate::generic::words::Words;
+use crate::inventory::{Block, Group32, Group256, Job};
+use crate::types::Encoding;
+
+/// The kernels of one encoding, all `VECTORS` wide.
+pub(crate) struct Fast<W, E, const VECTORS: usize>(PhantomData<(W, E)>);
+
+impl<W: Words, E: Encoded, const VECTORS: usize> Family for Fast<W, E, VECTORS> {
+    const LANES: usize = VECTORS * W::LANES;
+    type Body<const ONE: usize, const TOKENS: usize> = Tiled<FastTile<W, E, VECTORS, TOKENS>>;
+}
+
+pub(crate) struct FastTile<W, E, const VECTORS: usize, const TOKENS: usize>(PhantomData<(W, E)>);
+
+impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkernel for FastTile<W, E, VECTORS, TOKENS> {
+    type Sum = f32;
+    const FEATURES: usize = VECTORS * W::LANES;
+    const TOKENS: usize = TOKENS;
+
+    #[inline(always)]
+    fn tile_stride(job: &Job) -> isize {
+        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
+    }
+
+    #[inline(always)]
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+        // SAFETY: weights and activations are both padded to whole groups.
+        unsafe {
+            tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
+            let (readers, rows) = (Reader::of_tile(job, weights), tile::rows(job, activations));
+            let tile = if const { E::ENCODING.is_two_level() } {
+                Self::two_level(job, &readers, &rows)
+            } else {
+                Self::one_level(job, &readers, &rows)
+            };
+            Edge::Padded.store(job, tile, sums);
+        }
+    }
+}
+
+type Grid<T, const VECTORS: usize, const TOKENS: usize> = [[T; VECTORS]; TOKENS];
+
+impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
+    const GROUP: usize = E::ENCODING.group;
+    const QUADS: usize = Self::GROUP / 4;
+    /// Whether the dot product takes the quants' zero off by itself.
+    const CENTRED: bool = W::SMALL_QUANTS && E::ENCODING.quants.max() > 127;
+    const ZERO: u8 = if Self::CENTRED { E::ENCODING.zero - 128 } else { E::ENCODING.zero };
+    /// The quads that a partial sum can take. Each adds two products to a 16-bit sum.
+    const CHAIN: usize = {
+        let largest = if Self::CENTRED { 128 } else { E::ENCODING.quants.max() as usize };
+        let safe = i16::MAX as usize / (2 * largest * 127);
+        if W::PAIRED_SUMS && safe < Self::QUADS { 1 << safe.ilog2() } else { Self::QUADS }
+    };
+    /// The quads that are loaded together. A short chain is run whole, so that its partial sums need no registers.
+    const HELD: usize = if Self::CHAIN == 2 { 2 } else { 1 };
+
+    #[inline(always)]
+    unsafe fn one_level(
+        job: &Job,
+        readers: &[Reader<W>; VECTORS],
+        rows: &[*const u8; TOKENS],
+    ) -> Grid<W::Floats, VECTORS, TOKENS> {
+        // SAFETY: the loop stays within the job's groups.
+        unsafe {
+            let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
+            let mut at = Cursor::<E>::new(job.block);
+            for group in 0..job.depth.div_ceil(Self::GROUP) {
+                // The activations' group, and which of its sums goes with these weights.
+                let (record, half) = (group * Self::GROUP / 32 * size_of::<Group32>(), group * Self::GROUP % 32 / 16);
+                let sum = 4 * if Self::GROUP == 32 { 0 } else { 1 + half };
+
+                let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+                let mut starts = [W::splat(0); TOKENS];
+                if !W::PAIRED_SUMS {
+                    Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+                }
+                Self::group::<false>(
+                    &mut totals,
+                    readers,
+                    &at,
+                    0,
+                    rows,
+                    record + 16 * half,
+                    starts,
+                    [W::splat(0x0001_0001); VECTORS],
+                );
+                if W::PAIRED_SUMS {
+                    Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+                }
+
+                let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
+                for vector in 0..VECTORS {
+                    readers[vector].prefetch(&at, Self::GROUP);
+                    scales[vector] = readers[vector].scale(&at);
+                    if const { E::ENCODING.has_offset() } {
+                        mins[vector] = readers[vector].min(&at, scales[vector]);
+                    }
+                }
+                for token in 0..W::count(TOKENS) {
+                    let scale = W::broadcast(rows[token].add(record + offset_of!(Group32, scale))).bits_as_floats();
+                    let scaled_sum =
+                        W::broadcast(rows[token].add(record + offset_of!(Group32, scaled_sums) + sum)).bits_as_floats();
+                    for vector in 0..VECTORS {
+                        let total = if W::PAIRED_SUMS {
+                            totals[token][vector].add(starts[token])
+                        } else {
+                            totals[token][vector]
+                        };
+                        let mut sum = total.to_floats().mul_add(scales[vector].mul(scale), tile[token][vector]);
+                        if const { E::ENCODING.has_offset() } {
+                            sum = mins[vector].mul_add(scaled_sum, sum);
+                        }
+                        tile[token][vector] = sum;
+                    }
+                }
+                at.advance(Self::GROUP);
+            }
+            tile
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn two_level(
+        job: &Job,
+        readers: &[Reader<W>; VECTORS],
+        rows: &[*const u8; TOKENS],
+    ) -> Grid<W::Floats, VECTORS, TOKENS> {
+        // SAFETY: the loops stay within the job's blocks.
+        unsafe {
+            let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
+            let mut at = Cursor::<E>::new(job.block);
+            for block in 0..job.depth.div_ceil(Encoding::TWO_LEVEL_DEPTH) {
+                let record = block * size_of::<Group256>();
+                let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+                for pair in 0..E::ENCODING.sub_bytes() / 2 {
+                    for vector in 0..VECTORS {
+                        readers[vector].prefetch(&at, 2 * Self::GROUP);
+                    }
+                    Self::scaled_group(&mut totals, readers, &at, rows, record, pair, false);
+                    Self::scaled_group(&mut totals, readers, &at, rows, record, pair, true);
+                    at.skip(2 * Self::GROUP);
+                }
+
+                if const { W::PAIRED_SUMS && Self::ZERO > 0 } {
+                    let sums = Self::weighted_sums(readers, &at, rows, record, false);
+                    for token in 0..W::count(TOKENS) {
+                        for vector in 0..VECTORS {
+                            totals[token][vector] =
+                                totals[token][vector].sub(sums[token][vector].shl(Self::ZERO.ilog2()));
+                        }
+                    }
+                }
+                let mut factors = [W::Floats::zero(); VECTORS];
+                for vector in 0..VECTORS {
+                    factors[vector] = readers[vector].scale(&at);
+                }
+                Self::fold(&mut tile, &totals, factors, rows, record);
+                if const { E::ENCODING.has_offset() } {
+                    let sums = Self::weighted_sums(readers, &at, rows, record, true);
+                    for vector in 0..VECTORS {
+                        factors[vector] = readers[vector].offset(&at);
+                    }
+                    Self::fold(&mut tile, &sums, factors, rows, record);
+                }
+                at.next_block();
+            }
+            tile
+        }
+    }
+
+    /// Adds one group of a pair to the totals, times its sub-scales.
+    #[inline(always)]
+    unsafe fn scaled_group(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        record: usize,
+        pair: usize,
+        second: bool,
+    ) {
+        let depth = (2 * pair + usize::from(second)) * Self::GROUP;
+        // SAFETY: the caller's group is within the block.
+        unsafe {
+            let (mut starts, mut factors) = ([W::splat(0); TOKENS], [W::splat(0); VECTORS]);
+            for part in 0..if W::PAIRED_SUMS { 0 } else { Self::GROUP / 16 } {
+                Self::offsets(&mut starts, rows, record + offset_of!(Group256, offsets) + depth / 4 + 4 * part, 32);
+            }
+            for vector in 0..VECTORS {
+                let scales = readers[vector].sub_pair(at, pair, false);
+                factors[vector] = if W::PAIRED_SUMS { scales.repeat_half(second) } else { scales.signed_half(second) };
+            }
+            Self::group::<true>(
+                totals,
+                readers,
+                at,
+                usize::from(second) * Self::QUADS,
+                rows,
+                record + depth,
+                starts,
+                factors,
+            );
+        }
+    }
+
+    /// Adds minus the quants' zero times a sum of activations, which is stored for a zero of `stored`.
+    #[inline(always)]
+    unsafe fn offsets(starts: &mut [W; TOKENS], rows: &[*const u8; TOKENS], position: usize, stored: u8) {
+        for token in 0..if Self::ZERO > 0 { TOKENS } else { 0 } {
+            // SAFETY: the caller's field is within the activations' group.
+            let offset = unsafe { W::broadcast(rows[token].add(position)) };
+            let offset = if Self::ZERO < stored {
+                offset.sar(stored.ilog2() - Self::ZERO.ilog2())
+            } else {
+                offset.shl((Self::ZERO / stored).ilog2())
+            };
+            starts[token] = starts[token].add(offset);
+        }
+    }
+
+    /// The inner loop. Adds a group's products to the totals, times `factors` if they are `SCALED`.
+    /// Only 32-bit partial sums have room for `starts`.
+    #[inline(always)]
+    #[allow(clippy::too_many_arguments, reason = "all are registers once it is inlined")]
+    unsafe fn group<const SCALED: bool>(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        first_quad: usize,
+        rows: &[*const u8; TOKENS],
+        position: usize,
+        starts: [W; TOKENS],
+        factors: [W; VECTORS],
+    ) {
+        // SAFETY: the caller's group is within both operands.
+        unsafe {
+            let zero = W::splat(0);
+            let mut partial = [[zero; VECTORS]; TOKENS];
+            for token in 0..W::count(TOKENS) {
+                partial[token] = [starts[token]; VECTORS];
+            }
+            unrolled!(for W, step in 0..Self::QUADS / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
+                let quad = step * Self::HELD;
+                let mut quants = [[[zero; 2]; VECTORS]; 2];
+                for held in 0..Self::HELD {
+                    for vector in 0..VECTORS {
+                        let loaded = readers[vector].quad(at, first_quad + quad + held);
+                        quants[held][vector] = if Self::CENTRED { loaded.centre() } else { [loaded; 2] };
+                    }
+                }
+                for token in 0..W::count(TOKENS) {
+                    let mut activations = [zero; 2];
+                    for held in 0..Self::HELD {
+                        activations[held] = W::broadcast(rows[token].add(position + 4 * (quad + held)));
+                    }
+                    for vector in 0..VECTORS {
+                        let (mut sum, total) = (partial[token][vector], &mut totals[token][vector]);
+                        for held in 0..Self::HELD {
+                            let (quants, activations) = (quants[held][vector], activations[held]);
+                            sum = if Self::CENTRED { sum.dot_centred(quants, activations) } else { sum.dot_quads(quants[0], activations) };
+                        }
+                        if (quad + Self::HELD).is_multiple_of(Self::CHAIN) {
+                            *total = Self::absorb::<SCALED>(*total, sum, factors[vector]).settled();
+                            partial[token][vector] = zero;
+                        } else {
+                            partial[token][vector] = sum.settled();
+                        }
+                    }
+                }
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn absorb<const SCALED: bool>(total: W, partial: W, factor: W) -> W {
+        match (W::PAIRED_SUMS, SCALED) {
+            (true, _) => total.dot_pairs(partial, factor),
+            (false, true) => total.add(partial.mul(factor)),
+            (false, false) => total.add(partial),
+        }
+    }
+
+    /// A block's sums of each group's activations, weighted by the sub-mins or else by the sub-scales.
+    #[inline(always)]
+    unsafe fn weighted_sums(
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        record: usize,
+        mins: bool,
+    ) -> Grid<W, VECTORS, TOKENS> {
+        let position = record
+            + if Self::GROUP == 16 { offset_of!(Group256, sums_of_16) } else { offset_of!(Group256, sums_of_32) };
+        // SAFETY: the loop stays within the block's groups.
+        unsafe {
+            let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+            for pair in 0..E::ENCODING.sub_bytes() / 2 {
+                let mut weights = [W::splat(0); VECTORS];
+                for vector in 0..VECTORS {
+                    weights[vector] = readers[vector].sub_pair(at, pair, mins);
+                }
+                for token in 0..W::count(TOKENS) {
+                    let sums = W::broadcast(rows[token].add(position + 4 * pair));
+                    for vector in 0..VECTORS {
+                        totals[token][vector] = totals[token][vector].dot_pairs(weights[vector], sums).settled();
+                    }
+                }
+            }
+            totals
+        }
+    }
+
+    /// Adds a block's integers to the tile, times the weights' factors and the activations' scale.
+    #[inline(always)]
+    unsafe fn fold(
+        tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
+        totals: &Grid<W, VECTORS, TOKENS>,
+        factors: [W::Floats; VECTORS],
+        rows: &[*const u8; TOKENS],
+        record: usize,
+    ) {
+        for token in 0..W::count(TOKENS) {
+            // SAFETY: the caller's group is within the activations.
+            let scale = unsafe { W::broadcast(rows[token].add(record + offset_of!(Group256, scale))) }.bits_as_floats();
+            for vector in 0..VECTORS {
+                tile[token][vector] =
+                    totals[token][vector].to_floats().mul_add(factors[vector].mul(scale), tile[token][vector]);
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Kernels and extractors of block formats. Each is one body, specialised by its format's
+//! [`Encoding`](crate::types::Encoding).
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+mod exact;
+mod fast;
+mod reader;
+mod unpack;
+
+pub(crate) use self::exact::{Decode, Exact};
+pub(crate) use self::fast::Fast;
+pub(crate) use self::unpack::Unpack;
+use crate::Format;
+use crate::types::Encoding;
+
+/// An encoding, as a type.
+pub(crate) trait Encoded {
+    const ENCODING: Encoding;
+}
+
+/// The packed panels of the format with this index.
+pub(crate) struct Packed<const FORMAT: usize>;
+
+/// The byte panels of the format with this index. Name it by [`first_alike`], so that formats share their code.
+pub(crate) struct Unpacked<const FORMAT: usize>;
+
+impl<const FORMAT: usize> Encoded for Packed<FORMAT> {
+    const ENCODING: Encoding = Format::ALL[FORMAT].encoding().unwrap();
+}
+
+impl<const FORMAT: usize> Encoded for Unpacked<FORMAT> {
+    const ENCODING: Encoding = Packed::<FORMAT>::ENCODING.unpacked();
+}
+
+/// The index of the first format whose byte panels are encoded as this one's are.
+pub(crate) const fn first_alike(format: Format) -> usize {
+    let (key, mut index) = (format.encoding().unwrap().unpacked_key(), 0);
+    while !matches!(Format::ALL[index].encoding(), Some(other) if other.unpacked_key() == key) {
+        index += 1;
+    }
+    index
+}

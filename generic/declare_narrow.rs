@@ -1,0 +1,187 @@
+//! The macros with which architectures declare the rows of narrow formats.
+
+/// Calls a macro with the block formats: those that get few-token kernels of their own, and the rest.
+macro_rules! with_block_formats {
+    ($macro:ident! { $($arguments:tt)* }) => {
+        $macro! {
+            tuned: Q4_0 "q4_0" Q5_0 "q5_0" Q8_0 "q8_0" Q4_K "q4_k" Q5_K "q5_k" Q6_K "q6_k" NBits4 "nbits4" NBits4Z "nbits4z" NBits8 "nbits8";
+            other: I8 "i8" Q4_1 "q4_1" Q5_1 "q5_1" Q2_K "q2_k" Q3_K "q3_k" Iq4Nl "iq4_nl" Iq4Xs "iq4_xs" Mxfp4 "mxfp4"
+                Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits2Z "nbits2z" NBits8Z "nbits8z" NBits2B16 "nbits2b16" NBits4B16 "nbits4b16"
+                NBits8B16 "nbits8b16";
+            $($arguments)*
+        }
+    };
+}
+
+/// A kernel of a block format. Its family has one width, and serves narrower edges with it.
+macro_rules! block_kernel {
+    (
+        $name:expr, $target:ident, $built:meta, $layout:expr, $form:expr, $fused:literal,
+        $family:ident<$words:ty, $encoded:ty>, $lanes:literal, $features:literal x $tokens:literal
+    ) => {
+        row!(
+            $crate::generic::kernel_spec::<$target>(concat!($name, "_", $features, "x", $tokens), $layout, $form, [$features, $tokens, $features], $fused),
+            built if $built,
+            $crate::generic::target::tiles::<$target, $crate::generic::blocks::$family<$words, $encoded, { $features / $lanes }>, 1, $tokens>
+        )
+    };
+}
+
+/// The rows that take narrow weights to `f32` on one target: kernels of exact precision, all extractors, and the
+/// routines that convert types. Tiles are features x tokens.
+macro_rules! exact_rows {
+    (
+        tuned: $($tuned:ident $tuned_name:literal)*;
+        other: $($other:ident $other_name:literal)*;
+        $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
+        halves: $($half_features:literal x $half_tokens:literal),+; extracted from $half_break_even:literal tokens;
+        blocks: $gemv:literal x 1, $features:literal x $tokens:literal; extracted from $break_even:literal tokens;
+        bytes: extracted from $byte_break_even:literal tokens;
+    ) => {{
+        #[cfg($built)]
+        use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, halves::Halves, target::{Target, tiles}};
+        use $crate::generic::{extractor_spec, kernel_spec, routine_spec};
+        use $crate::inventory::*;
+        use $crate::{DataType, Format};
+
+        const F32: Layout = Layout::panels(Format::F32);
+        /// With fewer tokens than this, a GEMV for each beats an extractor.
+        const GEMV_BREAK_EVEN: usize = 3;
+
+        macro_rules! half_kernel {
+            ($format:ident $name:literal, $brain:literal, $wide:literal x $tall:literal) => {
+                row!(
+                    kernel_spec::<$target>(concat!($prefix, "_", $name, "_", $wide, "x", $tall), Layout::panels(Format::$format), Form::F32, [$wide, $tall, $lanes], $fused),
+                    built if $built, tiles::<$target, Halves<$words, $brain>, { $wide / $lanes }, $tall>
+                )
+            };
+        }
+        macro_rules! exact_kernel {
+            ($format:ident $name:literal, $wide:literal x $tall:literal) => {
+                block_kernel!(
+                    concat!($prefix, "_", $name, "_exact"), $target, $built, Layout::panels(Format::$format), Form::F32, $fused,
+                    Exact<$words, Packed<{ Format::$format as usize }>>, $lanes, $wide x $tall
+                )
+            };
+        }
+        macro_rules! extractor {
+            ($format:ident, $name:expr, $to:expr, $from_tokens:expr, $body:ty) => {
+                row!(
+                    extractor_spec::<$target>(concat!($prefix, "_", $name), Layout::panels(Format::$format), $to, $from_tokens),
+                    built if $built, $target::run::<$body>
+                )
+            };
+        }
+        macro_rules! decoder {
+            ($format:ident $name:literal, $from_tokens:expr) => {
+                extractor!($format, concat!($name, "_to_f32"), F32, $from_tokens, blocks::Decode<$words, Packed<{ Format::$format as usize }>, { 16 / $lanes }>)
+            };
+        }
+        macro_rules! unpacker {
+            ($format:ident $name:literal, $from_tokens:expr) => {
+                extractor!(
+                    $format, concat!($name, "_to_bytes"), Layout { format: Format::$format, order: Order::BytePanels }, $from_tokens,
+                    blocks::Unpack<$words, Packed<{ Format::$format as usize }>, { 16 / $lanes }>
+                )
+            };
+        }
+        macro_rules! routine {
+            ($name:literal, $operation:ident, $data:ident, $body:ty) => {
+                row!(routine_spec::<$target>(concat!($prefix, "_", $name), Operation::$operation, DataType::$data), built if $built, $target::run::<$body>)
+            };
+        }
+
+        const KERNELS: &[Kernel] = &[
+            $(half_kernel!(F16 "f16", false, $half_features x $half_tokens),)+
+            $(half_kernel!(Bf16 "bf16", true, $half_features x $half_tokens),)+
+            $(exact_kernel!($tuned $tuned_name, $gemv x 1), exact_kernel!($tuned $tuned_name, $features x $tokens),)*
+            $(exact_kernel!($other $other_name, $gemv x 1),)*
+            exact_kernel!(Fp8 "fp8", $gemv x 1),
+        ];
+        const EXTRACTORS: &[Extractor] = &[
+            extractor!(F16, "f16_to_f32", F32, $half_break_even, Halves<$words, false>),
+            extractor!(Bf16, "bf16_to_f32", F32, $half_break_even, Halves<$words, true>),
+            $(decoder!($tuned $tuned_name, $break_even), unpacker!($tuned $tuned_name, $byte_break_even),)*
+            $(decoder!($other $other_name, GEMV_BREAK_EVEN), unpacker!($other $other_name, GEMV_BREAK_EVEN),)*
+            decoder!(Fp8 "fp8", GEMV_BREAK_EVEN),
+        ];
+        const ROUTINES: &[Routine] = &[
+            routine!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
+            routine!("bf16_widen", Widen, Bf16, Convert<convert::WidenBf16>),
+            routine!("f16_narrow", Narrow, F16, Convert<convert::NarrowF16<$words>>),
+            routine!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16>),
+            routine!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8>),
+            routine!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8>),
+            routine!("i32_offset", Offset, I32, Convert<convert::Offset>),
+            routine!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
+            routine!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs, 32>),
+            routine!("f32_to_groups32", ToGroups32, F32, Stage<Group32, 32>),
+            routine!("f32_to_groups256", ToGroups256, F32, Stage<Group256, 256>),
+            routine!("u8_to_u8_quads", ToU8Quads, U8, Stage<forms::ByteQuads<0>, 32>),
+            routine!("i8_to_u8_quads", ToU8Quads, I8, Stage<forms::ByteQuads<128>, 32>),
+            routine!("u8_to_i8_quads", ToI8Quads, U8, Stage<forms::ByteQuads<128>, 32>),
+            routine!("i8_to_i8_quads", ToI8Quads, I8, Stage<forms::ByteQuads<0>, 32>),
+            routine!("u8_to_u16_quads", ToU16Quads, U8, Stage<forms::WideQuads<0>, 32>),
+            routine!("i8_to_u16_quads", ToU16Quads, I8, Stage<forms::WideQuads<128>, 32>),
+        ];
+        Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
+    }};
+}
+
+/// The kernels of fast precision on one target: on packed blocks, and on byte panels. Tiles are features x tokens.
+macro_rules! fast_rows {
+    (
+        tuned: $($tuned:ident $tuned_name:literal)*;
+        other: $($other:ident $other_name:literal)*;
+        $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
+        blocks: $gemv:literal x 1, $features:literal x $tokens:literal;
+        bytes: $byte_features:literal x $byte_tokens:literal;
+    ) => {{
+        #[cfg($built)]
+        use $crate::generic::blocks::{Packed, Unpacked, first_alike};
+        use $crate::Format;
+        use $crate::inventory::*;
+
+        macro_rules! packed {
+            ($format:ident $name:literal, $wide:literal x $tall:literal) => {
+                block_kernel!(
+                    concat!($prefix, "_", $name), $target, $built, Layout::panels(Format::$format), Format::$format.groups().unwrap(), $fused,
+                    Fast<$words, Packed<{ Format::$format as usize }>>, $lanes, $wide x $tall
+                )
+            };
+        }
+        macro_rules! unpacked {
+            ($format:ident $name:literal) => {
+                block_kernel!(
+                    concat!($prefix, "_", $name, "_bytes"), $target, $built, Layout { format: Format::$format, order: Order::BytePanels },
+                    Format::$format.groups().unwrap(), $fused, Fast<$words, Unpacked<{ first_alike(Format::$format) }>>, $lanes, $byte_features x $byte_tokens
+                )
+            };
+        }
+
+        const KERNELS: &[Kernel] = &[
+            $(packed!($tuned $tuned_name, $gemv x 1), packed!($tuned $tuned_name, $features x $tokens), unpacked!($tuned $tuned_name),)*
+            $(packed!($other $other_name, $gemv x 1), unpacked!($other $other_name),)*
+        ];
+        Rows { kernels: KERNELS, ..Rows::NONE }
+    }};
+}
+
+/// The kernels of one [`LaneDot`](super::lanewise::LaneDot) on one target. Tiles are features x tokens.
+macro_rules! lanewise_rows {
+    (
+        $prefix:literal for $target:ident, built if $built:meta: $format:ident by $form:ident in $lanes:literal lanes of $dot:ty;
+        tiles: $($features:literal x $tokens:literal),+;
+    ) => {{
+        use $crate::inventory::*;
+
+        const KERNELS: &[Kernel] = &[$(row!(
+            $crate::generic::kernel_spec::<$target>(
+                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::Format::$format), Form::$form, [$features, $tokens, $lanes], true,
+            ),
+            built if $built,
+            $crate::generic::target::tiles::<$target, $crate::generic::lanewise::Lanewise<$dot>, { $features / $lanes }, $tokens>
+        )),+];
+        Rows { kernels: KERNELS, ..Rows::NONE }
+    }};
+}

@@ -1,0 +1,186 @@
+//! Routines that write activations in a kernel's [`Form`](crate::inventory::Form). They are loops of fixed lengths,
+//! which compilers vectorise well.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+use core::marker::PhantomData;
+
+use super::convert::bf16_bits;
+use super::integer_bits;
+use super::target::Body;
+use crate::inventory::{Group32, Group256, Pass};
+
+/// How one piece of a row is written.
+pub(crate) trait Piece<const DEPTH: usize> {
+    type From: Copy;
+    type To;
+    /// What stands in for depths past the end of the row.
+    const PADDING: Self::From;
+
+    unsafe fn write(values: &[Self::From; DEPTH], to: *mut Self::To);
+
+    /// How much of a piece is written for a row that ends after `depth` of it.
+    #[inline(always)]
+    fn bytes(_depth: usize) -> usize {
+        size_of::<Self::To>()
+    }
+}
+
+/// The routine that writes each row piece by piece.
+pub(crate) struct Stage<P, const DEPTH: usize>(PhantomData<P>);
+
+impl<P: Piece<DEPTH>, const DEPTH: usize> Body for Stage<P, DEPTH> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
+        let in_place = if pass.input.col == size_of::<P::From>() as isize { pass.cols / DEPTH } else { 0 };
+        let (mut gathered, mut last) = (core::mem::MaybeUninit::uninit(), core::mem::MaybeUninit::<P::To>::uninit());
+        for row in 0..pass.rows {
+            for piece in 0..pass.cols.div_ceil(DEPTH) {
+                let depth = DEPTH.min(pass.cols - piece * DEPTH);
+                // SAFETY: only the row's own elements are read, and its form has room for what is written.
+                unsafe {
+                    let from = input.offset(pass.input.offset(row, piece * DEPTH));
+                    let to = output.offset(pass.output.offset(row, 0)).cast::<P::To>().add(piece);
+                    if piece < in_place {
+                        P::write(&*from.cast(), to);
+                        continue;
+                    }
+                    let gathered = gathered.write([P::PADDING; DEPTH]);
+                    for index in 0..depth {
+                        gathered[index] = from.offset(index as isize * pass.input.col).cast::<P::From>().read();
+                    }
+                    P::write(gathered, last.as_mut_ptr());
+                    to.cast::<u8>().copy_from_nonoverlapping(last.as_ptr().cast(), P::bytes(depth));
+                }
+            }
+        }
+    }
+}
+
+pub(crate) struct Bf16Pairs;
+
+impl Piece<32> for Bf16Pairs {
+    type From = f32;
+    type To = [u16; 32];
+    const PADDING: f32 = 0.0;
+
+    #[inline(always)]
+    unsafe fn write(values: &[f32; 32], to: *mut [u16; 32]) {
+        let mut rounded = [0; 32];
+        for index in 0..32 {
+            rounded[index] = bf16_bits(values[index]);
+        }
+        // SAFETY: the caller has room.
+        unsafe { to.write(rounded) }
+    }
+
+    #[inline(always)]
+    fn bytes(depth: usize) -> usize {
+        2 * depth.next_multiple_of(2)
+    }
+}
+
+/// Bytes, with their top bit flipped if `FLIP` is 128: that moves them between the signed and the unsigned range.
+pub(crate) struct ByteQuads<const FLIP: u8>;
+
+impl<const FLIP: u8> Piece<32> for ByteQuads<FLIP> {
+    type From = u8;
+    type To = [u8; 32];
+    const PADDING: u8 = FLIP;
+
+    #[inline(always)]
+    unsafe fn write(values: &[u8; 32], to: *mut [u8; 32]) {
+        let mut flipped = *values;
+        for index in 0..32 {
+            flipped[index] ^= FLIP;
+        }
+        // SAFETY: the caller has room.
+        unsafe { to.write(flipped) }
+    }
+}
+
+pub(crate) struct WideQuads<const FLIP: u8>;
+
+impl<const FLIP: u8> Piece<32> for WideQuads<FLIP> {
+    type From = u8;
+    type To = [u16; 32];
+    const PADDING: u8 = FLIP;
+
+    #[inline(always)]
+    unsafe fn write(values: &[u8; 32], to: *mut [u16; 32]) {
+        let mut wide = [0; 32];
+        for index in 0..32 {
+            wide[index] = u16::from(values[index & !3 | (index & 1) << 1 | (index & 2) >> 1] ^ FLIP);
+        }
+        // SAFETY: the caller has room.
+        unsafe { to.write(wide) }
+    }
+}
+
+/// Rounds a group. Returns its scale, and the sum of each 16 quants.
+#[inline(always)]
+fn round_group<const DEPTH: usize, const PARTS: usize>(
+    values: &[f32; DEPTH],
+    quants: &mut [i8; DEPTH],
+) -> (f32, [i32; PARTS]) {
+    /// 2⁻¹⁰⁰. Well below it, 127 over the magnitude would overflow.
+    const SMALLEST: u32 = 27 << 23;
+    // As integers, magnitudes keep their order, and NaN comes after infinity.
+    let mut largest = 0;
+    for index in 0..DEPTH {
+        largest = largest.max(values[index].abs().to_bits());
+    }
+    let (magnitude, mut sums) = (f32::from_bits(largest), [0; PARTS]);
+    if largest < SMALLEST || !magnitude.is_finite() {
+        *quants = [0; DEPTH];
+        return (if largest < SMALLEST { 0.0 } else { f32::NAN }, sums);
+    }
+
+    let inverse = 127.0 / magnitude;
+    for part in 0..PARTS {
+        for index in 16 * part..16 * (part + 1) {
+            let quant = integer_bits(values[index] * inverse);
+            quants[index] = quant as i8;
+            sums[part] += quant;
+        }
+    }
+    (magnitude / 127.0, sums)
+}
+
+impl Piece<32> for Group32 {
+    type From = f32;
+    type To = Self;
+    const PADDING: f32 = 0.0;
+
+    #[inline(always)]
+    unsafe fn write(values: &[f32; 32], to: *mut Self) {
+        let mut quants = [0; 32];
+        let (scale, [first, second]) = round_group(values, &mut quants);
+        let sum = first + second;
+        let scaled_sums = [scale * sum as f32, scale * first as f32, scale * second as f32];
+        // SAFETY: the caller has room.
+        unsafe { to.write(Self { quants, scale, offsets: [-8 * sum, -8 * first, -8 * second], scaled_sums }) }
+    }
+}
+
+impl Piece<256> for Group256 {
+    type From = f32;
+    type To = Self;
+    const PADDING: f32 = 0.0;
+
+    #[inline(always)]
+    unsafe fn write(values: &[f32; 256], to: *mut Self) {
+        let mut group =
+            Self { quants: [0; 256], scale: 0.0, offsets: [0; 16], sums_of_16: [0; 16], sums_of_32: [0; 8] };
+        let sums: [i32; 16];
+        (group.scale, sums) = round_group(values, &mut group.quants);
+        for part in 0..16 {
+            (group.offsets[part], group.sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
+            group.sums_of_32[part / 2] += sums[part] as i16;
+        }
+        // SAFETY: the caller has room.
+        unsafe { to.write(group) }
+    }
+}

@@ -1,0 +1,155 @@
+//! Kernels whose one instruction multiplies the several depths in a lane and adds them up: 8-bit integers, and `bf16`.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+use core::marker::PhantomData;
+
+use super::dense::PREFETCH_DISTANCE;
+use super::target::Family;
+use super::tile::{self, Addition, Edge, Microkernel, Tiled};
+use super::vector::Vector;
+use super::words::{SplitQuads, Words};
+use crate::buffer::CACHE_LINE;
+use crate::inventory::{Block, Job};
+
+/// One way to multiply a word of weights by activations.
+pub(crate) trait LaneDot {
+    type Words: Words;
+    type Addition: Addition<<Self::Words as Words>::Floats>;
+    /// The depths in a word of weights.
+    const DEPTHS: usize;
+    /// The words of activations that go with it.
+    const PARTS: usize = 1;
+
+    /// The weights for one word of activations.
+    #[inline(always)]
+    fn part(weights: Self::Words, _part: usize) -> Self::Words {
+        weights
+    }
+
+    fn dot(sums: Self::Words, weights: Self::Words, activations: Self::Words) -> Self::Words;
+}
+
+/// Adds registers and scalars that hold the bits of integers.
+pub(crate) struct IntegerAddition<W>(PhantomData<W>);
+
+impl<W: Words> Addition<W::Floats> for IntegerAddition<W> {
+    #[inline(always)]
+    fn vectors(a: W::Floats, b: W::Floats) -> W::Floats {
+        W::from_bits(a).add(W::from_bits(b)).bits_as_floats()
+    }
+
+    fn scalars(a: f32, b: f32) -> f32 {
+        f32::from_bits(a.to_bits().wrapping_add(b.to_bits()))
+    }
+}
+
+/// `i8` weights by the bytes that [`Words::dot_quads`] takes on their left, where it sums to 32 bits.
+pub(crate) struct Quads<W>(PhantomData<W>);
+
+impl<W: Words> LaneDot for Quads<W> {
+    type Words = W;
+    type Addition = IntegerAddition<W>;
+    const DEPTHS: usize = 4;
+
+    #[inline(always)]
+    fn dot(sums: W, weights: W, activations: W) -> W {
+        const { assert!(!W::PAIRED_SUMS) };
+        sums.dot_quads(activations, weights)
+    }
+}
+
+/// `i8` weights by 16-bit activations, where a product of quads could saturate.
+pub(crate) struct Pairs<W>(PhantomData<W>);
+
+impl<W: SplitQuads> LaneDot for Pairs<W> {
+    type Words = W;
+    type Addition = IntegerAddition<W>;
+    const DEPTHS: usize = 4;
+    const PARTS: usize = 2;
+
+    #[inline(always)]
+    fn part(weights: W, part: usize) -> W {
+        weights.alternate_bytes(part == 1)
+    }
+
+    #[inline(always)]
+    fn dot(sums: W, weights: W, activations: W) -> W {
+        sums.dot_pairs(weights, activations)
+    }
+}
+
+pub(crate) struct Lanewise<D>(PhantomData<D>);
+
+impl<D: LaneDot> Family for Lanewise<D> {
+    const LANES: usize = D::Words::LANES;
+    type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<LanewiseTile<D, VECTORS, TOKENS>>;
+}
+
+pub(crate) struct LanewiseTile<D, const VECTORS: usize, const TOKENS: usize>(PhantomData<D>);
+
+impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> Microkernel
+    for LanewiseTile<D, VECTORS, TOKENS>
+{
+    type Sum = f32;
+    const FEATURES: usize = VECTORS * W::LANES;
+    const TOKENS: usize = TOKENS;
+
+    #[inline(always)]
+    fn tile_stride(job: &Job) -> isize {
+        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
+    }
+
+    #[inline(always)]
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+        // SAFETY: weights and activations are both padded to whole words. A job lies within one block of integers,
+        // whose header is for other kernels.
+        unsafe {
+            tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
+            let weights = weights.add(usize::from(job.block.header) * Block::PANEL);
+            let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
+            let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
+            for pair in 0..words / 2 {
+                Self::step(job, &mut tile, weights, &rows, 2 * pair);
+                Self::step(job, &mut tile, weights, &rows, 2 * pair + 1);
+            }
+            if words % 2 == 1 {
+                Self::step(job, &mut tile, weights, &rows, words - 1);
+            }
+            Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums);
+        }
+    }
+}
+
+impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> LanewiseTile<D, VECTORS, TOKENS> {
+    #[inline(always)]
+    unsafe fn step(
+        job: &Job,
+        tile: &mut [[W::Floats; VECTORS]; TOKENS],
+        weights: *const u8,
+        rows: &[*const u8; TOKENS],
+        word: usize,
+    ) {
+        // SAFETY: the caller's word is within the job's depth.
+        unsafe {
+            unrolled!(for W, part in 0..D::PARTS, of at most [0 1] => {
+                let (mut loaded, mut broadcast) = ([W::splat(0); VECTORS], [W::splat(0); TOKENS]);
+                tile::for_each_sum!((vector in VECTORS, token in TOKENS) => {
+                    if token == 0 {
+                        let (panel, within) = (vector * size_of::<W>() / CACHE_LINE, vector * size_of::<W>() % CACHE_LINE);
+                        let line = weights.offset(panel as isize * job.weight_stride).add(word * CACHE_LINE);
+                        if within == 0 && part == 0 {
+                            W::Floats::prefetch(line.wrapping_add(PREFETCH_DISTANCE));
+                        }
+                        loaded[vector] = D::part(W::load(line.add(within)), part);
+                    }
+                    if vector == 0 {
+                        broadcast[token] = W::broadcast(rows[token].add(4 * (word * D::PARTS + part)));
+                    }
+                    let sums = D::dot(W::from_bits(tile[token][vector]), loaded[vector], broadcast[token]);
+                    tile[token][vector] = sums.bits_as_floats().settled();
+                });
+            });
+        }
+    }
+}

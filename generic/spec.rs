@@ -1,0 +1,48 @@
+//! The descriptions of generated rows, derived from their target.
+
+use super::target::Target;
+use crate::DataType;
+use crate::inventory::{ExtractorSpec, Form, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile};
+
+pub(crate) const fn kernel_spec<T: Target>(
+    name: &'static str,
+    packing: Layout,
+    activations: Form,
+    [features, tokens, lanes]: [usize; 3],
+    fused: bool,
+) -> KernelSpec {
+    let summation = match (activations, packing.order) {
+        (Form::F32 | Form::F64, Order::Rows) => Summation::Interleaved,
+        (Form::F32 | Form::F64, _) => Summation::Chain,
+        (Form::Bf16Pairs, _) => Summation::Pairs,
+        (Form::U8Quads | Form::I8Quads | Form::U16Quads, _) => Summation::Integer,
+        (Form::Groups32 | Form::Groups256, _) => Summation::Groups,
+    };
+    let (accumulator, tile) = (activations.accumulator(), Tile { features, tokens });
+    KernelSpec {
+        name,
+        needs: T::NEEDS,
+        proof: T::PROOF,
+        packing,
+        activations,
+        accumulator,
+        tile,
+        lanes,
+        boost: 0,
+        summation,
+        fused,
+    }
+}
+
+pub(crate) const fn extractor_spec<T: Target>(
+    name: &'static str,
+    from: Layout,
+    to: Layout,
+    break_even: usize,
+) -> ExtractorSpec {
+    ExtractorSpec { name, needs: T::NEEDS, proof: T::PROOF, from, to, break_even }
+}
+
+pub(crate) const fn routine_spec<T: Target>(name: &'static str, operation: Operation, data: DataType) -> RoutineSpec {
+    RoutineSpec { name, needs: T::NEEDS, proof: T::PROOF, operation, data }
+}

@@ -1,0 +1,122 @@
+//! What the kernels of narrow formats need of a register of 32-bit words.
+
+use super::vector::Vector;
+
+/// A register of 32-bit lanes, one for each output feature. A lane may hold an integer, two 16-bit integers (a pair)
+/// or four bytes (a quad). As with a [`Vector`], a value is proof that the CPU has its instructions.
+pub(crate) trait Words: Copy {
+    /// The floats of the same register.
+    type Floats: Vector<Scalar = f32>;
+    const LANES: usize = <Self::Floats as Vector>::LANES;
+    /// Whether [`Words::dot_quads`] leaves a pair of 16-bit sums in each lane, which soon overflow, or one 32-bit sum.
+    const PAIRED_SUMS: bool;
+    /// Whether [`Words::dot_quads`] takes only quants under 128. Larger ones then go to [`Words::dot_centred`].
+    const SMALL_QUANTS: bool;
+    /// Whether its operations are calls and not instructions, so that unrolling would only add code.
+    const EMULATED: bool = false;
+
+    /// The length of a loop, hidden from the compiler if the loop should stay one.
+    #[inline(always)]
+    fn count(length: usize) -> usize {
+        if Self::EMULATED { core::hint::black_box(length).min(length) } else { length }
+    }
+
+    unsafe fn splat(value: i32) -> Self;
+    unsafe fn load(from: *const u8) -> Self;
+    /// A byte for each lane, zero-extended.
+    unsafe fn load_bytes(from: *const u8) -> Self;
+    /// Two bytes for each lane, sign-extended to a pair.
+    unsafe fn load_byte_pairs(from: *const u8) -> Self;
+    unsafe fn load_f16(from: *const u8) -> Self::Floats;
+    /// Rounds to nearest even.
+    unsafe fn store_f16(floats: Self::Floats, to: *mut u8);
+
+    fn from_bits(floats: Self::Floats) -> Self;
+    fn bits_as_floats(self) -> Self::Floats;
+    fn to_floats(self) -> Self::Floats;
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+    /// This and the next two wrap.
+    fn add(self, other: Self) -> Self;
+    fn sub(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    /// Shifts are by less than 32, and by a constant wherever speed matters.
+    fn shl(self, bits: u32) -> Self;
+    fn shr(self, bits: u32) -> Self;
+    fn sar(self, bits: u32) -> Self;
+    /// Replaces each byte, which is under 16, with that entry of the table.
+    fn lookup(self, table: &[u8; 16]) -> Self;
+
+    /// Adds the two products of each lane's signed pairs.
+    fn dot_pairs(self, a: Self, b: Self) -> Self;
+    /// Adds the four products of each lane's unsigned and signed bytes.
+    fn dot_quads(self, unsigned: Self, signed: Self) -> Self;
+
+    /// Prepares quants for [`Words::dot_centred`].
+    #[inline(always)]
+    fn centre(self) -> [Self; 2] {
+        [self.xor(self.constant(0x8080_8080)); 2]
+    }
+
+    /// As [`Words::dot_quads`] on quants less 128, and on activations from -127 up.
+    #[inline(always)]
+    fn dot_centred(self, quants: [Self; 2], signed: Self) -> Self {
+        self.dot_quads(quants[0], signed)
+    }
+
+    /// See [`Vector::settled`].
+    #[inline(always)]
+    fn settled(self) -> Self {
+        Self::from_bits(self.bits_as_floats().settled())
+    }
+
+    #[inline(always)]
+    fn constant(self, bits: u32) -> Self {
+        // SAFETY: `self` is proof of the instructions.
+        unsafe { Self::splat(bits as i32) }
+    }
+
+    #[inline(always)]
+    fn masked(self, mask: u32) -> Self {
+        self.and(self.constant(mask))
+    }
+
+    /// One byte of each lane, zero-extended.
+    #[inline(always)]
+    fn byte(self, index: u32) -> Self {
+        self.shr(8 * index).masked(0xff)
+    }
+
+    /// One half of each lane's pair, in both halves.
+    #[inline(always)]
+    fn repeat_half(self, upper: bool) -> Self {
+        if upper { self.shr(16).or(self.masked(0xffff_0000)) } else { self.shl(16).or(self.masked(0xffff)) }
+    }
+
+    /// One half of each lane's pair, sign-extended.
+    #[inline(always)]
+    fn signed_half(self, upper: bool) -> Self {
+        if upper { self.sar(16) } else { self.shl(16).sar(16) }
+    }
+
+    /// Reads one word, into every lane.
+    #[inline(always)]
+    unsafe fn broadcast(from: *const u8) -> Self {
+        // SAFETY: the caller has four bytes there.
+        unsafe { Self::splat(from.cast::<i32>().read_unaligned()) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8) {
+        // SAFETY: the caller has room for a register there.
+        unsafe { self.bits_as_floats().store(to.cast()) }
+    }
+}
+
+/// Words that can split their quads into pairs, for exact integer products where quads would overflow.
+pub(crate) trait SplitQuads: Words {
+    /// Bytes 0 and 2, or bytes 1 and 3, sign-extended to a pair.
+    fn alternate_bytes(self, odd: bool) -> Self;
+}

@@ -1,0 +1,144 @@
+//! How kernels want their activations.
+
+use super::Operation;
+use crate::DataType;
+use crate::types::named_enum;
+
+named_enum! {
+    /// The form of one token's activations. The driver stages the caller's in it, unless they have it already.
+    /// A row that ends within a pair, a run of 32 bytes or a group is padded with zeros.
+    Form as "activation form" {
+        F32 = "f32",
+        F64 = "f64",
+        /// — `bf16`, rounded to nearest even.
+        Bf16Pairs = "bf16-pairs",
+        /// — `u8`; an `i8` is given as 128 more.
+        U8Quads = "u8-quads",
+        /// — `i8`; a `u8` is given as 128 less.
+        I8Quads = "i8-quads",
+        /// — as `u8-quads` in 16 bits each, every four depths in the order 0, 2, 1, 3.
+        U16Quads = "u16-quads",
+        /// — a [`Group32`] for every 32 depths.
+        Groups32 = "groups32",
+        /// — a [`Group256`] for every 256 depths.
+        Groups256 = "groups256",
+    }
+}
+
+/// 32 activations, each `scale * quant`.
+///
+/// The scale is the largest magnitude over 127, and a quant is the activation times 127 over that magnitude, rounded
+/// to nearest even. The quants are zeros if the magnitude is under 2⁻¹⁰⁰, with a scale of 0, or not finite, with a
+/// scale of NaN.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Group32 {
+    /// From -127 to 127.
+    pub quants: [i8; 32],
+    /// What they count in.
+    pub scale: f32,
+    /// -8 times the sum of the quants: of all, of the first 16 and of the last 16. A weight's zero point needs these.
+    pub offsets: [i32; 3],
+    /// The same three sums times the scale. A weight's min needs these.
+    pub scaled_sums: [f32; 3],
+}
+
+/// 256 activations, rounded as a [`Group32`] is.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Group256 {
+    /// From -127 to 127.
+    pub quants: [i8; 256],
+    /// What they count in.
+    pub scale: f32,
+    /// -32 times the sum of each 16 quants.
+    pub offsets: [i32; 16],
+    /// The sum of each 16 quants.
+    pub sums_of_16: [i16; 16],
+    /// The sum of each 32 quants.
+    pub sums_of_32: [i16; 8],
+}
+
+impl Form {
+    /// The bytes that `depth` activations take. It saturates.
+    #[inline]
+    pub const fn bytes(self, depth: usize) -> usize {
+        match self {
+            Self::F32 | Self::F64 => depth.saturating_mul(self.quant_size()),
+            Self::Bf16Pairs => depth.div_ceil(2).saturating_mul(4),
+            Self::U8Quads | Self::I8Quads | Self::U16Quads => depth.div_ceil(32).saturating_mul(32 * self.quant_size()),
+            Self::Groups32 => depth.div_ceil(32).saturating_mul(size_of::<Group32>()),
+            Self::Groups256 => depth.div_ceil(256).saturating_mul(size_of::<Group256>()),
+        }
+    }
+
+    /// Whether it loses bits of float activations, and so serves only fast precision.
+    pub const fn rounds(self) -> bool {
+        matches!(self, Self::Bf16Pairs | Self::Groups32 | Self::Groups256)
+    }
+
+    /// Whether activations of this type can be given in it.
+    pub const fn is_made_from(self, data: DataType) -> bool {
+        match self.accumulator() {
+            DataType::F64 => matches!(data, DataType::F64),
+            DataType::I32 => data.is_byte(),
+            _ => data.widens_to_f32(),
+        }
+    }
+
+    /// The form that contiguous activations of this type are in.
+    pub(crate) const fn of_contiguous(data: DataType) -> Option<Self> {
+        match data {
+            DataType::F32 => Some(Self::F32),
+            DataType::F64 => Some(Self::F64),
+            _ => None,
+        }
+    }
+
+    /// The bytes of one activation, without its share of its group's header.
+    pub(crate) const fn quant_size(self) -> usize {
+        match self {
+            Self::F64 => 8,
+            Self::F32 => 4,
+            Self::Bf16Pairs | Self::U16Quads => 2,
+            Self::U8Quads | Self::I8Quads | Self::Groups32 | Self::Groups256 => 1,
+        }
+    }
+
+    /// The type that its products are summed in.
+    pub(crate) const fn accumulator(self) -> DataType {
+        match self {
+            Self::F64 => DataType::F64,
+            Self::U8Quads | Self::I8Quads | Self::U16Quads => DataType::I32,
+            _ => DataType::F32,
+        }
+    }
+
+    /// The type that their epilogue is computed in.
+    pub(crate) const fn epilogue(self) -> DataType {
+        if matches!(self, Self::F64) { DataType::F64 } else { DataType::F32 }
+    }
+
+    /// What it adds to integer activations of this type.
+    pub(crate) const fn shift(self, data: DataType) -> i32 {
+        match (self, data) {
+            (Self::U8Quads | Self::U16Quads, DataType::I8) => 128,
+            (Self::I8Quads, DataType::U8) => -128,
+            _ => 0,
+        }
+    }
+
+    /// The routine that makes it from activations of this type.
+    pub(crate) const fn operation(self, data: DataType) -> Operation {
+        match self {
+            Self::F32 if !matches!(data, DataType::F32) => Operation::Widen,
+            Self::F32 | Self::F64 => Operation::Copy,
+            Self::Bf16Pairs => Operation::ToBf16Pairs,
+            Self::U8Quads => Operation::ToU8Quads,
+            Self::I8Quads => Operation::ToI8Quads,
+            Self::U16Quads => Operation::ToU16Quads,
+            Self::Groups32 => Operation::ToGroups32,
+            Self::Groups256 => Operation::ToGroups256,
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The unpackers of GGUF's block formats: each reads one block, and writes its header and its quants in depth order.
+
+use core::array::from_fn;
+
+use super::PackedWeights;
+use super::panels::Lane;
+use crate::inventory::Layout;
+use crate::types::Quants::Bits;
+use crate::{Error, Format, Result};
+
+/// `bytes` must hold exactly the rows.
+pub(super) fn pack(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
+    let layout = Layout::panels(format);
+    let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+    Ok(match format {
+        Format::Q4_0 | Format::Iq4Nl => each_block(packed, bytes, q4_0),
+        Format::Q4_1 => each_block(packed, bytes, q4_1),
+        Format::Q5_0 => each_block(packed, bytes, q5_0),
+        Format::Q5_1 => each_block(packed, bytes, q5_1),
+        Format::Q8_0 => each_block(packed, bytes, q8_0),
+        Format::Q2_K => each_block(packed, bytes, q2_k),
+        Format::Q3_K => each_block(packed, bytes, q3_k),
+        Format::Q4_K => each_block(packed, bytes, q4_k),
+        Format::Q5_K => each_block(packed, bytes, q5_k),
+        Format::Q6_K => each_block(packed, bytes, q6_k),
+        Format::Iq4Xs => each_block(packed, bytes, iq4_xs),
+        Format::Mxfp4 => each_block(packed, bytes, mxfp4),
+        Format::Tq1_0 => each_block(packed, bytes, tq1_0),
+        Format::Tq2_0 => each_block(packed, bytes, tq2_0),
+        _ => return Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
+    })
+}
+
+#[inline(never)]
+fn each_block<const N: usize>(
+    packed: PackedWeights,
+    bytes: &[u8],
+    unpack: impl Fn(&[u8; N], &mut Lane<'_>),
+) -> PackedWeights {
+    let block_depth = usize::from(packed.block.depth);
+    let (blocks, per_row, shift) = (bytes.as_chunks().0, packed.depth / block_depth, block_depth.ilog2());
+    packed.filled(block_depth, |feature, start, lane| unpack(&blocks[feature * per_row + (start >> shift)], lane))
+}
+
+#[inline(always)]
+fn half(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([block[at], block[at + 1]])
+}
+
+/// GGUF's one scheme for small fields: each run of `RUN` bytes gives its lowest `BITS` bits first, then the next.
+#[inline(always)]
+fn fields<const BITS: usize, const RUN: usize, const COUNT: usize>(bytes: &[u8]) -> [u8; COUNT] {
+    let mut fields = [0; COUNT];
+    for (fields, run) in fields.chunks_exact_mut(RUN * 8 / BITS).zip(bytes.as_chunks::<RUN>().0) {
+        for (pass, fields) in fields.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+            *fields = from_fn(|index| run[index] >> (pass * BITS) & ((1 << BITS) - 1));
+        }
+    }
+    fields
+}
+
+#[inline(always)]
+fn join<const COUNT: usize>(mut low: [u8; COUNT], high: [u8; COUNT], shift: u32) -> [u8; COUNT] {
+    low.iter_mut().zip(high).for_each(|(low, high)| *low |= high << shift);
+    low
+}
+
+#[inline(always)]
+fn q4_0(block: &[u8; 18], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[2..]));
+}
+
+#[inline(always)]
+fn q4_1(block: &[u8; 20], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push(half(block, 2));
+    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[4..]));
+}
+
+#[inline(always)]
+fn five_bits(bytes: &[u8], lane: &mut Lane<'_>) {
+    // The multiplication copies a byte eight times; the addition carries each copy's own bit to the top of its byte.
+    let spread = |byte: u8| ((u64::from(byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201) + 0x7f7f_7f7f_7f7f_7f7f;
+    let high: [[u8; 8]; 4] = from_fn(|index| (spread(bytes[index]) >> 7 & 0x0101_0101_0101_0101).to_le_bytes());
+    lane.push_quants(Bits(5), &join(fields::<4, 16, 32>(&bytes[4..]), from_fn(|index| high.as_flattened()[index]), 4));
+}
+
+#[inline(always)]
+fn q5_0(block: &[u8; 22], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    five_bits(&block[2..], lane);
+}
+
+#[inline(always)]
+fn q5_1(block: &[u8; 24], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push(half(block, 2));
+    five_bits(&block[4..], lane);
+}
+
+#[inline(always)]
+fn q8_0(block: &[u8; 34], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push_quants(Bits(8), &from_fn::<_, 32, _>(|index| block[2 + index] ^ 0x80));
+}
+
+#[inline(always)]
+fn mxfp4(block: &[u8; 17], lane: &mut Lane<'_>) {
+    lane.push(block[0]);
+    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[1..]));
+}
+
+/// K-quants subtract their min, and the packed form adds it.
+const NEGATE: u16 = 0x8000;
+
+#[inline(always)]
+fn q2_k(block: &[u8; 84], lane: &mut Lane<'_>) {
+    lane.push(half(block, 80));
+    lane.push(half(block, 82) ^ NEGATE);
+    lane.push_pairs(&block[..16]);
+    lane.push_quants(Bits(2), &fields::<2, 32, 256>(&block[16..80]));
+}
+
+#[inline(always)]
+fn q3_k(block: &[u8; 110], lane: &mut Lane<'_>) {
+    let scales = join(fields::<4, 8, 16>(&block[96..104]), fields::<2, 4, 16>(&block[104..108]), 4);
+    lane.push(half(block, 108));
+    lane.push_pairs(&scales.map(|scale| scale.wrapping_sub(32)));
+    lane.push_quants(Bits(3), &join(fields::<2, 32, 256>(&block[32..96]), fields::<1, 32, 256>(&block[..32]), 2));
+}
+
+/// The header of Q4_K and Q5_K, whose twelve bytes hold eight scales and eight mins of 6 bits.
+#[inline(always)]
+fn scales_and_mins(block: &[u8], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push(half(block, 2) ^ NEGATE);
+    for (first, shift) in [(4, 0), (8, 4)] {
+        lane.push_pairs(&from_fn::<_, 8, _>(|group| match group {
+            ..4 => block[first + group] & 63,
+            _ => block[8 + group] >> shift & 15 | block[first + group - 4] >> 6 << 4,
+        }));
+    }
+}
+
+#[inline(always)]
+fn q4_k(block: &[u8; 144], lane: &mut Lane<'_>) {
+    scales_and_mins(block, lane);
+    lane.push_quants(Bits(4), &fields::<4, 32, 256>(&block[16..]));
+}
+
+#[inline(always)]
+fn q5_k(block: &[u8; 176], lane: &mut Lane<'_>) {
+    scales_and_mins(block, lane);
+    lane.push_quants(Bits(5), &join(fields::<4, 32, 256>(&block[48..]), fields::<1, 32, 256>(&block[16..48]), 4));
+}
+
+#[inline(always)]
+fn q6_k(block: &[u8; 210], lane: &mut Lane<'_>) {
+    lane.push(half(block, 208));
+    lane.push_pairs(&block[192..208]);
+    lane.push_quants(Bits(6), &join(fields::<4, 64, 256>(&block[..128]), fields::<2, 32, 256>(&block[128..192]), 4));
+}
+
+#[inline(always)]
+fn iq4_xs(block: &[u8; 136], lane: &mut Lane<'_>) {
+    let scales = join(fields::<4, 1, 8>(&block[4..8]), fields::<2, 1, 8>(&block[2..4]), 4);
+    lane.push(half(block, 0));
+    lane.push_pairs(&scales.map(|scale| scale.wrapping_sub(32)));
+    lane.push_quants(Bits(4), &fields::<4, 16, 256>(&block[8..]));
+}
+
+#[inline(always)]
+fn tq1_0(block: &[u8; 54], lane: &mut Lane<'_>) {
+    lane.push(half(block, 52));
+    lane.push_quants(Bits(8), &block[..52]);
+}
+
+#[inline(always)]
+fn tq2_0(block: &[u8; 66], lane: &mut Lane<'_>) {
+    lane.push(half(block, 64));
+    lane.push_quants(Bits(2), &fields::<2, 32, 256>(&block[..64]));
+}

@@ -1,0 +1,159 @@
+//! Weights packed once, for any number of tokens.
+
+mod floats;
+mod gguf;
+mod integers;
+mod panels;
+mod quantize;
+mod rows;
+mod scaled;
+
+use core::fmt;
+
+pub(crate) use self::integers::IntegerTerms;
+pub use self::integers::Quantization;
+pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
+use crate::buffer::Buffer;
+use crate::dispatch::Query;
+use crate::inventory::{Block, Layout, Strides};
+use crate::{Engine, Error, Format, MatRef, Result, Shape, Weight};
+
+/// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].
+///
+/// It serves every n and both precisions, and threads can share it. Narrow formats stay narrow. A token's result does
+/// not depend on the other tokens, on the number of threads or on the CPU, as long as the kernel has fused
+/// multiply-add.
+///
+/// [`Product::linear`]: crate::Product::linear
+pub struct PackedWeights {
+    layout: Layout,
+    block: Block,
+    features: usize,
+    depth: usize,
+    buffer: Buffer,
+    /// Present if the format is [`Format::I8`].
+    integer: Option<IntegerTerms>,
+}
+
+impl PackedWeights {
+    /// Packs weights that have one row for each output feature, for the native engine.
+    ///
+    /// `i8` and `u8` weights get a scale of 1 and a zero point of 0; see [`PackedWeights::from_integers`].
+    pub fn new<T: Weight>(weights: MatRef<'_, T>) -> Result<Self> {
+        Self::for_engine(Engine::native()?, weights)
+    }
+
+    /// Packs weights that have one row for each output feature, in the layout that `engine` chooses.
+    pub fn for_engine<T: Weight>(engine: &Engine, weights: MatRef<'_, T>) -> Result<Self> {
+        match T::FORMAT {
+            Format::I8 => Self::from_integers(weights, Quantization::NONE),
+            format => floats::pack(engine, format, Source::of(weights)),
+        }
+    }
+
+    /// Packs `features` rows of `depth` weights as a GGUF or safetensors file holds them: little-endian, with no gaps
+    /// and at any alignment.
+    pub fn from_bytes(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<Self> {
+        let expected = format.row_bytes(depth)?.checked_mul(features).ok_or(Error::SizeOverflow)?;
+        Error::check_size("bytes of weights", expected, bytes.len())?;
+        match format {
+            Format::F32 | Format::F64 | Format::F16 | Format::Bf16 => {
+                floats::pack_bytes(format, bytes, features, depth)
+            }
+            Format::I8 => {
+                integers::pack(Source::of(MatRef::row_major(bytes, features, depth)?), true, Quantization::NONE)
+            }
+            _ => gguf::pack(format, bytes, features, depth),
+        }
+    }
+
+    fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
+        let padded = features.checked_next_multiple_of(layout.panel_width());
+        let bytes = padded.and_then(|padded| padded.checked_mul(block.row_bytes(depth))).ok_or(Error::SizeOverflow)?;
+        Ok(Self { layout, block, features, depth, buffer: Buffer::for_streaming(bytes)?, integer: None })
+    }
+
+    /// The number of output features, m.
+    pub fn features(&self) -> usize {
+        self.features
+    }
+
+    /// The depth, k.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// How the weights are stored.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The memory that they take.
+    pub fn bytes(&self) -> usize {
+        self.buffer.len() + self.integer.as_ref().map_or(0, IntegerTerms::bytes)
+    }
+
+    /// What dispatch is asked when these weights meet `tokens` tokens of their own type, in exact precision.
+    pub fn query(&self, tokens: usize) -> Query {
+        Query::packed(self.layout).m(self.features).k(self.depth).n(tokens)
+    }
+
+    /// Strides that lead to the start of any panel, at any block.
+    pub(crate) fn strides(&self) -> Strides {
+        self.layout.packed_strides(self.block, self.depth)
+    }
+
+    pub(crate) fn block(&self) -> Block {
+        self.block
+    }
+
+    pub(crate) fn integer(&self) -> Option<&IntegerTerms> {
+        self.integer.as_ref()
+    }
+
+    pub(crate) fn origin(&self) -> *const u8 {
+        self.buffer.as_ptr()
+    }
+}
+
+impl fmt::Debug for PackedWeights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PackedWeights({} x {}, {})", self.features, self.depth, self.layout)
+    }
+}
+
+/// A checked view of m x k weights, without its type. It lives no longer than the call that made it.
+#[derive(Clone, Copy)]
+struct Source {
+    origin: *const u8,
+    shape: Shape,
+    strides: Strides,
+}
+
+impl Source {
+    fn of<T: Weight>(view: MatRef<'_, T>) -> Self {
+        Self { origin: view.origin(), shape: view.shape(), strides: view.shape().byte_strides(size_of::<T>()) }
+    }
+
+    /// Copies a feature's weights from `start` on, until `target` is full or the row ends. Returns how many.
+    ///
+    /// # Safety
+    /// `T` must have the size of the view's elements, and be valid for all their values.
+    #[inline(always)]
+    unsafe fn read<T>(self, feature: usize, start: usize, target: &mut [T]) -> usize {
+        assert!(feature < self.shape.rows && start < self.shape.cols);
+        let count = target.len().min(self.shape.cols - start);
+        // SAFETY: the elements lie within the view.
+        unsafe {
+            let first = self.origin.offset(self.strides.offset(feature, start));
+            if self.strides.col == size_of::<T>() as isize && count == target.len() {
+                first.copy_to_nonoverlapping(target.as_mut_ptr().cast(), size_of_val(target));
+            } else {
+                for (index, value) in target[..count].iter_mut().enumerate() {
+                    *value = first.offset(index as isize * self.strides.col).cast::<T>().read_unaligned();
+                }
+            }
+        }
+        count
+    }
+}

@@ -1,0 +1,84 @@
+//! Writes the panels of narrow formats, as [`Encoding`](crate::types::Encoding) lays them out.
+
+use core::mem::MaybeUninit;
+
+use super::PackedWeights;
+use crate::inventory::Block;
+use crate::types::Quants;
+
+/// One feature's place in a panel. Fields are written in order.
+pub(super) struct Lane<'a> {
+    rest: &'a mut [MaybeUninit<u8>],
+    feature: usize,
+}
+
+impl Lane<'_> {
+    /// Writes the next field, which is an integer or an array of them.
+    #[inline(always)]
+    pub fn push<T: Copy>(&mut self, value: T) {
+        let (field, rest) = core::mem::take(&mut self.rest).split_at_mut(Block::PANEL * size_of::<T>());
+        // SAFETY: the field has room for a value of each feature.
+        unsafe { field.as_mut_ptr().cast::<T>().add(self.feature % Block::PANEL).write_unaligned(value) };
+        self.rest = rest;
+    }
+
+    /// Writes sub-scales, two to a field.
+    #[inline(always)]
+    pub fn push_pairs(&mut self, values: &[u8]) {
+        values.as_chunks::<2>().0.iter().for_each(|&pair| self.push(pair));
+    }
+
+    /// Writes quants that are given a byte each, in depth order: a multiple of 32, or of 16 if the bits are even.
+    #[inline(always)]
+    pub fn push_quants(&mut self, layout: Quants, quants: &[u8]) {
+        const LOW_BIT: u32 = 0x0101_0101;
+        let (quads, _) = quants.as_chunks::<4>();
+        // A word of `bits` bits from each of the quads in turn, starting at their bit `from`.
+        let merge = |quads: &[[u8; 4]], from: usize, bits: usize| {
+            let field = |quad: &[u8; 4]| u32::from_le_bytes(*quad) >> from & (LOW_BIT * ((1 << bits) - 1));
+            quads.iter().enumerate().fold(0, |word, (index, quad)| word | field(quad) << (index * bits))
+        };
+        match if let Quants::Bits(bits) = layout { usize::from(bits) } else { layout.bytes(8) } {
+            6 => {
+                for quads in quads.chunks_exact(4) {
+                    for word in 0..3 {
+                        self.push(merge(&quads[word..=word], 0, 6) | merge(&quads[3..], 2 * word, 2) << 6);
+                    }
+                }
+            }
+            bits @ (3 | 5) => {
+                for quads in quads.chunks_exact(8) {
+                    quads.chunks_exact(8 / (bits - 1)).for_each(|quads| self.push(merge(quads, 0, bits - 1)));
+                    self.push(merge(quads, bits - 1, 1));
+                }
+            }
+            bits => quads.chunks_exact(8 / bits).for_each(|quads| self.push(merge(quads, 0, bits))),
+        }
+    }
+}
+
+impl PackedWeights {
+    /// Fills the buffer a piece of `step` depths at a time, so that what is written stays in cache until it is whole.
+    /// `write` is given a feature and the piece's first depth, and must write all of that feature's fields for it.
+    #[inline(always)]
+    pub(super) fn filled(mut self, step: usize, mut write: impl FnMut(usize, usize, &mut Lane<'_>)) -> Self {
+        let (features, depth, block) = (self.features, self.depth, self.block);
+        let mut rest = self.buffer.as_uninit();
+        for first in (0..if depth > 0 { features } else { 0 }).step_by(Block::PANEL) {
+            let panel = first..features.min(first + Block::PANEL);
+            for start in (0..depth).step_by(step) {
+                let piece;
+                (piece, rest) = rest.split_at_mut(Block::PANEL * block.row_bytes(step.min(depth - start)));
+                if panel.len() < Block::PANEL {
+                    piece.fill(MaybeUninit::new(0));
+                }
+                for feature in panel.clone() {
+                    let mut lane = Lane { rest: piece, feature };
+                    write(feature, start, &mut lane);
+                    assert!(lane.rest.is_empty(), "a packer left part of a block unwritten");
+                }
+            }
+        }
+        self
+    }
+}

@@ -1,0 +1,204 @@
+//! Formats whose scales come in an array of their own: ONNX `MatMulNBits`, and FP8.
+
+use half::{bf16, f16};
+
+use super::panels::Lane;
+use super::{PackedWeights, Source};
+use crate::driver::PACKED_SEGMENT;
+use crate::inventory::{Block, Layout};
+use crate::types::Quants;
+use crate::{Error, Format, MatRef, Result};
+
+/// An array of scales. `f16` ones stay `f16` when packed.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the variants are named for their types")]
+pub enum Scales<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    Bf16(&'a [bf16]),
+}
+
+impl Scales<'_> {
+    fn len(self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::F16(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+        }
+    }
+
+    fn packed_size(self) -> u8 {
+        if matches!(self, Self::F16(_)) { 2 } else { 4 }
+    }
+
+    #[inline(always)]
+    fn push(self, index: usize, lane: &mut Lane<'_>) {
+        match self {
+            Self::F32(values) => lane.push(values[index].to_bits()),
+            Self::F16(values) => lane.push(values[index].to_bits()),
+            Self::Bf16(values) => lane.push(values[index].to_f32().to_bits()),
+        }
+    }
+}
+
+/// The zero points of [`NBits`].
+#[derive(Clone, Copy, Debug)]
+pub enum ZeroPoints<'a> {
+    /// Each is half the range: 8 for 4 bits.
+    Absent,
+    /// Packed like the weights, with each feature's padded to a byte.
+    Packed(&'a [u8]),
+    /// One for each scale.
+    Floats(Scales<'a>),
+}
+
+/// The weights of an ONNX `MatMulNBits` node, each `(quant - zero_point) * scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct NBits<'a> {
+    /// The node's `N`.
+    pub features: usize,
+    /// The node's `K`. The last block of each feature is padded.
+    pub depth: usize,
+    /// 2, 4 or 8.
+    pub bits: usize,
+    /// A power of two, from 16.
+    pub block_size: usize,
+    /// Features by blocks by bytes. Adjacent quants share a byte, the first in its low bits.
+    pub quants: &'a [u8],
+    /// Features by blocks.
+    pub scales: Scales<'a>,
+    /// Features by blocks.
+    pub zero_points: ZeroPoints<'a>,
+}
+
+/// FP8 weights in E4M3 (no infinities, one NaN code for each sign), each times the scale of its tile.
+#[derive(Clone, Copy, Debug)]
+pub struct Fp8<'a> {
+    /// One row for each output feature.
+    pub codes: MatRef<'a, u8>,
+    /// One for each tile, in row-major order.
+    pub scales: Scales<'a>,
+    /// The features in a tile: 1 for a scale each, m for one scale in all.
+    pub tile_features: usize,
+    /// The depths in a tile: k, or a power of two from 32.
+    pub tile_depth: usize,
+}
+
+impl NBits<'_> {
+    fn format(&self) -> Result<Format> {
+        if !self.block_size.is_power_of_two() || self.block_size < 16 {
+            return Err(Error::InvalidArgument("the block size of MatMulNBits is a power of two, from 16"));
+        }
+        Ok(match (self.bits, self.block_size, self.zero_points) {
+            (2, 16, _) => Format::NBits2B16,
+            (4, 16, _) => Format::NBits4B16,
+            (8, 16, _) => Format::NBits8B16,
+            (4, _, ZeroPoints::Absent) => Format::NBits4,
+            (8, _, ZeroPoints::Absent) => Format::NBits8,
+            (2, ..) => Format::NBits2Z,
+            (4, ..) => Format::NBits4Z,
+            (8, ..) => Format::NBits8Z,
+            _ => return Err(Error::InvalidArgument("MatMulNBits has 2, 4 or 8 bits")),
+        })
+    }
+
+    #[inline(never)]
+    fn pack<const BITS: usize>(&self, packed: PackedWeights) -> PackedWeights {
+        let (blocks, step) = (self.depth.div_ceil(self.block_size), usize::from(packed.block.depth));
+        let (row_bytes, shift) = (blocks * (self.block_size / 8 * BITS), self.block_size.ilog2());
+        let field = |bytes: &[u8], index: usize| bytes[index * BITS / 8] >> (index * BITS % 8) & u8::MAX >> (8 - BITS);
+        packed.filled(step, |feature, start, lane| {
+            let block = start >> shift;
+            self.scales.push(feature * blocks + block, lane);
+            match self.zero_points {
+                ZeroPoints::Absent => {}
+                ZeroPoints::Packed(bytes) => lane.push(field(&bytes[feature * (blocks * BITS).div_ceil(8)..], block)),
+                ZeroPoints::Floats(values) => values.push(feature * blocks + block, lane),
+            }
+            let count = step.min((self.depth - start).next_multiple_of(Block::STEP));
+            for bytes in
+                self.quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8].chunks_exact(2 * BITS)
+            {
+                let quants: [u8; 16] = core::array::from_fn(|index| field(bytes, index));
+                lane.push_quants(Quants::Bits(BITS as u8), &quants);
+            }
+        })
+    }
+}
+
+impl PackedWeights {
+    /// Packs the weights of an ONNX `MatMulNBits` node. Its `accuracy_level` 4 is [`Precision::Fast`](crate::Precision).
+    pub fn from_nbits(weights: NBits<'_>) -> Result<Self> {
+        let NBits { features, depth, bits, block_size, .. } = weights;
+        let format = weights.format()?;
+        let blocks = depth.div_ceil(block_size);
+        let each_feature = |count: usize| count.checked_mul(features).ok_or(Error::SizeOverflow);
+        let row_bytes = blocks.checked_mul(block_size / 8 * bits).ok_or(Error::SizeOverflow)?;
+        Error::check_size("bytes of quants", each_feature(row_bytes)?, weights.quants.len())?;
+        Error::check_size("scales, one for each block", each_feature(blocks)?, weights.scales.len())?;
+        let zero_point_bytes = match weights.zero_points {
+            ZeroPoints::Absent => 0,
+            ZeroPoints::Packed(bytes) => {
+                Error::check_size("bytes of zero points", each_feature((blocks * bits).div_ceil(8))?, bytes.len())?;
+                1
+            }
+            ZeroPoints::Floats(values) => {
+                Error::check_size("zero points, one for each block", weights.scales.len(), values.len())?;
+                values.packed_size()
+            }
+        };
+
+        let packed = Self::with_own_block(
+            format,
+            block_size,
+            [weights.scales.packed_size(), zero_point_bytes],
+            features,
+            depth,
+        )?;
+        Ok(match bits {
+            2 => weights.pack::<2>(packed),
+            4 => weights.pack::<4>(packed),
+            _ => weights.pack::<8>(packed),
+        })
+    }
+
+    /// Packs FP8 weights. Both precisions compute them exactly.
+    pub fn from_fp8(weights: Fp8<'_>) -> Result<Self> {
+        let Fp8 { codes, scales, tile_features, tile_depth } = weights;
+        let (source, features, depth) = (Source::of(codes), codes.shape().rows, codes.shape().cols);
+        let tile_depth = if tile_depth >= depth { usize::MAX } else { tile_depth };
+        if tile_features == 0 || tile_depth < depth && !(tile_depth.is_power_of_two() && tile_depth >= Block::STEP) {
+            return Err(Error::InvalidArgument(
+                "an FP8 tile has at least one feature, and a depth of k or a power of two from 32",
+            ));
+        }
+        let across = depth.div_ceil(tile_depth).max(1);
+        Error::check_size("scales, one for each tile", features.div_ceil(tile_features) * across, scales.len())?;
+
+        let packed = Self::with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
+        let step = usize::from(packed.block.depth);
+        Ok(packed.filled(step, |feature, start, lane| {
+            scales.push(feature / tile_features * across + start / tile_depth, lane);
+            for start in (start..depth.min(start + step)).step_by(Block::STEP) {
+                let mut piece = [0u8; Block::STEP];
+                // SAFETY: the codes are bytes.
+                unsafe { source.read(feature, start, &mut piece) };
+                lane.push_quants(Quants::Fp8, &piece);
+            }
+        }))
+    }
+
+    /// A kernel call starts at a header, so a block longer than a segment has its header repeated.
+    fn with_own_block(
+        format: Format,
+        length: usize,
+        [scale, offset]: [u8; 2],
+        features: usize,
+        depth: usize,
+    ) -> Result<Self> {
+        let layout = Layout::panels(format);
+        let block =
+            layout.encoding().map_or(layout.block(), |own| own.block_with(length.min(PACKED_SEGMENT), scale, offset));
+        Self::uninitialised(layout, block, features, depth)
+    }
+}

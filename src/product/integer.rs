@@ -1,0 +1,122 @@
+//! The first part of an integer product's epilogue: zero points, then scales.
+//!
+//! Kernels sum `w * x` on the stored weights and the staged activations. The caller's sum is that, less `zx` times the
+//! feature's sum of `w - zw`, less `zw` times the token's sum of `x`. All of it wraps, so only the result must fit.
+
+use core::ops::Range;
+
+use crate::driver::{Geometry, Sums};
+use crate::inventory::{Form, Operation, Pass, Strides};
+use crate::pack::IntegerTerms;
+use crate::{DataType, Engine, Error, Quantization, Result};
+
+#[derive(Clone, Copy)]
+pub(super) struct Integers<'a> {
+    weights: &'a IntegerTerms,
+    input: Quantization<'a>,
+    /// What staging adds to each activation.
+    shift: i32,
+}
+
+impl<'a> Integers<'a> {
+    pub fn new(weights: &'a IntegerTerms, input: Quantization<'a>, geometry: &Geometry, form: Form) -> Result<Self> {
+        let limit = i32::MAX as usize / (weights.reach * input.check(geometry.activation_type, geometry.n)?);
+        if geometry.k > limit {
+            return Err(Error::DepthOverflow { depth: geometry.k, limit });
+        }
+        Ok(Self { weights, input, shift: form.shift(geometry.activation_type) })
+    }
+
+    /// Whether the kernel's sums are already the caller's.
+    pub fn is_plain(&self) -> bool {
+        self.weights.zero_points.is_empty() && self.input.zero_points.iter().all(|zero| zero + self.shift == 0)
+    }
+
+    /// Takes the zero points out of the sums.
+    ///
+    /// # Safety
+    /// The block must hold `i32` sums of this geometry, and `activations` must be the origin of its bytes.
+    pub unsafe fn subtract_zero_points(
+        &self,
+        engine: &Engine,
+        geometry: &Geometry,
+        activations: *const u8,
+        block: &Sums,
+    ) {
+        for tokens in runs(&block.tokens, self.input.zero_points.len()) {
+            let zero_point = self.input.zero_point(tokens.start) + self.shift;
+            if zero_point != 0 {
+                // SAFETY: there is a sum for each feature.
+                unsafe {
+                    pass(engine, Operation::Offset, block, tokens, &self.weights.sums, [-f64::from(zero_point), 0.0])
+                };
+            }
+        }
+        for token in block.tokens.clone().filter(|_| !self.weights.zero_points.is_empty()) {
+            // SAFETY: the token is one of the activations', and there is one zero point, or one for each feature.
+            unsafe {
+                let sum = token_sum(geometry, activations, token) + self.shift * geometry.k as i32;
+                pass(
+                    engine,
+                    Operation::Offset,
+                    block,
+                    token..token + 1,
+                    &self.weights.zero_points,
+                    [-f64::from(sum), 0.0],
+                );
+            }
+        }
+    }
+
+    /// Turns the sums into `f32` in place: times both scales, over `divisor`.
+    ///
+    /// # Safety
+    /// The block must hold `i32` sums of these weights.
+    pub unsafe fn dequantize(&self, engine: &Engine, block: &Sums, divisor: f32) {
+        for tokens in runs(&block.tokens, self.input.scales.len()) {
+            let scalars = [self.input.scale(tokens.start), divisor].map(f64::from);
+            // SAFETY: there is one scale, or one for each feature.
+            unsafe { pass(engine, Operation::Dequantize, block, tokens, &self.weights.scales, scalars) };
+        }
+    }
+}
+
+/// The runs of tokens that share a value, when there are `values` of them: one in all, or one each.
+fn runs(tokens: &Range<usize>, values: usize) -> impl Iterator<Item = Range<usize>> {
+    let length = if values == 1 { tokens.len() } else { 1 };
+    tokens.clone().step_by(length).map(move |start| start..start + length)
+}
+
+/// Applies a routine in place to some of a block's tokens, with one 32-bit operand for all features or one for each.
+unsafe fn pass<T>(
+    engine: &Engine,
+    operation: Operation,
+    block: &Sums,
+    tokens: Range<usize>,
+    operand: &[T],
+    scalars: [f64; 2],
+) {
+    let sums = Strides { row: block.sum_stride, col: size_of::<i32>() as isize };
+    let strides = Strides { row: 0, col: if operand.len() == 1 { 0 } else { sums.col } };
+    let pass =
+        Pass { rows: tokens.len(), cols: block.features.len(), input: sums, operand: strides, output: sums, scalars };
+    // SAFETY: the caller vouches for the block and the operand.
+    unsafe {
+        let rows = block.sums.offset(sums.offset(tokens.start - block.tokens.start, 0));
+        let operand = operand.as_ptr().cast::<u8>().offset(strides.offset(0, block.features.start));
+        engine.routine(operation, DataType::I32)(&pass, rows, operand, rows);
+    }
+}
+
+unsafe fn token_sum(geometry: &Geometry, activations: *const u8, token: usize) -> i32 {
+    let (strides, k) = (geometry.activations, geometry.k);
+    let (flip, shift) = if geometry.activation_type == DataType::I8 { (0x80, -128) } else { (0, 0) };
+    // SAFETY: the caller has k bytes there.
+    let sum_with = |stride: isize| {
+        (0..k as isize)
+            .map(|depth| i32::from(unsafe { *activations.offset(strides.offset(token, 0) + depth * stride) } ^ flip))
+            .sum::<i32>()
+    };
+    // Twice, so that the usual stride is a constant that the loop vectorises on.
+    shift * k as i32 + if strides.col == 1 { sum_with(1) } else { sum_with(strides.col) }
+}

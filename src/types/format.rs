@@ -1,0 +1,160 @@
+//! Weight formats, and the table of how each is encoded when packed.
+
+use super::{DataType, Encoding, Field, Offset, Quants, SubScales, named_enum};
+use crate::inventory::Form;
+use crate::{Error, Result};
+
+named_enum! {
+    /// How weights are encoded. Those from `q4_0` to `tq2_0` are GGUF's.
+    #[allow(non_camel_case_types, reason = "these are the names that everyone knows")]
+    Format as "weight format" {
+        F32 = "f32" | "float32" | "fp32",
+        F64 = "f64" | "float64" | "fp64",
+        F16 = "f16" | "float16" | "fp16",
+        Bf16 = "bf16" | "bfloat16",
+        /// — `i8` or `u8`, with a scale and a zero point for each feature.
+        I8 = "i8" | "u8" | "int8" | "uint8",
+        Q4_0 = "q4_0",
+        Q4_1 = "q4_1",
+        Q5_0 = "q5_0",
+        Q5_1 = "q5_1",
+        Q8_0 = "q8_0",
+        Q2_K = "q2_k",
+        Q3_K = "q3_k",
+        Q4_K = "q4_k",
+        Q5_K = "q5_k",
+        Q6_K = "q6_k",
+        Iq4Nl = "iq4_nl",
+        Iq4Xs = "iq4_xs",
+        Mxfp4 = "mxfp4",
+        Tq1_0 = "tq1_0",
+        Tq2_0 = "tq2_0",
+        /// — FP8 E4M3, with scales.
+        Fp8 = "fp8" | "e4m3" | "f8_e4m3",
+        /// — ONNX `MatMulNBits` of 4 bits, with no zero points.
+        NBits4 = "nbits4",
+        /// — the same of 8 bits.
+        NBits8 = "nbits8",
+        /// — `MatMulNBits` of 2 bits, with or without zero points.
+        NBits2Z = "nbits2z",
+        /// — `MatMulNBits` of 4 bits, with zero points.
+        NBits4Z = "nbits4z",
+        /// — the same of 8 bits.
+        NBits8Z = "nbits8z",
+        /// — `MatMulNBits` of 2 bits in blocks of 16, with or without zero points.
+        NBits2B16 = "nbits2b16",
+        /// — the same of 4 bits.
+        NBits4B16 = "nbits4b16",
+        /// — the same of 8 bits.
+        NBits8B16 = "nbits8b16",
+    }
+}
+
+/// The values of IQ4's sixteen codes, plus 128.
+const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
+/// Twice the values of E2M1's sixteen codes, plus 16.
+const E2M1: [u8; 16] = [16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4];
+
+/// GGUF's number for each type, with the weights and the bytes in one of its blocks.
+const GGUF: &[(u32, Format, usize, usize)] = &[
+    (0, Format::F32, 1, 4),
+    (1, Format::F16, 1, 2),
+    (2, Format::Q4_0, 32, 18),
+    (3, Format::Q4_1, 32, 20),
+    (6, Format::Q5_0, 32, 22),
+    (7, Format::Q5_1, 32, 24),
+    (8, Format::Q8_0, 32, 34),
+    (10, Format::Q2_K, 256, 84),
+    (11, Format::Q3_K, 256, 110),
+    (12, Format::Q4_K, 256, 144),
+    (13, Format::Q5_K, 256, 176),
+    (14, Format::Q6_K, 256, 210),
+    (20, Format::Iq4Nl, 32, 18),
+    (23, Format::Iq4Xs, 256, 136),
+    (24, Format::I8, 1, 1),
+    (28, Format::F64, 1, 8),
+    (30, Format::Bf16, 1, 2),
+    (34, Format::Tq1_0, 256, 54),
+    (35, Format::Tq2_0, 256, 66),
+    (39, Format::Mxfp4, 32, 17),
+];
+
+impl Format {
+    /// The format of a GGUF tensor type.
+    pub fn from_gguf(number: u32) -> Result<Self> {
+        GGUF.iter().find(|row| row.0 == number).map(|row| row.1).ok_or(Error::UnknownGgufType(number))
+    }
+
+    /// The bytes that a row of `depth` weights takes in a GGUF or safetensors file.
+    pub fn row_bytes(self, depth: usize) -> Result<usize> {
+        let Some(&(_, _, block, bytes)) = GGUF.iter().find(|row| row.1 == self) else {
+            return Err(Error::InvalidArgument("weights of this format come with separate scales, not as plain rows"));
+        };
+        if !depth.is_multiple_of(block) {
+            return Err(Error::PartialBlock { format: self, depth, block });
+        }
+        (depth / block).checked_mul(bytes).ok_or(Error::SizeOverflow)
+    }
+
+    /// The type that its weights decode to.
+    pub const fn decoded(self) -> DataType {
+        if matches!(self, Self::F64) { DataType::F64 } else { DataType::F32 }
+    }
+
+    /// The groups that fast precision rounds activations in, if it does for this format.
+    pub const fn groups(self) -> Option<Form> {
+        match self.encoding() {
+            None | Some(Encoding { quants: Quants::Fp8, .. }) => None,
+            Some(Encoding { sub: SubScales::None, .. }) => Some(Form::Groups32),
+            Some(_) => Some(Form::Groups256),
+        }
+    }
+
+    /// How its packed blocks are decoded; `None` for plain floats.
+    pub(crate) const fn encoding(self) -> Option<Encoding> {
+        use Quants::{Bits, Table};
+        use SubScales::{Nibbles, Ones, Scales, ScalesAndMins};
+        const fn centred(quants: Quants, zero: u8, scale: Field) -> Encoding {
+            let (offset, sub) = (Offset::None, SubScales::None);
+            Encoding { quants, zero, group: 32, scale, offset, sub }
+        }
+        const fn with_min(bits: u8) -> Encoding {
+            Encoding { offset: Offset::Min, ..centred(Bits(bits), 0, Field::F16) }
+        }
+        const fn with_zero_points(quants: Quants, group: usize) -> Encoding {
+            let zero = if quants.max() == u8::MAX { 128 } else { 0 };
+            Encoding { offset: Offset::ZeroPoint, group, ..centred(quants, zero, Field::Own) }
+        }
+        const fn two_level(base: Encoding, group: usize, sub: SubScales) -> Encoding {
+            Encoding { group, sub, ..base }
+        }
+        Some(match self {
+            Self::F32 | Self::F64 | Self::F16 | Self::Bf16 => return None,
+            Self::I8 => with_zero_points(Quants::Signed, 32),
+            Self::Q4_0 => centred(Bits(4), 8, Field::F16),
+            Self::Q4_1 => with_min(4),
+            Self::Q5_0 => centred(Bits(5), 16, Field::F16),
+            Self::Q5_1 => with_min(5),
+            Self::Q8_0 => centred(Bits(8), 128, Field::F16),
+            Self::Q2_K => two_level(with_min(2), 16, Nibbles),
+            Self::Q3_K => two_level(centred(Bits(3), 4, Field::F16), 16, Scales),
+            Self::Q4_K => two_level(with_min(4), 32, ScalesAndMins),
+            Self::Q5_K => two_level(with_min(5), 32, ScalesAndMins),
+            Self::Q6_K => two_level(centred(Bits(6), 32, Field::F16), 16, Scales),
+            Self::Iq4Nl => centred(Table(&IQ4), 128, Field::F16),
+            Self::Iq4Xs => two_level(centred(Table(&IQ4), 128, Field::F16), 32, Scales),
+            Self::Mxfp4 => centred(Table(&E2M1), 16, Field::E8M0),
+            Self::Tq1_0 => two_level(centred(Quants::Trits, 1, Field::F16), 32, Ones),
+            Self::Tq2_0 => two_level(centred(Bits(2), 1, Field::F16), 32, Ones),
+            Self::Fp8 => centred(Quants::Fp8, 0, Field::Own),
+            Self::NBits4 => centred(Bits(4), 8, Field::Own),
+            Self::NBits8 => centred(Bits(8), 128, Field::Own),
+            Self::NBits2Z => with_zero_points(Bits(2), 32),
+            Self::NBits4Z => with_zero_points(Bits(4), 32),
+            Self::NBits8Z => with_zero_points(Bits(8), 32),
+            Self::NBits2B16 => with_zero_points(Bits(2), 16),
+            Self::NBits4B16 => with_zero_points(Bits(4), 16),
+            Self::NBits8B16 => with_zero_points(Bits(8), 16),
+        })
+    }
+}
