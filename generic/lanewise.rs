@@ -28,6 +28,12 @@ pub(crate) trait LaneDot {
     }
 
     fn dot(sums: Self::Words, weights: Self::Words, activations: Self::Words) -> Self::Words;
+
+    /// The same on one lane of the activations, for words that work [by lane](Words::BY_LANE).
+    #[inline(always)]
+    fn dot_lane(sums: Self::Words, weights: Self::Words, activations: Self::Words, lane: usize) -> Self::Words {
+        Self::dot(sums, weights, Words::from_bits(activations.bits_as_floats().splat_lane(lane)))
+    }
 }
 
 /// Adds registers and scalars that hold the bits of integers.
@@ -60,6 +66,7 @@ impl<W: Words> LaneDot for Quads<W> {
 }
 
 /// `i8` weights by 16-bit activations, where a product of quads could saturate.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 needs it"))]
 pub(crate) struct Pairs<W>(PhantomData<W>);
 
 impl<W: SplitQuads> LaneDot for Pairs<W> {
@@ -109,12 +116,18 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let weights = weights.add(usize::from(job.block.header) * Block::PANEL);
             let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
-            for pair in 0..words / 2 {
-                Self::step(job, &mut tile, weights, &rows, 2 * pair);
-                Self::step(job, &mut tile, weights, &rows, 2 * pair + 1);
+            let runs = if W::BY_LANE { words / 4 } else { 0 };
+            for run in 0..runs {
+                unrolled!(for W, lane in 0..4, of at most [0 1 2 3] => {
+                    Self::step(job, &mut tile, weights, &rows, 4 * run + lane, Some(lane));
+                });
+            }
+            for pair in 2 * runs..words / 2 {
+                Self::step(job, &mut tile, weights, &rows, 2 * pair, None);
+                Self::step(job, &mut tile, weights, &rows, 2 * pair + 1, None);
             }
             if words % 2 == 1 {
-                Self::step(job, &mut tile, weights, &rows, words - 1);
+                Self::step(job, &mut tile, weights, &rows, words - 1, None);
             }
             Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums);
         }
@@ -122,6 +135,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
 }
 
 impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> LanewiseTile<D, VECTORS, TOKENS> {
+    /// Adds the products of one word. With a `lane`, its activations are that lane of a run of four words.
     #[inline(always)]
     unsafe fn step(
         job: &Job,
@@ -129,6 +143,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
         weights: *const u8,
         rows: &[*const u8; TOKENS],
         word: usize,
+        lane: Option<usize>,
     ) {
         // SAFETY: the caller's word is within the job's depth.
         unsafe {
@@ -144,9 +159,16 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                         loaded[vector] = D::part(W::load(line.add(within)), part);
                     }
                     if vector == 0 {
-                        broadcast[token] = W::broadcast(rows[token].add(4 * (word * D::PARTS + part)));
+                        broadcast[token] = match lane {
+                            Some(lane) => W::load(rows[token].add(4 * (word - lane))),
+                            None => W::broadcast(rows[token].add(4 * (word * D::PARTS + part))),
+                        };
                     }
-                    let sums = D::dot(W::from_bits(tile[token][vector]), loaded[vector], broadcast[token]);
+                    let sums = W::from_bits(tile[token][vector]);
+                    let sums = match lane {
+                        Some(lane) => D::dot_lane(sums, loaded[vector], broadcast[token], lane),
+                        None => D::dot(sums, loaded[vector], broadcast[token]),
+                    };
                     tile[token][vector] = sums.bits_as_floats().settled();
                 });
             });

@@ -12,6 +12,8 @@ pub(crate) trait Words: Copy {
     const PAIRED_SUMS: bool;
     /// Whether [`Words::dot_quads`] takes only quants under 128. Larger ones then go to [`Words::dot_centred`].
     const SMALL_QUANTS: bool;
+    /// Whether a dot product can take its activations from one lane of a register, so that a load serves four quads.
+    const BY_LANE: bool = false;
     /// Whether its operations are calls and not instructions, so that unrolling would only add code.
     const EMULATED: bool = false;
 
@@ -66,6 +68,18 @@ pub(crate) trait Words: Copy {
         self.dot_quads(quants[0], signed)
     }
 
+    /// As [`Words::dot_quads`] or [`Words::dot_centred`], on one lane of the activations. For [`Words::BY_LANE`].
+    #[inline(always)]
+    fn dot_lane(self, quants: Self, signed: Self, lane: usize) -> Self {
+        self.dot_quads(quants, Self::from_bits(signed.bits_as_floats().splat_lane(lane)))
+    }
+
+    /// Adds both halves of each lane's pair, times a factor if there is one. Its two halves must be equal.
+    #[inline(always)]
+    fn add_pairs(self, pairs: Self, factors: Option<Self>) -> Self {
+        self.dot_pairs(pairs, factors.unwrap_or(self.constant(0x0001_0001)))
+    }
+
     /// See [`Vector::settled`].
     #[inline(always)]
     fn settled(self) -> Self {
@@ -116,6 +130,7 @@ pub(crate) trait Words: Copy {
 }
 
 /// Words that can split their quads into pairs, for exact integer products where quads would overflow.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 needs it"))]
 pub(crate) trait SplitQuads: Words {
     /// Bytes 0 and 2, or bytes 1 and 3, sign-extended to a pair.
     fn alternate_bytes(self, odd: bool) -> Self;

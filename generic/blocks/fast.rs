@@ -270,13 +270,18 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 for token in 0..W::count(TOKENS) {
                     let mut activations = [zero; 2];
                     for held in 0..Self::HELD {
-                        activations[held] = W::broadcast(rows[token].add(position + 4 * (quad + held)));
+                        let from = rows[token].add(position + 4 * (quad + held));
+                        activations[held] = if W::BY_LANE { W::load(from.sub((quad + held) % 4 * 4)) } else { W::broadcast(from) };
                     }
                     for vector in 0..VECTORS {
                         let (mut sum, total) = (partial[token][vector], &mut totals[token][vector]);
                         for held in 0..Self::HELD {
                             let (quants, activations) = (quants[held][vector], activations[held]);
-                            sum = if Self::CENTRED { sum.dot_centred(quants, activations) } else { sum.dot_quads(quants[0], activations) };
+                            sum = match (W::BY_LANE, Self::CENTRED) {
+                                (true, _) => sum.dot_lane(quants[0], activations, (quad + held) % 4),
+                                (false, true) => sum.dot_centred(quants, activations),
+                                (false, false) => sum.dot_quads(quants[0], activations),
+                            };
                         }
                         if (quad + Self::HELD).is_multiple_of(Self::CHAIN) {
                             *total = Self::absorb::<SCALED>(*total, sum, factors[vector]).settled();
@@ -293,7 +298,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     #[inline(always)]
     fn absorb<const SCALED: bool>(total: W, partial: W, factor: W) -> W {
         match (W::PAIRED_SUMS, SCALED) {
-            (true, _) => total.dot_pairs(partial, factor),
+            (true, _) => total.add_pairs(partial, SCALED.then_some(factor)),
             (false, true) => total.add(partial.mul(factor)),
             (false, false) => total.add(partial),
         }
