@@ -1,7 +1,7 @@
 //! Another crate adds a kernel and a tier, sees them in `explain`, and has `selftest` check the kernel.
 
 use millstone::dispatch::{Query, Tier};
-use millstone::inventory::{Inventory, Job, Kernel, KernelSpec, Layout, Proof, Rows, Summation, Tile, TileEntry};
+use millstone::inventory::{Form, Inventory, Job, Kernel, KernelSpec, Layout, Proof, Rows, Summation, Tile, TileEntry};
 use millstone::isa::{Host, IsaSet};
 use millstone::{DataType, Engine, Format, MatMut, MatRef, PackedWeights, Product, selftest};
 
@@ -37,7 +37,7 @@ const SPEC: KernelSpec = KernelSpec {
     needs: IsaSet::EMPTY,
     proof: Proof::Hardware,
     packing: Layout::panels(Format::F32),
-    activations: DataType::F32,
+    activations: Form::F32,
     accumulator: DataType::F32,
     tile: Tile { features: PANEL, tokens: 1 },
     lanes: PANEL,

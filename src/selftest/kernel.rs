@@ -46,7 +46,7 @@ pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result
     Ok(cases + bench.run::<T>(2 * PACKED_SEGMENT + 5, &[(MIN_FEATURES + 1, 2)])?)
 }
 
-fn require_chosen(engine: &Engine, kernel: &'static Kernel, query: &Query) -> Result<(), Cause> {
+pub(super) fn require_chosen(engine: &Engine, kernel: &'static Kernel, query: &Query) -> Result<(), Cause> {
     if engine.dispatcher().choose(query).is_ok_and(|choice| choice.kernel == kernel) {
         return Ok(());
     }

@@ -5,19 +5,93 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::Cause;
+use half::{bf16, f16};
+
+use super::{Cause, Expected};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Strides;
 use crate::view::Extent;
-use crate::{Float, Result, Shape};
+use crate::{Element, Float, Result, Shape};
 
-/// Values between -1 and 1 that use every bit, so that any other order of rounding shows.
-pub(super) fn seeded<T: Float>(mut state: u64) -> impl Iterator<Item = T> {
-    core::iter::repeat_with(move || {
-        // Knuth's 64-bit linear congruential generator.
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        T::from_f64(state as i64 as f64 / i64::MAX as f64)
-    })
+/// Knuth's 64-bit linear congruential generator.
+pub(super) struct Random(u64);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    fn step(&mut self) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        self.0
+    }
+
+    pub fn byte(&mut self) -> u8 {
+        self.step().to_be_bytes()[0]
+    }
+
+    /// A value between -1 and 1 that uses every bit, so that any other order of rounding shows.
+    pub fn fraction(&mut self) -> f64 {
+        self.step() as i64 as f64 / i64::MAX as f64
+    }
+}
+
+/// Endless [fractions](Random::fraction).
+pub(super) fn seeded<T: Float>(seed: u64) -> impl Iterator<Item = T> {
+    let mut random = Random::new(seed);
+    core::iter::repeat_with(move || T::from_f64(random.fraction()))
+}
+
+/// Any element, as checks make and compare it.
+pub(super) trait Number: Element {
+    /// A filler that few cases compute. Unlike NaN, it shows whatever is written over it.
+    const UNTOUCHED: Self;
+    /// A filler that spoils any result that uses it.
+    const POISON: Self;
+
+    /// Floats round, and integers saturate.
+    fn nearest(value: f64) -> Self;
+    fn value(self) -> f64;
+}
+
+macro_rules! numbers {
+    ($($type:ty: $untouched:expr, $poison:expr, |$value:ident| $nearest:expr;)*) => {$(
+        impl Number for $type {
+            const UNTOUCHED: Self = $untouched;
+            const POISON: Self = $poison;
+
+            fn nearest($value: f64) -> Self {
+                $nearest
+            }
+
+            fn value(self) -> f64 {
+                self.into()
+            }
+        }
+    )*};
+}
+numbers! {
+    f64: 7e30, f64::NAN, |value| value;
+    f32: 7e30, f32::NAN, |value| value as f32;
+    f16: f16::from_f32_const(7e3), f16::NAN, |value| f16::from_f32(value as f32);
+    bf16: bf16::from_f32_const(7e30), bf16::NAN, |value| bf16::from_f32(value as f32);
+    i32: 0x7777_7777, 0x5555_5555, |value| value as i32;
+    i8: 0x77, 0x55, |value| value as i8;
+    u8: 0x77, 0x55, |value| value as u8;
+}
+
+/// Checks one element of a case.
+#[inline]
+pub(super) fn compare(
+    case: fmt::Arguments<'_>,
+    at: Option<(usize, usize)>,
+    expected: Expected,
+    found: f64,
+) -> core::result::Result<(), Cause> {
+    match expected.admits(found) {
+        true => Ok(()),
+        false => Err(Cause::Wrong { case: case.to_string(), at, expected: expected.value, found }),
+    }
 }
 
 /// Rows that are contiguous, with a gap after each.
@@ -39,20 +113,18 @@ pub(super) struct Matrix<T> {
     shape: Shape,
 }
 
-impl<T: Float> Matrix<T> {
+impl<T: Number> Matrix<T> {
     /// In elements: at least a vector.
     const MARGIN: usize = CACHE_LINE / size_of::<T>();
-    /// A filler that no case computes. Unlike NaN, it shows whatever is written over it.
-    const UNTOUCHED: f64 = 7e30;
 
-    /// An input, whose filler is NaN: that spoils any result that uses it.
+    /// An input, whose filler spoils any result that uses it.
     pub fn input(shape: Shape, value: impl FnMut(usize, usize) -> T) -> Result<Self> {
-        Ok(Self::filled(shape, T::nan())?.with(value))
+        Ok(Self::filled(shape, T::POISON)?.with(value))
     }
 
     /// An output that has yet to be written.
     pub fn output(shape: Shape) -> Result<Self> {
-        Self::filled(shape, T::from_f64(Self::UNTOUCHED))
+        Self::filled(shape, T::UNTOUCHED)
     }
 
     fn filled(shape: Shape, filler: T) -> Result<Self> {
@@ -115,19 +187,28 @@ impl<T: Float> Matrix<T> {
 
     /// Checks that an output holds the expected values, and that its filler is untouched.
     pub fn verify(
-        mut self,
+        self,
         case: fmt::Arguments<'_>,
         expected: impl Fn(usize, usize) -> T,
     ) -> core::result::Result<(), Cause> {
-        let untouched = T::from_f64(Self::UNTOUCHED);
-        let compare = |at, expected: T, found: T| match expected == found || expected.is_nan() && found.is_nan() {
-            true => Ok(()),
-            false => Err(Cause::Wrong { case: case.to_string(), at, expected: expected.as_(), found: found.as_() }),
-        };
+        self.verify_within(case, |row, col| Expected::exactly(expected(row, col).value()))
+    }
+
+    /// [`Matrix::verify`], where a value may have a tolerance.
+    pub fn verify_within(
+        self,
+        case: fmt::Arguments<'_>,
+        expected: impl Fn(usize, usize) -> Expected,
+    ) -> core::result::Result<(), Cause> {
         for (row, col) in self.places() {
-            let index = self.index(row, col);
-            compare(Some((row, col)), expected(row, col), core::mem::replace(&mut self.memory[index], untouched))?;
+            compare(case, Some((row, col)), expected(row, col), self.at(row, col).value())?;
         }
-        self.memory.iter().try_for_each(|&found| compare(None, untouched, found))
+        self.verify_surroundings(case)
+    }
+
+    /// Checks that an output's filler is untouched.
+    pub fn verify_surroundings(self, case: fmt::Arguments<'_>) -> core::result::Result<(), Cause> {
+        let written = self.with(|_, _| T::UNTOUCHED).memory.into_iter().find(|&found| found != T::UNTOUCHED);
+        written.map_or(Ok(()), |found| compare(case, None, Expected::exactly(T::UNTOUCHED.value()), found.value()))
     }
 }

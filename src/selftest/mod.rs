@@ -1,7 +1,9 @@
 //! Checks rows against one scalar reference, bit for bit, on the CPU that is running.
 //!
 //! The cases come from the row itself, so other crates' rows are checked like the built-in ones. All NaNs count as
-//! equal, as do both zeros. Each check returns the number of cases that passed. It also runs a row that is
+//! equal, as do both zeros. Only hardware `bf16` sums have a [tolerance](Expected::tolerance).
+//!
+//! Each check returns the number of cases that passed. It also runs a row that is
 //! [unproven](crate::inventory::Proof::Unproven), since this is how a row gets its proof.
 //!
 //! ```
@@ -14,26 +16,30 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod conversion;
 mod extractor;
 mod kernel;
 mod matrix;
+mod narrow;
 mod reference;
 mod routine;
+mod sample;
 mod weights;
 
 use alloc::string::String;
 use core::fmt;
 
+pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
 use crate::inventory::{Extractor, Kernel, Routine, Row, Spec};
-use crate::{DataType, Engine, Error};
+use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
 pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Failure> {
-    check(engine, kernel, |_| match kernel.accumulator {
-        DataType::F32 => kernel::check::<f32>(engine, kernel),
-        DataType::F64 => kernel::check::<f64>(engine, kernel),
-        _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
+    check(engine, kernel, |_| match kernel.packing.format {
+        Format::F32 => kernel::check::<f32>(engine, kernel),
+        Format::F64 => kernel::check::<f64>(engine, kernel),
+        _ => narrow::check_kernel(engine, kernel),
     })
 }
 
@@ -41,10 +47,10 @@ pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, F
 pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result<usize, Failure> {
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the extractor's.
     check(engine, extractor, |entry| unsafe {
-        match extractor.to.format.decoded() {
-            DataType::F32 => extractor::check::<f32>(extractor, entry),
-            DataType::F64 => extractor::check::<f64>(extractor, entry),
-            _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
+        match extractor.from.format {
+            Format::F32 => extractor::check::<f32>(extractor, entry),
+            Format::F64 => extractor::check::<f64>(extractor, entry),
+            _ => narrow::check_extractor(engine, extractor, entry),
         }
     })
 }
@@ -54,9 +60,8 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
     check(engine, routine, |entry| unsafe {
         match routine.data {
-            DataType::F32 => routine::check::<f32>(routine.operation, entry),
-            DataType::F64 => routine::check::<f64>(routine.operation, entry),
-            _ => Err(Error::InvalidArgument("there is no reference for this type").into()),
+            DataType::F64 => routine::check::<f64>(routine, entry),
+            _ => routine::check::<f32>(routine, entry),
         }
     })
 }

@@ -1,14 +1,21 @@
 //! The arithmetic that rows must match, one scalar at a time.
 
+use alloc::vec::Vec;
+
 use num_traits::MulAdd;
 
+use super::matrix::Number;
 use crate::Float;
 use crate::inventory::{KernelSpec, Operation, Summation};
 
 /// A float that has a fused multiply-add, in software if need be.
-pub(super) trait Real: Float + MulAdd<Output = Self> {}
+pub(super) trait Real: Float + Number + MulAdd<Output = Self> {}
 
-impl<T: Float + MulAdd<Output = T>> Real for T {}
+impl<T: Float + Number + MulAdd<Output = T>> Real for T {}
+
+pub(super) fn mul_add<T: Real>(kernel: &KernelSpec, a: T, b: T, sum: T) -> T {
+    if kernel.fused { a.mul_add(b, sum) } else { a * b + sum }
+}
 
 /// One output of a kernel whose depth is cut every `segment` products. Segments add in order.
 pub(super) fn sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T], segment: usize) -> T {
@@ -18,14 +25,13 @@ pub(super) fn sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]
 
 fn segment_sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]) -> T {
     const INTERLEAVED_BYTES: usize = 64;
-    let mut count = match kernel.summation {
-        Summation::Interleaved => INTERLEAVED_BYTES / size_of::<T>(),
-        _ => 1,
-    };
+    if kernel.summation != Summation::Interleaved {
+        return weights.iter().zip(activations).fold(T::zero(), |sum, (&w, &x)| mul_add(kernel, w, x, sum));
+    }
+    let mut count = INTERLEAVED_BYTES / size_of::<T>();
     let mut chains = [T::zero(); INTERLEAVED_BYTES / size_of::<f32>()];
     for ((&weight, &activation), chain) in weights.iter().zip(activations).zip((0..count).cycle()) {
-        let sum = chains[chain];
-        chains[chain] = if kernel.fused { weight.mul_add(activation, sum) } else { weight * activation + sum };
+        chains[chain] = mul_add(kernel, weight, activation, chains[chain]);
     }
     while count > 1 {
         count /= 2;
@@ -36,14 +42,48 @@ fn segment_sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]) -
     chains[0]
 }
 
-/// One output of a routine.
-pub(super) fn apply<T: Real>(operation: Operation, x: T, y: T, [a, b]: [T; 2]) -> T {
+/// One token's activations, rounded as [`Group32`](crate::inventory::Group32) says.
+pub(super) struct Rounded {
+    /// Padded with zeros to whole groups.
+    pub quants: Vec<i32>,
+    scales: Vec<f32>,
+    group: usize,
+}
+
+impl Rounded {
+    pub fn new(token: &[f32], group: usize) -> Self {
+        let (mut quants, mut scales) = (Vec::new(), Vec::new());
+        for values in token.chunks(group) {
+            let magnitude = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+            if !values.iter().all(|value| value.is_finite()) {
+                scales.push(f32::NAN);
+            } else if magnitude < 2f32.powi(-100) {
+                scales.push(0.0);
+            } else {
+                scales.push(magnitude / 127.0);
+                quants.extend(values.iter().map(|value| (value * (127.0 / magnitude)).round_ties_even() as i32));
+            }
+            quants.resize(scales.len() * group, 0);
+        }
+        Self { quants, scales, group }
+    }
+
+    pub fn scale_at(&self, depth: usize) -> f32 {
+        self.scales[depth / self.group]
+    }
+}
+
+/// What a routine makes of an input, an operand and two scalars.
+pub(super) type Arithmetic<T> = fn(T, T, [T; 2]) -> T;
+
+/// The arithmetic of an operation that keeps its type.
+pub(super) fn arithmetic<T: Real>(operation: Operation) -> Option<Arithmetic<T>> {
     match operation {
-        Operation::Add => x + y,
-        Operation::Mul => x * y,
-        Operation::Blend => a * x + b * y,
-        Operation::Clamp if x < a => a,
-        Operation::Clamp if x > b => b,
-        _ => x,
+        Operation::Copy => Some(|x, _, _| x),
+        Operation::Add => Some(|x, y, _| x + y),
+        Operation::Mul => Some(|x, y, _| x * y),
+        Operation::Blend => Some(|x, y, [a, b]| a * x + b * y),
+        Operation::Clamp => Some(|x, _, [a, b]| num_traits::clamp(x, a, b)),
+        _ => None,
     }
 }

@@ -1,13 +1,13 @@
 //! The cases of a routine.
 
-use super::Cause;
 use super::matrix::{Matrix, padded, scattered, seeded};
-use super::reference::{self, Real};
+use super::reference::{self, Arithmetic, Real};
+use super::{Cause, conversion};
 use crate::Shape;
-use crate::inventory::{Entry, Operation, Pass};
+use crate::inventory::{Entry, Operation, Pass, RoutineSpec};
 
 /// Two of the widest vectors, and a tail.
-const MAX_COLS: usize = 35;
+pub(super) const MAX_COLS: usize = 35;
 const SCALARS: [f64; 2] = [-0.3, 0.7];
 
 /// What the output shares its memory with.
@@ -27,8 +27,13 @@ struct Case {
 }
 
 /// # Safety
-/// `entry` must be code for this operation on `T`, and this CPU must be able to run it.
-pub(super) unsafe fn check<T: Real>(operation: Operation, entry: Entry<Pass>) -> Result<usize, Cause> {
+/// `entry` must be the routine's code, this CPU must be able to run it, and the routine's floats must be `T`.
+pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
+    let operation = routine.operation;
+    let Some(arithmetic) = reference::arithmetic::<T>(operation).filter(|_| routine.data == T::TYPE) else {
+        // SAFETY: the caller's promises are the same.
+        return unsafe { conversion::check(routine, entry) };
+    };
     let mut cases = 0;
     for cols in 1..=MAX_COLS {
         // Copies transpose in blocks, so they need many heights too.
@@ -39,7 +44,7 @@ pub(super) unsafe fn check<T: Real>(operation: Operation, entry: Entry<Pass>) ->
         let mut run = |case| {
             cases += 1;
             // SAFETY: the caller vouches for the entry, and only copies get rows that are not contiguous.
-            unsafe { run::<T>(operation, entry, case) }
+            unsafe { run(arithmetic, entry, case) }
         };
         for shape in [by_rows, by_cols, apart].into_iter().chain(broadcasts) {
             if operation == Operation::Copy {
@@ -69,7 +74,7 @@ fn values<T: Real>(seed: usize) -> impl FnMut(usize, usize) -> T {
 
 /// # Safety
 /// As for [`check`], and the case's strides must be ones that the operation takes.
-unsafe fn run<T: Real>(operation: Operation, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
+unsafe fn run<T: Real>(arithmetic: Arithmetic<T>, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
     let Shape { rows, cols, .. } = case.output;
     let mut x = Matrix::<T>::input(case.input, values(cols))?;
     let mut y = Matrix::<T>::input(case.operand, values(2 * cols + 1))?;
@@ -85,6 +90,6 @@ unsafe fn run<T: Real>(operation: Operation, entry: Entry<Pass>, case: Case) -> 
     let operand = if case.alias == Alias::Operand { target } else { y.origin() };
     // SAFETY: all three matrices have the pass's sizes and strides.
     unsafe { entry(&pass, input, operand, target) };
-    let expected = |row, col| reference::apply(operation, x.at(row, col), y.at(row, col), SCALARS.map(T::from_f64));
+    let expected = |row, col| arithmetic(x.at(row, col), y.at(row, col), SCALARS.map(T::from_f64));
     output.verify(format_args!("{case:?}"), expected)
 }

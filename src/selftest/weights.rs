@@ -1,8 +1,9 @@
-//! How weights are made, stored and decoded: all that the checks know of weight formats.
+//! How `f32` and `f64` weights are made and stored.
 
 use super::matrix::{Matrix, padded, scattered, seeded};
+use super::reference::Real;
 use crate::inventory::{Layout, Order, Strides};
-use crate::{Engine, Error, Float, MatRef, PackedWeights, Result, Shape};
+use crate::{Engine, Error, MatRef, PackedWeights, Result, Shape};
 
 /// Seeded m x k weights that decode to `T`.
 pub(super) struct Weights<T> {
@@ -11,7 +12,7 @@ pub(super) struct Weights<T> {
     depth: usize,
 }
 
-impl<T: Float> Weights<T> {
+impl<T: Real> Weights<T> {
     pub fn new(features: usize, depth: usize) -> Result<Self> {
         let mut values = seeded(depth as u64);
         let decoded = Matrix::input(padded(features, depth), |_, _| values.next().unwrap_or_default())?;
@@ -41,9 +42,8 @@ impl<T: Float> Weights<T> {
             Order::Rows => padded(m, k),
             Order::Columns => padded(k, m).transposed(),
             Order::Scattered => scattered(m, k),
-            Order::Panels(_) | Order::BytePanels => {
-                return Ok((self.panels(layout)?, layout.packed_strides(layout.block(), k)));
-            }
+            Order::Panels(_) => return Ok((self.panels(layout)?, layout.packed_strides(layout.block(), k))),
+            Order::BytePanels => return Err(Error::InvalidArgument("only block formats have byte panels")),
         };
         let matrix = Matrix::input(shape, |feature, depth| self.decoded.at(feature, depth))?;
         Ok((matrix, shape.byte_strides(size_of::<T>())))

@@ -179,10 +179,6 @@ fn types_that_no_kernel_has() {
     let (weights, doubles) = (PackedWeights::new(ones(5, 3)).unwrap(), MatRef::row_major(&[1.0f64; 6], 2, 3).unwrap());
     let error = refusal(|y| Product::<f32>::new().linear(doubles, &weights, MatMut::row_major(y, 2, 5)?));
     assert!(matches!(error, Error::NoKernel(_)) && error.to_string().contains("f64 activations"), "{error}");
-    assert_invalid(
-        refusal(|y| Product::<f64>::new().linear(ones(2, 3), &weights, MatMut::row_major(y, 2, 5)?)),
-        "summed in",
-    );
 }
 
 #[test]

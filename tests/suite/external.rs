@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use millstone::dispatch::Reason;
 use millstone::inventory::{
-    Entry, Extraction, Extractor, ExtractorSpec, Inventory, Job, Kernel, KernelSpec, Layout, Operation, Order, Pass,
-    Proof, Routine, RoutineSpec, Row, Rows, Summation, Tile, TileEntry,
+    Entry, Extraction, Extractor, ExtractorSpec, Form, Inventory, Job, Kernel, KernelSpec, Layout, Operation, Order,
+    Pass, Proof, Routine, RoutineSpec, Row, Rows, Summation, Tile, TileEntry,
 };
 use millstone::isa::{Caches, Host, IsaSet};
 use millstone::selftest::{self, Cause};
@@ -53,7 +53,7 @@ const fn spec(name: &'static str, features: usize, tokens: usize) -> KernelSpec 
         needs: IsaSet::EMPTY,
         proof: Proof::Hardware,
         packing: PANELS,
-        activations: millstone::inventory::Form::F32,
+        activations: Form::F32,
         accumulator: DataType::F32,
         tile: Tile { features, tokens },
         lanes: 1,

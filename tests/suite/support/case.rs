@@ -218,7 +218,8 @@ impl Case {
         let operands: Vec<_> = self.steps.iter().enumerate().map(operand).collect();
         let steps: Vec<_> = self.steps.iter().zip(&operands).map(|(&op, data)| self.step(op, data.as_ref())).collect();
 
-        let mut product = Product::new().alpha(T::from_f64(self.alpha)).beta(T::from_f64(self.beta)).epilogue(&steps);
+        let mut product =
+            Product::<T>::new().alpha(T::from_f64(self.alpha)).beta(T::from_f64(self.beta)).epilogue(&steps);
         if let Some(executor) = executor {
             product = product.executor(executor);
         }

@@ -1,0 +1,219 @@
+//! The cases of routines that change a type, or write activations in a kernel's form.
+
+use alloc::vec::Vec;
+
+use half::{bf16, f16};
+
+use super::matrix::{Matrix, Number, Random, compare, padded, scattered};
+use super::reference::Rounded;
+use super::routine::MAX_COLS;
+use super::{Cause, Expected};
+use crate::inventory::{Entry, Form, Group32, Group256, Operation, Pass, RoutineSpec};
+use crate::{DataType, Error, Shape};
+
+/// # Safety
+/// `entry` must be the routine's code, and this CPU must be able to run it.
+pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
+    use DataType::{Bf16, F16, F32, I8, I32, U8};
+    let quantize = |x: f32, _: f32, [scale, zero]: [f64; 2]| match x / scale as f32 {
+        steps if steps.is_nan() => zero,
+        steps => f64::from(steps.round_ties_even()) + zero,
+    };
+    let bytes = [[0.5, 3.0], [0.037, 127.0], [1.0, 0.0]];
+    // SAFETY: each arm gives the routine its own types.
+    unsafe {
+        match (routine.operation, routine.data) {
+            (Operation::Widen, F16) => elements::<f16, f32, f32>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Widen, Bf16) => elements::<bf16, f32, f32>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Narrow, F16) => elements::<f32, f32, f16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Narrow, Bf16) => elements::<f32, f32, bf16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Narrow, I8) => elements::<f32, f32, i8>(entry, &bytes, quantize),
+            (Operation::Narrow, U8) => elements::<f32, f32, u8>(entry, &bytes, quantize),
+            (Operation::Offset, I32) => {
+                elements::<i32, i32, i32>(entry, &[[-128.0, 0.0], [2e9, 0.0]], |x, y, [a, _]| {
+                    ((i64::from(x) + a as i64 * i64::from(y)) as i32).into()
+                })
+            }
+            (Operation::Dequantize, I32) => {
+                elements::<i32, f32, f32>(entry, &[[0.3, 1.0], [0.3, 0.7]], |x, y, [a, b]| {
+                    (x as f32 * (a as f32 * y / b as f32)).into()
+                })
+            }
+            (Operation::ToBf16Pairs, F32) => rows::<f32>(entry, Form::Bf16Pairs),
+            (Operation::ToGroups32, F32) => rows::<f32>(entry, Form::Groups32),
+            (Operation::ToGroups256, F32) => rows::<f32>(entry, Form::Groups256),
+            (Operation::ToU8Quads, U8) => rows::<u8>(entry, Form::U8Quads),
+            (Operation::ToU8Quads, I8) => rows::<i8>(entry, Form::U8Quads),
+            (Operation::ToI8Quads, U8) => rows::<u8>(entry, Form::I8Quads),
+            (Operation::ToI8Quads, I8) => rows::<i8>(entry, Form::I8Quads),
+            (Operation::ToU16Quads, U8) => rows::<u8>(entry, Form::U16Quads),
+            (Operation::ToU16Quads, I8) => rows::<i8>(entry, Form::U16Quads),
+            _ => Err(Error::InvalidArgument("there is no reference for this operation on this type").into()),
+        }
+    }
+}
+
+/// Values over the type's range. Among floats, every third is a tie, a limit of a narrow type, or not finite.
+fn values<T: Number>(seed: usize) -> impl FnMut(usize, usize) -> T {
+    let ties = [0.25, 0.75, -1.25, 2.5, 1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0, 1.0 + 1.0 / 2048.0, 1.0 + 3.0 / 2048.0];
+    let limits = [65519.0, 65520.0, 3e-8, -6e-6, 1e-40, f32::MAX.into(), f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let mut random = Random::new(seed as u64);
+    move |_, _| {
+        T::nearest(match (T::TYPE, usize::from(random.byte())) {
+            (DataType::I32, _) => random.fraction() * f64::from(i32::MAX),
+            (DataType::U8, byte) => byte as f64,
+            (DataType::I8, byte) => byte as f64 - 128.0,
+            (_, byte @ ..40) => ties[byte % ties.len()],
+            (_, byte @ ..85) => limits[byte % limits.len()],
+            _ => 150.0 * random.fraction(),
+        })
+    }
+}
+
+/// # Safety
+/// `entry` must be runnable code that makes a `Z` from an `X` and a `Y`. Unless `X` is `i32`, it takes any strides.
+unsafe fn elements<X: Number, Y: Number, Z: Number>(
+    entry: Entry<Pass>,
+    scalars: &[[f64; 2]],
+    reference: impl Fn(X, Y, [f64; 2]) -> f64,
+) -> Result<usize, Cause> {
+    let mut cases = 0;
+    for (cols, &scalars) in (1..=MAX_COLS).chain([64, 131]).zip(scalars.iter().cycle()) {
+        let rows = 1 + cols % 3;
+        let (by_rows, apart) = (padded(rows, cols), scattered(rows, cols));
+        let [scalar, per_column] = [0, 1].map(|col| Shape::strided(rows, cols, 0, col));
+        // The input, the operand, and the output unless it is the input.
+        let strides = match X::TYPE {
+            DataType::I32 => [(by_rows, apart, Some(by_rows)), (by_rows, per_column, Some(by_rows))]
+                .into_iter()
+                .chain([(by_rows, per_column, None), (by_rows, scalar, None)]),
+            _ => [(by_rows, scalar, Some(by_rows)), (by_rows, scalar, Some(apart))]
+                .into_iter()
+                .chain([(apart, scalar, Some(by_rows)), (scalar, scalar, Some(by_rows))]),
+        };
+        for case @ (input, operand, target) in strides {
+            let (mut x, mut y) =
+                (Matrix::<X>::input(input, values(cols))?, Matrix::<Y>::input(operand, values(!cols))?);
+            let mut output = Matrix::<Z>::output(target.unwrap_or(input))?;
+            let pass = Pass { rows, cols, input: x.strides(), operand: y.strides(), output: output.strides(), scalars };
+            let to = output.origin();
+            // SAFETY: all three matrices have the pass's sizes and strides, and those that share memory one size.
+            unsafe {
+                for row in 0..if target.is_none() { rows } else { 0 } {
+                    to.offset(pass.output.offset(row, 0)).cast::<X>().copy_from(x.row(row).as_ptr(), cols);
+                }
+                entry(&pass, if target.is_none() { to } else { x.origin() }, y.origin(), to);
+            }
+            let expected = |row, col| Z::nearest(reference(x.at(row, col), y.at(row, col), scalars));
+            output.verify(format_args!("{case:?}"), expected)?;
+            cases += 1;
+        }
+    }
+    Ok(cases)
+}
+
+/// A row for each way in which a group is rounded: as usual, on ties, to zeros, and to NaN.
+fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
+    let mut random = Random::new(cols as u64);
+    move |row, col| match (row, col % 32) {
+        (1, 0) => -127.0,
+        (1, _) => f64::from(random.byte() / 2) - 63.5,
+        (2, _) => random.fraction() * [1e-31, 1e-29, 0.0, 3e38][cols % 4],
+        (3, _) if col == cols / 2 => [f64::NAN, f64::INFINITY, f64::NEG_INFINITY][cols % 3],
+        _ => random.fraction(),
+    }
+}
+
+/// # Safety
+/// `entry` must be runnable code that writes rows of `X` in this form.
+unsafe fn rows<X: Number>(entry: Entry<Pass>, form: Form) -> Result<usize, Cause> {
+    const ROWS: usize = 4;
+    let mut cases = 0;
+    for cols in (1..=MAX_COLS).chain([64, 255, 256, 257, 545]) {
+        for shape in [padded(ROWS, cols), scattered(ROWS, cols)].into_iter().take(if form.rounds() { 1 } else { 2 }) {
+            let mut grouped = group_values(cols);
+            let mut x = match form {
+                Form::Groups32 | Form::Groups256 => Matrix::input(shape, |row, col| X::nearest(grouped(row, col))),
+                _ => Matrix::<X>::input(shape, values(cols)),
+            }?;
+            let bytes = form.bytes(cols);
+            let mut output = Matrix::<u8>::output(Shape::strided(ROWS, bytes, bytes as isize + 8, 1))?;
+            let mut pass = Pass { rows: ROWS, cols, input: x.strides(), output: output.strides(), ..Pass::default() };
+            pass.output.col = form.quant_size() as isize;
+            // SAFETY: the output has a row of the form's size for each of the input's.
+            unsafe { entry(&pass, x.origin(), core::ptr::null(), output.origin()) };
+
+            let case = format_args!("{shape:?}");
+            for row in 0..ROWS {
+                let token: Vec<_> = (0..cols).map(|col| x.at(row, col).value() as f32).collect();
+                let expected = expected_fields(form, X::TYPE, &token).into_iter().chain(core::iter::repeat(0.0));
+                for (index, (found, expected)) in fields(form, output.row(row)).into_iter().zip(expected).enumerate() {
+                    compare(case, Some((row, index)), Expected::exactly(expected.into()), found.into())?;
+                }
+            }
+            output.verify_surroundings(case)?;
+            cases += 1;
+        }
+    }
+    Ok(cases)
+}
+
+/// The numbers in a row of this form. `f32` holds each exactly.
+fn fields(form: Form, row: &[u8]) -> Vec<f32> {
+    fn all<T: Copy + Into<f64>>(values: &[T]) -> Vec<f32> {
+        values.iter().map(|&value| value.into() as f32).collect()
+    }
+    let words = || row.as_chunks().0.iter().map(|&bytes| u16::from_ne_bytes(bytes));
+    match form {
+        Form::Bf16Pairs => words().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
+        Form::U16Quads => words().map(f32::from).collect(),
+        Form::I8Quads => row.iter().map(|&byte| (byte as i8).into()).collect(),
+        Form::Groups32 => (row.chunks_exact(size_of::<Group32>()))
+            // SAFETY: any bytes of its size are a group.
+            .map(|bytes| unsafe { bytes.as_ptr().cast::<Group32>().read_unaligned() })
+            .flat_map(|Group32 { quants, scale, offsets, scaled_sums }| {
+                [all(&quants), all(&[scale]), all(&offsets), all(&scaled_sums)].concat()
+            })
+            .collect(),
+        Form::Groups256 => (row.chunks_exact(size_of::<Group256>()))
+            // SAFETY: any bytes of its size are a group.
+            .map(|bytes| unsafe { bytes.as_ptr().cast::<Group256>().read_unaligned() })
+            .flat_map(|Group256 { quants, scale, offsets, sums_of_16, sums_of_32 }| {
+                [all(&quants), all(&[scale]), all(&offsets), all(&sums_of_16), all(&sums_of_32)].concat()
+            })
+            .collect(),
+        Form::U8Quads | Form::F32 | Form::F64 => all(row),
+    }
+}
+
+/// What [`fields`] must find, up to any padding of zeros.
+fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
+    let shifted = |from, by| token.iter().map(move |x| if data == from { x + by } else { *x });
+    let groups = |length: usize, header: fn(f32, &[f32]) -> Vec<f32>| {
+        let rounded = Rounded::new(token, length);
+        let group = |(index, quants): (usize, &[i32])| {
+            let (quants, scale): (Vec<_>, _) =
+                (quants.iter().map(|&quant| quant as f32).collect(), rounded.scale_at(index * length));
+            [quants.clone(), alloc::vec![scale], header(scale, &quants)].concat()
+        };
+        rounded.quants.chunks(length).enumerate().flat_map(group).collect()
+    };
+    fn sums(quants: &[f32], length: usize, factor: f32) -> Vec<f32> {
+        quants.chunks(length).map(|part| factor * part.iter().sum::<f32>()).collect()
+    }
+    match form {
+        Form::Bf16Pairs => token.iter().map(|&x| bf16::from_f32(x).to_f32()).collect(),
+        Form::U8Quads => shifted(DataType::I8, 128.0).collect(),
+        Form::I8Quads => shifted(DataType::U8, -128.0).collect(),
+        Form::U16Quads => {
+            let mut values: Vec<_> = shifted(DataType::I8, 128.0).chain([0.0; 3]).collect();
+            values.chunks_exact_mut(4).for_each(|quad| quad.swap(1, 2));
+            values
+        }
+        Form::Groups32 => groups(32, |scale, q| {
+            [sums(q, 32, -8.0), sums(q, 16, -8.0), sums(q, 32, scale), sums(q, 16, scale)].concat()
+        }),
+        Form::Groups256 => groups(256, |_, q| [sums(q, 16, -32.0), sums(q, 16, 1.0), sums(q, 32, 1.0)].concat()),
+        Form::F32 | Form::F64 => token.to_vec(),
+    }
+}
