@@ -12,7 +12,7 @@ use crate::isa::{Arch, Architecture};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,
-    rows: &[NEON_F32, NEON_F64, a53::ROWS],
+    rows: &[&[NEON_F32, NEON_F64, a53::ROWS]],
     #[cfg(target_arch = "aarch64")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "aarch64"))]

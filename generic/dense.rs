@@ -12,9 +12,6 @@ use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Entry, Job};
 
-/// How far ahead of a kernel its panels are fetched, in bytes.
-pub(super) const PREFETCH_DISTANCE: usize = 1024;
-
 /// Where a kernel finds its weights.
 pub(crate) trait Source {
     type Vector: Vector;
@@ -52,7 +49,7 @@ impl<V: Vector> Source for Panels<V> {
             let line = weights.offset(panel as isize * job.weight_stride).add(depth * CACHE_LINE);
             // Arm cores follow a single panel by themselves, and hints would take a GEMM's slots and registers.
             if within == 0 && (!V::BY_LANE || VECTORS * size_of::<V>() > CACHE_LINE) {
-                V::prefetch(line.wrapping_add(PREFETCH_DISTANCE));
+                tile::prefetch_weights::<V>(line, (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE));
             }
             V::load(line.add(within).cast())
         }

@@ -2,9 +2,9 @@
 
 use core::marker::PhantomData;
 
-use super::dense::{Dense, PREFETCH_DISTANCE, Source};
+use super::dense::{Dense, Source};
 use super::target::{Body, Family};
-use super::tile::{Edge, Tiled};
+use super::tile::{self, Edge, Tiled};
 use super::vector::Vector;
 use super::words::Words;
 use crate::buffer::CACHE_LINE;
@@ -14,14 +14,14 @@ use crate::inventory::{Block, Extraction, Job};
 pub(crate) struct Halves<W, const BRAIN: bool>(PhantomData<W>);
 
 impl<W: Words, const BRAIN: bool> Halves<W, BRAIN> {
-    /// The weights of one depth, from feature `first` of a panel on.
+    /// The weights of one depth, from feature `first` of a panel on. `panels` are read side by side.
     #[inline(always)]
-    unsafe fn widen(panel: *const u8, depth: usize, first: usize) -> W::Floats {
+    unsafe fn widen(panel: *const u8, depth: usize, first: usize, panels: usize) -> W::Floats {
         // SAFETY: the caller's depth is within the panel.
         unsafe {
             let line = panel.add(depth / 2 * CACHE_LINE);
             if first == 0 && depth.is_multiple_of(2) {
-                W::Floats::prefetch(line.wrapping_add(PREFETCH_DISTANCE));
+                tile::prefetch_weights::<W::Floats>(line, panels);
             }
             if !BRAIN {
                 return W::load_f16(panel.add(2 * (depth * Block::PANEL + first)));
@@ -45,8 +45,9 @@ impl<W: Words, const BRAIN: bool> Source for Halves<W, BRAIN> {
     #[inline(always)]
     unsafe fn load<const VECTORS: usize>(job: &Job, weights: *const u8, depth: usize, vector: usize) -> W::Floats {
         let (panel, first) = (vector * W::LANES / Block::PANEL, vector * W::LANES % Block::PANEL);
+        let panels = (VECTORS * W::LANES).div_ceil(Block::PANEL);
         // SAFETY: the caller's vector and depth are within the job's panels.
-        unsafe { Self::widen(weights.offset(panel as isize * job.weight_stride), depth, first) }
+        unsafe { Self::widen(weights.offset(panel as isize * job.weight_stride), depth, first, panels) }
     }
 }
 
@@ -69,7 +70,7 @@ impl<W: Words, const BRAIN: bool> Body for Halves<W, BRAIN> {
                         // SAFETY: both sides have this panel and depth.
                         unsafe {
                             let panel = source.offset(job.strides.offset(panel * Block::PANEL, 0));
-                            Self::widen(panel, 2 * pair + half, vector * W::LANES).store(target);
+                            Self::widen(panel, 2 * pair + half, vector * W::LANES, 1).store(target);
                             target = target.add(W::LANES);
                         }
                     }

@@ -4,7 +4,6 @@
 
 use core::marker::PhantomData;
 
-use super::dense::PREFETCH_DISTANCE;
 use super::target::Family;
 use super::tile::{self, Addition, Edge, Microkernel, Tiled};
 use super::vector::Vector;
@@ -154,7 +153,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                         let (panel, within) = (vector * size_of::<W>() / CACHE_LINE, vector * size_of::<W>() % CACHE_LINE);
                         let line = weights.offset(panel as isize * job.weight_stride).add(word * CACHE_LINE);
                         if within == 0 && part == 0 {
-                            W::Floats::prefetch(line.wrapping_add(PREFETCH_DISTANCE));
+                            tile::prefetch_weights::<W::Floats>(line, Self::FEATURES.div_ceil(Block::PANEL));
                         }
                         loaded[vector] = D::part(W::load(line.add(within)), part);
                     }

@@ -95,6 +95,15 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
     rows
 }
 
+/// Asks for what lies ahead of `line` in one of the `panels` that a tile reads side by side.
+#[inline(always)]
+pub(crate) fn prefetch_weights<V: Vector>(line: *const u8, panels: usize) {
+    /// About what is in flight at the speed of memory. More would only wait for the core's miss buffers.
+    const AHEAD: usize = 2048;
+    const LEAST: usize = 512;
+    V::prefetch(line.wrapping_add((AHEAD / panels).max(LEAST)));
+}
+
 /// Asks for a tile's sums before it starts, so that storing them does not wait on memory.
 #[inline(always)]
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {

@@ -12,7 +12,6 @@ use crate::generic::words::{SplitQuads, Words};
 pub(super) struct I32x8<const VNNI: bool>(__m256i);
 
 #[derive(Clone, Copy)]
-#[allow(dead_code)]
 pub(super) struct I32x16<const VNNI: bool>(__m512i);
 
 /// Methods that are one instruction on two registers.
@@ -245,7 +244,6 @@ impl SplitQuads for I32x16<false> {
 }
 
 /// `vdpbf16ps`, which only rows that need `avx512bf16` may name.
-#[allow(dead_code)]
 pub(super) struct Bf16Dot;
 
 impl LaneDot for Bf16Dot {

@@ -4,13 +4,11 @@ use core::marker::PhantomData;
 
 use super::Encoded;
 use crate::buffer::CACHE_LINE;
+use crate::generic::tile::prefetch_weights;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
 use crate::types::{Encoding, Field, Offset, Quants, SubScales};
-
-/// How far ahead of a reader its panel is fetched, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
 
 /// A place in a row of blocks. Its positions count the bytes of one feature.
 pub(super) struct Cursor<E> {
@@ -65,31 +63,35 @@ impl<E: Encoded> Cursor<E> {
 pub(super) struct Reader<W> {
     panel: *const u8,
     first: usize,
+    /// How many are read side by side.
+    panels: usize,
     words: PhantomData<W>,
 }
 
 impl<W: Words> Reader<W> {
     #[inline(always)]
-    pub fn new(panel: *const u8, first: usize) -> Self {
-        Self { panel, first, words: PhantomData }
+    fn new<const VECTORS: usize>(panel: *const u8, first: usize) -> Self {
+        Self { panel, first, panels: VECTORS * W::LANES / Block::PANEL, words: PhantomData }
     }
 
     /// The readers of one panel.
     #[inline(always)]
     pub fn of_panel<const VECTORS: usize>(panel: *const u8) -> [Self; VECTORS] {
         const { assert!(VECTORS * W::LANES == Block::PANEL) };
-        core::array::from_fn(|vector| Self::new(panel, vector * W::LANES))
+        core::array::from_fn(|vector| Self::new::<VECTORS>(panel, vector * W::LANES))
     }
 
     /// The readers of a tile. Where the job has fewer panels than the tile, its last is read again.
     #[inline(always)]
     pub fn of_tile<const VECTORS: usize>(job: &Job, weights: *const u8) -> [Self; VECTORS] {
-        let mut readers = [Self::new(weights, 0); VECTORS];
+        let mut readers = [Self::new::<VECTORS>(weights, 0); VECTORS];
         for vector in 0..VECTORS {
             let feature = vector * W::LANES;
             let panel = (feature / Block::PANEL).min((job.features - 1) / Block::PANEL);
-            readers[vector] =
-                Self::new(weights.wrapping_offset(panel as isize * job.weight_stride), feature % Block::PANEL);
+            readers[vector] = Self::new::<VECTORS>(
+                weights.wrapping_offset(panel as isize * job.weight_stride),
+                feature % Block::PANEL,
+            );
         }
         readers
     }
@@ -113,7 +115,7 @@ impl<W: Words> Reader<W> {
                 at.quants
             };
             for line in 0..lines {
-                W::Floats::prefetch(self.field(position, 0).wrapping_add(PREFETCH_DISTANCE + line * CACHE_LINE));
+                prefetch_weights::<W::Floats>(self.field(position, 0).wrapping_add(line * CACHE_LINE), self.panels);
             }
         }
     }

@@ -46,8 +46,12 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
 
 /// The features whose weights, one segment deep, share the L2 cache well with the activations passing through.
 pub(super) fn cached_features(schedule: &Schedule) -> usize {
-    let kernel = schedule.choice.kernel;
-    let feature_bytes = schedule.kernel_block().row_bytes(schedule.segment.min(schedule.geometry.k).max(1));
+    let (Geometry { k, n, packed, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
+    // Few tokens wait on memory, which is fastest if each panel is read from end to end before the next.
+    if packed && k > schedule.segment && n <= 2 * kernel.tile.tokens {
+        return kernel.tile.features;
+    }
+    let feature_bytes = schedule.kernel_block().row_bytes(schedule.segment.min(k).max(1));
     whole_tiles((schedule.caches.l2 / 2).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
 }
 

@@ -51,7 +51,7 @@ pub struct Inventory {
 impl Inventory {
     /// The library's own rows, for every architecture.
     pub fn builtin() -> Self {
-        let architectures = ARCHITECTURES.iter().flat_map(|architecture| architecture.rows);
+        let architectures = ARCHITECTURES.iter().flat_map(|architecture| architecture.rows).copied().flatten();
         Self { groups: generic::ROWS.iter().chain(architectures).copied().collect() }
     }
 

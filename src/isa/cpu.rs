@@ -9,7 +9,7 @@ use crate::{ARCHITECTURES, Result};
 pub(crate) struct Architecture {
     /// Named CPUs for audits.
     pub cpus: &'static [Cpu],
-    pub rows: &'static [Rows],
+    pub rows: &'static [&'static [Rows]],
     /// Describes the CPU that is running; `None` in builds for other architectures.
     pub detect: Option<fn() -> Cpu>,
 }

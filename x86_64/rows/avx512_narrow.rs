@@ -1,0 +1,31 @@
+//! Narrow formats on AVX-512 without its dot products.
+
+#[cfg(target_arch = "x86_64")]
+use crate::generic::lanewise::Pairs;
+use crate::inventory::{Proof, Rows};
+use crate::isa::Arch;
+#[cfg(target_arch = "x86_64")]
+use crate::x86_64::words::I32x16;
+
+target! {
+    Avx512Bw for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl",
+    built if target_arch = "x86_64", proof Proof::Emulated
+}
+
+pub(super) const ROWS: &[Rows] = &[
+    with_block_formats!(exact_rows! {
+        "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
+        halves: 128 x 1, 64 x 3, 64 x 6; extracted from 48 tokens;
+        blocks: 64 x 1, 32 x 4; extracted from 9 tokens;
+        bytes: extracted from 17 tokens;
+    }),
+    with_block_formats!(fast_rows! {
+        "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
+        blocks: 32 x 1, 32 x 4;
+        bytes: 32 x 5;
+    }),
+    lanewise_rows! {
+        "avx512_int8" for Avx512Bw, built if target_arch = "x86_64": I8 by U16Quads in 16 lanes of Pairs<I32x16<false>>;
+        tiles: 64 x 1, 64 x 3, 64 x 5;
+    },
+];

@@ -1,0 +1,25 @@
+//! Integer products on AVX-VNNI.
+
+#[cfg(target_arch = "x86_64")]
+use crate::generic::lanewise::Quads;
+use crate::inventory::{Proof, Rows};
+use crate::isa::Arch;
+#[cfg(target_arch = "x86_64")]
+use crate::x86_64::words::I32x8;
+
+target! {
+    AvxVnni for Arch::X86_64, enable "avx2,fma,f16c,avxvnni",
+    built if target_arch = "x86_64", proof Proof::Emulated
+}
+
+pub(super) const ROWS: &[Rows] = &[
+    with_block_formats!(fast_rows! {
+        "avxvnni" for AvxVnni, built if target_arch = "x86_64": 8 lanes of I32x8<true>, fused true;
+        blocks: 32 x 1, 16 x 4;
+        bytes: 16 x 5;
+    }),
+    lanewise_rows! {
+        "avxvnni_int8" for AvxVnni, built if target_arch = "x86_64": I8 by U8Quads in 8 lanes of Quads<I32x8<true>>;
+        tiles: 64 x 1, 32 x 3, 16 x 6;
+    },
+];
