@@ -5,7 +5,7 @@ use itertools::Itertools;
 use millstone::dispatch::{Dispatcher, Query, Reason};
 use millstone::inventory::{Inventory, Kernel, Layout, Order};
 use millstone::isa::{Arch, Cpu, Host, OVERRIDE_VARIABLE};
-use millstone::{DataType, DataTypes, Engine, Format};
+use millstone::{DataType, DataTypes, Engine, Format, Precision};
 use serde::Serialize;
 
 use crate::output::Column::{Prose, Word};
@@ -15,6 +15,8 @@ use crate::{input, isa};
 const EXAMPLES: &str = "\
 Examples:
   millstone explain --weights f32 -m 4096 -k 4096 -n 1
+  millstone explain --weights q4_k --precision fast -n 512
+  millstone explain --weights i8 --activations i8 --store u8
   millstone explain --cpu cortex-a53 -n 128
   millstone explain --cpu zen5 --isa -avx512f --layout rows --no-extractor
   millstone explain --arch x86_64 --isa +avx2,+fma --json";
@@ -35,16 +37,19 @@ pub struct Args {
     /// Tokens [default: unknown]
     #[arg(short, value_parser = input::size)]
     n: Option<usize>,
+    /// exact (or default), or fast to let activations be rounded
+    #[arg(long, default_value = "exact")]
+    precision: Precision,
     /// How the weights lie
     #[arg(long, default_value = "packed", ignore_case = true)]
     layout: Lie,
-    /// The type of the activations [default: what the weights decode to]
+    /// The type of the activations [default: what the weights decode to; u8 for exact 8-bit weights]
     #[arg(long, value_name = "TYPE")]
     activations: Option<DataType>,
-    /// The types that sums may be kept in [default: what the weights decode to]
+    /// The types that sums may be kept in [default: what the weights decode to, and i32]
     #[arg(long, alias = "accumulator", value_name = "TYPES", value_delimiter = ',')]
     accumulators: Vec<DataType>,
-    /// The type of the output [default: what the weights decode to]
+    /// The type of the output [default: what the weights decode to; i32 for 8-bit activations]
     #[arg(long, value_name = "TYPE")]
     store: Option<DataType>,
     /// Forbid panel extractors
@@ -59,7 +64,7 @@ pub struct Args {
     /// Edit the CPU's features: -x removes, +x adds, =x caps [default: $TRACT_CPU_ISA]
     #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
     isa: Option<String>,
-    /// List the kernels of other architectures and types too
+    /// List every kernel, instead of counting those that were never in the running
     #[arg(long)]
     all: bool,
 }
@@ -85,13 +90,15 @@ impl Args {
             Lie::Columns => stored(Order::Columns),
             Lie::Scattered => stored(Order::Scattered),
         };
-        query.activations = self.activations.unwrap_or(query.activations);
-        query.store = self.store.unwrap_or(query.store);
+        // Fast precision is for float activations, so asking for it rules out an integer product.
+        let is_integer = self.weights == Format::I8 && self.precision == Precision::Exact;
+        query.activations = self.activations.unwrap_or(if is_integer { DataType::U8 } else { query.activations });
+        query.store = self.store.unwrap_or(if query.activations.is_byte() { DataType::I32 } else { query.store });
         query.allow_extractor = !self.no_extractor;
         if !self.accumulators.is_empty() {
             query.accumulators = DataTypes::of(&self.accumulators);
         }
-        query.m(self.m).k(self.k).n(self.n)
+        query.precision(self.precision).m(self.m).k(self.k).n(self.n)
     }
 
     fn described(&self) -> Option<Cpu> {

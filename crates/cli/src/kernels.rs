@@ -1,79 +1,42 @@
 //! `millstone kernels`
 
 use anyhow::Result;
+use itertools::Itertools;
 use millstone::dispatch::Dispatcher;
-use millstone::inventory::{Inventory, Role, Row, Spec};
+use millstone::inventory::Row;
 use millstone::isa::Arch;
-use millstone::{Error, Format};
 use serde::Serialize;
 
+use crate::filter::{Filter, Filtered};
 use crate::input;
-use crate::output::Column::{Prose, Word};
+use crate::output::Column::{Number, Prose, Word};
 use crate::output::{self, Report, count, feature_names};
 
 const EXAMPLES: &str = "\
 Examples:
-  millstone kernels --runnable
+  millstone kernels
+  millstone kernels --weights q4_k --runnable
   millstone kernels --arch aarch64 --weights f32 --role gemv
   millstone kernels avx512 --kind extractor --json";
+
+/// More rows than this are counted instead of listed.
+const MOST_LISTED: usize = 80;
 
 /// List the kernels, extractors and routines, marking those that are built and runnable here
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Only rows whose name contains this
-    name: Option<String>,
-    /// Only rows of this kind
-    #[arg(long, ignore_case = true)]
-    kind: Option<Kind>,
-    /// Only this architecture's own rows
-    #[arg(long, value_name = "NAME")]
-    arch: Option<Arch>,
-    /// Only kernels and extractors that read this weight format
-    #[arg(long, value_name = "FORMAT")]
-    weights: Option<Format>,
-    /// Only kernels of this role: gemv, few-token or gemm
-    #[arg(long)]
-    role: Option<Role>,
+    #[command(flatten)]
+    filter: Filter,
     /// Only rows whose code is in this build
     #[arg(long)]
     built: bool,
     /// Only rows that this CPU can run
     #[arg(long)]
     runnable: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    #[value(alias = "kernels")]
-    Kernel,
-    #[value(alias = "extractors")]
-    Extractor,
-    #[value(alias = "routines")]
-    Routine,
-}
-
-/// Keeps the rows whose name contains a text, however that is typed.
-pub struct NameFilter(String);
-
-impl NameFilter {
-    /// A text that no row's name contains is taken for a misspelling.
-    pub fn new(text: Option<&str>, inventory: &Inventory) -> Result<Self> {
-        let text = text.unwrap_or_default();
-        let filter = Self(text.trim().to_lowercase().replace('-', "_"));
-        let names = (inventory.kernels().map(|row| row.name))
-            .chain(inventory.extractors().map(|row| row.name))
-            .chain(inventory.routines().map(|row| row.name));
-        if names.clone().any(|name| filter.keeps(name)) {
-            return Ok(filter);
-        }
-        Err(Error::unknown_name("row", text, names.clone().chain(names.flat_map(|name| name.split('_')))).into())
-    }
-
-    pub fn keeps(&self, name: &str) -> bool {
-        name.contains(&self.0)
-    }
+    /// List each row, however many there are
+    #[arg(long)]
+    all: bool,
 }
 
 #[derive(Serialize)]
@@ -81,6 +44,8 @@ pub struct Listing {
     kernels: Vec<Listed<Kernel>>,
     extractors: Vec<Listed<Extractor>>,
     routines: Vec<Listed<Routine>>,
+    #[serde(skip)]
+    list_all: bool,
 }
 
 /// What all rows have, around the details of one kind.
@@ -124,28 +89,17 @@ struct Routine {
 
 struct Lister<'a> {
     args: &'a Args,
-    names: NameFilter,
     dispatcher: &'a Dispatcher,
 }
 
 impl Lister<'_> {
-    fn list<S: Spec + 'static, D>(
+    fn list<S: Filtered, D>(
         &self,
-        kind: Kind,
         rows: impl Iterator<Item = &'static Row<S>>,
-        traits: fn(&S) -> (Option<Format>, Option<Role>),
         details: fn(&S) -> D,
     ) -> Vec<Listed<D>> {
         let args = self.args;
-        let wanted = rows.filter(|row| {
-            let (format, role) = traits(row);
-            self.names.keeps(row.name())
-                && args.kind.is_none_or(|wanted| wanted == kind)
-                && (args.arch.is_none() || args.arch == row.needs().arch())
-                && (args.weights.is_none() || args.weights == format)
-                && (args.role.is_none() || args.role == role)
-        });
-        let listed = wanted.map(|row| {
+        let listed = rows.filter(|row| args.filter.keeps(row)).map(|row| {
             let why_not = self.dispatcher.check_runnable(row).err();
             Listed {
                 name: row.name(),
@@ -165,36 +119,61 @@ impl Lister<'_> {
 pub fn run(args: &Args) -> Result<Listing> {
     let dispatcher = input::native_engine()?.dispatcher();
     let inventory = dispatcher.inventory();
-    let lister = Lister { args, names: NameFilter::new(args.name.as_deref(), inventory)?, dispatcher };
+    let lister = Lister { args, dispatcher };
     Ok(Listing {
-        kernels: lister.list(
-            Kind::Kernel,
-            inventory.kernels(),
-            |row| (Some(row.packing.format), Some(row.role())),
-            |row| Kernel {
-                packing: row.packing.to_string(),
-                activations: row.activations.name(),
-                accumulator: row.accumulator.name(),
-                tile: row.tile.to_string(),
-                role: row.role().name(),
-                summation: row.summation.name(),
-                fused: row.fused,
-                boost: row.boost,
-            },
-        ),
-        extractors: lister.list(
-            Kind::Extractor,
-            inventory.extractors(),
-            |row| (Some(row.from.format), None),
-            |row| Extractor { from: row.from.to_string(), to: row.to.to_string(), break_even: row.break_even },
-        ),
-        routines: lister.list(
-            Kind::Routine,
-            inventory.routines(),
-            |_| (None, None),
-            |row| Routine { operation: row.operation.name(), r#type: row.data.name() },
-        ),
+        list_all: args.all,
+        kernels: lister.list(inventory.kernels(), |row| Kernel {
+            packing: row.packing.to_string(),
+            activations: row.activations.name(),
+            accumulator: row.accumulator.name(),
+            tile: row.tile.to_string(),
+            role: row.role().name(),
+            summation: row.summation.name(),
+            fused: row.fused,
+            boost: row.boost,
+        }),
+        extractors: lister.list(inventory.extractors(), |row| Extractor {
+            from: row.from.to_string(),
+            to: row.to.to_string(),
+            break_even: row.break_even,
+        }),
+        routines: lister
+            .list(inventory.routines(), |row| Routine { operation: row.operation.name(), r#type: row.data.name() }),
     })
+}
+
+impl<D> Listed<D> {
+    /// The baseline goes without saying beside any other feature.
+    fn brief_needs(&self) -> String {
+        match &self.needs[..] {
+            [] => output::NONE.into(),
+            [baseline] => baseline.to_string(),
+            [_, features @ ..] => features.join(" "),
+        }
+    }
+
+    /// Its line in the summary, and what it adds to each count there.
+    fn tally(&self, column: usize) -> ((Option<&'static str>, usize, String), [usize; 5]) {
+        let counts = [column == 0, column == 1, column == 2, self.built, self.runnable];
+        ((self.arch, self.needs.len(), self.brief_needs()), counts.map(usize::from))
+    }
+}
+
+impl Listing {
+    /// How many rows need each set of features.
+    fn summary(&self) -> String {
+        let tallies = (self.kernels.iter().map(|row| row.tally(0)))
+            .chain(self.extractors.iter().map(|row| row.tally(1)))
+            .chain(self.routines.iter().map(|row| row.tally(2)));
+        let sums = tallies.into_grouping_map().reduce(|a, _, b| std::array::from_fn(|index| a[index] + b[index]));
+        let lines = sums.into_iter().sorted().map(|((arch, _, needs), counts)| {
+            let [kernels, extractors, routines, built, runnable] = counts.map(|count| count.to_string());
+            [arch.unwrap_or("portable").into(), needs, kernels, extractors, routines, built, runnable]
+        });
+        let [kernels, extractors, routines, built, runnable] =
+            ["kernels", "extractors", "routines", "built", "runnable"].map(Number);
+        output::table([Word("architecture"), Prose("needs"), kernels, extractors, routines, built, runnable], lines)
+    }
 }
 
 fn table<D>(headings: [&'static str; 3], rows: &[Listed<D>], details: fn(&D) -> [&str; 2]) -> String {
@@ -202,29 +181,28 @@ fn table<D>(headings: [&'static str; 3], rows: &[Listed<D>], details: fn(&D) -> 
     let [kind, first, second] = headings.map(Word);
     let cells = rows.iter().map(|row| {
         let [first, second] = details(&row.details);
-        // The baseline goes without saying beside any other feature.
-        let needs = match &row.needs[..] {
-            [] => output::NONE.into(),
-            [baseline] => baseline.to_string(),
-            [_, features @ ..] => features.join(" "),
-        };
-        [row.name, first, second, &needs, mark(row.built), mark(row.runnable)].map(String::from)
+        [row.name, first, second, &row.brief_needs(), mark(row.built), mark(row.runnable)].map(String::from)
     });
     output::table([kind, first, second, Prose("needs"), Word("built"), Word("runnable")], cells)
 }
 
 impl Report for Listing {
     fn paragraphs(&self) -> Vec<String> {
+        let counts = format!(
+            "{}, {} and {}.",
+            count(self.kernels.len(), "kernel", "kernels"),
+            count(self.extractors.len(), "extractor", "extractors"),
+            count(self.routines.len(), "routine", "routines"),
+        );
+        if !self.list_all && self.kernels.len() + self.extractors.len() + self.routines.len() > MOST_LISTED {
+            let hint = "To list them, add --all, or narrow them with a part of a name, --weights or --arch.";
+            return vec![self.summary(), format!("{counts}\n{hint}")];
+        }
         vec![
             table(["kernel", "packing", "role"], &self.kernels, |row| [&row.packing, row.role]),
             table(["extractor", "from", "to"], &self.extractors, |row| [&row.from, &row.to]),
             table(["routine", "operation", "type"], &self.routines, |row| [row.operation, row.r#type]),
-            format!(
-                "{}, {} and {}.",
-                count(self.kernels.len(), "kernel", "kernels"),
-                count(self.extractors.len(), "extractor", "extractors"),
-                count(self.routines.len(), "routine", "routines"),
-            ),
+            counts,
         ]
     }
 }

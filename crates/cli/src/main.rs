@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod explain;
+mod filter;
 mod input;
 mod isa;
 mod kernels;
@@ -18,7 +19,7 @@ use clap::{Parser, Subcommand};
 const AFTER_HELP: &str = "\
 Examples:
   millstone bench                      time common layers on this CPU
-  millstone bench model.safetensors    time and check a model's weights
+  millstone bench model.gguf           time and check a model's weights
   millstone explain -m 4096 -k 4096 -n 1
   TRACT_CPU_ISA=-avx512f millstone isa
 

@@ -1,5 +1,6 @@
 //! Reports, tables and progress.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
@@ -8,7 +9,7 @@ use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use itertools::Itertools;
 use millstone::isa::{Feature, IsaSet};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 /// Stands in a table for a value that is absent.
 pub const NONE: &str = "-";
@@ -46,6 +47,10 @@ pub fn printable(text: &str) -> String {
 /// A count with its noun.
 pub fn count(number: usize, one: &str, many: &str) -> String {
     format!("{number} {}", if number == 1 { one } else { many })
+}
+
+pub fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
 }
 
 pub fn feature_names(set: IsaSet) -> Vec<&'static str> {
@@ -100,8 +105,16 @@ pub fn progress(steps: usize) -> ProgressBar {
 /// A time to three figures.
 pub fn time(seconds: f64) -> String {
     let units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "us")];
-    let (scale, unit) = units.into_iter().find(|&(scale, _)| seconds >= scale).unwrap_or((1e-9, "ns"));
+    let (scale, unit) = units.into_iter().find(|&(scale, _)| seconds >= 0.9995 * scale).unwrap_or((1e-9, "ns"));
     let value = seconds / scale;
-    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$} {unit}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_time_that_rounds_up_keeps_three_figures() {
+        assert_eq!([999.7e-6, 99.97e-6, 9.999, 0.1234].map(super::time), ["1.00 ms", "100 us", "10.0 s", "123 ms"]);
+    }
 }

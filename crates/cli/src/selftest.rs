@@ -1,29 +1,29 @@
 //! `millstone selftest`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use millstone::Engine;
-use millstone::inventory::{Row, Spec};
+use millstone::inventory::Row;
 use millstone::selftest::{self, Failure};
 use serde::Serialize;
 
+use crate::filter::{Filter, Filtered, Kind};
 use crate::input;
-use crate::kernels::{Kind, NameFilter};
 use crate::output::Column::{Number, Prose, Word};
 use crate::output::{self, Report, count};
 
 const EXAMPLES: &str = "\
 Examples:
   millstone selftest
-  millstone selftest f32 --all
+  millstone selftest --weights q4_k --all
   TRACT_CPU_ISA='=generic' millstone selftest --json";
 
 /// Test every runnable kernel, extractor and routine against the scalar reference
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Only rows whose name contains this
-    name: Option<String>,
+    #[command(flatten)]
+    filter: Filter,
     /// List each row, instead of counting those that passed or were skipped
     #[arg(long)]
     all: bool,
@@ -55,32 +55,33 @@ const SKIPPED: &str = "skipped";
 /// A row's name, and its test yet to be run.
 type Pending = (&'static str, Box<dyn FnOnce() -> Outcome>);
 
-fn pending<S: Spec + 'static>(
+fn pending<S: Filtered>(
     engine: &'static Engine,
-    kind: Kind,
+    filter: &Filter,
     row: &'static Row<S>,
     check: fn(&Engine, &'static Row<S>) -> Result<usize, Failure>,
-) -> Pending {
+) -> Option<Pending> {
     let test = move || {
         let (status, cases, reason) = match engine.dispatcher().check_runnable(row).map(|()| check(engine, row)) {
             Ok(Ok(cases)) => (PASSED, cases, None),
             Ok(Err(failure)) => (FAILED, 0, Some(failure.to_string())),
             Err(reason) => (SKIPPED, 0, Some(reason.to_string())),
         };
-        Outcome { name: row.name(), kind, status, cases, reason }
+        Outcome { name: row.name(), kind: S::KIND, status, cases, reason }
     };
-    (row.name(), Box::new(test))
+    filter.keeps(row).then(|| (row.name(), Box::new(test) as _))
 }
 
 pub fn run(args: &Args) -> Result<Tested> {
     let engine = input::native_engine()?;
     let inventory = engine.dispatcher().inventory();
-    let names = NameFilter::new(args.name.as_deref(), inventory)?;
-    let tests: Vec<_> = (inventory.kernels().map(|row| pending(engine, Kind::Kernel, row, selftest::check_kernel)))
-        .chain(inventory.extractors().map(|row| pending(engine, Kind::Extractor, row, selftest::check_extractor)))
-        .chain(inventory.routines().map(|row| pending(engine, Kind::Routine, row, selftest::check_routine)))
-        .filter(|(name, _)| names.keeps(name))
+    let filter = &args.filter;
+    let tests: Vec<_> = (inventory.kernels().map(|row| pending(engine, filter, row, selftest::check_kernel)))
+        .chain(inventory.extractors().map(|row| pending(engine, filter, row, selftest::check_extractor)))
+        .chain(inventory.routines().map(|row| pending(engine, filter, row, selftest::check_routine)))
+        .flatten()
         .collect();
+    ensure!(!tests.is_empty(), "no row passes all these filters");
     let progress = output::progress(tests.len());
     let outcomes = progress.wrap_iter(tests.into_iter()).map(|(name, test)| {
         progress.set_message(name);

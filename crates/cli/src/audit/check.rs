@@ -7,9 +7,13 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{Audit, HEADINGS};
+use super::Audit;
+use super::text::facts;
 use crate::input;
-use crate::output::{NONE, Report, count, printable};
+use crate::output::{Report, count, printable};
+
+/// A new kernel can change thousands of choices.
+const MOST_LISTED: usize = 40;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -26,7 +30,7 @@ struct Change {
 
 pub fn check(path: &Path) -> Result<Comparison> {
     let saved = read(path).with_context(|| format!("cannot read the audit {}", path.display()))?;
-    let now = facts(&super::run().text());
+    let now = facts(&super::run().text())?;
     let subjects = saved.keys().merge(now.keys()).dedup();
     let all = subjects.map(|subject| Change {
         subject: subject.clone(),
@@ -43,46 +47,22 @@ fn read(path: &Path) -> Result<BTreeMap<String, String>> {
         text = serde_json::from_str::<Audit>(&text).context("it is not the JSON of an audit")?.text();
     }
     ensure!(text.lines().any(|line| line.starts_with("cpu ")), "it names no CPU; save one with `millstone audit`");
-    Ok(facts(&text))
-}
-
-/// What an audit's text says of each subject, whatever its spacing. A stray line is a fact too, and so a change.
-fn facts(text: &str) -> BTreeMap<String, String> {
-    let mut facts = BTreeMap::<String, String>::new();
-    let mut add = |subject, words: &[&str]| {
-        let fact = words.iter().filter(|&&word| word != NONE).join(" ");
-        facts.entry(subject).and_modify(|earlier| *earlier += &format!("; {fact}")).or_insert(fact);
-    };
-    let mut cpu = "";
-    for line in text.lines() {
-        let words: Vec<_> = line.split_whitespace().collect();
-        match words[..] {
-            [] => {}
-            _ if words.join(" ") == HEADINGS.join(" ") => {}
-            ["cpu", name, ref description @ ..] => {
-                cpu = name;
-                add(cpu.to_string(), description);
-            }
-            [weights, shape, tokens, ref answer @ ..] => {
-                tokens.split(',').for_each(|n| add(format!("{cpu}: {weights} {shape}, n = {n}"), answer));
-            }
-            _ => add(format!("{cpu}: a stray line"), &words),
-        }
-    }
-    facts
+    facts(&text)
 }
 
 impl Report for Comparison {
     fn paragraphs(&self) -> Vec<String> {
         let side = |fact: &Option<String>| printable(fact.as_deref().unwrap_or("(absent)"));
-        let mut changes = self.changes.iter().map(|Change { subject, saved, now }| {
+        let mut changes = self.changes.iter().take(MOST_LISTED).map(|Change { subject, saved, now }| {
             format!("{}\n  saved  {}\n  now    {}", printable(subject), side(saved), side(now))
         });
         let verdict = match self.changes.len() {
             0 => "The audit is unchanged.".into(),
             changes => format!("{}. If that is intended, save the audit again.", count(changes, "change", "changes")),
         };
-        vec![changes.join("\n"), verdict]
+        let more = self.changes.len().saturating_sub(MOST_LISTED);
+        let more = if more > 0 { format!("... and {more} more, which --json lists.") } else { String::new() };
+        vec![changes.join("\n"), more, verdict]
     }
 
     fn passed(&self) -> bool {

@@ -1,28 +1,25 @@
 //! `millstone audit`
 
 mod check;
+mod text;
 
 use std::path::PathBuf;
 
 pub use check::check;
 use itertools::Itertools;
-use millstone::Format;
 use millstone::dispatch::{Choice, Dispatcher, Query};
 use millstone::inventory::{Inventory, Layout, Order, Role};
 use millstone::isa::Cpu;
-use serde::ser::Error;
-use serde::{Deserialize, Serialize, Serializer};
-
-use crate::output::Column::Word;
-use crate::output::{self, NONE, Report};
+use millstone::{DataType, Format, Precision};
+use serde::{Deserialize, Serialize};
 
 const EXAMPLES: &str = "\
 Examples:
   millstone audit | less
-  millstone audit --json > audit.json
-  millstone audit --check audit.json";
+  millstone audit > audit.txt
+  millstone audit --check audit.txt";
 
-/// Show every described CPU's choice for each weight format and shape class, with gaps flagged
+/// Show every described CPU's choice for each weight format, precision and shape class, with gaps flagged
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -34,7 +31,6 @@ pub struct Args {
 /// One token, a few, a batch and a prompt.
 const TOKENS: [usize; 4] = [1, 3, 16, 512];
 const LARGE: usize = 4096;
-const HEADINGS: [&str; 7] = ["weights", "m x k", "n", "packing", "kernel", "extractor", "gaps"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Audit {
@@ -45,18 +41,25 @@ pub struct Audit {
 struct AuditedCpu {
     cpu: String,
     arch: String,
-    #[serde(serialize_with = "on_one_line")]
     features: Vec<String>,
-    #[serde(serialize_with = "one_to_a_line")]
-    choices: Vec<Entry>,
+    classes: Vec<AuditedClass>,
 }
 
-/// Shape classes that differ only in n and are served alike.
-#[derive(Serialize, Deserialize)]
-struct Entry {
+/// What is absent is as usual: packed weights, float activations and exact precision.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct AuditedClass {
     weights: String,
     m: usize,
     k: usize,
+    order: Option<String>,
+    activations: Option<String>,
+    precision: Option<String>,
+    choices: Vec<Entry>,
+}
+
+/// The numbers of tokens that are served alike.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Entry {
     n: Vec<usize>,
     #[serde(flatten)]
     answer: Answer,
@@ -66,71 +69,66 @@ struct Entry {
 struct Answer {
     packing: Option<String>,
     kernel: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     extractor: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     gaps: Vec<String>,
-}
-
-fn on_one_line<S: Serializer>(value: &impl Serialize, serializer: S) -> Result<S::Ok, S::Error> {
-    serde_json::value::to_raw_value(value).map_err(S::Error::custom)?.serialize(serializer)
-}
-
-/// Keeps a saved audit short, and each line of its diff meaningful alone.
-fn one_to_a_line<S: Serializer>(entries: &[Entry], serializer: S) -> Result<S::Ok, S::Error> {
-    let lines: Vec<_> = entries.iter().map(serde_json::value::to_raw_value).try_collect().map_err(S::Error::custom)?;
-    lines.serialize(serializer)
 }
 
 pub fn run() -> Audit {
     let cpus = Cpu::described().map(|cpu| {
         let dispatcher = Dispatcher::new(Inventory::builtin(), cpu);
-        let classes = Format::ALL.iter().flat_map(|&format| classes(format));
-        AuditedCpu {
-            cpu: cpu.core.into(),
-            arch: cpu.arch.to_string(),
-            features: cpu.isa.iter().map(|feature| feature.to_string()).collect(),
-            choices: classes.flat_map(|class| class.entries(&dispatcher)).collect(),
-        }
+        let audited =
+            |queries: &[Query]| queries.iter().map(|query| AuditedClass::new(&dispatcher, query)).collect_vec();
+        let exact = Format::ALL.iter().flat_map(|&format| exact_queries(format)).collect_vec();
+        let fast = exact.iter().map(|query| query.precision(Precision::Fast)).collect_vec();
+        let bytes = Query::new(Format::I8).types(DataType::U8, DataType::I32).m(LARGE).k(LARGE);
+
+        let mut classes = audited(&exact);
+        let pairs = audited(&fast).into_iter().zip(&classes);
+        classes.extend(pairs.filter(|(fast, exact)| fast.choices != exact.choices).map(|(fast, _)| fast).collect_vec());
+        classes.extend(audited(&[bytes]));
+        let features = cpu.isa.iter().map(|feature| feature.to_string()).collect();
+        AuditedCpu { cpu: cpu.core.into(), arch: cpu.arch.to_string(), features, classes }
     });
     Audit { cpus: cpus.collect() }
 }
 
-/// Weights of one format, order and size.
-struct Class {
-    format: Format,
-    /// `None` for packed weights.
-    order: Option<Order>,
-    m: usize,
-    k: usize,
-}
-
-fn classes(format: Format) -> Vec<Class> {
-    let class = |order, m, k| Class { format, order, m, k };
-    let mut classes = vec![class(None, LARGE, LARGE)];
+/// A query of unknown n for each order and size of weights.
+fn exact_queries(format: Format) -> Vec<Query> {
+    let mut classes = vec![(Query::new(format), LARGE, LARGE)];
     // Plain floats are also multiplied unpacked, and have kernels of their own for few features.
     if format.name() == format.decoded().name() {
-        let (rows, columns) = (Some(Order::Rows), Some(Order::Columns));
-        classes.extend([class(None, 4, LARGE), class(rows, LARGE, LARGE), class(columns, LARGE, LARGE)]);
-        classes.push(class(columns, 32, 32));
+        let [rows, columns] = [Order::Rows, Order::Columns].map(|order| Query::stored(Layout { format, order }));
+        classes.extend([
+            (Query::new(format), 4, LARGE),
+            (rows, LARGE, LARGE),
+            (columns, LARGE, LARGE),
+            (columns, 32, 32),
+        ]);
     }
-    classes
+    classes.into_iter().map(|(query, m, k)| query.m(m).k(k)).collect()
 }
 
-impl Class {
-    fn entries(&self, dispatcher: &Dispatcher) -> Vec<Entry> {
-        let &Self { format, order, m, k } = self;
-        let (weights, query) = match order.map(|order| Layout { format, order }) {
-            Some(layout) => (layout.to_string(), Some(Query::stored(layout))),
-            // Weights are packed before n is known.
-            None => {
-                let packed = dispatcher.choose(&Query::new(format).m(m).k(k)).ok();
-                (format.to_string(), packed.map(|choice| Query::packed(choice.packing)))
-            }
+impl AuditedClass {
+    fn new(dispatcher: &Dispatcher, query: &Query) -> Self {
+        let stored = match query.packing {
+            Some(_) => Some(*query),
+            // Weights are packed before n, the precision and the activations are known.
+            None => dispatcher.choose(&Query::new(query.weights).m(query.m).k(query.k)).ok().map(|choice| {
+                let packed = Query::packed(choice.packing).m(query.m).k(query.k);
+                packed.precision(query.precision).types(query.activations, query.store)
+            }),
         };
-        let answer = |n| Answer::new(query.and_then(|query| dispatcher.choose(&query.m(m).k(k).n(n)).ok()), n);
+        let answer = |n| Answer::new(stored.and_then(|query| dispatcher.choose(&query.n(n)).ok()), n);
         let runs = TOKENS.into_iter().chunk_by(|&n| answer(n));
-        runs.into_iter().map(|(answer, n)| Entry { weights: weights.clone(), m, k, n: n.collect(), answer }).collect()
+        Self {
+            weights: query.weights.to_string(),
+            m: query.m.unwrap_or(LARGE),
+            k: query.k.unwrap_or(LARGE),
+            order: query.packing.map(|layout| format!("{:?}", layout.order).to_lowercase()),
+            activations: query.activations.is_byte().then(|| query.activations.to_string()),
+            precision: (query.precision != Precision::Exact).then(|| query.precision.to_string()),
+            choices: runs.into_iter().map(|(answer, n)| Entry { n: n.collect(), answer }).collect(),
+        }
     }
 }
 
@@ -150,23 +148,6 @@ impl Answer {
             extractor: extractor.map(|row| row.name.into()),
             gaps: gaps.into_iter().filter(|&(found, _)| found).map(|(_, gap)| gap.into()).collect(),
         }
-    }
-}
-
-impl Report for Audit {
-    fn paragraphs(&self) -> Vec<String> {
-        let cells = |Entry { weights, m, k, n, answer }: &Entry| {
-            let [packing, kernel, extractor] =
-                [&answer.packing, &answer.kernel, &answer.extractor].map(|name| name.as_deref().unwrap_or(NONE).into());
-            let (shape, tokens) = (format!("{m}x{k}"), n.iter().join(","));
-            [weights.clone(), shape, tokens, packing, kernel, extractor, answer.gaps.join(", ")]
-        };
-        // No column wraps, so the bytes do not depend on the terminal either.
-        let section = |AuditedCpu { cpu, arch, features, choices }: &AuditedCpu| {
-            let table = output::table(HEADINGS.map(Word), choices.iter().map(cells));
-            format!("cpu {cpu} ({arch}): {}\n{table}", features.join(" "))
-        };
-        self.cpus.iter().map(section).collect()
     }
 }
 

@@ -18,5 +18,5 @@ const LAYERS: &[(&str, usize, usize)] = &[
 ];
 
 pub fn layers(format: Format) -> Vec<Matrix<'static>> {
-    LAYERS.iter().map(|&(name, m, k)| Matrix { name: name.into(), format, m, k, bytes: None, tokens: None }).collect()
+    LAYERS.iter().map(|&(name, m, k)| Matrix::new(name.into(), format, m, k)).collect()
 }

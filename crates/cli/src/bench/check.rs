@@ -1,26 +1,37 @@
-//! Checks every output of a product in f64, for the cost of one token.
+//! Checks every output of a product in f64, for the cost of a few tokens.
 //!
 //! A product is linear, so a random mix of the tokens' outputs must equal the weights times the same mix of their
 //! activations (Freivalds' method). Each feature is checked by itself.
 
 use fastrand::Rng;
 use millstone::Float;
+use millstone::inventory::Form;
 
-use super::matrix::Weights;
+use super::weights::Weights;
 
-/// Activations are random, so rounding errors add up like a random walk. This is over 20 of its standard deviations.
+/// Activations are random, so their errors add up like a random walk. By Hoeffding's inequality, a sum of terms passes
+/// this many times the Euclidean norm of their bounds with a chance under 10⁻¹³. The plain sum of the bounds would be
+/// as large as the outputs themselves.
 const MARGIN: f64 = 8.0;
+/// When activations are rounded, the errors of more tokens than this in one mix could hide a wrong output.
+const ROUNDED_TOKENS: usize = 16;
 
-/// A product's activations and outputs, each mixed down to one token.
+/// A product's activations and outputs, mixed down to one token or a few.
 pub struct Digest {
-    activations: Vec<f64>,
-    outputs: Vec<f64>,
-    /// The rounding error allowed, for each unit of the Euclidean norm of a feature's weights.
-    tolerance: f64,
+    mixes: Vec<Mix>,
+    /// The error allowed for the arithmetic, for each unit of the Euclidean norm of a feature's weights.
+    arithmetic: f64,
+    /// The same for the rounding of activations.
+    rounding: f64,
     /// The error that underflow may add.
     floor: f64,
     /// Weights up to this size cannot overflow a sum.
     largest_weight: f64,
+}
+
+struct Mix {
+    activations: Vec<f64>,
+    outputs: Vec<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -30,9 +41,17 @@ pub struct Verdict {
     pub unchecked_features: usize,
 }
 
-impl Digest {
-    /// Both matrices have a row for each of `n` tokens. The activations are random, from -1 to 1.
-    pub fn new<T: Float>(activations: &[T], outputs: &[T], n: usize, rng: &mut Rng) -> Self {
+/// The most that giving activations from -1 to 1 in this form changes one.
+fn rounding_bound(form: Form) -> f64 {
+    match form {
+        Form::Bf16Pairs => 1.0 / 512.0,
+        _ if form.rounds() => 1.0 / 254.0,
+        _ => 0.0,
+    }
+}
+
+impl Mix {
+    fn new<T: Float>(activations: &[T], outputs: &[T], n: usize, rng: &mut Rng) -> Self {
         let shares: Vec<_> = (0..n).map(|_| (1.0 + rng.f64()) * if rng.bool() { 0.5 } else { -0.5 }).collect();
         let mix = |matrix: &[T]| {
             let mut mixed = vec![0.0; matrix.len() / n];
@@ -41,13 +60,23 @@ impl Digest {
             }
             mixed
         };
-        let (k, terms) = ((activations.len() / n) as f64, activations.len() as f64);
-        // Mixing rounds too, which matters when the product is itself in f64.
-        let error = T::epsilon().as_() * k.sqrt() + f64::EPSILON * (n as f64).sqrt();
+        Self { activations: mix(activations), outputs: mix(outputs) }
+    }
+}
+
+impl Digest {
+    /// Both matrices have a row for each of `n` tokens. The activations are random, from -1 to 1, and reached the
+    /// kernel in `form`.
+    pub fn new<T: Float>(activations: &[T], outputs: &[T], n: usize, form: Form, rng: &mut Rng) -> Self {
+        let (m, k) = (outputs.len() / n, activations.len() / n);
+        let tokens = if form.rounds() { n.min(ROUNDED_TOKENS) } else { n };
+        let parts = activations.chunks(tokens * k).zip(outputs.chunks(tokens * m));
+        let (terms, walk) = ((tokens * k) as f64, (tokens as f64).sqrt());
         Self {
-            activations: mix(activations),
-            outputs: mix(outputs),
-            tolerance: MARGIN * error * (n as f64).sqrt(),
+            mixes: parts.map(|(x, y)| Mix::new(x, y, x.len() / k, rng)).collect(),
+            // Mixing rounds too, which matters when the product is itself in f64.
+            arithmetic: MARGIN * walk * (T::epsilon().as_() * (k as f64).sqrt() + f64::EPSILON * walk),
+            rounding: MARGIN * walk * rounding_bound(form),
             floor: T::min_positive_value().as_() * terms,
             largest_weight: T::max_value().as_() / terms,
         }
@@ -58,6 +87,7 @@ impl Digest {
 pub fn verify(weights: &dyn Weights, m: usize, k: usize, digests: &[Digest]) -> Vec<Verdict> {
     let mut verdicts = vec![Verdict::default(); digests.len()];
     let (mut row, mut scaled) = (vec![0.0; k], vec![0.0; k]);
+    let offsets = weights.largest_offset() * (k as f64).sqrt();
     for feature in 0..m {
         weights.decode(feature, &mut row);
         // Scaling keeps the squares in range. It turns an infinite weight to NaN, and so the norm.
@@ -65,10 +95,11 @@ pub fn verify(weights: &dyn Weights, m: usize, k: usize, digests: &[Digest]) -> 
         scaled.iter_mut().zip(&row).for_each(|(scaled, weight)| *scaled = weight / largest);
         let norm = largest * dot(&scaled, &scaled).sqrt();
         for (digest, verdict) in digests.iter().zip(&mut verdicts) {
-            let error = (dot(&row, &digest.activations) - digest.outputs[feature]).abs();
+            let allowed = digest.arithmetic * (norm + offsets) + digest.rounding * norm + digest.floor;
+            let is_right = |mix: &Mix| (dot(&row, &mix.activations) - mix.outputs[feature]).abs() <= allowed;
             if norm.is_nan() || largest > digest.largest_weight {
                 verdict.unchecked_features += 1;
-            } else if error.is_nan() || error > digest.tolerance * norm + digest.floor {
+            } else if !digest.mixes.iter().all(is_right) {
                 verdict.wrong_features += 1;
             }
         }
@@ -76,40 +107,54 @@ pub fn verify(weights: &dyn Weights, m: usize, k: usize, digests: &[Digest]) -> 
     verdicts
 }
 
+/// In several chains, which the compiler can vectorise.
 fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let sums = a.iter().zip(b).fold([0.0; 8], |sums, (a, b)| std::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
 #[cfg(test)]
 mod tests {
-    use millstone::{Engine, Format, MatMut, MatRef, Product};
+    use millstone::{Format, MatMut, MatRef, Precision, Product};
 
     use super::super::matrix::{Matrix, random};
+    use super::super::weights::load;
     use super::*;
 
     const M: usize = 40;
     const K: usize = 4096;
     const N: usize = 128;
 
-    fn wrong_features(spoil: fn(&mut [f32])) -> usize {
+    /// The product is in fast precision, and is checked as if its activations had this form.
+    fn wrong_features(format: Format, form: Form, spoil: fn(&mut [f32])) -> usize {
         let rng = &mut Rng::with_seed(1);
-        let matrix = Matrix { name: String::new(), format: Format::F32, m: M, k: K, bytes: None, tokens: None };
-        let weights = matrix.load(rng).unwrap();
-        let packed = weights.pack(Engine::native().unwrap()).unwrap();
+        let weights = load(&Matrix::new(String::new(), format, M, K), rng).unwrap();
         let (x, mut y) = (random::<f32>(N, K, rng).unwrap(), vec![0.0; N * M]);
         let (input, output) = (MatRef::row_major(&x, N, K).unwrap(), MatMut::row_major(&mut y, N, M).unwrap());
-        Product::<f32>::new().linear(input, &packed, output).unwrap();
+        Product::<f32>::new().precision(Precision::Fast).linear(input, &weights.pack().unwrap(), output).unwrap();
         spoil(&mut y);
-        verify(&*weights, M, K, &[Digest::new(&x, &y, N, rng)])[0].wrong_features
+        verify(&*weights, M, K, &[Digest::new(&x, &y, N, form, rng)])[0].wrong_features
     }
 
     #[test]
     fn one_wrong_output_is_found() {
-        assert_eq!(wrong_features(|_| {}), 0);
+        let wrong = |spoil| wrong_features(Format::F32, Form::F32, spoil);
+        assert_eq!(wrong(|_| {}), 0);
         // Outputs are about 20 in size, and one term of a sum about 0.25.
-        assert_eq!(wrong_features(|y| y[N * M - 1] += 0.1), 1);
-        assert_eq!(wrong_features(|y| y[77] = f32::NAN), 1);
-        assert_eq!(wrong_features(|y| y.swap(0, M)), 1);
-        assert_eq!(wrong_features(|y| y.fill(0.0)), M);
+        assert_eq!(wrong(|y| y[N * M - 1] += 0.1), 1);
+        assert_eq!(wrong(|y| y[77] = f32::NAN), 1);
+        assert_eq!(wrong(|y| y.swap(0, M)), 1);
+        assert_eq!(wrong(|y| y.fill(0.0)), M);
+    }
+
+    #[test]
+    fn rounding_is_allowed_for_only_where_it_was_asked_for_and_hides_no_wrong_output() {
+        let wrong = |form, spoil| wrong_features(Format::Q4_0, form, spoil);
+        assert_eq!(wrong(Form::Groups32, |_| {}), 0);
+        assert!(wrong(Form::F32, |_| {}) > M / 2);
+        // Outputs are about 1.5 in size.
+        assert_eq!(wrong(Form::Groups32, |y| y[N * M - 1] += 1.0), 1);
+        assert_eq!(wrong(Form::Groups32, |y| y.iter_mut().for_each(|y| *y *= 1.2)), M);
     }
 }

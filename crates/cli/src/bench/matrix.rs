@@ -1,16 +1,12 @@
-//! A matrix of weights, and all that the benchmark knows about each format's bytes.
+//! A matrix of weights, and its part in a model.
 
-use std::borrow::Cow;
-
-use anyhow::{Context, Result, bail, ensure};
-use bytemuck::Pod;
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use millstone::{Engine, Float, Format, MatRef, PackedWeights, Weight};
-use num_traits::AsPrimitive;
+use millstone::{Float, Format};
 
 // The largest real matrices are vocabularies: about 2^18 rows, and under 2^33 weights.
 const MAX_SIDE: usize = 1 << 24;
-const MAX_WEIGHTS: u64 = 1 << 33;
+pub const MAX_WEIGHTS: u64 = 1 << 33;
 const MAX_ACTIVATIONS: u64 = 1 << 32;
 
 /// m rows of k weights, from a model or a list of shapes.
@@ -23,61 +19,59 @@ pub struct Matrix<'a> {
     pub bytes: Option<&'a [u8]>,
     /// The n that a list of shapes gives it.
     pub tokens: Option<usize>,
+    pub usage: Usage,
+}
+
+/// Which of a pass's tokens a model multiplies by a matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Usage {
+    /// All.
+    Layer,
+    /// None: its rows are only looked up.
+    Lookup,
+    /// The last, whose logits are the only ones needed.
+    Output,
+    /// The same, and it is the embedding table too.
+    TiedOutput,
+    /// Its even share, when each token goes to `used` of `count` experts.
+    Expert { index: usize, count: usize, used: usize },
+}
+
+impl Usage {
+    pub fn most_tokens(self, n: usize) -> usize {
+        match self {
+            Self::Layer => n,
+            Self::Lookup => 0,
+            Self::Output | Self::TiedOutput => 1,
+            Self::Expert { count, used, .. } => (n as u64 * used as u64).div_ceil(count as u64) as usize,
+        }
+    }
+
+    /// Experts take turns from one round to the next, so that none stays in cache.
+    pub fn tokens(self, n: usize, round: usize) -> usize {
+        let Self::Expert { index, count, used } = self else { return self.most_tokens(n) };
+        let [n, round, index, count, used] = [n, round, index, count, used].map(|number| number as u64);
+        ((n * used + (index + round * used) % count) / count) as usize
+    }
 }
 
 impl Matrix<'_> {
+    /// A layer of random weights.
+    pub fn new(name: String, format: Format, m: usize, k: usize) -> Self {
+        Self { name, format, m, k, bytes: None, tokens: None, usage: Usage::Layer }
+    }
+
+    pub fn operations(&self, n: usize) -> f64 {
+        2.0 * self.m as f64 * self.k as f64 * n as f64
+    }
+
     pub fn check_limits(&self, n: usize) -> Result<()> {
         let Self { name, m, k, .. } = self;
         let refusal = |what, limit| format!("{name} (m = {m}, k = {k}, n = {n}) is past the limit of {limit} {what}");
         ensure!(n.max(*m).max(*k) <= MAX_SIDE, refusal("for m, k or n", MAX_SIDE as u64));
         ensure!(*m as u64 * *k as u64 <= MAX_WEIGHTS, refusal("weights", MAX_WEIGHTS));
         ensure!(n as u64 * *m.max(k) as u64 <= MAX_ACTIVATIONS, refusal("inputs or outputs", MAX_ACTIVATIONS));
-        Ok(())
-    }
-
-    pub fn load(&self, rng: &mut Rng) -> Result<Box<dyn Weights + '_>> {
-        Ok(match self.format {
-            Format::F32 => Box::new(Floats::<f32>::load(self, rng)?),
-            Format::F64 => Box::new(Floats::<f64>::load(self, rng)?),
-            format => bail!("bench cannot read {format} weights"),
-        })
-    }
-}
-
-/// A matrix's values, in one family of formats.
-pub trait Weights {
-    fn pack(&self, engine: &Engine) -> millstone::Result<PackedWeights>;
-
-    /// Decodes one feature's weights, without the help of any kernel.
-    fn decode(&self, feature: usize, row: &mut [f64]);
-}
-
-struct Floats<'a, T: Clone> {
-    values: Cow<'a, [T]>,
-    m: usize,
-    k: usize,
-}
-
-impl<'a, T: Float + Pod> Floats<'a, T> {
-    fn load(&Matrix { m, k, bytes, .. }: &Matrix<'a>, rng: &mut Rng) -> Result<Self> {
-        let values = match bytes.map(|bytes| (bytes, bytemuck::try_cast_slice(bytes))) {
-            Some((_, Ok(aligned))) => Cow::Borrowed(aligned),
-            Some((bytes, Err(_))) => {
-                Cow::Owned(collect(m, k, bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned))?)
-            }
-            None => Cow::Owned(random(m, k, rng)?),
-        };
-        Ok(Self { values, m, k })
-    }
-}
-
-impl<T: Weight + AsPrimitive<f64>> Weights for Floats<'_, T> {
-    fn pack(&self, engine: &Engine) -> millstone::Result<PackedWeights> {
-        PackedWeights::for_engine(engine, MatRef::row_major(&self.values, self.m, self.k)?)
-    }
-
-    fn decode(&self, feature: usize, row: &mut [f64]) {
-        row.iter_mut().zip(&self.values[feature * self.k..]).for_each(|(wide, weight)| *wide = weight.as_());
+        super::weights::check_depth(self.format, *k).with_context(|| format!("cannot run {name}"))
     }
 }
 
@@ -93,4 +87,16 @@ pub fn collect<T>(rows: usize, cols: usize, values: impl Iterator<Item = T>) -> 
     matrix.try_reserve_exact(len).with_context(|| format!("no memory for {rows} x {cols} values"))?;
     matrix.extend(values.take(len));
     Ok(matrix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Usage;
+
+    #[test]
+    fn experts_share_every_token_and_take_turns() {
+        let shares =
+            |n, round| [0, 1, 2, 3, 4].map(|index| Usage::Expert { index, count: 5, used: 2 }.tokens(n, round));
+        assert_eq!([shares(1, 0), shares(1, 1), shares(9, 0)], [[0, 0, 0, 1, 1], [0, 1, 1, 0, 0], [3, 3, 4, 4, 4]]);
+    }
 }

@@ -6,17 +6,20 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use millstone::dispatch::Choice;
-use millstone::{DataType, Engine, Float, MatMut, MatRef, PackedWeights, Pool, Product};
+use millstone::{DataType, Engine, Float, Format, MatMut, MatRef, PackedWeights, Pool, Precision, Product};
 
 use super::check::{self, Digest, Verdict};
 use super::matrix::{self, Matrix};
 use super::timing::best_seconds;
+use super::weights;
 
 const SEED: u64 = 1;
 
 pub struct Bench<'a> {
     pub engine: &'a Engine,
     pub pool: &'a Pool,
+    /// The one that the user asked for.
+    pub precision: Option<Precision>,
 }
 
 /// One matrix at one number of tokens.
@@ -28,24 +31,44 @@ pub struct Run {
 }
 
 impl Bench<'_> {
-    /// Runs the matrix with each number of tokens, repeating the product for as long as `budget` allows that number.
+    /// Other engines round the activations of block formats unasked, so that is the figure that people compare.
+    pub fn precision_for(&self, format: Format) -> Precision {
+        self.precision.unwrap_or(if format.groups().is_some() { Precision::Fast } else { Precision::Exact })
+    }
+
+    pub fn choice(&self, weights: &PackedWeights, n: usize) -> millstone::Result<Choice> {
+        self.engine.dispatcher().choose(&weights.query(n).precision(self.precision_for(weights.layout().format)))
+    }
+
+    pub fn multiply<T: Float>(&self, x: MatRef<T>, weights: &PackedWeights, y: MatMut<T>) -> millstone::Result<()> {
+        let product = Product::<T>::new().engine(self.engine).executor(self.pool);
+        product.precision(self.precision_for(weights.layout().format)).linear(x, weights, y)
+    }
+
+    /// Runs the matrix with each number of tokens, repeating the product for as long as `budget` allows.
     pub fn run(
         &self,
         matrix: &Matrix,
         tokens: &[usize],
-        mut budget: impl FnMut(usize) -> Duration,
-    ) -> Result<Vec<Run>> {
+        mut budget: impl FnMut(usize, Choice) -> Duration,
+    ) -> Result<(PackedWeights, Vec<Run>)> {
         let rng = &mut Rng::with_seed(SEED);
-        let weights = matrix.load(rng)?;
-        let packed = weights.pack(self.engine)?;
+        let weights = weights::load(matrix, rng)?;
+        let packed = weights.pack()?;
         let time = if matrix.format.decoded() == DataType::F64 { Self::time::<f64> } else { Self::time::<f32> };
-        let timed = tokens.iter().map(|&n| time(self, &packed, n, budget(n), rng));
-        let (times, digests): (Vec<_>, Vec<_>) = timed.collect::<Result<_>>()?;
+        let (mut timed, mut digests) = (Vec::new(), Vec::new());
+        for &n in tokens {
+            let choice = self.choice(&packed, n)?;
+            let (seconds, digest) = time(self, &packed, n, budget(n, choice), rng)?;
+            timed.push((n, choice, seconds));
+            digests.push(digest);
+        }
         let verdicts = check::verify(&*weights, matrix.m, matrix.k, &digests);
-        let runs = itertools::izip!(tokens, times, verdicts).map(|(&tokens, seconds, verdict)| {
-            Ok(Run { tokens, choice: self.engine.dispatcher().choose(&packed.query(tokens))?, seconds, verdict })
-        });
-        runs.collect()
+        let runs = iter::zip(timed, verdicts);
+        Ok((
+            packed,
+            runs.map(|((tokens, choice, seconds), verdict)| Run { tokens, choice, seconds, verdict }).collect(),
+        ))
     }
 
     fn time<T: Float>(
@@ -61,10 +84,9 @@ impl Bench<'_> {
         let mut outputs = matrix::collect(n, m, iter::repeat(T::nan()))?;
         let (x, mut y) = (MatRef::row_major(&activations, n, k)?, MatMut::row_major(&mut outputs, n, m)?);
         let mut outcome = Ok(());
-        let seconds = best_seconds(budget, || {
-            outcome = Product::<T>::new().engine(self.engine).executor(self.pool).linear(x, weights, y.reborrow());
-        });
+        let seconds = best_seconds(budget, || outcome = self.multiply(x, weights, y.reborrow()));
         outcome?;
-        Ok((seconds, Digest::new(&activations, &outputs, n, rng)))
+        let form = self.choice(weights, n)?.kernel.activations;
+        Ok((seconds, Digest::new(&activations, &outputs, n, form, rng)))
     }
 }

@@ -6,9 +6,12 @@ mod check;
 mod matrix;
 mod measure;
 mod model;
+mod pass;
 mod report;
 mod shapes;
 mod timing;
+mod totals;
+mod weights;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,31 +20,36 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use millstone::dispatch::Query;
-use millstone::{Engine, Executor, Format, Pool};
+use millstone::{Executor, Format, Pool, Precision};
 
-use self::ceiling::Ceiling;
-use self::matrix::Matrix;
+use self::ceiling::Ceilings;
+use self::matrix::{MAX_WEIGHTS, Matrix, Usage};
 use self::measure::Bench;
 use self::model::{Model, Skipped};
+use self::pass::Layer;
 use self::report::{Benchmark, Row};
+use self::totals::Totals;
 use crate::{input, output};
 
 const EXAMPLES: &str = "\
 Examples:
   millstone bench
-  millstone bench model.safetensors --tokens 1,128 --threads 4
-  millstone bench --shapes layers.csv --weights f64 --json
+  millstone bench model.gguf --tokens 1,512 --threads 4
+  millstone bench model.safetensors --precision fast
+  millstone bench --shapes layers.csv --weights q4_k --json
   millstone bench --kernel avx2_f32_32x3 --tokens 3";
 
 const DEFAULT_TOKENS: &[usize] = &[1, 16, 128];
 /// Timing one product for longer than this gains nothing.
 const LONGEST_TIMING: Duration = Duration::from_millis(300);
+/// The same for all the layers in sequence.
+const LONGEST_PASSES: Duration = Duration::from_secs(2);
 
 /// Pack, run, check and time weight matrices: a model's, a list's, or a set of common layers
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
-    /// A .safetensors file
+    /// A GGUF or safetensors file
     #[arg(conflicts_with_all = ["shapes", "weights"])]
     model: Option<PathBuf>,
     /// A list of shapes, with columns m and k, and optionally name and n
@@ -56,6 +64,12 @@ pub struct Args {
     /// The weight format of the built-in or listed shapes
     #[arg(long, value_name = "FORMAT", default_value = "f32")]
     weights: Format,
+    /// exact, or fast to round the activations [default: fast for block formats and i8, else exact]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// Do not run the matrices in sequence, which keeps them all in memory
+    #[arg(long)]
+    no_sum: bool,
     /// Force this kernel wherever it suits
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
@@ -98,62 +112,93 @@ pub fn run(args: &Args) -> Result<Benchmark> {
         model.matrices().with_context(blame)?
     } else if let Some(path) = &args.shapes {
         let shapes = input::read_text(path).and_then(|text| shapes::parse(&text, args.weights));
-        (shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?, Skipped::new())
+        (shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?, Skipped::default())
     } else {
-        (builtin::layers(args.weights), Skipped::new())
+        (builtin::layers(args.weights), Skipped::default())
     };
 
     let products = || matrices.iter().flat_map(|matrix| args.tokens_for(matrix).iter().map(move |&n| (matrix, n)));
     products().try_for_each(|(matrix, n)| matrix.check_limits(n))?;
-    if let Some(kernel) = &args.kernel {
-        check_forced(&engine, kernel, products())?;
-    }
-    let shapes = products().map(|(matrix, n)| (matrix.format, matrix.m, matrix.k, n)).unique().count();
-    let budget = args.seconds.div_f64(shapes as f64).min(LONGEST_TIMING);
-
-    let progress = output::progress(matrices.len());
-    progress.set_message("measuring the ceiling");
-    let types = matrices.iter().map(|matrix| matrix.format.decoded()).unique();
-    let mut ceilings: Vec<_> = types.filter_map(|data| Ceiling::measure(engine.host(), data)).collect();
-
+    let random = matrices.iter().filter(|matrix| matrix.bytes.is_none());
+    ensure!(
+        args.no_sum || random.map(|matrix| matrix.m as u64 * matrix.k as u64).sum::<u64>() <= MAX_WEIGHTS,
+        "the shapes together are past the limit of {MAX_WEIGHTS} weights; --no-sum runs them one at a time"
+    );
     let pool = Pool::with_threads(args.threads);
-    let bench = Bench { engine: &engine, pool: &pool };
-    let mut rows = Vec::<Row>::new();
-    let mut row_of_shape = HashMap::new();
+    let bench = Bench { engine: &engine, pool: &pool, precision: args.precision };
+    if let Some(kernel) = &args.kernel {
+        check_forced(&bench, kernel, products())?;
+    }
+
+    // The products and the passes each get half the time.
+    let share = |parts: usize| args.seconds.div_f64(2.0 * parts as f64);
+    let shapes = products().map(|(matrix, n)| (matrix.format, matrix.m, matrix.k, n)).unique().count();
+    let counts: Vec<_> = products().map(|(_, n)| n).sorted().dedup().collect();
+    let mut ceilings = Ceilings::default();
+    let (rows, layers) = run_each(args, &bench, &matrices, share(shapes).min(LONGEST_TIMING), &mut ceilings)?;
+
+    let progress = output::progress(counts.len()).with_message("running the layers in sequence");
+    let by_tokens = layers.iter().flat_map(|layer| args.tokens_for(layer.matrix).iter().map(move |&n| (n, layer)));
+    let by_tokens = by_tokens.into_group_map();
+    let budget = share(counts.len()).min(LONGEST_PASSES);
+    let passes =
+        progress.wrap_iter(counts.iter()).filter_map(|n| Some(pass::time(&bench, by_tokens.get(n)?, *n, budget)));
+    let passes: Vec<_> = passes.try_collect()?;
+    // A pass may give a layer a number of tokens of its own, and so a kernel of another type.
+    let types = passes.iter().flat_map(|pass| &pass.products).map(|work| ceiling::multiplied_by(work.choice.kernel));
+    types.unique().for_each(|data| ceilings.sample(engine.host(), data));
+
+    let totals = Totals::new(&passes, &matrices, &ceilings, pool.threads());
+    Ok(Benchmark::new(engine.host().cpu(), pool.threads(), ceilings, matrices.len(), skipped, rows, totals))
+}
+
+/// Runs each matrix by itself. Gives a row for each shape and n, and the layers that are kept for the passes.
+fn run_each<'a>(
+    args: &Args,
+    bench: &Bench,
+    matrices: &'a [Matrix],
+    budget: Duration,
+    ceilings: &mut Ceilings,
+) -> Result<(Vec<Row>, Vec<Layer<'a>>)> {
+    let (mut rows, mut layers, mut row_of_shape) = (Vec::<Row>::new(), Vec::new(), HashMap::new());
+    let progress = output::progress(matrices.len());
     for matrix in progress.wrap_iter(matrices.iter()) {
         progress.set_message(output::printable(&matrix.name));
         let shape = |n| (matrix.format, matrix.m, matrix.k, n);
         // Only the first matrix of a shape is timed at length, and the ceiling beside it.
-        let budget_for = |n| if row_of_shape.contains_key(&shape(n)) { Duration::ZERO } else { budget };
-        let runs = bench.run(matrix, args.tokens_for(matrix), |n| {
-            let budget = budget_for(n);
-            if !budget.is_zero() {
-                ceilings.iter_mut().for_each(Ceiling::measure_again);
+        let outcome = bench.run(matrix, args.tokens_for(matrix), |n, choice| {
+            if row_of_shape.contains_key(&shape(n)) {
+                return Duration::ZERO;
+            }
+            let data = ceiling::multiplied_by(choice.kernel);
+            if !budget.is_zero() || ceilings.gops(data).is_none() {
+                ceilings.sample(bench.engine.host(), data);
             }
             budget
         });
-        for run in runs.with_context(|| format!("cannot run {}", matrix.name))? {
+        let (packed, runs) = outcome.with_context(|| format!("cannot run {}", matrix.name))?;
+        for run in runs {
             let index = *row_of_shape.entry(shape(run.tokens)).or_insert(rows.len());
             if index == rows.len() {
                 rows.push(Row::new(matrix, &run));
             }
             rows[index].add(matrix, run.verdict);
         }
+        if !args.no_sum && matrix.usage != Usage::Lookup {
+            layers.push(Layer { matrix, packed });
+        }
     }
-    Ok(Benchmark::new(engine.host().cpu(), pool.threads(), ceilings, matrices.len(), skipped, rows))
+    Ok((rows, layers))
 }
 
 /// A forced kernel defers where it does not suit, so one that suits nothing would be ignored without a word.
-fn check_forced<'a>(
-    engine: &Engine,
-    name: &str,
-    products: impl Iterator<Item = (&'a Matrix<'a>, usize)>,
-) -> Result<()> {
-    let dispatcher = engine.dispatcher();
+fn check_forced<'a>(bench: &Bench, name: &str, products: impl Iterator<Item = (&'a Matrix<'a>, usize)>) -> Result<()> {
+    let dispatcher = bench.engine.dispatcher();
     let forced = dispatcher.inventory().kernel(name)?;
     let mut refusal = None;
     for (matrix, n) in products {
-        let losers = dispatcher.explain(&Query::new(matrix.format).m(matrix.m).k(matrix.k).n(n)).losers;
+        let query = Query::new(matrix.format).precision(bench.precision_for(matrix.format));
+        let losers = dispatcher.explain(&query.m(matrix.m).k(matrix.k).n(n)).losers;
         let Some(&(_, reason)) = losers.iter().find(|&&(kernel, _)| kernel == forced) else { return Ok(()) };
         refusal.get_or_insert(reason);
     }

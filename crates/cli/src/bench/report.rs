@@ -1,14 +1,18 @@
 //! What the benchmark prints.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use millstone::isa::Cpu;
+use millstone::{DataType, Precision};
 use serde::Serialize;
 
-use super::ceiling::Ceiling;
+use super::ceiling::{self, Ceiling, Ceilings};
 use super::check::Verdict;
 use super::matrix::Matrix;
 use super::measure::Run;
-use super::model::{self, Skipped};
+use super::model::Skipped;
+use super::totals::Totals;
 use crate::isa;
 use crate::output::Column::{Number, Prose, Word};
 use crate::output::{self, NONE, Report, count, feature_names, printable};
@@ -21,13 +25,16 @@ pub struct Benchmark {
     cpu: &'static str,
     features: Vec<&'static str>,
     threads: usize,
-    ceilings: Vec<Ceiling>,
+    ceilings: Ceilings,
     matrices: usize,
     skipped: usize,
-    skipped_by_reason: Skipped,
+    skipped_by_reason: BTreeMap<String, usize>,
     correct: bool,
     results: Vec<Row>,
-    totals: Vec<Total>,
+    #[serde(flatten)]
+    totals: Totals,
+    #[serde(skip)]
+    skips: Skipped,
 }
 
 /// The matrices of one format and shape, at one number of tokens.
@@ -38,10 +45,13 @@ pub struct Row {
     m: usize,
     k: usize,
     n: usize,
+    /// Exact wherever the kernel rounds no activations, even if it may.
+    precision: &'static str,
     kernel: &'static str,
     extractor: Option<&'static str>,
     /// The type that the kernel multiplies, whose ceiling it is held to.
-    multiplies: &'static str,
+    #[serde(serialize_with = "output::as_text")]
+    multiplies: DataType,
     #[serde(flatten)]
     speed: Speed,
     /// The names of those whose outputs were wrong.
@@ -49,25 +59,15 @@ pub struct Row {
     unchecked_features: usize,
 }
 
-/// Every matrix once, at one number of tokens.
 #[derive(Serialize)]
-struct Total {
-    n: usize,
-    matrices: usize,
-    #[serde(flatten)]
-    speed: Speed,
-    seconds_per_token: f64,
-}
-
-#[derive(Serialize)]
-struct Speed {
-    seconds: f64,
-    gops: f64,
-    share_of_ceiling: Option<f64>,
+pub struct Speed {
+    pub seconds: f64,
+    pub gops: f64,
+    pub share_of_ceiling: Option<f64>,
 }
 
 impl Speed {
-    fn cells(&self) -> [String; 3] {
+    pub fn cells(&self) -> [String; 3] {
         let share = self.share_of_ceiling.map_or(NONE.into(), |share| format!("{:.0}%", 100.0 * share));
         [output::time(self.seconds), format!("{:.1}", self.gops), share]
     }
@@ -75,17 +75,19 @@ impl Speed {
 
 impl Row {
     /// A row with no matrices yet.
-    pub fn new(&Matrix { format, m, k, .. }: &Matrix, run: &Run) -> Self {
-        let gops = 2.0 * m as f64 * k as f64 * run.tokens as f64 / run.seconds / 1e9;
+    pub fn new(matrix @ &Matrix { format, m, k, .. }: &Matrix, run: &Run) -> Self {
+        let gops = matrix.operations(run.tokens) / run.seconds / 1e9;
+        let precision = if run.choice.kernel.activations.rounds() { Precision::Fast } else { Precision::Exact };
         Self {
             names: Vec::new(),
             weights: format.name(),
             m,
             k,
             n: run.tokens,
+            precision: precision.name(),
             kernel: run.choice.kernel.name,
             extractor: run.choice.extractor.map(|extractor| extractor.name),
-            multiplies: run.choice.kernel.activations.name(),
+            multiplies: ceiling::multiplied_by(run.choice.kernel),
             speed: Speed { seconds: run.seconds, gops, share_of_ceiling: None },
             wrong: Vec::new(),
             unchecked_features: 0,
@@ -96,10 +98,6 @@ impl Row {
         self.names.push(matrix.name.clone());
         self.wrong.extend((verdict.wrong_features > 0).then(|| matrix.name.clone()));
         self.unchecked_features += verdict.unchecked_features;
-    }
-
-    fn total_seconds(&self) -> f64 {
-        self.speed.seconds * self.names.len() as f64
     }
 
     fn title(&self) -> String {
@@ -113,89 +111,85 @@ impl Row {
     }
 }
 
-impl Total {
-    fn new(n: usize, rows: &[&Row]) -> Self {
-        let seconds: f64 = rows.iter().map(|row| row.total_seconds()).sum();
-        let weight = |row: &Row| row.total_seconds() / seconds;
-        let gops = rows.iter().map(|row| weight(row) * row.speed.gops).sum();
-        let share_of_ceiling = rows.iter().map(|row| Some(weight(row) * row.speed.share_of_ceiling?)).sum();
-        let matrices = rows.iter().map(|row| row.names.len()).sum();
-        Self { n, matrices, speed: Speed { seconds, gops, share_of_ceiling }, seconds_per_token: seconds / n as f64 }
-    }
-}
-
 impl Benchmark {
     pub fn new(
         cpu: &Cpu,
         threads: usize,
-        ceilings: Vec<Ceiling>,
+        ceilings: Ceilings,
         matrices: usize,
         skipped: Skipped,
         mut results: Vec<Row>,
+        totals: Totals,
     ) -> Self {
         for Row { multiplies, speed, .. } in &mut results {
-            let ceiling = ceilings.iter().find(|ceiling| ceiling.r#type == *multiplies);
-            speed.share_of_ceiling = ceiling.map(|ceiling| speed.gops / (ceiling.gops * threads as f64));
+            speed.share_of_ceiling = ceilings.gops(*multiplies).map(|gops| speed.gops / (gops * threads as f64));
         }
-        let by_tokens = results.iter().into_group_map_by(|row| row.n);
         Self {
             cpu: cpu.core,
             features: feature_names(cpu.isa),
             threads,
             ceilings,
             matrices,
-            skipped: skipped.values().sum(),
-            skipped_by_reason: skipped,
+            skipped: skipped.count(),
+            skipped_by_reason: skipped.by_reason.clone(),
+            skips: skipped,
             correct: results.iter().all(|row| row.wrong.is_empty()),
-            totals: by_tokens.iter().map(|(&n, rows)| Total::new(n, rows)).sorted_by_key(|total| total.n).collect(),
+            totals,
             results,
         }
     }
 
     fn setting(&self) -> String {
         let cpu = format!("{} ({})", self.cpu, isa::listed(&self.features));
-        let weights = self.results.iter().map(|row| row.weights).unique().join(" ");
-        let ceilings = self.ceilings.iter().map(|Ceiling { r#type: data, instructions, gops, .. }| {
+        let precisions =
+            [(Precision::Fast, " (activations are rounded)"), (Precision::Exact, "")].map(|(precision, gloss)| {
+                let rows = self.results.iter().filter(|row| row.precision == precision.name());
+                let formats = rows.map(|row| row.weights).unique().join(" ");
+                (!formats.is_empty()).then(|| ("precision", format!("{precision}{gloss} for {formats}")))
+            });
+        let ceilings = self.ceilings.0.iter().map(|Ceiling { r#type: data, instructions, gops, .. }| {
             ("ceiling", format!("{gops:.1} Gop/s a core in {data}, measured with {instructions}"))
         });
         output::fields(
-            [("cpu", cpu), ("threads", self.threads.to_string()), ("weights", weights)].into_iter().chain(ceilings),
+            [("cpu", cpu), ("threads", self.threads.to_string())]
+                .into_iter()
+                .chain(precisions.into_iter().flatten())
+                .chain(ceilings),
         )
     }
 
     fn result_table(&self) -> String {
         let shapes = self.results.chunk_by(|a, b| (&a.names, a.weights, a.m, a.k) == (&b.names, b.weights, b.m, b.k));
         let rows = shapes.flat_map(|rows| rows.iter().enumerate()).map(|(index, row)| {
-            let [title, shape] =
-                if index == 0 { [row.title(), format!("{}x{}", row.m, row.k)] } else { Default::default() };
+            let [title, weights, shape] = if index == 0 {
+                [row.title(), row.weights.into(), format!("{}x{}", row.m, row.k)]
+            } else {
+                Default::default()
+            };
             let [time, gops, share] = row.speed.cells();
-            [title, shape, row.n.to_string(), row.kernel.into(), time, gops, share]
+            [title, weights, shape, row.n.to_string(), row.kernel.into(), time, gops, share]
         });
         let [n, time, gops, share] = ["n", "time", "Gop/s", "ceiling"].map(Number);
-        output::table([Prose("matrix"), Number("m x k"), n, Word("kernel"), time, gops, share], rows)
-    }
-
-    fn total_table(&self) -> String {
-        let rows = self.totals.iter().map(|total| {
-            let [time, gops, share] = total.speed.cells();
-            let matrices = count(total.matrices, "matrix", "matrices");
-            [matrices, total.n.to_string(), time, output::time(total.seconds_per_token), gops, share]
-        });
-        let [n, time, each, gops, share] = ["n", "time", "per token", "Gop/s", "ceiling"].map(Number);
-        output::table([Word("sum of"), n, time, each, gops, share], rows)
+        output::table([Prose("matrix"), Word("weights"), Number("m x k"), n, Word("kernel"), time, gops, share], rows)
     }
 
     fn verdict(&self) -> String {
         let wrong = self.results.iter().flat_map(|row| row.wrong.iter().map(move |name| (row, printable(name))));
         let mut lines: Vec<_> =
             wrong.map(|(row, name)| format!("WRONG: {name} at n = {} on {}", row.n, row.kernel)).collect();
+        if cfg!(debug_assertions) {
+            lines.push("This is a debug build, so its times mean little; build with --release.".into());
+        }
         let outcome = if self.correct { "all correct" } else { "some are wrong" };
         lines.push(format!("Checked {} against f64: {outcome}.", count(self.matrices, "matrix", "matrices")));
         if self.results.iter().any(|row| row.unchecked_features > 0) {
             lines.push("Rows with NaN, infinite or overflowing weights were left out of the check.".into());
         }
         if self.skipped > 0 {
-            lines.push(format!("Skipped {}.", model::describe(&self.skipped_by_reason)));
+            lines.push(format!("Skipped {}.", self.skips.describe()));
+        }
+        if self.skips.matrices > 0 && !self.totals.is_empty() {
+            lines.push(format!("The sums lack {}.", count(self.skips.matrices, "skipped matrix", "skipped matrices")));
         }
         lines.join("\n")
     }
@@ -203,7 +197,7 @@ impl Benchmark {
 
 impl Report for Benchmark {
     fn paragraphs(&self) -> Vec<String> {
-        vec![self.setting(), self.result_table(), self.total_table(), self.verdict()]
+        vec![self.setting(), self.result_table(), self.totals.table(), self.totals.notes(), self.verdict()]
     }
 
     fn passed(&self) -> bool {
@@ -221,13 +215,21 @@ mod tests {
     #[test]
     fn a_wrong_matrix_is_named_and_fails_the_run() {
         let engine = Engine::native().unwrap();
-        let matrix = Matrix { name: "up".into(), format: Format::F32, m: 8, k: 8, bytes: None, tokens: None };
+        let matrix = Matrix::new("up".into(), Format::F32, 8, 8);
         let choice = engine.dispatcher().choose(&Query::new(Format::F32)).unwrap();
         let run =
             Run { tokens: 2, choice, seconds: 1.0, verdict: Verdict { wrong_features: 1, unchecked_features: 0 } };
         let mut row = Row::new(&matrix, &run);
         row.add(&matrix, run.verdict);
-        let benchmark = Benchmark::new(engine.host().cpu(), 1, Vec::new(), 1, Skipped::new(), vec![row]);
+        let benchmark = Benchmark::new(
+            engine.host().cpu(),
+            1,
+            Ceilings::default(),
+            1,
+            Skipped::default(),
+            vec![row],
+            Totals::default(),
+        );
         assert!(!benchmark.passed());
         assert!(benchmark.text().contains("WRONG: up at n = 2"));
     }

@@ -127,7 +127,7 @@ impl Columns {
         let m = size("m", Some(self.m))?.context("m is missing")?;
         let k = size("k", Some(self.k))?.context("k is missing")?;
         let name = cell(self.name).map_or_else(|| format!("{m}x{k}"), String::from);
-        Ok(Matrix { name, format, m, k, bytes: None, tokens: size("n", self.n)? })
+        Ok(Matrix { tokens: size("n", self.n)?, ..Matrix::new(name, format, m, k) })
     }
 }
 

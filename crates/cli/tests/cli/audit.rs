@@ -2,6 +2,7 @@
 
 use millstone::Format;
 use millstone::isa::Cpu;
+use serde_json::{Value, json};
 
 use crate::{file, items, millstone};
 
@@ -10,9 +11,21 @@ fn it_covers_every_cpu_and_format() {
     let audit = millstone("audit").json();
     assert!(items(&audit["cpus"]).iter().map(|cpu| &cpu["cpu"]).eq(Cpu::described().map(|cpu| cpu.core)));
     for cpu in items(&audit["cpus"]) {
-        let has = |format: &Format| items(&cpu["choices"]).iter().any(|choice| choice["weights"] == format.name());
-        assert!(Format::ALL.iter().all(has));
+        let has = |format: Format, field, value: &Value| {
+            items(&cpu["classes"]).iter().any(|class| class["weights"] == format.name() && class[field] == *value)
+        };
+        for &format in Format::ALL {
+            assert!(has(format, "precision", &Value::Null));
+            assert!(format.groups().is_none() || has(format, "precision", &json!("fast")));
+        }
+        assert!(has(Format::I8, "activations", &json!("u8")) && !has(Format::F32, "precision", &json!("fast")));
     }
+}
+
+#[test]
+fn the_text_folds_what_is_alike_and_flags_gaps() {
+    let audit = millstone("audit").text();
+    assert!(audit.contains("  as haswell\n") && audit.contains("*/panels16") && audit.contains("GAP: portable"));
 }
 
 #[test]
@@ -35,15 +48,12 @@ fn check_reads_either_form_and_reports_changes() {
 
         let edited = file(saved.replacen("avx2_f32_64x1", "retired", 1));
         let [changes, _] = millstone("audit --check").file(&edited).exits(1);
-        insta::allow_duplicates! {
-            insta::assert_snapshot!(changes, @r"
-            haswell: f32 4096x4096, n = 1
-              saved  f32/panels16 retired
-              now    f32/panels16 avx2_f32_64x1
-
-            1 change. If that is intended, save the audit again.
-            ");
-        }
+        let change =
+            "haswell: f32 4096x4096, n = 1\n  saved  f32/panels16 retired\n  now    f32/panels16 avx2_f32_64x1\n";
+        assert!(
+            changes.contains(change) && changes.ends_with("If that is intended, save the audit again.\n"),
+            "{changes}"
+        );
         let [changes, _] = millstone("audit --json --check").file(&file(saved.replace("zen3", "zen0"))).exits(1);
         assert!(changes.contains(r#""saved": null"#) && changes.contains(r#""now": null"#));
     }
@@ -53,4 +63,6 @@ fn check_reads_either_form_and_reports_changes() {
 fn check_refuses_what_is_no_audit() {
     millstone("audit --check").file(&file("")).refuses("it names no CPU");
     millstone("audit --check").file(&file(r#"{"cpus": ["#)).refuses("not the JSON of an audit");
+    let folds = format!("cpu x\n8x8: {}\nn = {} k\n", "f ".repeat(9999), "1,".repeat(9999));
+    millstone("audit --check").file(&file(folds)).refuses("it unfolds to more than the limit");
 }

@@ -1,5 +1,6 @@
 //! `bench`
 
+use millstone::{Format, bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
@@ -15,6 +16,8 @@ fn model(tensors: &[(&str, Dtype, &[usize])]) -> Vec<u8> {
         match dtype {
             Dtype::F32 => values.flat_map(|value| (value as f32).to_le_bytes()).collect(),
             Dtype::F64 => values.flat_map(f64::to_le_bytes).collect(),
+            Dtype::F16 => values.flat_map(|value| f16::from_f64(value).to_le_bytes()).collect(),
+            Dtype::BF16 => values.flat_map(|value| bf16::from_f64(value).to_le_bytes()).collect(),
             _ => vec![0; values.len() * dtype.bitsize() / 8],
         }
     };
@@ -39,10 +42,54 @@ fn every_matrix_of_a_model_is_run_and_the_rest_counted() {
     let [wide, _, equal, _] = items(&report["results"]) else { panic!("{report}") };
     assert_eq!([&wide["weights"], &equal["names"]], [&json!("f64"), &json!(["key", "value"])]);
 
-    let seconds = |row: &serde_json::Value| row["seconds"].as_f64().unwrap();
-    assert!((seconds(&report["totals"][0]) / (seconds(wide) + 2.0 * seconds(equal)) - 1.0).abs() < 1e-9);
+    let [decode, prefill] = items(&report["totals"]) else { panic!("{report}") };
+    assert_eq!(json!([decode["phase"], prefill["phase"], prefill["matrices"]]), json!(["decode", "prefill", 3]));
+    let product = prefill["seconds"].as_f64().unwrap() * prefill["tokens_per_second"].as_f64().unwrap();
+    assert!((product - 5.0).abs() < 1e-9);
+    assert_eq!(millstone(&format!("{BENCH} --no-sum")).file(&model).json()["totals"], json!([]));
     let text = millstone(BENCH).file(&model).text();
     assert!(text.ends_with("all correct.\nSkipped 3 tensors (1 empty, 1 not 2-D, 1 of type i64).\n"), "{text}");
+}
+
+#[test]
+fn narrow_floats_run_and_tables_count_only_when_tied() {
+    let layers = [("model.embed_tokens.weight", Dtype::BF16, &[50, 9][..]), ("h.0.output.weight", Dtype::F16, &[9, 9])];
+    for (extra, output, looked_up) in [
+        ("wpe.weight", "model.embed_tokens.weight", "wpe.weight"),
+        ("lm_head.weight", "lm_head.weight", "model.embed_tokens.weight"),
+    ] {
+        let report =
+            millstone(BENCH).file(&file(model(&[layers[0], layers[1], (extra, Dtype::BF16, &[50, 9])]))).json();
+        let found = json!([
+            report["matrices"],
+            report["totals"][0]["matrices"],
+            report["output_layer"],
+            report["only_looked_up"]
+        ]);
+        assert_eq!(found, json!([3, 2, output, [looked_up]]));
+    }
+}
+
+#[test]
+fn every_format_is_correct_in_both_precisions() {
+    for &format in Format::ALL {
+        // Formats with separate scales take any depth.
+        let is_free = format.row_bytes(256).is_err() || format.row_bytes(1).is_ok();
+        let shapes = file(if is_free { "37,4133\n70,1" } else { "37,4352" });
+        let usual = if format.groups().is_some() { "fast" } else { "exact" };
+        for (option, precision) in [("", usual), ("--precision exact", "exact")] {
+            let args = format!("bench --seconds 0 --tokens 1,3,70 --weights {format} {option} --shapes");
+            let report = millstone(&args).file(&shapes).json();
+            for row in items(&report["results"]) {
+                let found = json!([row["weights"], row["precision"], row["wrong"], row["unchecked_features"]]);
+                assert_eq!(found, json!([format.name(), precision, [], 0]));
+            }
+        }
+    }
+    assert_eq!(
+        millstone("bench --seconds 0 --weights bf16 --precision fast --shapes").file(&file("37,99")).json()["correct"],
+        true
+    );
 }
 
 #[test]
@@ -60,8 +107,8 @@ fn broken_models_are_refused() {
     for (bytes, cause) in [
         (&whole[..whole.len() - 1], "it is cut off"),
         (&whole[..20], "cut off within its header"),
-        (b"", "not a safetensors file"),
-        (b"version 1 of something else", "not a safetensors file"),
+        (b"", "neither a GGUF nor a safetensors file"),
+        (b"version 1 of something else", "neither a GGUF nor a safetensors file"),
         (b"\x02\0\0\0\0\0\0\0{]", "invalid JSON"),
         (&model(&[("bias", Dtype::F32, &[8])]), "no matrix to run; skipped 1 tensor (1 not 2-D)"),
     ] {
@@ -91,6 +138,8 @@ fn bad_shapes_are_refused_before_any_work() {
     millstone(SHAPES).file(&file("m,k\n8,8\n\n8,eight\n")).refuses("line 4: bad k: `eight`");
     millstone(SHAPES).file(&file("8,8\n1000000,1000000\n")).refuses("past the limit of 8589934592 weights");
     millstone(SHAPES).file(&file("1000000,8,1000000\n")).refuses("inputs or outputs");
+    millstone(SHAPES).file(&file("65536,65536\n".repeat(3))).refuses("the shapes together are past the limit");
+    millstone("bench --weights q4_k --shapes").file(&file("up,8,576")).refuses("cannot run up: ");
     millstone(SHAPES).file(&file(vec![b'\n'; 17 << 20])).refuses("limit of 16 MiB");
 }
 

@@ -43,6 +43,28 @@ fn kernels_lists_every_row_and_filters() {
 }
 
 #[test]
+fn many_kernels_are_counted_unless_all_are_asked_for() {
+    let (summary, all) = (millstone("kernels").text(), millstone("kernels --all").text());
+    assert!(summary.lines().count() < 40 && summary.contains("\nportable "), "{summary}");
+    assert!(Inventory::builtin().kernels().all(|kernel| all.contains(kernel.name)));
+}
+
+#[test]
+fn explain_takes_precisions_and_integer_types() {
+    let ask = |args| millstone(&format!("explain --cpu haswell -n 1 --weights {args}")).json();
+    assert_eq!(ask("q4_k"), ask("Q4_K --precision default"));
+    assert_ne!(ask("q4_k")["kernel"], ask("q4_k --precision FAST")["kernel"]);
+    for (args, types) in [
+        ("u8", "by u8 activations into i32,"),
+        ("i8 --activations i8 --store u8", "by i8 activations into u8,"),
+        ("i8 --activations f32", "by f32 activations into f32,"),
+        ("i8 --precision fast", "by f32 activations into f32, fast"),
+    ] {
+        assert!(ask(args)["query"].as_str().unwrap().contains(types), "{args}");
+    }
+}
+
+#[test]
 fn explain_gives_a_reason_for_every_other_kernel() {
     let query = "explain --cpu Haswell --weights f32 -m 4096 -k 4096 -n 1";
     let answer = millstone(query).json();

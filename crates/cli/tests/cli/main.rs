@@ -2,6 +2,7 @@
 
 mod audit;
 mod bench;
+mod gguf;
 mod inspect;
 
 use std::process::Command;
@@ -100,6 +101,9 @@ fn bad_arguments_name_the_cause() {
         ("explain --layout colums", "'columns'"),
         ("explain --isa -avx521f", "bad --isa: unknown CPU feature `avx521f`; did you mean `avx512f`"),
         ("explain --cpu haswell --isa +neon", "x86_64 has no such feature"),
+        ("explain --precision fats", "did you mean `fast`"),
+        ("selftest --kind routine --role gemv", "no row passes"),
+        ("bench --weights q4_kk", "did you mean `q4_k`"),
         ("explain -m -4", "`-4` is not a whole number"),
         ("kernels gneric", "did you mean `generic`"),
         ("selftest gneric", "did you mean `generic`"),

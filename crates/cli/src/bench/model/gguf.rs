@@ -1,0 +1,193 @@
+//! GGUF files, versions 2 and 3.
+//!
+//! Nothing is allocated from a number in the header, and each is checked against the file before it is used.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use millstone::Format;
+
+use super::{Architecture, MAX_MATRICES, MAX_NAME_BYTES, Tensor};
+
+const MAGIC: &[u8] = b"GGUF";
+const MAX_HEADER_BYTES: usize = 100_000_000;
+const MAX_DIMENSIONS: u32 = 4;
+const MAX_NESTING: usize = 8;
+const DEFAULT_ALIGNMENT: u64 = 32;
+const MAX_ALIGNMENT: u64 = 1 << 20;
+
+/// The types that the library lacks: number, name, and the weights and bytes in a block.
+const OTHER_TYPES: &[(u32, &str, usize, usize)] = &[
+    (9, "q8_1", 32, 36),
+    (15, "q8_k", 256, 292),
+    (16, "iq2_xxs", 256, 66),
+    (17, "iq2_xs", 256, 74),
+    (18, "iq3_xxs", 256, 98),
+    (19, "iq1_s", 256, 50),
+    (21, "iq3_s", 256, 110),
+    (22, "iq2_s", 256, 82),
+    (25, "i16", 1, 2),
+    (26, "i32", 1, 4),
+    (27, "i64", 1, 8),
+    (29, "iq1_m", 256, 56),
+    (40, "nvfp4", 64, 36),
+    (41, "q1_0", 128, 18),
+];
+
+pub fn has_magic(file: &[u8]) -> bool {
+    file.starts_with(MAGIC)
+}
+
+/// The tensors, in the order of their data.
+pub fn read(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+    let mut header = Header { file, position: MAGIC.len() };
+    match header.u32()? {
+        2 | 3 => {}
+        version if matches!(version.swap_bytes(), 2 | 3) => bail!("it is big-endian GGUF; only little-endian is read"),
+        version => bail!("it is GGUF version {version}; only 2 and 3 are read"),
+    }
+    let (tensors, pairs) = (header.count("tensors")?, header.count("metadata entries")?);
+    ensure!(tensors <= MAX_MATRICES, "it is past the limit of {MAX_MATRICES} tensors");
+    let (alignment, architecture) = header.metadata(pairs)?;
+    let mut entries = Vec::new();
+    for _ in 0..tensors {
+        entries.push(header.entry(alignment)?);
+    }
+
+    let data = file.get(header.position.next_multiple_of(alignment)..).unwrap_or_default();
+    entries.sort_by_key(|entry| (entry.span.start, entry.span.end));
+    for (first, next) in entries.iter().filter(|entry| !entry.span.is_empty()).tuple_windows() {
+        ensure!(first.span.end <= next.span.start, "the tensors {} and {} overlap", first.name, next.name);
+    }
+    let tensors = entries.into_iter().map(|Entry { name, shape, format, span }| {
+        let bytes = data.get(span).with_context(|| format!("it is cut off: the tensor {name} ends past the file"))?;
+        Ok(Tensor { may_be_stack: !name.contains("conv"), name, shape, data: format.map(|format| (format, bytes)) })
+    });
+    Ok((tensors.collect::<Result<_>>()?, architecture))
+}
+
+/// A tensor as the header describes it.
+struct Entry {
+    name: String,
+    shape: Vec<usize>,
+    format: Result<Format, String>,
+    /// Within the data that follow the header.
+    span: Range<usize>,
+}
+
+struct Header<'a> {
+    file: &'a [u8],
+    position: usize,
+}
+
+impl<'a> Header<'a> {
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        let bytes = self.file[self.position..].get(..len).context("it is cut off within its header")?;
+        self.position += len;
+        ensure!(self.position <= MAX_HEADER_BYTES, "its header is over 100 MB");
+        Ok(bytes)
+    }
+
+    fn integer(&mut self, bytes: usize) -> Result<u64> {
+        Ok(self.take(bytes)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        Ok(self.integer(4)? as u32)
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        usize::try_from(self.integer(8)?).context("a size is too large for this machine")
+    }
+
+    /// A number of things that follow, each of at least a byte.
+    fn count(&mut self, things: &str) -> Result<usize> {
+        let (count, rest) = (self.size()?, self.file.len() - self.position);
+        ensure!(count <= rest, "it is cut off or damaged: its header promises {count} {things} in {rest} bytes");
+        Ok(count)
+    }
+
+    fn string(&mut self) -> Result<&'a [u8]> {
+        let len = self.count("bytes of text")?;
+        self.take(len)
+    }
+
+    /// Passes over a value of this type, and gives it if it is a whole number or a boolean.
+    fn value(&mut self, kind: u32, nesting: usize) -> Result<Option<u64>> {
+        match kind {
+            0 | 1 | 7 => return self.integer(1).map(Some),
+            2 | 3 => return self.integer(2).map(Some),
+            4 | 5 => return self.integer(4).map(Some),
+            10 | 11 => return self.integer(8).map(Some),
+            6 => _ = self.take(size_of::<f32>())?,
+            12 => _ = self.take(size_of::<f64>())?,
+            8 => _ = self.string()?,
+            9 => {
+                ensure!(nesting < MAX_NESTING, "its metadata nests arrays past the limit of {MAX_NESTING} deep");
+                let kind = self.u32()?;
+                for _ in 0..self.count("array items")? {
+                    self.value(kind, nesting + 1)?;
+                }
+            }
+            _ => bail!("its metadata has a value of the unknown type {kind}"),
+        }
+        Ok(None)
+    }
+
+    /// The alignment of the data, and what is said of the model.
+    fn metadata(&mut self, pairs: usize) -> Result<(usize, Architecture)> {
+        let (mut alignment, mut architecture) = (DEFAULT_ALIGNMENT, Architecture::default());
+        for _ in 0..pairs {
+            let (key, kind) = (self.string()?, self.u32()?);
+            let number = self.value(kind, 0)?;
+            if key == b"general.alignment" {
+                alignment = number.context("its alignment is not a whole number")?;
+            } else if key.ends_with(b".attention.causal") {
+                architecture.is_encoder = number == Some(0);
+            } else if key.ends_with(b".expert_used_count") {
+                architecture.experts_used = number.and_then(|used| used.try_into().ok()).filter(|&used| used > 0);
+            }
+        }
+        ensure!(
+            alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT,
+            "its alignment of {alignment} is not a power of two up to {MAX_ALIGNMENT}"
+        );
+        Ok((alignment as usize, architecture))
+    }
+
+    fn entry(&mut self, alignment: usize) -> Result<Entry> {
+        let name = self.string()?;
+        ensure!(name.len() <= MAX_NAME_BYTES, "a name is past the limit of {MAX_NAME_BYTES} bytes");
+        let (name, dimensions) = (String::from_utf8_lossy(name).into_owned(), self.u32()?);
+        ensure!(
+            dimensions <= MAX_DIMENSIONS,
+            "the tensor {name} has {dimensions} dimensions; the most is {MAX_DIMENSIONS}"
+        );
+        let mut shape: Vec<_> = (0..dimensions).map(|_| self.size()).try_collect()?;
+        shape.reverse();
+        let (kind, start) = (self.u32()?, self.size()?);
+        ensure!(start.is_multiple_of(alignment), "the tensor {name} does not start at a multiple of {alignment} bytes");
+
+        let (&depth, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let (format, row_bytes) = row(kind, depth).with_context(|| format!("bad tensor {name}"))?;
+        let bytes = outer.iter().try_fold(row_bytes, |bytes, &extent| bytes.checked_mul(extent));
+        let end = bytes.and_then(|bytes| start.checked_add(bytes));
+        let end = end.with_context(|| format!("the size of the tensor {name} overflows"))?;
+        // Some writers pad a shape with outer extents of 1.
+        while shape.len() > 2 && shape[0] == 1 {
+            shape.remove(0);
+        }
+        Ok(Entry { name, shape, format, span: start..end })
+    }
+}
+
+/// A type's format or else its name, and the bytes in a row of it.
+fn row(kind: u32, depth: usize) -> Result<(Result<Format, String>, usize)> {
+    Ok(match (Format::from_gguf(kind), OTHER_TYPES.iter().find(|other| other.0 == kind)) {
+        (Ok(format), _) => (Ok(format), format.row_bytes(depth)?),
+        (_, Some(&(_, name, block, bytes))) => (Err(name.into()), depth.div_ceil(block).saturating_mul(bytes)),
+        // A type newer than this program has no known size, so only its start is checked.
+        _ => (Err(format!("number {kind}")), 0),
+    })
+}
