@@ -1,18 +1,37 @@
 //! 64-bit Arm: its rows, tiers, described CPUs and detection.
+//!
+//! Code is compiled with the module of its target, so each set of rows has its own and they build in parallel.
+
+#[macro_use]
+mod declare;
 
 mod a53;
+mod bf16;
 mod cpus;
 #[cfg(any(target_arch = "aarch64", test))]
 mod detect;
+mod dotprod;
+mod exact;
+mod i8mm;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "aarch64")]
+mod octets;
+mod widening;
+#[cfg(target_arch = "aarch64")]
+mod words;
 
 use crate::inventory::{Proof, Rows};
 use crate::isa::{Arch, Architecture};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,
-    rows: &[&[NEON_F32, NEON_F64, a53::ROWS]],
+    rows: &[
+        &[NEON_F32, NEON_F64, a53::ROWS, exact::ROWS, bf16::ROWS],
+        &[widening::BLOCKS, widening::INT8],
+        &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],
+        &[i8mm::BLOCKS, i8mm::INT8],
+    ],
     #[cfg(target_arch = "aarch64")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "aarch64"))]

@@ -152,7 +152,8 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                     if token == 0 {
                         let (panel, within) = (vector * size_of::<W>() / CACHE_LINE, vector * size_of::<W>() % CACHE_LINE);
                         let line = weights.offset(panel as isize * job.weight_stride).add(word * CACHE_LINE);
-                        if within == 0 && part == 0 {
+                        // Arm cores follow a single panel by themselves.
+                        if within == 0 && part == 0 && (!W::Floats::BY_LANE || Self::FEATURES > Block::PANEL) {
                             tile::prefetch_weights::<W::Floats>(line, Self::FEATURES.div_ceil(Block::PANEL));
                         }
                         loaded[vector] = D::part(W::load(line.add(within)), part);

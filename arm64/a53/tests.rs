@@ -113,7 +113,16 @@ mod contract {
                 *sum = if accumulate { *sum + chain } else { chain };
             }
 
-            let job = Job { depth, features, tokens, weight_stride, activation_stride, sum_stride, accumulate };
+            let job = Job {
+                depth,
+                features,
+                tokens,
+                weight_stride,
+                activation_stride,
+                sum_stride,
+                accumulate,
+                ..Job::default()
+            };
             // SAFETY: `place` has laid out each operand for this job.
             unsafe {
                 let sums = sums.as_mut_ptr().add(sum_row(0));

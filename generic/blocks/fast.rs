@@ -42,6 +42,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
 
     #[inline(always)]
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+        const { assert!(!W::BY_LANE || VECTORS <= 4) };
         // SAFETY: weights and activations are both padded to whole groups.
         unsafe {
             tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
@@ -57,6 +58,27 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
 }
 
 type Grid<T, const VECTORS: usize, const TOKENS: usize> = [[T; VECTORS]; TOKENS];
+
+/// Calls a method on a tile's grid and readers. Words that work by lane hold a whole group of activations in few
+/// registers, so they take one vector of features at a time, and keep only its partial sums.
+macro_rules! by_columns {
+    ($method:ident($grid:ident, $readers:ident, $($argument:expr),*)) => {
+        if const { W::BY_LANE } {
+            unrolled!(for W, vector in 0..VECTORS, of at most [0 1 2 3] => {
+                let mut column = [[$grid[0][vector]]; TOKENS];
+                for token in 0..TOKENS {
+                    column[token] = [$grid[token][vector]];
+                }
+                FastTile::<W, E, 1, TOKENS>::$method(&mut column, &[$readers[vector]], $($argument),*);
+                for token in 0..TOKENS {
+                    [$grid[token][vector]] = column[token];
+                }
+            });
+        } else {
+            Self::$method(&mut $grid, $readers, $($argument),*);
+        }
+    };
+}
 
 impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
     const GROUP: usize = E::ENCODING.group;
@@ -84,57 +106,69 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
             let mut at = Cursor::<E>::new(job.block);
             for group in 0..job.depth.div_ceil(Self::GROUP) {
-                // The activations' group, and which of its sums goes with these weights.
-                let (record, half) = (group * Self::GROUP / 32 * size_of::<Group32>(), group * Self::GROUP % 32 / 16);
-                let sum = 4 * if Self::GROUP == 32 { 0 } else { 1 + half };
-
-                let mut totals = [[W::splat(0); VECTORS]; TOKENS];
-                let mut starts = [W::splat(0); TOKENS];
-                if !W::PAIRED_SUMS {
-                    Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
-                }
-                Self::group::<false>(
-                    &mut totals,
-                    readers,
-                    &at,
-                    0,
-                    rows,
-                    record + 16 * half,
-                    starts,
-                    [W::splat(0x0001_0001); VECTORS],
-                );
-                if W::PAIRED_SUMS {
-                    Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
-                }
-
-                let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
-                for vector in 0..VECTORS {
-                    readers[vector].prefetch(&at, Self::GROUP);
-                    scales[vector] = readers[vector].scale(&at);
-                    if const { E::ENCODING.has_offset() } {
-                        mins[vector] = readers[vector].min(&at, scales[vector]);
-                    }
-                }
-                for token in 0..W::count(TOKENS) {
-                    let scale = W::broadcast(rows[token].add(record + offset_of!(Group32, scale))).bits_as_floats();
-                    let scaled_sum =
-                        W::broadcast(rows[token].add(record + offset_of!(Group32, scaled_sums) + sum)).bits_as_floats();
-                    for vector in 0..VECTORS {
-                        let total = if W::PAIRED_SUMS {
-                            totals[token][vector].add(starts[token])
-                        } else {
-                            totals[token][vector]
-                        };
-                        let mut sum = total.to_floats().mul_add(scales[vector].mul(scale), tile[token][vector]);
-                        if const { E::ENCODING.has_offset() } {
-                            sum = mins[vector].mul_add(scaled_sum, sum);
-                        }
-                        tile[token][vector] = sum;
-                    }
-                }
+                by_columns!(one_group(tile, readers, &at, rows, group));
                 at.advance(Self::GROUP);
             }
             tile
+        }
+    }
+
+    /// Adds one group of a one-level format to the tile.
+    #[inline(always)]
+    unsafe fn one_group(
+        tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        group: usize,
+    ) {
+        // SAFETY: the caller's group is within the job.
+        unsafe {
+            // The activations' group, and which of its sums goes with these weights.
+            let (record, half) = (group * Self::GROUP / 32 * size_of::<Group32>(), group * Self::GROUP % 32 / 16);
+            let sum = 4 * if Self::GROUP == 32 { 0 } else { 1 + half };
+
+            let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+            let mut starts = [W::splat(0); TOKENS];
+            if !W::PAIRED_SUMS {
+                Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+            }
+            Self::group::<false>(
+                &mut totals,
+                readers,
+                at,
+                0,
+                rows,
+                record + 16 * half,
+                starts,
+                [W::splat(0x0001_0001); VECTORS],
+            );
+            if W::PAIRED_SUMS {
+                Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+            }
+
+            let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
+            for vector in 0..VECTORS {
+                readers[vector].prefetch(at, Self::GROUP);
+                scales[vector] = readers[vector].scale(at);
+                if const { E::ENCODING.has_offset() } {
+                    mins[vector] = readers[vector].min(at, scales[vector]);
+                }
+            }
+            for token in 0..W::count(TOKENS) {
+                let scale = W::broadcast(rows[token].add(record + offset_of!(Group32, scale))).bits_as_floats();
+                let scaled_sum =
+                    W::broadcast(rows[token].add(record + offset_of!(Group32, scaled_sums) + sum)).bits_as_floats();
+                for vector in 0..VECTORS {
+                    let total =
+                        if W::PAIRED_SUMS { totals[token][vector].add(starts[token]) } else { totals[token][vector] };
+                    let mut sum = total.to_floats().mul_add(scales[vector].mul(scale), tile[token][vector]);
+                    if const { E::ENCODING.has_offset() } {
+                        sum = mins[vector].mul_add(scaled_sum, sum);
+                    }
+                    tile[token][vector] = if W::BY_LANE { W::from_bits(sum).settled().bits_as_floats() } else { sum };
+                }
+            }
         }
     }
 
@@ -155,8 +189,8 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                     for vector in 0..VECTORS {
                         readers[vector].prefetch(&at, 2 * Self::GROUP);
                     }
-                    Self::scaled_group(&mut totals, readers, &at, rows, record, pair, false);
-                    Self::scaled_group(&mut totals, readers, &at, rows, record, pair, true);
+                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, false));
+                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, true));
                     at.skip(2 * Self::GROUP);
                 }
 
@@ -253,6 +287,9 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     ) {
         // SAFETY: the caller's group is within both operands.
         unsafe {
+            if const { E::OCTETS } {
+                return Self::group_of_octets::<SCALED>(totals, readers, at, first_quad, rows, position, factors);
+            }
             let zero = W::splat(0);
             let mut partial = [[zero; VECTORS]; TOKENS];
             for token in 0..W::count(TOKENS) {
@@ -292,6 +329,44 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                     }
                 }
             });
+        }
+    }
+
+    /// [`Self::group`] for two tokens at a time, on signed quants. An odd token is paired with itself.
+    #[inline(always)]
+    unsafe fn group_of_octets<const SCALED: bool>(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        first_quad: usize,
+        rows: &[*const u8; TOKENS],
+        position: usize,
+        factors: [W; VECTORS],
+    ) {
+        // SAFETY: the caller's group is within both operands.
+        unsafe {
+            let mut partial = [[[W::splat(0); 2]; VECTORS]; TOKENS];
+            unrolled!(for W, octet in 0..Self::QUADS / 2, of at most [0 1 2 3] => {
+                let run = position + octet / 2 * 16;
+                for vector in 0..VECTORS {
+                    for pair in 0..TOKENS.div_ceil(2) {
+                        let (first, second) = (rows[2 * pair], rows[(2 * pair + 1).min(TOKENS - 1)]);
+                        let tokens = W::load(first.add(run)).zip_octets(W::load(second.add(run)))[octet % 2];
+                        for half in 0..2 {
+                            let [features, _] = readers[vector].quad(at, first_quad + 2 * octet + half).centre();
+                            partial[pair][vector][half] = partial[pair][vector][half].dot_octets(tokens, features).settled();
+                        }
+                    }
+                }
+            });
+            for vector in 0..VECTORS {
+                for token in 0..TOKENS {
+                    let [low, high] = partial[token / 2][vector];
+                    let sums = low.zip_octets(high)[token % 2];
+                    totals[token][vector] =
+                        Self::absorb::<SCALED>(totals[token][vector], sums, factors[vector]).settled();
+                }
+            }
         }
     }
 

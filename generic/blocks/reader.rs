@@ -105,8 +105,8 @@ impl<W: Words> Reader<W> {
     /// Asks for what lies ahead of `depth` more depths. The first vector of a panel does it for all.
     #[inline(always)]
     pub fn prefetch<E: Encoded>(self, at: &Cursor<E>, depth: usize) {
-        // Byte panels were written a moment ago.
-        if self.first == 0 && !matches!(E::ENCODING.quants, Quants::Bytes(_)) {
+        // Only extracted panels have `f32` scales, and they were written a moment ago.
+        if self.first == 0 && !matches!(E::ENCODING.scale, Field::F32) {
             let Block { depth: length, bytes, .. } = const { E::ENCODING.block() };
             let lines = (Block::PANEL * usize::from(bytes) * depth / usize::from(length)).div_ceil(CACHE_LINE);
             let position = if const { E::ENCODING.is_two_level() } {

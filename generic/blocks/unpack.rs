@@ -5,14 +5,15 @@ use core::marker::PhantomData;
 use super::Encoded;
 use super::reader::{Cursor, Reader};
 use crate::generic::target::Body;
+use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Extraction};
 use crate::types::Encoding;
 
-/// A panel takes `VECTORS` vectors.
-pub(crate) struct Unpack<W, E, const VECTORS: usize>(PhantomData<(W, E)>);
+/// A panel takes `VECTORS` vectors. With a `RUN`, it writes signed panels of such runs.
+pub(crate) struct Unpack<W, E, const VECTORS: usize, const RUN: u8 = 0>(PhantomData<(W, E)>);
 
-impl<W: Words, E: Encoded, const VECTORS: usize> Body for Unpack<W, E, VECTORS> {
+impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Body for Unpack<W, E, VECTORS, RUN> {
     type Job = Extraction;
 
     #[inline(always)]
@@ -42,7 +43,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize> Body for Unpack<W, E, VECTORS> 
                         readers[0].prefetch(&at, step);
                         unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
                             for vector in 0..VECTORS {
-                                Self::write(target, quad, vector, readers[vector].quad(&at, quad));
+                                Self::write_quad(target, readers[vector], &at, quad, vector);
                             }
                         });
                         target = target.add(step * Block::PANEL);
@@ -54,7 +55,31 @@ impl<W: Words, E: Encoded, const VECTORS: usize> Body for Unpack<W, E, VECTORS> 
     }
 }
 
-impl<W: Words, E, const VECTORS: usize> Unpack<W, E, VECTORS> {
+impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VECTORS, RUN> {
+    /// Writes one vector's quad. In runs of eight, an even quad is zipped with the next, and writes for both.
+    #[inline(always)]
+    unsafe fn write_quad(fields: *mut u8, reader: Reader<W>, at: &Cursor<E>, quad: usize, vector: usize) {
+        // SAFETY: the caller's quad is within the block and the target, as is the other of its pair.
+        unsafe {
+            if const { RUN == 0 } {
+                Self::write(fields, quad, vector, reader.quad(at, quad));
+            } else if const { RUN == 4 } {
+                Self::write(fields, quad, vector, Self::signed(reader.quad(at, quad)));
+            } else if quad.is_multiple_of(2) {
+                let even = Self::signed(reader.quad(at, quad)).settled().bits_as_floats();
+                let [low, high] = even.zip(Self::signed(reader.quad(at, quad + 1)).settled().bits_as_floats());
+                Self::write(fields, quad, vector, W::from_bits(low));
+                Self::write(fields, quad + 1, vector, W::from_bits(high));
+            }
+        }
+    }
+
+    /// The quants less their zero. Moving that to 128 carries out of no byte.
+    #[inline(always)]
+    fn signed(quants: W) -> W {
+        quants.add(quants.constant(0x0101_0101 * u32::from(128 - E::ENCODING.zero))).xor(quants.constant(0x8080_8080))
+    }
+
     #[inline(always)]
     unsafe fn write(fields: *mut u8, field: usize, vector: usize, words: W) {
         // SAFETY: the caller has room for the field.

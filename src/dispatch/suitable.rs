@@ -81,6 +81,6 @@ fn is_packing_for(layout: Layout, features: Option<usize>) -> bool {
     match layout.order {
         Order::Panels(_) => !few && (is_plain || layout == Layout::panels(layout.format)),
         Order::Rows => few,
-        Order::BytePanels | Order::Columns | Order::Scattered => false,
+        Order::BytePanels | Order::SignedPanels(_) | Order::Columns | Order::Scattered => false,
     }
 }

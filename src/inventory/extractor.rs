@@ -52,7 +52,7 @@ impl ExtractorSpec {
             _ if self.to.encoding().is_some_and(|encoding| encoding.has_own_block()) => {
                 "writes blocks of no fixed size"
             }
-            (_, Order::Panels(1..) | Order::BytePanels) => return Ok(()),
+            (_, Order::Panels(1..) | Order::BytePanels | Order::SignedPanels(_)) => return Ok(()),
             _ => "does not write panels",
         };
         Err(Error::InvalidRow { name: self.name, why })

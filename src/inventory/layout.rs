@@ -25,6 +25,9 @@ pub enum Order {
     /// Panels of 16 features of a block format, with a byte for each quant and `f32` scales. Only extractors write
     /// these, so that many tokens share the work of unpacking.
     BytePanels,
+    /// As byte panels, for instructions that multiply signed bytes: the format's zero is taken off the quants, and each
+    /// feature has this many in a row, 4 or 8.
+    SignedPanels(u8),
     /// The weights of each feature are contiguous.
     Rows,
     /// The weights of each depth are contiguous.
@@ -55,6 +58,7 @@ impl Layout {
     pub(crate) const fn encoding(self) -> Option<Encoding> {
         match (self.format.encoding(), self.order) {
             (Some(encoding), Order::BytePanels) => Some(encoding.unpacked()),
+            (Some(encoding), Order::SignedPanels(_)) => Some(encoding.signed()),
             (encoding, _) => encoding,
         }
     }
@@ -91,7 +95,7 @@ impl Layout {
     pub(crate) const fn panel_width(self) -> usize {
         match self.order {
             Order::Panels(width) => width as usize,
-            Order::BytePanels => Block::PANEL,
+            Order::BytePanels | Order::SignedPanels(_) => Block::PANEL,
             _ => 1,
         }
     }
@@ -102,6 +106,7 @@ impl fmt::Display for Layout {
         match self.order {
             Order::Panels(width) => write!(f, "{}/panels{width}", self.format),
             Order::BytePanels => write!(f, "{}/bytes", self.format),
+            Order::SignedPanels(run) => write!(f, "{}/signed{run}", self.format),
             Order::Rows => write!(f, "{}/rows", self.format),
             Order::Columns => write!(f, "{}/columns", self.format),
             Order::Scattered => write!(f, "{}/scattered", self.format),

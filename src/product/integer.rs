@@ -111,9 +111,9 @@ unsafe fn pass<T>(
 unsafe fn token_sum(geometry: &Geometry, activations: *const u8, token: usize) -> i32 {
     let (strides, k) = (geometry.activations, geometry.k);
     let (flip, shift) = if geometry.activation_type == DataType::I8 { (0x80, -128) } else { (0, 0) };
-    // SAFETY: the caller has k bytes there.
     let sum_with = |stride: isize| {
         (0..k as isize)
+            // SAFETY: the caller has k bytes there.
             .map(|depth| i32::from(unsafe { *activations.offset(strides.offset(token, 0) + depth * stride) } ^ flip))
             .sum::<i32>()
     };

@@ -111,7 +111,7 @@ pub(super) unsafe fn check_extractor(
     entry: Entry<Extraction>,
 ) -> Result<usize, Cause> {
     let ExtractorSpec { from, to, .. } = *extractor;
-    let to_bytes = to == Layout { order: Order::BytePanels, ..from };
+    let to_bytes = to.format == from.format && matches!(to.order, Order::BytePanels | Order::SignedPanels(_));
     if from != Layout::panels(from.format) || !(to_bytes || to == Layout::panels(Format::F32)) {
         return Err(Error::InvalidArgument("there is no reference for this change of layout").into());
     }

@@ -43,7 +43,9 @@ impl<T: Real> Weights<T> {
             Order::Columns => padded(k, m).transposed(),
             Order::Scattered => scattered(m, k),
             Order::Panels(_) => return Ok((self.panels(layout)?, layout.packed_strides(layout.block(), k))),
-            Order::BytePanels => return Err(Error::InvalidArgument("only block formats have byte panels")),
+            Order::BytePanels | Order::SignedPanels(_) => {
+                return Err(Error::InvalidArgument("only block formats have byte panels"));
+            }
         };
         let matrix = Matrix::input(shape, |feature, depth| self.decoded.at(feature, depth))?;
         Ok((matrix, shape.byte_strides(size_of::<T>())))

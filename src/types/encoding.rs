@@ -143,6 +143,11 @@ impl Encoding {
         Self { quants: Quants::Bytes(max), scale: Field::F32, offset, ..self }
     }
 
+    /// The encoding of its [signed panels](crate::inventory::Order::SignedPanels).
+    pub const fn signed(self) -> Self {
+        Self { quants: Quants::Signed, zero: 128, ..self.unpacked() }
+    }
+
     /// Equal for encodings that are equal once unpacked.
     pub const fn unpacked_key(self) -> u64 {
         let max = self.unpacked().quants.max();

@@ -2,6 +2,7 @@
 //!
 //! `MILLSTONE_TEST_EFFORT` is the percentage of the usual work to do: less under emulators, more for a soak.
 
+mod arm64;
 mod batches;
 mod blocking;
 mod dispatch;

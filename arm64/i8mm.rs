@@ -1,0 +1,40 @@
+//! Integer products by `smmla`, and the tier that gives them the products with enough tokens.
+//!
+//! `sdot` wins with few tokens, so these rows rank below its own.
+
+use crate::dispatch::{Query, Tier};
+use crate::generic::kernel_spec;
+use crate::inventory::{Form, Kernel, KernelSpec, Layout, Proof, Rows};
+use crate::isa::{Arch, Cpu};
+use crate::{DataType, Format};
+
+target!(I8mm for Arch::Aarch64, enable "neon,dotprod,i8mm", built if target_arch = "aarch64", proof Proof::Emulated);
+
+pub(super) const BLOCKS: Rows = with_block_formats!(signed_rows! {
+    "i8mm" for I8mm, boost -2: 16 x 4 in runs of 8;
+    extracted from 11 or 8 tokens;
+});
+
+pub(super) const INT8: Rows =
+    Rows { kernels: &[INT8_KERNEL], tiers: &[Tier { name: "i8mm", precedence: 0, choose }], ..Rows::NONE };
+
+const INT8_SPEC: KernelSpec = KernelSpec {
+    boost: -2,
+    ..kernel_spec::<I8mm>("i8mm_int8_16x6", Layout::panels(Format::I8), Form::I8Quads, [16, 6, 4], true)
+};
+
+const INT8_KERNEL: Kernel = row!(
+    INT8_SPEC, built if target_arch = "aarch64", crate::generic::target::tiles::<I8mm, super::octets::Octets, 4, 6>
+);
+
+fn choose(_: &Cpu, query: &Query) -> Option<&'static str> {
+    /// With fewer, zipping the weights takes as long as `smmla` saves.
+    const INT8_TOKENS: usize = 4;
+    let reaches = |tokens: usize| query.n.is_none_or(|n| n >= tokens);
+    if matches!(query.activations, DataType::I8 | DataType::U8) {
+        return reaches(INT8_TOKENS).then_some(INT8_SPEC.name);
+    }
+    let extractor = BLOCKS.extractors.iter().find(|extractor| extractor.from.format == query.weights)?;
+    let kernel = BLOCKS.kernels.iter().find(|kernel| kernel.packing == extractor.to)?;
+    reaches(extractor.break_even).then_some(kernel.name)
+}

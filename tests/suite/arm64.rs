@@ -1,0 +1,54 @@
+//! Which instructions each Arm core gets for narrow weights, at every number of tokens.
+
+use millstone::dispatch::{Choice, Dispatcher, Query};
+use millstone::inventory::{Inventory, Layout, Role};
+use millstone::isa::Cpu;
+use millstone::{DataType, Format, Precision};
+
+/// Each core, with the prefixes of its integer kernels for few tokens and for many, and of those for rounded `bf16`.
+const CORES: &[(&str, &str, &str, &str)] = &[
+    ("cortex-a53", "neon_", "neon_", "neon_"),
+    ("neoverse-n1", "dotprod_", "dotprod_", "neon_"),
+    ("apple-m1", "dotprod_", "dotprod_", "neon_"),
+    ("neoverse-v1", "dotprod_", "i8mm_", "bfdot_"),
+    ("neoverse-n2", "dotprod_", "i8mm_", "bfdot_"),
+    ("neoverse-v2", "dotprod_", "i8mm_", "bfdot_"),
+];
+
+fn packed(format: Format) -> Query {
+    Query::packed(Layout::panels(format)).m(4096).k(4096)
+}
+
+/// The choices for 1 to 64 tokens, which must go from the first family of kernels to the second and stay there.
+fn choices(core: &str, query: Query, [few, many]: [&str; 2]) -> Vec<Choice> {
+    let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named(core).unwrap());
+    let choices: Vec<_> = (1..=64).map(|n| dispatcher.choose(&query.n(n)).unwrap()).collect();
+    let names: Vec<_> = choices.iter().map(|choice| choice.kernel.name).collect();
+    let switch = names.iter().take_while(|name| name.starts_with(few)).count();
+    assert!(switch >= 3 && names[switch.min(15)..].iter().all(|name| name.starts_with(many)), "{core}: {names:?}");
+    assert_eq!((choices[0].kernel.role(), choices[0].extractor), (Role::Gemv, None), "{core}: {query}");
+    choices
+}
+
+#[test]
+fn block_formats_get_the_best_instructions_and_are_unpacked_for_many_tokens() {
+    for &(core, few, many, _) in CORES {
+        for &format in Format::ALL.iter().filter(|format| format.groups().is_some()) {
+            let choices = choices(core, packed(format).precision(Precision::Fast), [few, many]);
+            assert!(choices[1].extractor.is_none(), "{core}: {format}");
+            assert!(choices[15..].iter().all(|choice| choice.extractor.is_some()), "{core}: {format}");
+        }
+    }
+}
+
+#[test]
+fn integers_and_rounded_bf16_get_the_best_instructions() {
+    for &(core, few, many, bf16) in CORES {
+        for activations in [DataType::U8, DataType::I8] {
+            choices(core, packed(Format::I8).types(activations, DataType::I32), [few, many]);
+        }
+        if core != "cortex-a53" {
+            choices(core, packed(Format::Bf16).precision(Precision::Fast), [bf16, bf16]);
+        }
+    }
+}
