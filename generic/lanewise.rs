@@ -169,7 +169,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                         Some(lane) => D::dot_lane(sums, loaded[vector], broadcast[token], lane),
                         None => D::dot(sums, loaded[vector], broadcast[token]),
                     };
-                    tile[token][vector] = sums.bits_as_floats().settled();
+                    tile[token][vector] = sums.settled().bits_as_floats();
                 });
             });
         }

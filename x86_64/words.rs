@@ -185,6 +185,13 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32 }
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
 
+    /// Floats need none of this with 32 registers, but compilers regroup integer sums into trees that spill.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        // SAFETY: a register is proof of its instructions.
+        Self(unsafe { settled(self.0) })
+    }
+
     #[inline(always)]
     unsafe fn load_bytes(from: *const u8) -> Self {
         // SAFETY: the caller vouches for the CPU and the memory.
@@ -225,6 +232,14 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
             unsafe { _mm512_mask_sub_epi8(signed.0, _mm512_movepi8_mask(signs.0), _mm512_setzero_si512(), signed.0) };
         self.dot_quads(magnitudes, Self(signed))
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settled(mut value: __m512i) -> __m512i {
+    // SAFETY: it is empty.
+    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
+    value
 }
 
 impl SplitQuads for I32x8<false> {

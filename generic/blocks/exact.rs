@@ -12,7 +12,7 @@ use crate::generic::words::Words;
 use crate::inventory::{Block, Extraction, Job};
 use crate::types::{Field, Offset, Quants};
 
-/// Takes decoded weights, in depth order.
+/// Takes decoded weights, each vector's in depth order.
 trait Sink<V> {
     unsafe fn take(&mut self, depth: usize, vector: usize, weights: V);
 }
@@ -106,15 +106,16 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 // Hiding the count keeps this loop rolled, and the code of some thirty formats small.
                 let first = part * group / 4;
                 for quad in first..first + tile::opaque(group / 4) {
-                    let quants = *quads.get_unchecked(quad);
-                    unrolled!(for W, byte in 0..4, of at most [0 1 2 3] => {
-                        let place = start + 4 * quad + byte;
-                        if !E::ENCODING.has_own_block() || place < depth {
-                            for vector in 0..VECTORS {
-                                sink.take(place, vector, decoders[vector].weights::<W, E>(quants[vector].byte(byte as u32)));
+                    // One vector at a time needs few registers, and the core overlaps their chains by itself.
+                    for vector in 0..VECTORS {
+                        let (quants, decoder) = (quads.get_unchecked(quad)[vector], decoders[vector]);
+                        unrolled!(for W, byte in 0..4, of at most [0 1 2 3] => {
+                            let place = start + 4 * quad + byte;
+                            if !E::ENCODING.has_own_block() || place < depth {
+                                sink.take(place, vector, decoder.weights::<W, E>(quants.byte(byte as u32)));
                             }
-                        }
-                    });
+                        });
+                    }
                 }
             }
             at.advance(step);
@@ -143,7 +144,7 @@ impl<W: Words, E, const VECTORS: usize, const TOKENS: usize> Sink<W::Floats> for
         for token in 0..TOKENS {
             // SAFETY: the depth is within the job's.
             let activation = unsafe { W::Floats::splat(self.rows[token].cast::<f32>().add(depth).read()) };
-            self.sums[token][vector] = weights.mul_add(activation, self.sums[token][vector]);
+            self.sums[token][vector] = weights.mul_add(activation, self.sums[token][vector]).settled();
         }
     }
 }

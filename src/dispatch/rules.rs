@@ -13,6 +13,7 @@ struct Standing {
     not_gemv: bool,
     wrong_route: bool,
     rank: core::cmp::Reverse<super::Rank>,
+    repeated_gemv: bool,
     work: u64,
 }
 
@@ -33,6 +34,8 @@ impl Dispatcher {
             if loser.extractor.is_some() { Reason::ExtractorNotRepaid } else { Reason::ExtractorRepaid }
         } else if own.rank != best.rank {
             Reason::Outranked
+        } else if own.repeated_gemv != best.repeated_gemv {
+            Reason::RepeatedGemv
         } else {
             Reason::MoreWork(((own.work - best.work) * 1000 / best.work) as u32)
         }
@@ -54,6 +57,7 @@ impl Dispatcher {
                 not_gemv: gemv && choice.kernel.role() != Role::Gemv,
                 wrong_route: choice.extractor.is_some() != extract,
                 rank: core::cmp::Reverse(rank),
+                repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
                 work: padded_work(choice.kernel, query),
             };
             (standing, choice)

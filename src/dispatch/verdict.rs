@@ -70,6 +70,8 @@ pub enum Reason {
     Outranked,
     /// n is 1, and there is a true GEMV.
     NotGemv,
+    /// It is a GEMV, and another kernel reads the weights once for several tokens.
+    RepeatedGemv,
     /// It needs an extractor, which this product is too small to repay.
     ExtractorNotRepaid,
     /// It reads the weights directly, and this product repays an extractor.
@@ -97,7 +99,7 @@ impl Reason {
             Self::Activations(_) | Self::Precision(_) | Self::Accumulator(_) | Self::Store(_) => 2,
             Self::Packing(_) | Self::ExtractorForbidden | Self::NotThePacking | Self::IncompletePacking => 3,
             Self::Overruled(_) | Self::Outranked => 4,
-            Self::NotGemv | Self::ExtractorNotRepaid | Self::ExtractorRepaid => 5,
+            Self::NotGemv | Self::RepeatedGemv | Self::ExtractorNotRepaid | Self::ExtractorRepaid => 5,
             Self::MoreWork(_) => 6,
         }
     }
@@ -121,6 +123,7 @@ impl fmt::Display for Reason {
             Self::Overruled(tier) => write!(f, "tier {tier} chose another"),
             Self::Outranked => f.write_str("a kernel of a higher ISA level or boost is suitable"),
             Self::NotGemv => f.write_str("n = 1 takes a true GEMV"),
+            Self::RepeatedGemv => f.write_str("a GEMV would read the weights again for each token"),
             Self::ExtractorNotRepaid => f.write_str("needs an extractor, which this size does not repay"),
             Self::ExtractorRepaid => f.write_str("this size repays an extractor"),
             Self::MoreWork(0) => f.write_str("about as much padded work"),
