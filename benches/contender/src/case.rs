@@ -30,6 +30,12 @@ impl Case {
         unsafe { CStr::from_ptr(self.kind) }.to_str().ok()
     }
 
+    /// Whether the contender is the one named `exact`, which rounds no activations.
+    pub fn is_exact(&self) -> bool {
+        // SAFETY: the driver passes a C string that outlives the case.
+        unsafe { CStr::from_ptr(self.contender) == c"exact" }
+    }
+
     pub fn w<W>(&self) -> &[W] {
         // SAFETY: see the type.
         unsafe { slice::from_raw_parts(self.w.cast(), self.w_bytes / size_of::<W>()) }

@@ -17,6 +17,7 @@ enum Weights {
 struct Prepared {
     case: Case,
     weights: Weights,
+    precision: Precision,
     pool: Option<&'static Pool>,
 }
 
@@ -29,7 +30,8 @@ impl Prepared {
             "dgemm" => Plan::new(x, w, y).map(Weights::Dgemm),
             kind => PackedWeights::from_bytes(kind.parse().ok()?, case.w(), m, k).map(Weights::Packed),
         };
-        Some(Self { pool: case.pool(), weights: weights.ok()?, case })
+        let precision = if case.is_exact() { Precision::Exact } else { Precision::Fast };
+        Some(Self { pool: case.pool(), precision, weights: weights.ok()?, case })
     }
 
     #[inline]
@@ -51,7 +53,7 @@ impl Prepared {
                 linear::<u8, i32>(product(pool), weights, case)
             }
             // The yardstick lets `bf16` and the block formats round activations, and the rest never do.
-            Weights::Packed(weights) => linear::<f32, f32>(product(pool).precision(Precision::Fast), weights, case),
+            Weights::Packed(weights) => linear::<f32, f32>(product(pool).precision(self.precision), weights, case),
         };
         done.expect("the yardstick's cases are valid");
     }

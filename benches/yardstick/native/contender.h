@@ -9,9 +9,9 @@ extern "C" {
 /* y[n][m] = x[n][k] * w[m][k]^T, all row-major. Kinds "sgemm" and "dgemm" store w as [k][m] instead. */
 typedef struct {
     const char *contender;
-    const char *kind; /* sgemm dgemm f32 f16 bf16 i8 q4_0 q8_0 q4_k q6_k */
+    const char *kind; /* sgemm dgemm f32 f16 bf16 i8, or a GGUF block format such as q4_0 */
     size_t m, k, n, threads;
-    const void *w; /* in the kind's own type: f32 for "sgemm", f64 for "dgemm", GGUF blocks for the q kinds */
+    const void *w; /* in the kind's own type: f32 for "sgemm", f64 for "dgemm", GGUF blocks for the rest */
     size_t w_bytes;
     const void *x; /* f32; f64 for "dgemm", u8 for "i8" */
     void *y;       /* f32; f64 for "dgemm", i32 for "i8" */

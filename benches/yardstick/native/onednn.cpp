@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <dnnl.hpp>
+#include <set>
 #include <string>
 
 #include "contender.h"
@@ -38,7 +39,8 @@ static void split_blocks(const Case *c, bool four_bits, const memory &w, const m
 void *yard_prepare(const Case *c) {
     static engine cpu(engine::kind::cpu, 0);
     const std::string kind = c->kind;
-    if (kind == "dgemm" || kind == "q4_k" || kind == "q6_k") return nullptr;
+    static const std::set<std::string> kinds = {"sgemm", "f32", "f16", "bf16", "i8", "q4_0", "q8_0"};
+    if (!kinds.count(kind)) return nullptr;
     const memory::dim m = c->m, k = c->k, n = c->n;
     const bool integer = kind == "i8", blocks = kind[0] == 'q', bf16 = blocks || kind == "bf16",
                sgemm = kind == "sgemm";

@@ -1,24 +1,23 @@
 // The operands of one case, and the check of an answer against f64.
 #pragma once
-#include <ggml.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <map>
 #include <random>
 #include <string>
 #include <vector>
+
+#include "formats.h"
 
 inline char *aligned(size_t bytes) { return static_cast<char *>(aligned_alloc(64, (bytes + 127) / 64 * 64)); }
 
 class Problem {
     // Larger weights repeat these rows: quantising every row would outlast the timing.
     static constexpr size_t DISTINCT_ROWS = 67;
-    static inline const std::map<std::string, ggml_type> TYPES = {
-        {"sgemm", GGML_TYPE_F32}, {"dgemm", GGML_TYPE_F64}, {"f32", GGML_TYPE_F32},   {"f16", GGML_TYPE_F16},
-        {"bf16", GGML_TYPE_BF16}, {"i8", GGML_TYPE_I8},     {"q4_0", GGML_TYPE_Q4_0}, {"q8_0", GGML_TYPE_Q8_0},
-        {"q4_k", GGML_TYPE_Q4_K}, {"q6_k", GGML_TYPE_Q6_K}};
+
+    static ggml_type type_of(const std::string &kind) {
+        return kind == "sgemm" ? GGML_TYPE_F32 : kind == "dgemm" ? GGML_TYPE_F64 : type_named(kind.c_str()).value();
+    }
 
     const ggml_type type;
     const size_t m, k, n, rows, row_bytes, scalar_bytes;
@@ -34,7 +33,7 @@ class Problem {
     char *const x, *const y;
 
     Problem(const std::string &kind, size_t m, size_t k, size_t n)
-        : type(TYPES.at(kind)), m(m), k(k), n(n), rows(std::min(m, DISTINCT_ROWS)), row_bytes(ggml_row_size(type, k)),
+        : type(type_of(kind)), m(m), k(k), n(n), rows(std::min(m, DISTINCT_ROWS)), row_bytes(ggml_row_size(type, k)),
           scalar_bytes(type == GGML_TYPE_F64 ? 8 : 4), w(rows * row_bytes), exact_w(rows * k), exact_x(n * k),
           blas(kind == "sgemm" || kind == "dgemm"), w_bytes(m * row_bytes), x(aligned(n * k * scalar_bytes)),
           y(aligned(n * m * scalar_bytes)) {
