@@ -5,8 +5,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use millstone::isa::{Host, OVERRIDE_VARIABLE};
+use millstone::selftest::Sample;
 use millstone::{
-    Engine, Error, Executor, MatMut, MatRef, Operand, PackedWeights, Plan, Pool, Product, Scratch, Shape, Step,
+    Element, Engine, Error, Executor, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Pool, Precision, Product,
+    Quantization, Scratch, Shape, Step, f16,
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -55,7 +57,9 @@ fn main() {
         limits::a_pool_keeps_to_an_affinity_of_one_cpu,
         warmed_up_calls_do_not_allocate,
         preallocated_scratch_never_allocates,
-        live_memory_stays_within_the_bound
+        live_memory_stays_within_the_bound,
+        warmed_up_narrow_calls_do_not_allocate,
+        narrow_scratch_stays_within_the_bound
     );
 }
 
@@ -172,6 +176,56 @@ fn live_memory_stays_within_the_bound() {
     }
     drop(scratch);
     assert!(LIVE_BYTES.load(SeqCst) <= before);
+}
+
+/// A product whose tokens all repeat one row.
+fn linear<X: Element, Y: Element<Epilogue = f32>>(product: Product, row: &[X], weights: &PackedWeights, y: &mut [Y]) {
+    let (m, k) = (weights.features(), weights.depth());
+    let (n, x) = (y.len() / m, MatRef::new(row, Shape::strided(y.len() / m, k, 0, 1)).unwrap());
+    product.linear(x, weights, MatMut::row_major(y, n, m).unwrap()).unwrap();
+}
+
+fn warmed_up_narrow_calls_do_not_allocate() {
+    const M: usize = 40;
+    const K: usize = 1280;
+    const N: usize = 17;
+    let (engine, pool) = (engine(), started_pool());
+    let [integers, blocks @ ..] = [Format::I8, Format::Q4_0, Format::Q6_K, Format::NBits4Z, Format::Fp8]
+        .map(|format| Sample::new(format, M, K, 1).unwrap().packed(M).unwrap());
+    let halves = PackedWeights::for_engine(&engine, MatRef::row_major(&vec![f16::ONE; M * K], M, K).unwrap()).unwrap();
+    let run_all = || {
+        for (n, threads) in [(1, false), (N, false), (N, true)] {
+            let product = || Product::new().engine(&engine).epilogue(&[Step::Relu]);
+            let product = || if threads { product().executor(&pool) } else { product() };
+            for (weights, &precision) in
+                blocks.iter().chain([&halves]).flat_map(|w| Precision::ALL.iter().map(move |p| (w, p)))
+            {
+                linear(product().precision(precision), &[1.0f32; K], weights, &mut [0.0f32; N * M][..n * M]);
+                linear(product().precision(precision), &[f16::ONE; K], weights, &mut [f16::ZERO; N * M][..n * M]);
+            }
+            let input = Quantization { scales: &[0.5; N][..n], zero_points: &[3; N][..n] };
+            let requantizing = product().input_quantization(input).output_quantization(2.0, 1);
+            linear(requantizing, &[9u8; K], &integers, &mut [0u8; N * M][..n * M]);
+        }
+    };
+    assert!(allocations_in(run_all) > 0, "the counter is blind");
+    assert_eq!(allocations_in(run_all), 0);
+}
+
+fn narrow_scratch_stays_within_the_bound() {
+    let (engine, mut scratch) = (engine(), Scratch::new());
+    // Whole, each would pass the bound: extracted weights, many rounded tokens, a few long ones, and staged sums.
+    let shapes = [(1600, 1024, 16), (1, 2048, 1700), (1, 1 << 17, 27), (1024, 32, 1600)];
+    for ((m, k, n), precision) in
+        shapes.into_iter().zip([Precision::Exact, Precision::Fast, Precision::Fast, Precision::Fast])
+    {
+        let weights = PackedWeights::quantize(Format::Q8_0, MatRef::new(&[127.0], Shape::strided(m, k, 0, 0)).unwrap());
+        let (product, mut y) = (Product::new().engine(&engine).precision(precision), vec![0u8; n * m]);
+        let product = product.scratch(&mut scratch).output_quantization(127.0 * k as f32, 0);
+        linear(product, &vec![127.0f32; k], &weights.unwrap(), &mut y);
+        assert!(y.iter().all(|&output| output == 127));
+        assert!((1..=Scratch::MAX_BYTES_PER_THREAD).contains(&scratch.bytes()), "{scratch:?}");
+    }
 }
 
 #[cfg(target_os = "linux")]

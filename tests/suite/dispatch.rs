@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 
 use millstone::dispatch::{Choice, Dispatcher, Query, Reason, Tier};
-use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, Role, Row, Rows};
+use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, Role, Row, Rows, Summation};
 use millstone::isa::{Arch, Cpu};
-use millstone::{Engine, Format};
+use millstone::{DataType, Engine, Format, Precision};
 
+use crate::support::layer::modes;
 use crate::support::{engines, hash, level_edits, sample};
 
 /// Each described CPU and each architecture's baseline, at each level and with each feature removed.
@@ -23,7 +24,17 @@ fn dispatchers() -> impl Iterator<Item = Dispatcher> {
     cpus().map(|cpu| Dispatcher::new(Inventory::builtin(), cpu))
 }
 
-/// Weights yet to be packed in every format, and floats that lie in every order, at known and unknown sizes.
+/// Large packed weights of each narrow format in each precision, and integers and halves on both sides.
+fn narrow_queries() -> impl Iterator<Item = Query> {
+    use DataType::{Bf16, F16, F32, I8, I32, U8};
+    let packed = |format| Query::packed(Layout::panels(format)).m(4096).k(4096);
+    let integers = [(U8, I32), (I8, I32), (U8, U8), (I8, F32)].map(|(x, y)| packed(Format::I8).types(x, y));
+    let halves = [(Format::Bf16, Bf16, Bf16), (Format::F16, F16, F16), (Format::Q4_K, Bf16, I8)]
+        .map(|(format, x, y)| packed(format).types(x, y).precision(Precision::Fast));
+    modes().map(move |(format, precision)| packed(format).precision(precision)).chain(integers).chain(halves)
+}
+
+/// Those, weights yet to be packed in every format, and floats that lie in every order, at known and unknown sizes.
 fn queries() -> impl Iterator<Item = Query> {
     let stored = [Format::F32, Format::F64].into_iter().flat_map(|format| {
         let orders = [Layout::panels(format).order, Order::Rows, Order::Columns, Order::Scattered];
@@ -32,7 +43,8 @@ fn queries() -> impl Iterator<Item = Query> {
     let weights = [(None, None), (Some(1), Some(4096)), (Some(24), Some(256)), (Some(4096), Some(4096))];
     let sizes = weights.into_iter().flat_map(|(m, k)| [None, Some(1), Some(3), Some(13), Some(512)].map(|n| (m, k, n)));
     let unsized_queries = Format::ALL.iter().map(|&format| Query::new(format)).chain(stored);
-    unsized_queries.flat_map(move |query| sizes.clone().map(move |(m, k, n)| query.m(m).k(k).n(n)))
+    let narrow = narrow_queries().flat_map(|query| [None, Some(1), Some(3), Some(512)].map(|n| query.n(n)));
+    unsized_queries.flat_map(move |query| sizes.clone().map(move |(m, k, n)| query.m(m).k(k).n(n))).chain(narrow)
 }
 
 fn with_tiers(tiers: &'static [Tier]) -> Inventory {
@@ -97,6 +109,56 @@ fn a_packing_chosen_for_unknown_n_has_a_gemv_and_a_gemm() {
             let roles: Vec<_> = dispatcher.suitable(&stored).map(|way| way.kernel.role()).collect();
             assert!(roles.contains(&Role::Gemv) && roles.contains(&Role::Gemm), "{cpu:?}: {query}");
             assert_eq!(dispatcher.choose(&stored.n(1)).unwrap().kernel.role(), Role::Gemv, "{cpu:?}: {query}");
+        }
+    }
+}
+
+const TOKEN_COUNTS: [usize; 10] = [1, 2, 3, 4, 6, 9, 16, 33, 64, 512];
+
+#[test]
+fn the_arithmetic_of_narrow_weights_does_not_depend_on_n() {
+    for dispatcher in dispatchers() {
+        for query in narrow_queries() {
+            let kernels = TOKEN_COUNTS.map(|n| dispatcher.choose(&query.n(n)).unwrap().kernel);
+            let (first, fast) = (kernels[0], query.precision == Precision::Fast);
+            let summation = match query.weights {
+                _ if query.activations.is_byte() => Summation::Integer,
+                format if fast && format.groups().is_some() => Summation::Groups,
+                // Hardware sums of pairs are outside the promise.
+                Format::Bf16 if fast => continue,
+                _ => Summation::Chain,
+            };
+            let agree = kernels.iter().all(|kernel| (kernel.summation, kernel.fused) == (summation, first.fused));
+            assert!(agree && first.role() == Role::Gemv, "{:?}: {query}: {kernels:?}", dispatcher.cpu());
+        }
+    }
+}
+
+#[test]
+fn a_query_that_forbids_extractors_gets_none() {
+    for dispatcher in dispatchers() {
+        for mut query in narrow_queries().flat_map(|query| [None, Some(1), Some(512)].map(|n| query.n(n))) {
+            let extracted: Vec<_> = dispatcher.suitable(&query).filter(|way| way.extractor.is_some()).collect();
+            query.allow_extractor = false;
+            assert_eq!(dispatcher.choose(&query).unwrap().extractor, None, "{query}");
+            let direct =
+                |way: Choice| way.extractor.is_none() && extracted.iter().all(|other| other.kernel != way.kernel);
+            assert!(dispatcher.suitable(&query).all(direct), "{query}");
+        }
+    }
+}
+
+#[test]
+fn extractors_are_chosen_by_n() {
+    for dispatcher in sample(Cpu::described()).map(|cpu| Dispatcher::new(Inventory::builtin(), cpu)) {
+        for query in narrow_queries() {
+            let extractors = TOKEN_COUNTS.map(|n| dispatcher.choose(&query.n(n)).unwrap().extractor);
+            let context = format!("{:?}: {query}: {extractors:?}", dispatcher.cpu());
+            // Once there are tokens enough to repay one, more never turn back.
+            assert!(extractors[0].is_none() && extractors.is_sorted_by_key(Option::is_some), "{context}");
+            let decodes_blocks =
+                query.weights.groups().is_some() && query.precision == Precision::Exact && !query.activations.is_byte();
+            assert!(!decodes_blocks || extractors.last().unwrap().is_some(), "{context}");
         }
     }
 }

@@ -30,14 +30,14 @@ fn refusal(call: impl FnOnce(&mut [f32]) -> Result<()>) -> Error {
 }
 
 #[track_caller]
-fn assert_mismatch(error: Error, subject: &str, sizes: (usize, usize)) {
+pub fn assert_mismatch(error: Error, subject: &str, sizes: (usize, usize)) {
     let Error::SizeMismatch { what, expected, found } = error else { panic!("{error}") };
     assert!(what.contains(subject) && (expected, found) == sizes, "{error}");
     assert_eq!(error.to_string(), format!("{what}: expected {expected}, found {found}"));
 }
 
 #[track_caller]
-fn assert_invalid(error: Error, subject: &str) {
+pub fn assert_invalid(error: Error, subject: &str) {
     assert!(matches!(error, Error::InvalidArgument(_)) && error.to_string().contains(subject), "{error}");
 }
 

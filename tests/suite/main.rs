@@ -11,6 +11,7 @@ mod executors;
 mod external;
 mod faults;
 mod isa;
+mod narrow;
 mod packing;
 mod products;
 mod rows;

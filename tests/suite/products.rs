@@ -9,13 +9,13 @@ use crate::support::case::Case;
 use crate::support::{Spawner, cases, engines};
 
 /// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
-fn any_caches() -> impl Strategy<Value = Caches> {
+pub fn any_caches() -> impl Strategy<Value = Caches> {
     let size = || select(&[0, 1, 1, 17_001, 131_073, 200_003, 1 << 30, usize::MAX]);
     (size(), size(), size()).prop_map(|(l1, l2, l3)| Caches { l1, l2, l3 })
 }
 
 /// Up to `most`, and often one of the sizes that change the route.
-fn size(most: usize) -> impl Strategy<Value = usize> {
+pub fn size(most: usize) -> impl Strategy<Value = usize> {
     prop_oneof![1 => 0..=5usize, 1 => Just(1), 4 => 1..=most]
 }
 

@@ -69,7 +69,7 @@ fn strides_and_cache_sizes_do_not_change_a_packed_result() {
 }
 
 /// FNV-1a over whole words.
-fn checksum(results: &[f64]) -> u64 {
+pub fn checksum(results: &[f64]) -> u64 {
     results.iter().fold(0xcbf2_9ce4_8422_2325, |sum, value| {
         // Adding zero makes both zeros one. The rotation lets high bits reach low ones.
         (sum ^ (value + 0.0).to_bits()).wrapping_mul(0x100_0000_01b3).rotate_left(23)

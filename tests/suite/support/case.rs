@@ -6,7 +6,7 @@ use millstone::{DataType, Engine, Executor, Float, Operand, PackedWeights, Plan,
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::matrix::{Lay, Matrix, Place, Value, places};
+use super::matrix::{Lay, Matrix, Number, Place, Value, places};
 use super::{FLOATS, hash};
 
 /// Calls a generic method of a case with the case's type.
@@ -172,7 +172,7 @@ impl Case {
         typed!(self.kernel_as(engine)).unwrap().kernel
     }
 
-    fn kernel_as<T: Float>(&self, engine: &Engine) -> millstone::Result<Choice> {
+    fn kernel_as<T: Float + Number>(&self, engine: &Engine) -> millstone::Result<Choice> {
         let w = Matrix::<T>::new(self.m, self.k, self.weights, self.place, Values::ONES.weights);
         if self.route == Route::Packed {
             return engine.dispatcher().choose(&PackedWeights::for_engine(engine, w.view())?.query(self.n));
@@ -203,20 +203,19 @@ impl Case {
         result.unwrap_or_else(|| panic!("a gap in the output was written: {self:?}"))
     }
 
-    fn run_as<T: Float>(&self, engine: &Engine, executor: Option<&dyn Executor>, values: Values) -> Option<Vec<f64>> {
+    fn run_as<T: Float + Number>(
+        &self,
+        engine: &Engine,
+        executor: Option<&dyn Executor>,
+        values: Values,
+    ) -> Option<Vec<f64>> {
         let &Self { m, k, n, place, .. } = self;
         let w = Matrix::<T>::new(m, k, self.weights, place, values.weights);
         let x = Matrix::<T>::new(n, k, self.activations, place, values.activations);
         let mut y = Matrix::<T>::new(n, m, self.output, place, values.output);
 
-        // A per-column operand keeps its length when there are no rows, and the other way round.
-        let operand = |(index, op): (usize, &Op)| {
-            let (Op::Add(kind) | Op::Mul(kind)) = op else { return None };
-            let (rows, cols) = if let Kind::Matrix(_) = kind { (n, m) } else { (n.max(1), m.max(1)) };
-            Some(Matrix::<T>::new(rows, cols, kind.lay(), place, &|row, col| (values.operands)(row + index, col)))
-        };
-        let operands: Vec<_> = self.steps.iter().enumerate().map(operand).collect();
-        let steps: Vec<_> = self.steps.iter().zip(&operands).map(|(&op, data)| self.step(op, data.as_ref())).collect();
+        let operands = self.operands(values);
+        let steps = self.epilogue_steps(&operands);
 
         let mut product =
             Product::<T>::new().alpha(T::from_f64(self.alpha)).beta(T::from_f64(self.beta)).epilogue(&steps);
@@ -238,7 +237,23 @@ impl Case {
         y.into_elements()
     }
 
-    fn step<'a, T: Float>(&self, op: Op, data: Option<&'a Matrix<T>>) -> Step<'a, T> {
+    /// The data of each step that has any.
+    pub fn operands<T: Number>(&self, values: Values) -> Vec<Option<Matrix<T>>> {
+        let &Self { m, n, place, .. } = self;
+        // A per-column operand keeps its length when there are no rows, and the other way round.
+        let operand = |(index, op): (usize, &Op)| {
+            let (Op::Add(kind) | Op::Mul(kind)) = op else { return None };
+            let (rows, cols) = if let Kind::Matrix(_) = kind { (n, m) } else { (n.max(1), m.max(1)) };
+            Some(Matrix::<T>::new(rows, cols, kind.lay(), place, &|row, col| (values.operands)(row + index, col)))
+        };
+        self.steps.iter().enumerate().map(operand).collect()
+    }
+
+    pub fn epilogue_steps<'a, T: Float + Number>(&self, operands: &'a [Option<Matrix<T>>]) -> Vec<Step<'a, T>> {
+        self.steps.iter().zip(operands).map(|(&op, data)| self.step(op, data.as_ref())).collect()
+    }
+
+    fn step<'a, T: Float + Number>(&self, op: Op, data: Option<&'a Matrix<T>>) -> Step<'a, T> {
         let operand = |kind| match (kind, data.unwrap()) {
             (Kind::Scalar, data) => Operand::Scalar(data.slice()[0]),
             (Kind::PerColumn, data) => Operand::PerColumn(&data.slice()[..self.m]),
@@ -268,7 +283,8 @@ impl Case {
         places(n, m).map(output).collect()
     }
 
-    fn epilogue(&self, sum: f64, values: Values, token: usize, feature: usize) -> f64 {
+    /// The output that a sum leads to.
+    pub fn epilogue(&self, sum: f64, values: Values, token: usize, feature: usize) -> f64 {
         // A sum or product of two f32s, rounded to f64 and then to f32, is the f32 result.
         let round = |value: f64| if self.data == DataType::F32 { value as f32 as f64 } else { value };
         let old = round((values.output)(token, feature));

@@ -1,11 +1,47 @@
 //! Matrices with any strides, in memory that shows a stray access.
 
-use millstone::{Float, MatMut, MatRef, Shape};
+use millstone::{Element, MatMut, MatRef, Shape, bf16, f16};
+use num_traits::AsPrimitive;
 use proptest::prelude::*;
 use region::Protection;
 
 /// A matrix's value at a row and a column.
 pub type Value<'a> = &'a (dyn Fn(usize, usize) -> f64 + Sync);
+
+/// Any element, to and from the `f64`s that tests are written in.
+pub trait Number: Element {
+    /// What the gaps of a matrix hold. It spoils any sum that reads it, and few results equal it.
+    const GAP: Self;
+
+    /// Floats round, and integers saturate.
+    fn nearest(value: f64) -> Self;
+    fn value(self) -> f64;
+}
+
+macro_rules! numbers {
+    ($($type:ty: $gap:expr, $nearest:expr;)*) => {$(
+        impl Number for $type {
+            const GAP: Self = $gap;
+
+            fn nearest(value: f64) -> Self {
+                $nearest(value)
+            }
+
+            fn value(self) -> f64 {
+                self.into()
+            }
+        }
+    )*};
+}
+numbers! {
+    f64: 7e30, f64::from;
+    f32: 7e30, f64::as_;
+    f16: f16::MAX, |value| f16::from_f32(f64::as_(value));
+    bf16: bf16::MAX, |value| bf16::from_f32(f64::as_(value));
+    i32: i32::MAX, f64::as_;
+    i8: 77, f64::as_;
+    u8: 77, f64::as_;
+}
 
 /// How a matrix of any size is strided. Its lines are its rows or its columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,10 +110,10 @@ enum Memory<T> {
     Guarded { pages: region::Allocation, offset: usize, len: usize },
 }
 
-impl<T: Float> Memory<T> {
+impl<T: Number> Memory<T> {
     fn new(len: usize, place: Place) -> Self {
         if place == Place::Offset {
-            return Self::Heap(vec![T::zero(); len + 1]);
+            return Self::Heap(vec![T::default(); len + 1]);
         }
         let (page, bytes) = (region::page::size(), len * size_of::<T>());
         let usable = bytes.max(1).next_multiple_of(page);
@@ -114,17 +150,14 @@ pub struct Matrix<T> {
     pub shape: Shape,
 }
 
-impl<T: Float> Matrix<T> {
-    /// What the gaps hold. It spoils any sum that reads it, and no result equals it.
-    const GAP: f64 = 7e30;
-
+impl<T: Number> Matrix<T> {
     pub fn new(rows: usize, cols: usize, lay: Lay, place: Place, value: Value) -> Self {
         let shape = lay.shape(rows, cols);
         let mut memory = Memory::new(shape.span().unwrap(), place);
         let slice = memory.slice_mut();
-        slice.fill(T::from_f64(Self::GAP));
+        slice.fill(T::GAP);
         for (row, col) in places(rows, cols) {
-            slice[index(shape, row, col)] = T::from_f64(lay.read(value, row, col));
+            slice[index(shape, row, col)] = T::nearest(lay.read(value, row, col));
         }
         Self { memory, shape }
     }
@@ -147,8 +180,8 @@ impl<T: Float> Matrix<T> {
 
     /// The elements row by row, or `None` if a gap has been written.
     pub fn into_elements(mut self) -> Option<Vec<f64>> {
-        let (shape, gap, slice) = (self.shape, T::from_f64(Self::GAP), self.slice_mut());
-        let take = |(row, col)| std::mem::replace(&mut slice[index(shape, row, col)], gap).as_();
+        let (shape, gap, slice) = (self.shape, T::GAP, self.slice_mut());
+        let take = |(row, col)| std::mem::replace(&mut slice[index(shape, row, col)], gap).value();
         let elements = places(shape.rows, shape.cols).map(take).collect();
         slice.iter().all(|&value| value == gap).then_some(elements)
     }

@@ -1,6 +1,7 @@
 //! What the topics share.
 
 pub mod case;
+pub mod layer;
 pub mod matrix;
 
 use std::io::Write;

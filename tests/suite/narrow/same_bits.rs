@@ -1,0 +1,142 @@
+//! The promise of the same bits, in both precisions.
+
+use millstone::inventory::Summation;
+use millstone::{DataType, Format, MatMut, MatRef, PackedWeights, Precision, Product, RoundedActivations, f16};
+
+use crate::same_bits::checksum;
+use crate::support::case::{Kind, Op, Values};
+use crate::support::layer::{Layer, modes, narrow_formats, weights};
+use crate::support::matrix::{Lay, Matrix, Number, Place};
+use crate::support::{Spawner, engine, engines, sample};
+
+/// Two segments, the second ragged wherever the format allows.
+const K: usize = 1100;
+
+/// All but hardware `bf16` sums, which are outside the promise.
+fn promised() -> impl Iterator<Item = (Format, Precision)> {
+    modes().filter(|&mode| mode != (Format::Bf16, Precision::Fast))
+}
+
+fn layer(weights: &PackedWeights, n: usize, precision: Precision) -> Layer {
+    let mut layer = Layer::new(weights, n, precision);
+    (layer.case.alpha, layer.case.steps) = (0.3, vec![Op::Add(Kind::PerColumn)]);
+    layer
+}
+
+#[test]
+fn a_token_does_not_depend_on_the_others_or_on_its_position() {
+    /// Enough for any extractor.
+    const TOKENS: usize = 70;
+    for (engine, (format, precision)) in
+        sample(engines().iter().flat_map(|engine| promised().map(move |mode| (engine, mode))))
+    {
+        let (_, packed) = weights(format, 21, K, 3);
+        let all = layer(&packed, TOKENS, precision).run(engine, &packed, Values::INEXACT);
+        for (first, n) in [(69, 1), (5, 2), (1, 3), (7, 4), (9, 7), (3, 13)] {
+            let shifted = |token, depth| (Values::INEXACT.activations)(first + token, depth);
+            let (layer, values) = (layer(&packed, n, precision), Values { activations: &shifted, ..Values::INEXACT });
+            let expected = &all[first * packed.features()..][..n * packed.features()];
+            layer.case.assert_same(&layer.run(engine, &packed, values), expected, &format!("{format} {precision}"));
+        }
+    }
+}
+
+#[test]
+fn threads_never_change_a_result() {
+    let shapes = [(600, 1), (70, 29)];
+    for ((format, precision), (m, n)) in sample(promised().flat_map(|mode| shapes.map(|shape| (mode, shape)))) {
+        let (packed, spawner) = (weights(format, m, K, 4).1, Spawner::new(3));
+        let layer = layer(&packed, n, precision);
+        let [alone, shared] =
+            [None, Some(&spawner as _)].map(|executor| layer.run_on(engine(), executor, &packed, Values::INEXACT));
+        layer.case.assert_same(&shared, &alone, &format!("{format} {precision}"));
+        assert!(spawner.most_used() > 1, "{layer:?} is too small for threads");
+    }
+}
+
+#[test]
+fn exact_precision_is_the_f32_product_on_the_dequantised_weights() {
+    for format in sample(narrow_formats()) {
+        let (sample, packed) = weights(format, 21, K, 5);
+        let wide = MatRef::row_major(sample.dequantized(), 21, packed.depth()).unwrap();
+        for (engine, n) in engines().iter().flat_map(|engine| [(engine, 1), (engine, 14)]) {
+            let (wide, layer) = (PackedWeights::for_engine(engine, wide).unwrap(), layer(&packed, n, Precision::Exact));
+            let [found, expected] = [&packed, &wide].map(|weights| layer.run(engine, weights, Values::INEXACT));
+            layer.case.assert_same(&found, &expected, format.name());
+        }
+    }
+}
+
+#[test]
+fn every_kernel_and_extractor_of_a_format_agrees() {
+    for (format, precision) in sample(promised()) {
+        let (_, packed) = weights(format, 21, K, 6);
+        let layer = layer(&packed, 5, precision);
+        // With fused multiply-add, and without.
+        let mut first = [None, None];
+        for (kernel, engine) in layer.on_every_kernel(&packed) {
+            assert_ne!(kernel.summation, Summation::Pairs);
+            let found = layer.run(&engine, &packed, Values::INEXACT);
+            let expected = first[usize::from(!kernel.fused)].get_or_insert_with(|| found.clone());
+            layer.case.assert_same(&found, expected, &format!("{format} on {}", kernel.name));
+        }
+    }
+}
+
+/// Every CPU must get these. A change to them changes users' results, and so is a breaking one.
+#[test]
+fn results_are_the_same_on_every_cpu() {
+    // With fused multiply-add, and without.
+    const EXACT: [u64; 2] = [0, 0];
+    const FAST: [u64; 2] = [0, 0];
+    const INTEGER: u64 = 0;
+    let all: Vec<_> = narrow_formats().map(|format| weights(format, 9, K, 1).1).collect();
+    let mut wrong = vec![];
+    for engine in engines() {
+        for (precision, [fused, unfused]) in [(Precision::Exact, EXACT), (Precision::Fast, FAST)] {
+            let rounds = |packed: &&PackedWeights| packed.layout().format.groups().is_some();
+            let results = (all.iter().filter(|packed| precision == Precision::Exact || rounds(packed)))
+                .flat_map(|packed| layer(packed, 2, precision).run(engine, packed, Values::INEXACT));
+            let (found, any) = (checksum(&results.collect::<Vec<_>>()), all.iter().find(rounds).unwrap());
+            let kernel = layer(any, 2, precision).choice(engine, any).kernel;
+            if found != if kernel.fused { fused } else { unfused } {
+                wrong.push(format!("{precision} precision gives {found:#018x} at the level of {}", kernel.name));
+            }
+        }
+        let packed = weights(Format::I8, 21, K, 1).1;
+        let layer = Layer { zero_points: vec![-3], output: (0.7, 99), ..layer(&packed, 5, Precision::Exact) };
+        let found = checksum(&layer.types(DataType::I8, DataType::U8).run(engine, &packed, Values::EXACT));
+        if found != INTEGER {
+            wrong.push(format!("integers give {found:#018x} with {}", engine.host().cpu().isa));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn activations_rounded_beforehand_give_the_same_bits() {
+    fn check<X: Number>(rounded: &mut RoundedActivations, all: &[&PackedWeights], n: usize, lay: Lay) {
+        let x = Matrix::<X>::new(n, all[0].depth(), lay, Place::BeforeGuard, Values::INEXACT.activations);
+        rounded.round(x.view(), all).unwrap();
+        for (engine, &packed) in engines().iter().flat_map(|engine| all.iter().map(move |packed| (engine, packed))) {
+            let m = packed.features();
+            let [mut early, mut late] = [0.0, 1.0].map(|filler| vec![filler; n * m]);
+            let product = || Product::<f32>::new().engine(engine).alpha(0.3);
+            product().linear_rounded(rounded, packed, MatMut::<f32>::row_major(&mut early, n, m).unwrap()).unwrap();
+            let y = MatMut::row_major(&mut late, n, m).unwrap();
+            product().precision(Precision::Fast).linear(x.view(), packed, y).unwrap();
+            assert_eq!(early, late, "{packed:?}, n = {n}");
+        }
+    }
+
+    // One value serves all, so that what an earlier call left in it would show.
+    let mut rounded = RoundedActivations::new();
+    for k in [1280, 45, 0] {
+        let formats = narrow_formats().filter(|format| format.groups().is_some());
+        let all: Vec<_> = sample(formats).map(|format| weights(format, 19, k, 2).1).collect();
+        let all: Vec<_> = all.iter().filter(|packed| packed.depth() == k).collect();
+        check::<f32>(&mut rounded, &all, 17, Lay::ROWS);
+        check::<f32>(&mut rounded, &all, 1, Lay::SCATTERED);
+        check::<f16>(&mut rounded, &all, 3, Lay::COLUMNS);
+    }
+}
