@@ -47,10 +47,15 @@ impl Dispatcher {
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
         let extract = leaders().filter_map(|(_, choice)| choice.extractor).any(|row| self.repays(row, query));
         let gemv = query.n == Some(1);
+        // Where the leaders have a GEMV, one that rounds otherwise would make a token's bits depend on n.
+        let rounds_otherwise = move |kernel: &Kernel| {
+            leaders().any(|(_, leader)| leader.kernel.role() == Role::Gemv && leader.kernel.fused != kernel.fused)
+        };
         let kept_gemvs = self.candidates(query).take_while(move |_| gemv).filter(move |&(rank, choice)| {
             Some(rank) != best
                 && choice.kernel.role() == Role::Gemv
                 && leaders().any(|(_, leader)| leader.packing == choice.packing)
+                && !rounds_otherwise(choice.kernel)
         });
         leaders().chain(kept_gemvs).map(move |(rank, choice)| {
             let standing = Standing {
