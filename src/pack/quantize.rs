@@ -42,8 +42,11 @@ impl PackedWeights {
         if format != Format::I8 {
             return Self::from_bytes(format, &format.quantize(weights)?, features, depth);
         }
+        if features == 0 || depth == 0 {
+            return Self::from_integers(MatRef::<i8>::row_major(&[], features, depth)?, Quantization::NONE);
+        }
         let (mut quants, mut scales, mut row) = (zeros::<i8>(features * depth)?, zeros(features)?, zeros(depth)?);
-        for (feature, quants) in quants.chunks_exact_mut(depth.max(1)).enumerate() {
+        for (feature, quants) in quants.chunks_exact_mut(depth).enumerate() {
             // SAFETY: the view holds f32.
             unsafe { source.read(feature, 0, &mut row) };
             check_finite(&row)?;
