@@ -87,9 +87,9 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 #[test]
 fn results_are_the_same_on_every_cpu() {
     // With fused multiply-add, and without.
-    const EXACT: [u64; 2] = [0, 0];
-    const FAST: [u64; 2] = [0, 0];
-    const INTEGER: u64 = 0;
+    const EXACT: [u64; 2] = [0xfddc_a7ec_277a_be6b, 0xc5e4_0f48_cfb8_2dfd];
+    const FAST: [u64; 2] = [0xa113_1188_5ff8_dffe, 0x0bea_2a2b_7aed_0348];
+    const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
     let all: Vec<_> = narrow_formats().map(|format| weights(format, 9, K, 1).1).collect();
     let mut wrong = vec![];
     for engine in engines() {
