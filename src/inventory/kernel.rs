@@ -25,7 +25,7 @@ pub type TileEntry = fn(Tile) -> Entry<Job>;
 ///   Strides are in bytes, and may be negative.
 /// - Pointers are aligned for their elements only, except that [the library's panels](Layout::panels) of `f32` and
 ///   `f64` start on 64 bytes.
-/// - It may read a panel's padding. It reads and writes nothing else, and does not read sums unless it accumulates.
+/// - It may read the padding of a panel or a form. It reads and writes nothing else, and does not read sums unless it accumulates.
 /// - It keeps the platform's C calling convention and floating-point state, and does not unwind.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
