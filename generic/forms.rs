@@ -1,13 +1,14 @@
-//! Routines that write activations in a kernel's [`Form`](crate::inventory::Form). They are loops of fixed lengths,
-//! which compilers vectorise well.
+//! Routines that write activations in a kernel's [`Form`](crate::inventory::Form).
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 use core::marker::PhantomData;
 
 use super::convert::bf16_bits;
-use super::integer_bits;
 use super::target::Body;
+use super::vector::Vector;
+use super::words::Words;
+use super::{ROUNDER, integer_bits};
 use crate::inventory::{Group32, Group256, Pass};
 
 /// How one piece of a row is written.
@@ -119,68 +120,81 @@ impl<const FLIP: u8> Piece<32> for WideQuads<FLIP> {
     }
 }
 
-/// Rounds a group. Returns its scale, and the sum of each 16 quants.
+/// Rounds a group into `quants`. Returns its scale, and the sum of each 16 quants.
 #[inline(always)]
-fn round_group<const DEPTH: usize, const PARTS: usize>(
+unsafe fn round_group<W: Words, const DEPTH: usize, const PARTS: usize>(
     values: &[f32; DEPTH],
-    quants: &mut [i8; DEPTH],
+    quants: *mut u8,
 ) -> (f32, [i32; PARTS]) {
     /// 2⁻¹⁰⁰. Well below it, 127 over the magnitude would overflow.
     const SMALLEST: u32 = 27 << 23;
-    // As integers, magnitudes keep their order, and NaN comes after infinity.
-    let mut largest = 0;
-    for index in 0..DEPTH {
-        largest = largest.max(values[index].abs().to_bits());
-    }
-    let (magnitude, mut sums) = (f32::from_bits(largest), [0; PARTS]);
-    if largest < SMALLEST || !magnitude.is_finite() {
-        *quants = [0; DEPTH];
-        return (if largest < SMALLEST { 0.0 } else { f32::NAN }, sums);
-    }
-
-    let inverse = 127.0 / magnitude;
-    for part in 0..PARTS {
-        for index in 16 * part..16 * (part + 1) {
-            let quant = integer_bits(values[index] * inverse);
-            quants[index] = quant as i8;
-            sums[part] += quant;
+    // SAFETY: the caller vouches for the CPU, and has room for the quants.
+    unsafe {
+        // As integers, magnitudes keep their order, and NaN comes after infinity.
+        let mut largest = W::splat(0);
+        for vector in 0..DEPTH / W::LANES {
+            largest = largest.max(W::load(values.as_ptr().add(vector * W::LANES).cast()).masked(0x7fff_ffff));
         }
-    }
-    (magnitude / 127.0, sums)
-}
+        let largest = largest.max_lane();
+        let (magnitude, mut sums) = (f32::from_bits(largest), [0; PARTS]);
+        if largest < SMALLEST || !magnitude.is_finite() {
+            quants.write_bytes(0, DEPTH);
+            return (if largest < SMALLEST { 0.0 } else { f32::NAN }, sums);
+        }
 
-impl Piece<32> for Group32 {
-    type From = f32;
-    type To = Self;
-    const PADDING: f32 = 0.0;
-
-    #[inline(always)]
-    unsafe fn write(values: &[f32; 32], to: *mut Self) {
-        let mut quants = [0; 32];
-        let (scale, [first, second]) = round_group(values, &mut quants);
-        let sum = first + second;
-        let scaled_sums = [scale * sum as f32, scale * first as f32, scale * second as f32];
-        // SAFETY: the caller has room.
-        unsafe { to.write(Self { quants, scale, offsets: [-8 * sum, -8 * first, -8 * second], scaled_sums }) }
+        let (inverse, rounder) = (W::Floats::splat(127.0 / magnitude), W::Floats::splat(ROUNDER));
+        for part in 0..PARTS {
+            let mut sum = W::splat(0);
+            for vector in 0..16 / W::LANES {
+                let first = 16 * part + vector * W::LANES;
+                let rounded = W::from_bits(W::Floats::load(values.as_ptr().add(first)).mul(inverse).add(rounder));
+                rounded.store_bytes(quants.add(first));
+                sum = sum.add(rounded.sub(W::from_bits(rounder)));
+            }
+            sums[part] = integer_bits(sum.to_floats().sum());
+        }
+        (magnitude / 127.0, sums)
     }
 }
 
-impl Piece<256> for Group256 {
+/// Activations rounded to 8 bits, in groups of either length.
+pub(crate) struct Groups<W>(PhantomData<W>);
+
+impl<W: Words> Piece<32> for Groups<W> {
     type From = f32;
-    type To = Self;
+    type To = Group32;
     const PADDING: f32 = 0.0;
 
     #[inline(always)]
-    unsafe fn write(values: &[f32; 256], to: *mut Self) {
-        let mut group =
-            Self { quants: [0; 256], scale: 0.0, offsets: [0; 16], sums_of_16: [0; 16], sums_of_32: [0; 8] };
-        let sums: [i32; 16];
-        (group.scale, sums) = round_group(values, &mut group.quants);
-        for part in 0..16 {
-            (group.offsets[part], group.sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
-            group.sums_of_32[part / 2] += sums[part] as i16;
+    unsafe fn write(values: &[f32; 32], to: *mut Group32) {
+        // SAFETY: the caller has room for a group, each field of which is written.
+        unsafe {
+            let (scale, [first, second]) = round_group::<W, _, _>(values, (&raw mut (*to).quants).cast());
+            let sum = first + second;
+            (*to).scale = scale;
+            (*to).offsets = [-8 * sum, -8 * first, -8 * second];
+            (*to).scaled_sums = [scale * sum as f32, scale * first as f32, scale * second as f32];
         }
-        // SAFETY: the caller has room.
-        unsafe { to.write(group) }
+    }
+}
+
+impl<W: Words> Piece<256> for Groups<W> {
+    type From = f32;
+    type To = Group256;
+    const PADDING: f32 = 0.0;
+
+    #[inline(always)]
+    unsafe fn write(values: &[f32; 256], to: *mut Group256) {
+        // SAFETY: the caller has room for a group, each field of which is written.
+        unsafe {
+            let (scale, sums) = round_group::<W, _, 16>(values, (&raw mut (*to).quants).cast());
+            (*to).scale = scale;
+            for part in 0..16 {
+                ((*to).offsets[part], (*to).sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
+            }
+            for pair in 0..8 {
+                (*to).sums_of_32[pair] = (sums[2 * pair] + sums[2 * pair + 1]) as i16;
+            }
+        }
     }
 }

@@ -126,6 +126,35 @@ pub(crate) trait Words: Copy {
         if upper { self.sar(16) } else { self.shl(16).sar(16) }
     }
 
+    /// The greater of each lane's two integers, neither of which is negative.
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        let excess = self.sub(other);
+        self.sub(excess.and(excess.sar(31)))
+    }
+
+    /// The greatest of the lanes, none of which is negative.
+    #[inline(always)]
+    fn max_lane(self) -> u32 {
+        self.lanes().into_iter().fold(0, u32::max)
+    }
+
+    /// Writes the low byte of each lane.
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller has room for a byte for each lane.
+        unsafe { to.copy_from_nonoverlapping(self.lanes().map(|lane| lane as u8).as_ptr(), Self::LANES) }
+    }
+
+    /// Its lanes, and then zeros.
+    #[inline(always)]
+    fn lanes(self) -> [u32; 16] {
+        let mut lanes = [0; 16];
+        // SAFETY: no register has more lanes.
+        unsafe { self.store(lanes.as_mut_ptr().cast()) };
+        lanes
+    }
+
     /// Reads one word, into every lane.
     #[inline(always)]
     unsafe fn broadcast(from: *const u8) -> Self {

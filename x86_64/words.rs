@@ -133,8 +133,28 @@ impl<const VNNI: bool> Words for I32x8<VNNI> {
         _mm256_dpwssd_avx_epi32, _mm256_dpbusd_avx_epi32
     }
     binary! { and: _mm256_and_si256, or: _mm256_or_si256, xor: _mm256_xor_si256 }
-    binary! { add: _mm256_add_epi32, sub: _mm256_sub_epi32, mul: _mm256_mullo_epi32 }
+    binary! { add: _mm256_add_epi32, sub: _mm256_sub_epi32, mul: _mm256_mullo_epi32, max: _mm256_max_epi32 }
     shifts! { shl: _mm256_sll_epi32, shr: _mm256_srl_epi32, sar: _mm256_sra_epi32 }
+
+    #[inline(always)]
+    fn max_lane(self) -> u32 {
+        // SAFETY: a register is proof of its instructions.
+        unsafe {
+            let four = _mm_max_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_srli_epi64::<32>(two))) as u32
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller has room for eight bytes.
+        unsafe {
+            let fours = _mm256_shuffle_epi8(self.0, _mm256_set1_epi32(0x0c08_0400));
+            let (low, high) = (_mm256_castsi256_si128(fours), _mm256_extracti128_si256::<1>(fours));
+            _mm_storel_epi64(to.cast(), _mm_unpacklo_epi32(low, high));
+        }
+    }
 
     #[inline(always)]
     unsafe fn load_bytes(from: *const u8) -> Self {
@@ -182,8 +202,20 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
         _mm512_dpwssd_epi32, _mm512_dpbusd_epi32
     }
     binary! { and: _mm512_and_si512, or: _mm512_or_si512, xor: _mm512_xor_si512 }
-    binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32 }
+    binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32, max: _mm512_max_epi32 }
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
+
+    #[inline(always)]
+    fn max_lane(self) -> u32 {
+        // SAFETY: a register is proof of its instructions.
+        unsafe { _mm512_reduce_max_epu32(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller has room for sixteen bytes.
+        unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.0)) }
+    }
 
     /// Floats need none of this with 32 registers, but compilers regroup integer sums into trees that spill.
     #[inline(always)]

@@ -19,13 +19,14 @@ const MAX_STAGED_SUM_BYTES: usize = 1 << 20;
 const _: () =
     assert!(MAX_EXTRACTED_BYTES + MAX_STAGED_ACTIVATION_BYTES + MAX_STAGED_SUM_BYTES <= Scratch::MAX_BYTES_PER_THREAD);
 
+/// Hardware prefetchers follow about this many streams.
+const STREAMS: usize = 8;
+
 /// Enough tasks that a slow thread's last one holds nobody up for long.
 const TASKS_PER_THREAD: usize = 8;
 
 /// The depth that one kernel call sums.
 pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> usize {
-    /// Hardware prefetchers follow about this many streams.
-    const STREAMS: usize = 8;
     let Geometry { m, k, layout, .. } = *geometry;
     if geometry.packed {
         return PACKED_SEGMENT;
@@ -105,7 +106,9 @@ impl Blocking {
         let (tile, segment) = (kernel.tile, schedule.segment);
         let sum_size = kernel.accumulator.size();
         let stage_activations = k > 0 && !schedule.reads_activations_in_place();
-        let stage_sums = call.reads_output() || !schedule.sums_fit_output();
+        // Short segments revisit their sums all the time, and many rows of an output may share a few cache sets.
+        let revisits = segment <= STREAMS && k > segment && n > STREAMS / 2;
+        let stage_sums = revisits || call.reads_output() || !schedule.sums_fit_output();
 
         // Wider blocks would not leave room for even one tile of tokens among the hot sums.
         let widest = schedule.caches.l2 / 8 / (tile.tokens * sum_size);
