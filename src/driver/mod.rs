@@ -18,7 +18,6 @@ mod worker;
 
 use core::ops::Range;
 
-#[cfg(feature = "std")]
 pub(crate) use blocking::PACKED_SEGMENT;
 pub(crate) use cover::Cover;
 pub(crate) use schedule::{Geometry, Schedule};
