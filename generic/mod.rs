@@ -32,7 +32,7 @@ use crate::isa::Arch;
 
 target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
-pub(crate) const ROWS: &[Rows] = &[
+pub(crate) static ROWS: &[Rows] = &[
     float_rows! {
         "generic_f32" for Portable, built if all(): F32 in 4 lanes of Lanes<f32, 4>, fused false;
         panels: 32 x 1, 16 x 2, 16 x 4;

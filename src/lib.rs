@@ -58,4 +58,6 @@ pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};
 
 /// What each architecture's folder declares. All of it is compiled on every host.
-const ARCHITECTURES: &[&isa::Architecture] = &[&x86_64::ARCHITECTURE, &arm64::ARCHITECTURE];
+///
+/// A `static`, because each crate that named a `const` would compile all its kernels again.
+static ARCHITECTURES: &[&isa::Architecture] = &[&x86_64::ARCHITECTURE, &arm64::ARCHITECTURE];
