@@ -51,6 +51,17 @@ macro_rules! row {
     }};
 }
 
+/// The row of a routine, whose body takes a job of the named type.
+macro_rules! routine {
+    ($name:expr, for $target:ident, built if $built:meta: $operation:ident of $data:ident, $job:ident => $body:ty) => {
+        row!(
+            $crate::generic::routine_spec::<$target>($name, $crate::inventory::Operation::$operation, $crate::DataType::$data),
+            built if $built,
+            $crate::inventory::Code::$job(<$target as $crate::generic::target::Target>::run::<$body>)
+        )
+    };
+}
+
 /// All rows of one float type on one target: kernels for each order of weights, with their tiles as features x
 /// tokens; the extractors that pack unpacked weights; and the routines of epilogues.
 macro_rules! float_rows {
@@ -64,7 +75,7 @@ macro_rules! float_rows {
         #[cfg($built)]
         use $crate::generic::{copy, dense, dot, elementwise, target::{Target, tiles}, vector::Vector};
         use $crate::inventory::*;
-        use $crate::{DataType, Format};
+        use $crate::Format;
 
         #[cfg($built)]
         const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
@@ -78,10 +89,6 @@ macro_rules! float_rows {
         const fn packer(name: &'static str, order: Order, break_even: usize) -> Extractor {
             let spec = $crate::generic::extractor_spec::<$target>(name, Layout { order, ..PANELS }, PANELS, break_even);
             row!(spec, built if $built, $target::run::<copy::Pack<$vector>>)
-        }
-
-        const fn routine(name: &'static str, operation: Operation) -> RoutineSpec {
-            $crate::generic::routine_spec::<$target>(name, operation, DataType::$data)
         }
 
         const KERNELS: &[Kernel] = &[
@@ -104,11 +111,11 @@ macro_rules! float_rows {
             packer(concat!($prefix, "_pack_scattered"), Order::Scattered, 1),
         ];
         const ROUTINES: &[Routine] = &[
-            row!(routine(concat!($prefix, "_copy"), Operation::Copy), built if $built, $target::run::<copy::CopyBlock<$vector>>),
-            row!(routine(concat!($prefix, "_add"), Operation::Add), built if $built, $target::run::<elementwise::Map<$vector, elementwise::Add>>),
-            row!(routine(concat!($prefix, "_mul"), Operation::Mul), built if $built, $target::run::<elementwise::Map<$vector, elementwise::Mul>>),
-            row!(routine(concat!($prefix, "_blend"), Operation::Blend), built if $built, $target::run::<elementwise::Map<$vector, elementwise::Blend>>),
-            row!(routine(concat!($prefix, "_clamp"), Operation::Clamp), built if $built, $target::run::<elementwise::Map<$vector, elementwise::Clamp>>),
+            routine!(concat!($prefix, "_copy"), for $target, built if $built: Copy of $data, Pass => copy::CopyBlock<$vector>),
+            routine!(concat!($prefix, "_add"), for $target, built if $built: Add of $data, Pass => elementwise::Map<$vector, elementwise::Add>),
+            routine!(concat!($prefix, "_mul"), for $target, built if $built: Mul of $data, Pass => elementwise::Map<$vector, elementwise::Mul>),
+            routine!(concat!($prefix, "_blend"), for $target, built if $built: Blend of $data, Pass => elementwise::Map<$vector, elementwise::Blend>),
+            routine!(concat!($prefix, "_clamp"), for $target, built if $built: Clamp of $data, Pass => elementwise::Map<$vector, elementwise::Clamp>),
         ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
     }};

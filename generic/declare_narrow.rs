@@ -40,9 +40,9 @@ macro_rules! exact_rows {
     ) => {{
         #[cfg($built)]
         use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, halves::Halves, target::{Target, tiles}};
-        use $crate::generic::{extractor_spec, kernel_spec, routine_spec};
+        use $crate::generic::{extractor_spec, kernel_spec};
         use $crate::inventory::*;
-        use $crate::{DataType, Format};
+        use $crate::Format;
 
         const F32: Layout = Layout::panels(Format::F32);
         /// With fewer tokens than this, a GEMV for each beats an extractor.
@@ -85,9 +85,9 @@ macro_rules! exact_rows {
                 )
             };
         }
-        macro_rules! routine {
+        macro_rules! pass {
             ($name:literal, $operation:ident, $data:ident, $body:ty) => {
-                row!(routine_spec::<$target>(concat!($prefix, "_", $name), Operation::$operation, DataType::$data), built if $built, $target::run::<$body>)
+                routine!(concat!($prefix, "_", $name), for $target, built if $built: $operation of $data, Pass => $body)
             };
         }
 
@@ -106,23 +106,23 @@ macro_rules! exact_rows {
             decoder!(Fp8 "fp8", GEMV_BREAK_EVEN),
         ];
         const ROUTINES: &[Routine] = &[
-            routine!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
-            routine!("bf16_widen", Widen, Bf16, Convert<convert::WidenBf16>),
-            routine!("f16_narrow", Narrow, F16, Convert<convert::NarrowF16<$words>>),
-            routine!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16>),
-            routine!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8>),
-            routine!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8>),
-            routine!("i32_offset", Offset, I32, Convert<convert::Offset>),
-            routine!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
-            routine!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs, 32>),
-            routine!("f32_to_groups32", ToGroups32, F32, Stage<forms::Groups<$words>, 32>),
-            routine!("f32_to_groups256", ToGroups256, F32, Stage<forms::Groups<$words>, 256>),
-            routine!("u8_to_u8_quads", ToU8Quads, U8, Stage<forms::ByteQuads<0>, 32>),
-            routine!("i8_to_u8_quads", ToU8Quads, I8, Stage<forms::ByteQuads<128>, 32>),
-            routine!("u8_to_i8_quads", ToI8Quads, U8, Stage<forms::ByteQuads<128>, 32>),
-            routine!("i8_to_i8_quads", ToI8Quads, I8, Stage<forms::ByteQuads<0>, 32>),
-            routine!("u8_to_u16_quads", ToU16Quads, U8, Stage<forms::WideQuads<0>, 32>),
-            routine!("i8_to_u16_quads", ToU16Quads, I8, Stage<forms::WideQuads<128>, 32>),
+            pass!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
+            pass!("bf16_widen", Widen, Bf16, Convert<convert::WidenBf16>),
+            pass!("f16_narrow", Narrow, F16, Convert<convert::NarrowF16<$words>>),
+            pass!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16>),
+            pass!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8>),
+            pass!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8>),
+            pass!("i32_offset", Offset, I32, Convert<convert::Offset>),
+            pass!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
+            pass!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs, 32>),
+            pass!("f32_to_groups32", ToGroups32, F32, Stage<forms::Groups<$words>, 32>),
+            pass!("f32_to_groups256", ToGroups256, F32, Stage<forms::Groups<$words>, 256>),
+            pass!("u8_to_u8_quads", ToU8Quads, U8, Stage<forms::ByteQuads<0>, 32>),
+            pass!("i8_to_u8_quads", ToU8Quads, I8, Stage<forms::ByteQuads<128>, 32>),
+            pass!("u8_to_i8_quads", ToI8Quads, U8, Stage<forms::ByteQuads<128>, 32>),
+            pass!("i8_to_i8_quads", ToI8Quads, I8, Stage<forms::ByteQuads<0>, 32>),
+            pass!("u8_to_u16_quads", ToU16Quads, U8, Stage<forms::WideQuads<0>, 32>),
+            pass!("i8_to_u16_quads", ToU16Quads, I8, Stage<forms::WideQuads<128>, 32>),
         ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
     }};

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::dispatch::Dispatcher;
-use crate::inventory::{Entry, Inventory, Operation, Pass};
+use crate::inventory::{Code, Entry, Inventory, Operation, RoutineJob};
 use crate::isa::Host;
 use crate::{DataType, Error, Result, generic};
 
@@ -19,7 +19,7 @@ struct Shared {
     id: usize,
     host: Host,
     dispatcher: Dispatcher,
-    routines: Vec<Option<Entry<Pass>>>,
+    routines: Vec<Option<Code>>,
 }
 
 fn slot(operation: Operation, data: DataType) -> usize {
@@ -81,7 +81,7 @@ impl Engine {
 
     /// Code that this CPU can run.
     #[inline]
-    pub(crate) fn routine(&self, operation: Operation, data: DataType) -> Entry<Pass> {
-        self.0.routines[slot(operation, data)].expect("every routine in use has a portable row")
+    pub(crate) fn routine<J: RoutineJob>(&self, operation: Operation, data: DataType) -> Entry<J> {
+        self.0.routines[slot(operation, data)].and_then(J::entry).expect("every routine in use has a portable row")
     }
 }

@@ -33,6 +33,7 @@ mod arm64;
 mod x86_64;
 
 mod buffer;
+mod context;
 pub mod dispatch;
 mod driver;
 mod engine;
@@ -44,6 +45,7 @@ mod pack;
 mod product;
 #[cfg(feature = "std")]
 pub mod selftest;
+mod tensor;
 mod types;
 mod view;
 
@@ -53,7 +55,8 @@ pub use error::{Error, Result};
 pub use executor::*;
 pub use half::{bf16, f16};
 pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
-pub use product::{BatchMut, BatchRef, Operand, Plan, Product, RoundedActivations, Step, matmul};
+pub use product::{Operand, Plan, Product, RoundedActivations, Step, matmul};
+pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};
 

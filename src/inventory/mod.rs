@@ -16,7 +16,8 @@ pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry};
 pub use layout::{Layout, Order, Strides};
-pub use routine::{Operation, Pass, Routine, RoutineSpec};
+pub(crate) use routine::RoutineJob;
+pub use routine::{Code, Operation, Pass, Routine, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
 
 use crate::dispatch::Tier;

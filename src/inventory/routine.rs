@@ -76,4 +76,30 @@ pub struct RoutineSpec {
     /// The type of its input; for [`Operation::Narrow`], of its output.
     pub data: DataType,
 }
-impl_spec!(RoutineSpec, Entry<Pass>);
+impl_spec!(RoutineSpec, Code);
+
+/// The job of some routines.
+pub(crate) trait RoutineJob: Sized {
+    /// The code, if it takes this job.
+    fn entry(code: Code) -> Option<Entry<Self>>;
+}
+
+macro_rules! routine_jobs {
+    ($($job:ident),*) => {
+        /// A routine's code, by the job that its operation takes.
+        #[derive(Clone, Copy, Debug)]
+        #[non_exhaustive]
+        pub enum Code {
+            $(#[doc = concat!("Takes a [`", stringify!($job), "`].")] $job(Entry<$job>),)*
+        }
+
+        $(impl RoutineJob for $job {
+            #[inline]
+            #[allow(irrefutable_let_patterns)]
+            fn entry(code: Code) -> Option<Entry<Self>> {
+                if let Code::$job(entry) = code { Some(entry) } else { None }
+            }
+        })*
+    };
+}
+routine_jobs!(Pass);

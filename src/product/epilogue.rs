@@ -2,11 +2,11 @@
 
 use core::ptr;
 
-use super::batch::{Batch, BatchRef};
+use super::batch::Batch;
 use super::request::Request;
 use crate::driver::Sums;
 use crate::inventory::{Operation, Pass, Strides};
-use crate::{DataType, Error, Float, MatRef, Quantization, Result};
+use crate::{DataType, Error, Float, MatRef, Quantization, Result, TensorRef};
 
 /// One step of an epilogue. Each rounds on its own, and NaN stays NaN.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +40,7 @@ pub enum Operand<'a, T> {
     /// A matrix of the output's size, the same for all items of a batch.
     Matrix(MatRef<'a, T>),
     /// Matrices of the output's size, broadcast to its batch.
-    Batch(&'a BatchRef<'a, T>),
+    Batch(&'a TensorRef<'a, T>),
 }
 
 impl<T: Float> Step<'_, T> {

@@ -7,7 +7,6 @@ mod plan;
 mod request;
 mod rounded;
 
-pub use batch::{BatchMut, BatchRef};
 pub use epilogue::{Operand, Step};
 pub use plan::Plan;
 pub use rounded::RoundedActivations;
@@ -16,12 +15,13 @@ use self::batch::Batch;
 use self::epilogue::Epilogue;
 use self::integer::Integers;
 use self::request::{Orientation, Request};
+use crate::context::{Context, context_methods};
 use crate::driver::{self, Geometry, Schedule};
 use crate::inventory::{Form, Strides};
 use crate::pack::IntegerTerms;
 use crate::{
-    DataType, Element, Engine, Error, Executor, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result,
-    Scratch,
+    DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch,
+    TensorMut, TensorRef,
 };
 
 /// `c = a * b`, on the calling thread.
@@ -54,9 +54,7 @@ pub struct Product<'a, T = f32> {
     input: Option<Quantization<'a>>,
     /// Set by a call on 8-bit activations.
     integer_weights: Option<&'a IntegerTerms>,
-    engine: Option<&'a Engine>,
-    executor: Option<&'a dyn Executor>,
-    scratch: Option<&'a mut Scratch>,
+    context: Context<'a>,
 }
 
 impl<T: Float> Default for Product<'_, T> {
@@ -74,9 +72,7 @@ impl<'a, T: Float> Product<'a, T> {
             precision: Precision::Exact,
             input: None,
             integer_weights: None,
-            engine: None,
-            executor: None,
-            scratch: None,
+            context: Context::default(),
         }
     }
 
@@ -122,23 +118,7 @@ impl<'a, T: Float> Product<'a, T> {
         self
     }
 
-    /// Uses these threads if the product is large enough to gain. The result is the same, bit for bit.
-    #[inline]
-    pub fn executor(self, executor: &'a dyn Executor) -> Self {
-        Self { executor: Some(executor), ..self }
-    }
-
-    /// Dispatches with this engine instead of [`Engine::native`].
-    #[inline]
-    pub fn engine(self, engine: &'a Engine) -> Self {
-        Self { engine: Some(engine), ..self }
-    }
-
-    /// Works in this memory instead of the calling thread's own.
-    #[inline]
-    pub fn scratch(self, scratch: &'a mut Scratch) -> Self {
-        Self { scratch: Some(scratch), ..self }
-    }
+    context_methods!('a);
 
     /// `c = a * b`. To transpose an operand, pass its [`t`](MatRef::t).
     #[inline]
@@ -150,7 +130,7 @@ impl<'a, T: Float> Product<'a, T> {
     }
 
     /// `c[i] = a[i] * b[i]` for each item of a batch. The inputs' batch dimensions broadcast to `c`'s, as in NumPy.
-    pub fn matmul_batch(self, a: BatchRef<'_, T>, b: BatchRef<'_, T>, c: BatchMut<'_, T>) -> Result<()> {
+    pub fn matmul_batch(self, a: TensorRef<'_, T>, b: TensorRef<'_, T>, c: TensorMut<'_, T>) -> Result<()> {
         let (orientation, geometry) = Orientation::of::<T>(a.matrix(), b.matrix(), c.matrix())?;
         let batch = Batch::new(&a, &b, &c)?;
         // SAFETY: the views are checked, and the geometry and the batch are theirs.
@@ -249,7 +229,7 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline]
     pub fn planned(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
         let schedule = plan.schedule();
-        if schedule.direct.is_some() && self.is_plain() && schedule.useful_threads(1, self.executor) == 1 {
+        if schedule.direct.is_some() && self.is_plain() && schedule.useful_threads(1, self.context.executor) == 1 {
             return plan.run(a, b, c);
         }
         self.planned_in_full(plan, a, b, c)
@@ -264,7 +244,7 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline(never)]
     fn planned_in_full(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
         let (schedule, origins) = (plan.schedule(), plan.origins(a, b, c)?);
-        let product = Product { engine: Some(plan.engine()), ..self };
+        let product = Product { context: Context { engine: Some(plan.engine()), ..self.context }, ..self };
         // SAFETY: the slices hold the plan's shapes.
         unsafe { product.run(schedule.geometry, plan.orientation(), origins, &Batch::SINGLE, Some(schedule)) }
     }
@@ -281,8 +261,8 @@ impl<'a, T: Float> Product<'a, T> {
         batch: &Batch,
         mut planned: Option<&Schedule>,
     ) -> Result<()> {
-        let Self { mut epilogue, input, integer_weights, engine, executor, scratch, .. } = self;
-        let engine = if let Some(engine) = engine { engine } else { Engine::native()? };
+        let Self { mut epilogue, input, integer_weights, context, .. } = self;
+        let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
         epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
         if input.is_some() && !geometry.activation_type.is_byte() {
             return Err(Error::InvalidArgument("`input_quantization` is for i8 and u8 activations"));

@@ -31,7 +31,7 @@ use core::fmt;
 
 pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
-use crate::inventory::{Extractor, Kernel, Routine, Row, Spec};
+use crate::inventory::{Code, Extractor, Kernel, Routine, Row, Spec};
 use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
@@ -58,10 +58,10 @@ pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result
 /// Checks a routine at every length of a few vectors, with each kind of stride, and in place.
 pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize, Failure> {
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
-    check(engine, routine, |entry| unsafe {
-        match routine.data {
-            DataType::F64 => routine::check::<f64>(routine, entry),
-            _ => routine::check::<f32>(routine, entry),
+    check(engine, routine, |code| unsafe {
+        match (code, routine.data) {
+            (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
+            (Code::Pass(entry), _) => routine::check::<f32>(routine, entry),
         }
     })
 }

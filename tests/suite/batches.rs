@@ -1,6 +1,6 @@
 //! Batches, with broadcasting as in NumPy.
 
-use millstone::{BatchMut, BatchRef, Operand, Product, Step};
+use millstone::{Operand, Product, Step, TensorMut, TensorRef};
 use proptest::prelude::*;
 
 use crate::support::case::small;
@@ -47,8 +47,8 @@ impl Tensor {
         Self { data: (0..len).map(|index| small(seed, index, 0) as f32).collect(), dims, strides }
     }
 
-    fn view(&self) -> BatchRef<'_, f32> {
-        BatchRef::strided(&self.data, &self.dims, &self.strides).unwrap()
+    fn view(&self) -> TensorRef<'_, f32> {
+        TensorRef::strided(&self.data, &self.dims, &self.strides).unwrap()
     }
 
     /// The matrix at these batch coordinates, which line up from the right.
@@ -72,7 +72,7 @@ fn check(batch: &[usize], (m, k, n): (usize, usize, usize), storage: &[Storage; 
     for engine in engines() {
         let mut c = Tensor::new(4, batch, n, m, &whole);
         let product = if epilogue { Product::new().alpha(2.0).beta(-1.0).epilogue(&steps) } else { Product::new() };
-        let output = BatchMut::strided(&mut c.data, &c.dims, &c.strides).unwrap();
+        let output = TensorMut::strided(&mut c.data, &c.dims, &c.strides).unwrap();
         product.engine(engine).executor(spawner).matmul_batch(a.view(), b.view(), output).unwrap();
 
         for item in 0..batch.iter().product() {
@@ -116,7 +116,7 @@ proptest! {
 #[test]
 fn contiguous_batches_transpose_without_a_copy() {
     let (a, b, mut c) = ([1.0f32, 2.0, 3.0, 4.0], [1.0, 0.0, 1.0, 1.0, 0.0, 2.0], [0.0; 6]);
-    let (a, b) = (BatchRef::new(&a, &[2, 1, 2]).unwrap(), BatchRef::new(&b, &[3, 2]).unwrap());
-    Product::new().matmul_batch(a, b.t(), BatchMut::new(&mut c, &[2, 1, 3]).unwrap()).unwrap();
+    let (a, b) = (TensorRef::new(&a, &[2, 1, 2]).unwrap(), TensorRef::new(&b, &[3, 2]).unwrap());
+    Product::new().matmul_batch(a, b.t(), TensorMut::new(&mut c, &[2, 1, 3]).unwrap()).unwrap();
     assert_eq!(c, [1.0, 3.0, 4.0, 3.0, 7.0, 8.0]);
 }

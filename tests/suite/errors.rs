@@ -4,8 +4,8 @@ use millstone::dispatch::Query;
 use millstone::inventory::{ExtractorSpec, Inventory, KernelSpec, Layout, Order, Row, Rows, Tile};
 use millstone::isa::{Cpu, Host};
 use millstone::{
-    BatchMut, BatchRef, DataTypes, Engine, Error, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Product,
-    Result, Shape, Step,
+    DataTypes, Engine, Error, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Product, Result, Shape, Step,
+    TensorMut, TensorRef,
 };
 
 use crate::support::engine;
@@ -16,8 +16,8 @@ fn ones(rows: usize, cols: usize) -> MatRef<'static, f32> {
     MatRef::row_major(&ONES, rows, cols).unwrap()
 }
 
-fn batch(dims: &[usize]) -> BatchRef<'static, f32> {
-    BatchRef::new(&ONES, dims).unwrap()
+fn batch(dims: &[usize]) -> TensorRef<'static, f32> {
+    TensorRef::new(&ONES, dims).unwrap()
 }
 
 /// The error of a call, which must leave its output as it was.
@@ -47,7 +47,7 @@ fn a_slice_too_short_for_its_view() {
     assert_eq!(MatRef::row_major(&ONES[..5], 2, 3).unwrap_err(), short(6, 5));
     assert_eq!(MatRef::new(&ONES[..12], Shape::strided(2, 3, -10, 1)).unwrap_err(), short(13, 12));
     assert_eq!(MatMut::col_major(&mut [0.0f32; 5], 2, 3).unwrap_err(), short(6, 5));
-    assert_eq!(BatchRef::new(&ONES, &[5, 13, 1]).unwrap_err(), short(65, 64));
+    assert_eq!(TensorRef::new(&ONES, &[5, 13, 1]).unwrap_err(), short(65, 64));
     assert_eq!(short(6, 5).to_string(), "the view spans 6 elements, but its slice has 5");
 
     let plan = Plan::new(Shape::row_major(2, 3), Shape::row_major(3, 4), Shape::row_major(2, 4)).unwrap();
@@ -71,7 +71,7 @@ fn sizes_that_overflow() {
         assert_eq!(MatRef::new(&ONES, shape).unwrap_err(), Error::SizeOverflow, "{shape:?}");
         assert_eq!(MatMut::new(&mut [0.0f32], shape).unwrap_err(), Error::SizeOverflow, "{shape:?}");
     }
-    assert_eq!(BatchRef::new(&ONES, &[HALF, HALF, 2, 2]).unwrap_err(), Error::SizeOverflow);
+    assert_eq!(TensorRef::new(&ONES, &[HALF, HALF, 2, 2]).unwrap_err(), Error::SizeOverflow);
     // The elements can be counted, but not their bytes.
     let (long, one) = (Shape::row_major(usize::MAX / 4, 1), Shape::row_major(1, 1));
     assert_eq!(Plan::<f32>::new(long, one, long).unwrap_err(), Error::SizeOverflow);
@@ -116,7 +116,7 @@ fn an_output_that_overlaps_itself() {
         let plan = Plan::<f32>::new(Shape::row_major(2, 1), Shape::row_major(1, 3), shape);
         assert_eq!(plan.unwrap_err(), Error::OverlappingOutput);
     }
-    assert_eq!(BatchMut::strided(&mut [0.0f32; 64], &[2, 2, 3], &[5, 3, 1]).unwrap_err(), Error::OverlappingOutput);
+    assert_eq!(TensorMut::strided(&mut [0.0f32; 64], &[2, 2, 3], &[5, 3, 1]).unwrap_err(), Error::OverlappingOutput);
 }
 
 #[test]
@@ -136,13 +136,14 @@ fn matrices_that_make_no_product() {
 
 #[test]
 fn batches_that_do_not_broadcast() {
-    let product =
-        |a, c: &[usize]| refusal(|data| Product::new().matmul_batch(batch(a), batch(&[2, 2]), BatchMut::new(data, c)?));
+    let product = |a, c: &[usize]| {
+        refusal(|data| Product::new().matmul_batch(batch(a), batch(&[2, 2]), TensorMut::new(data, c)?))
+    };
     assert_mismatch(product(&[3, 2, 2], &[4, 2, 2]), "batch dimension", (4, 3));
     assert_mismatch(product(&[3, 2, 2], &[2, 2]), "batch dimension", (1, 3));
-    assert_mismatch(BatchRef::strided(&ONES, &[2, 2, 2], &[2, 1]).unwrap_err(), "strides", (3, 2));
-    assert_invalid(BatchRef::new(&ONES, &[4]).unwrap_err(), "from 2 to 8 dimensions");
-    assert_invalid(BatchRef::new(&ONES, &[1; 9]).unwrap_err(), "from 2 to 8 dimensions");
+    assert_mismatch(TensorRef::strided(&ONES, &[2, 2, 2], &[2, 1]).unwrap_err(), "strides", (3, 2));
+    assert_invalid(TensorRef::new(&ONES, &[4]).unwrap_err(), "from 2 to 8 dimensions");
+    assert_invalid(TensorRef::new(&ONES, &[1; 9]).unwrap_err(), "from 2 to 8 dimensions");
 }
 
 #[test]

@@ -157,7 +157,7 @@ const IDLE: Routine = {
         data: DataType::F32,
     };
     // SAFETY: it touches nothing, and an unproven routine is never dispatched.
-    unsafe { Row::new(spec, Some(do_nothing as Entry<Pass>)) }
+    unsafe { Row::new(spec, Some(millstone::inventory::Code::Pass(do_nothing))) }
 };
 
 #[test]

@@ -1,0 +1,128 @@
+//! Checked, strided views of up to eight dimensions.
+
+use core::marker::PhantomData;
+
+use crate::view::{Axis, Extent};
+use crate::{Element, Error, Result, Shape};
+
+pub(crate) const MAX_RANK: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Axes {
+    /// All dimensions, after as many of length 1 as fill the array.
+    pub padded: [Axis; MAX_RANK],
+    rank: usize,
+}
+
+impl Axes {
+    fn new(dims: &[usize], strides: &[isize]) -> Result<Self> {
+        if !(2..=MAX_RANK).contains(&dims.len()) {
+            return Err(Error::InvalidArgument("a tensor has from 2 to 8 dimensions"));
+        }
+        Error::check_size("strides, one for each dimension", dims.len(), strides.len())?;
+        let mut padded = [Axis { len: 1, stride: 0 }; MAX_RANK];
+        for (axis, (&len, &stride)) in padded[MAX_RANK - dims.len()..].iter_mut().zip(dims.iter().zip(strides)) {
+            *axis = Axis { len, stride };
+        }
+        Ok(Self { padded, rank: dims.len() })
+    }
+
+    fn contiguous(dims: &[usize]) -> Result<Self> {
+        let mut axes = Self::new(dims, &[0; MAX_RANK][..dims.len().min(MAX_RANK)])?;
+        let mut stride = 1usize;
+        for axis in axes.padded.iter_mut().rev() {
+            axis.stride = isize::try_from(stride).unwrap_or(isize::MAX);
+            stride = stride.saturating_mul(axis.len);
+        }
+        Ok(axes)
+    }
+
+    /// The caller's own dimensions.
+    pub fn own(&self) -> &[Axis] {
+        &self.padded[MAX_RANK - self.rank..]
+    }
+
+    fn permuted(mut self, order: &[usize]) -> Result<Self> {
+        if order.len() != self.rank || !(0..self.rank).all(|axis| order.contains(&axis)) {
+            return Err(Error::InvalidArgument("a permutation names each dimension once"));
+        }
+        let before = self;
+        for (axis, &source) in self.padded[MAX_RANK - self.rank..].iter_mut().zip(order) {
+            *axis = before.own()[source];
+        }
+        Ok(self)
+    }
+}
+
+/// A tensor that is read. As a batch of matrices, its last two dimensions are rows and columns.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorRef<'a, T> {
+    origin: *const T,
+    pub(crate) axes: Axes,
+    borrow: PhantomData<&'a [T]>,
+}
+
+/// A tensor that is written. Only its own elements are touched, never the gaps between them.
+#[derive(Debug)]
+pub struct TensorMut<'a, T> {
+    origin: *mut T,
+    pub(crate) axes: Axes,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it is a `&[T]` with an index.
+unsafe impl<T: Sync> Send for TensorRef<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for TensorRef<'_, T> {}
+// SAFETY: it is a `&mut [T]` with an index.
+unsafe impl<T: Send> Send for TensorMut<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for TensorMut<'_, T> {}
+
+macro_rules! tensor_methods {
+    ($view:ident, $slice:ty, $extent:path) => {
+        impl<'a, T: Element> $view<'a, T> {
+            /// A view of `data` in row-major order, with no gaps. It has from 2 to 8 dimensions.
+            pub fn new(data: $slice, dims: &[usize]) -> Result<Self> {
+                Self::with_axes(data, Axes::contiguous(dims)?)
+            }
+
+            /// A view with a stride for each dimension, under the same rules as a [`Shape`].
+            pub fn strided(data: $slice, dims: &[usize], strides: &[isize]) -> Result<Self> {
+                Self::with_axes(data, Axes::new(dims, strides)?)
+            }
+
+            fn with_axes(data: $slice, axes: Axes) -> Result<Self> {
+                Ok(Self { origin: $extent(axes.own())?.origin_in(data)?, axes, borrow: PhantomData })
+            }
+
+            /// The same elements with the last two dimensions exchanged. Nothing is copied.
+            pub fn t(mut self) -> Self {
+                self.axes.padded.swap(MAX_RANK - 2, MAX_RANK - 1);
+                self
+            }
+
+            /// The view whose dimension `i` is this one's `order[i]`. Nothing is copied.
+            pub fn permuted(self, order: &[usize]) -> Result<Self> {
+                Ok(Self { axes: self.axes.permuted(order)?, ..self })
+            }
+
+            /// The length of each dimension.
+            pub fn dims(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
+                self.axes.own().iter().map(|axis| axis.len)
+            }
+
+            /// The shape of the last two dimensions.
+            pub fn matrix(&self) -> Shape {
+                let [.., rows, cols] = self.axes.padded;
+                Shape::strided(rows.len, cols.len, rows.stride, cols.stride)
+            }
+
+            pub(crate) fn origin(&self) -> *const u8 {
+                self.origin as *const u8
+            }
+        }
+    };
+}
+tensor_methods!(TensorRef, &'a [T], Extent::of);
+tensor_methods!(TensorMut, &'a mut [T], Extent::of_output);
