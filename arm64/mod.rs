@@ -14,6 +14,8 @@ mod dotprod;
 mod exact;
 mod i8mm;
 #[cfg(target_arch = "aarch64")]
+mod math;
+#[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(target_arch = "aarch64")]
 mod octets;

@@ -14,6 +14,7 @@ pub(crate) mod elementwise;
 pub(crate) mod forms;
 pub(crate) mod halves;
 pub(crate) mod lanewise;
+pub(crate) mod math;
 mod portable;
 mod portable_words;
 mod spec;

@@ -7,6 +7,8 @@ mod avx512;
 mod cpus;
 #[cfg(any(target_arch = "x86_64", test))]
 mod detect;
+#[cfg(target_arch = "x86_64")]
+mod math;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod sse;

@@ -1,0 +1,102 @@
+//! Elementary functions on vectors of `f32`.
+//!
+//! They are made only of operations that IEEE 754 defines exactly, so all vectors with a fused multiply-add give the
+//! same bits. `docs/routines.md` states their error bounds.
+#![allow(dead_code, reason = "not every architecture's rows use every operation")]
+
+mod exp;
+mod portable;
+
+pub(crate) use self::exp::Exponent;
+#[allow(unused_imports)]
+pub(crate) use self::exp::{exp, exp_nonpositive, exp2_nonpositive};
+use super::vector::Vector;
+
+/// What elementary functions and reductions need of a vector, beyond multiplying and adding.
+pub(crate) trait Math: Vector<Scalar = f32> {
+    /// A yes or a no for each lane.
+    type Mask: Copy;
+
+    fn sub(self, other: Self) -> Self;
+    fn div(self, divisor: Self) -> Self;
+    fn sqrt(self) -> Self;
+
+    /// This and the next two work on the bits.
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+    /// Shifts each lane's low nine bits up to its sign and exponent.
+    fn low_bits_as_exponent(self) -> Self;
+
+    /// No where either is NaN.
+    fn less(self, other: Self) -> Self::Mask;
+    /// No where either is NaN.
+    fn equal(self, other: Self) -> Self::Mask;
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+    /// A bit for each lane, the first lane's lowest.
+    fn mask_bits(mask: Self::Mask) -> u32;
+
+    /// The greatest of the lanes, none of which is NaN.
+    fn max_lane(self) -> f32;
+
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        // SAFETY: `self` is proof of the instructions.
+        unsafe { Self::splat(value) }
+    }
+
+    /// The greater of each lane and another's. Lanes of `other` that are NaN are passed over.
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self::select(self.less(other), other, self)
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(self.constant(f32::from_bits(u32::MAX >> 1)))
+    }
+
+    /// Zero where the mask says yes, whatever was there.
+    #[inline(always)]
+    fn zero_where(self, mask: Self::Mask) -> Self {
+        Self::select(mask, self.constant(0.0), self)
+    }
+
+    /// Its first `count` lanes, and then the other's.
+    #[inline(always)]
+    fn first_or(self, count: usize, other: Self) -> Self {
+        Self::select(self.lane_numbers().less(self.constant(count as i32 as f32)), self, other)
+    }
+
+    /// 0, 1, 2 and so on.
+    #[inline(always)]
+    fn lane_numbers(self) -> Self {
+        const NUMBERS: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        assert!(Self::LANES <= NUMBERS.len());
+        // SAFETY: `self` is proof of the instructions, and there is a number for each lane.
+        unsafe { Self::load(NUMBERS.as_ptr()) }
+    }
+
+    /// Times two to a power from -126 to 127.
+    #[inline(always)]
+    fn scaled(self, exponent: Exponent<Self>) -> Self {
+        self.mul(exponent.power())
+    }
+
+    /// A value near 1 times two to a power from -240 to 240, rounded once.
+    #[inline(always)]
+    fn scaled_far(self, exponent: Exponent<Self>) -> Self {
+        let [first, second] = exponent.halves();
+        self.scaled(first).scaled(second)
+    }
+
+    /// The polynomial with these coefficients, the constant first.
+    #[inline(always)]
+    fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
+        let mut value = self.constant(coefficients[N - 1]);
+        for power in 1..N {
+            value = value.mul_add(self, self.constant(coefficients[N - 1 - power]));
+        }
+        value
+    }
+}

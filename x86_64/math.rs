@@ -1,0 +1,134 @@
+//! [`Math`] on AVX2 and AVX-512.
+
+use core::arch::x86_64::*;
+
+use super::avx2::F32x8;
+use super::avx512::F32x16;
+use crate::generic::math::{Exponent, Math};
+
+/// The methods that both widths make alike from their own intrinsics.
+macro_rules! shared_methods {
+    ($sqrt:ident, $max:ident, $compare:ident; $($method:ident: $intrinsic:ident),*) => {
+        $(#[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            // SAFETY: a vector is proof of its instructions.
+            Self(unsafe { $intrinsic(self.0, other.0) })
+        })*
+
+        #[inline(always)]
+        fn sqrt(self) -> Self {
+            // SAFETY: as above.
+            Self(unsafe { $sqrt(self.0) })
+        }
+
+        #[inline(always)]
+        fn max(self, other: Self) -> Self {
+            // SAFETY: as above. On NaN, it returns its second operand.
+            Self(unsafe { $max(other.0, self.0) })
+        }
+
+        #[inline(always)]
+        fn less(self, other: Self) -> Self::Mask {
+            // SAFETY: as above.
+            unsafe { $compare::<_CMP_LT_OQ>(self.0, other.0) }
+        }
+
+        #[inline(always)]
+        fn equal(self, other: Self) -> Self::Mask {
+            // SAFETY: as above.
+            unsafe { $compare::<_CMP_EQ_OQ>(self.0, other.0) }
+        }
+    };
+}
+
+impl Math for F32x8 {
+    type Mask = __m256;
+
+    shared_methods! {
+        _mm256_sqrt_ps, _mm256_max_ps, _mm256_cmp_ps;
+        sub: _mm256_sub_ps, div: _mm256_div_ps, and: _mm256_and_ps, or: _mm256_or_ps, xor: _mm256_xor_ps
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    }
+
+    #[inline(always)]
+    fn select(mask: __m256, yes: Self, no: Self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { _mm256_blendv_ps(no.0, yes.0, mask) })
+    }
+
+    #[inline(always)]
+    fn zero_where(self, mask: __m256) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { _mm256_andnot_ps(mask, self.0) })
+    }
+
+    #[inline(always)]
+    fn mask_bits(mask: __m256) -> u32 {
+        // SAFETY: only vectors make masks.
+        unsafe { _mm256_movemask_ps(mask) as u32 }
+    }
+
+    #[inline(always)]
+    fn max_lane(self) -> f32 {
+        // SAFETY: a vector is proof of its instructions.
+        unsafe {
+            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}
+
+impl Math for F32x16 {
+    type Mask = __mmask16;
+
+    shared_methods! {
+        _mm512_sqrt_ps, _mm512_max_ps, _mm512_cmp_ps_mask;
+        sub: _mm512_sub_ps, div: _mm512_div_ps, and: _mm512_and_ps, or: _mm512_or_ps, xor: _mm512_xor_ps
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+    }
+
+    #[inline(always)]
+    fn select(mask: __mmask16, yes: Self, no: Self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { _mm512_mask_blend_ps(mask, no.0, yes.0) })
+    }
+
+    #[inline(always)]
+    fn first_or(self, count: usize, other: Self) -> Self {
+        Self::select(((1u32 << count.min(16)) - 1) as __mmask16, self, other)
+    }
+
+    #[inline(always)]
+    fn mask_bits(mask: __mmask16) -> u32 {
+        mask.into()
+    }
+
+    #[inline(always)]
+    fn max_lane(self) -> f32 {
+        // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
+        unsafe { F32x8(_mm512_castps512_ps256(self.0)).max(F32x8(_mm512_extractf32x8_ps::<1>(self.0))).max_lane() }
+    }
+
+    /// `vscalefps` rounds once, as the multiplications that it stands for do.
+    #[inline(always)]
+    fn scaled(self, exponent: Exponent<Self>) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm512_scalef_ps(self.0, exponent.value.0) })
+    }
+
+    #[inline(always)]
+    fn scaled_far(self, exponent: Exponent<Self>) -> Self {
+        self.scaled(exponent)
+    }
+}
