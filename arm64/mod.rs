@@ -6,6 +6,7 @@
 mod declare;
 
 mod a53;
+mod attention;
 mod bf16;
 mod cpus;
 #[cfg(any(target_arch = "aarch64", test))]
@@ -30,6 +31,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,
     rows: &[
         &[NEON_F32, NEON_F64, a53::ROWS, exact::ROWS, bf16::ROWS],
+        &[attention::ROWS],
         &[widening::BLOCKS, widening::INT8],
         &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],
         &[i8mm::BLOCKS, i8mm::INT8],

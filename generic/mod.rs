@@ -5,6 +5,8 @@ mod declare;
 #[macro_use]
 mod declare_narrow;
 
+#[macro_use]
+pub(crate) mod attention;
 pub(crate) mod blocks;
 pub(crate) mod convert;
 pub(crate) mod copy;
@@ -34,6 +36,7 @@ use crate::isa::Arch;
 target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
 pub(crate) static ROWS: &[Rows] = &[
+    attention::portable::ROWS,
     float_rows! {
         "generic_f32" for Portable, built if all(): F32 in 4 lanes of Lanes<f32, 4>, fused false;
         panels: 32 x 1, 16 x 2, 16 x 4;

@@ -32,6 +32,7 @@ mod arm64;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 
+mod attention;
 mod buffer;
 mod context;
 pub mod dispatch;
@@ -49,6 +50,7 @@ mod tensor;
 mod types;
 mod view;
 
+pub use attention::{Attention, Mask};
 pub use driver::Scratch;
 pub use engine::Engine;
 pub use error::{Error, Result};

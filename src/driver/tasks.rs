@@ -5,7 +5,7 @@ use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, CACHE_LINE};
 use crate::{Executor, Result};
 
 /// A thread's place in a call. Aligned so that claiming a task disturbs no other core.
@@ -20,6 +20,19 @@ struct Seat {
     start: usize,
     end: AtomicUsize,
     unclaimed: AtomicUsize,
+}
+
+/// Scratch that all threads of a call may reach.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared(*mut u8);
+
+// SAFETY: it is only an address, whose users must keep their writes apart.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    pub fn at<T>(&self, bytes: usize) -> *mut T {
+        self.0.wrapping_add(bytes).cast()
+    }
 }
 
 /// The work of one thread, given its scratch and the tasks that it claims.
@@ -49,6 +62,15 @@ impl Seats {
     pub fn own(&mut self, bytes: usize) -> Result<*mut u8> {
         self.reserve(1, bytes)?;
         Ok(self.0[0].buffer.as_mut_ptr())
+    }
+
+    /// Makes sure of `bytes` of scratch for each of `threads` threads, and gives `shared` more for them all. That memory
+    /// stays as it is while no later call asks for more than `bytes`.
+    pub fn shared(&mut self, threads: usize, bytes: usize, shared: usize) -> Result<Shared> {
+        let bytes = bytes.next_multiple_of(CACHE_LINE);
+        let origin = self.own(bytes + shared)?;
+        self.reserve(threads, bytes)?;
+        Ok(Shared(origin.wrapping_add(bytes)))
     }
 
     /// Has each of `tasks` tasks done once, by up to `threads` threads with `bytes` of scratch each.

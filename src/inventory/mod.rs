@@ -3,6 +3,7 @@
 //! A row is `const` data that compiles on every target. Only its entry point depends on the build, so any host can
 //! audit any architecture. Other crates add rows with [`Inventory::with`].
 
+mod attention;
 mod extractor;
 mod form;
 mod kernel;
@@ -12,6 +13,7 @@ mod row;
 
 use alloc::vec::Vec;
 
+pub use attention::{Attend, Phase};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry};

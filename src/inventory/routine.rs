@@ -1,7 +1,7 @@
 //! Vector routines, and their contract.
 
 use super::row::impl_spec;
-use super::{Entry, Proof, Row, Strides};
+use super::{Attend, Entry, Proof, Row, Strides};
 use crate::DataType;
 use crate::isa::IsaSet;
 use crate::types::named_enum;
@@ -31,6 +31,10 @@ named_enum! {
         Offset = "offset",
         /// — the integer `x` times the `f32` `a * y / b`, as `f32`.
         Dequantize = "dequantize",
+        /// — a step of attention for many queries: an [`Attend`].
+        Prefill = "attention-prefill",
+        /// — a step of attention for a few queries: an [`Attend`].
+        Decode = "attention-decode",
         /// — each row as [`Form::Bf16Pairs`](super::Form::Bf16Pairs).
         ToBf16Pairs = "to-bf16-pairs",
         /// — each row, with any strides, as [`Form::U8Quads`](super::Form::U8Quads).
@@ -102,4 +106,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Pass);
+routine_jobs!(Attend, Pass);

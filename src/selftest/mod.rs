@@ -16,6 +16,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod attention;
 mod conversion;
 mod extractor;
 mod kernel;
@@ -60,6 +61,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
     check(engine, routine, |code| unsafe {
         match (code, routine.data) {
+            (Code::Attend(entry), _) => attention::check(routine, entry),
             (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
             (Code::Pass(entry), _) => routine::check::<f32>(routine, entry),
         }

@@ -1,6 +1,8 @@
 //! The rows of x86-64. The compiler works on modules in parallel, so each target has its own.
 
 mod avx2;
+mod avx2_attention;
+mod avx512_attention;
 mod avx2_narrow;
 mod avx512;
 mod avx512_dot;
@@ -10,4 +12,4 @@ mod avx_vnni;
 use crate::inventory::Rows;
 
 pub(super) const ALL: &[&[Rows]] =
-    &[avx2::ROWS, avx2_narrow::ROWS, avx512::ROWS, avx512_dot::ROWS, avx512_narrow::ROWS, avx_vnni::ROWS];
+    &[avx2::ROWS, avx2_attention::ROWS, avx512_attention::ROWS, avx2_narrow::ROWS, avx512::ROWS, avx512_dot::ROWS, avx512_narrow::ROWS, avx_vnni::ROWS];

@@ -1,0 +1,12 @@
+//! Attention on NEON, with up to 24 registers of sums.
+
+use crate::inventory::{Proof, Rows};
+use crate::isa::Arch;
+
+target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64", proof Proof::Emulated);
+
+pub(super) const ROWS: Rows = attention_rows! {
+    "neon" for Neon, built if target_arch = "aarch64";
+    prefill: 3 x 8 of super::neon::F32x4;
+    decode: 4 of super::words::I32x4<false>;
+};

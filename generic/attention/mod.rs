@@ -1,0 +1,65 @@
+//! Attention, a block of keys at a time, with a softmax that is rescaled as greater scores turn up.
+//!
+//! A hidden key has a score of minus infinity and a weight of exactly 0, so it changes no bit whether it is skipped or
+//! not. That leaves each instruction set free to choose its own tiles.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+#[macro_use]
+mod declare;
+
+mod cache;
+pub(crate) mod decode;
+mod fold;
+pub(crate) mod portable;
+pub(crate) mod prefill;
+
+use super::math::{Math, exp_nonpositive};
+use crate::inventory::Attend;
+
+/// The greatest score of no keys. It is finite, so that hidden scores less it are not NaN.
+const NO_SCORE: f32 = f32::MIN;
+
+/// `cap * tanh(score / cap)`.
+#[inline(always)]
+fn capped<V: Math>(job: &Attend, score: V) -> V {
+    let e = exp_nonpositive(score.abs().mul(score.constant(-2.0 / job.cap)));
+    let one = score.constant(1.0);
+    one.sub(e).div(one.add(e)).mul(score.constant(job.cap)).xor(score.xor(score.abs()))
+}
+
+/// Adds a bias, whose minus infinity hides even a score that is NaN.
+#[inline(always)]
+fn biased<V: Math>(score: V, bias: V) -> V {
+    V::select(bias.equal(bias.constant(f32::NEG_INFINITY)), bias, score.add(bias))
+}
+
+/// Hides the scores whose key is not from `first` up to `end`.
+#[inline(always)]
+fn within<V: Math>(score: V, key: V, first: V, end: V) -> V {
+    let hidden = score.constant(f32::NEG_INFINITY);
+    V::select(key.less(first), hidden, V::select(key.less(end), score, hidden))
+}
+
+/// The factor that turns sums into results. A total is 0 if all keys were hidden, and otherwise at least 1.
+#[inline(always)]
+fn normalizer<V: Math>(total: V) -> V {
+    total.constant(1.0).div(total.at_least(total.constant(1.0)))
+}
+
+/// Watches results for infinities and NaNs, which are the values whose bits are not all 0 once taken from themselves.
+#[derive(Clone, Copy)]
+struct Watch<V>(V);
+
+impl<V: Math> Watch<V> {
+    #[inline(always)]
+    fn see(&mut self, result: V) -> V {
+        self.0 = self.0.or(result.sub(result));
+        result
+    }
+
+    #[inline(always)]
+    fn all_finite(self) -> bool {
+        self.0.sum() == 0.0
+    }
+}

@@ -1,0 +1,115 @@
+//! Many queries: each task is a block of those that share a head of the cache.
+
+use super::Parts;
+use super::problem::Problem;
+use super::rows::{Heads, Matrix, Queries};
+use super::walk::Walk;
+use crate::driver::Seats;
+use crate::inventory::{Attend, Operation};
+use crate::{DataType, Executor, Result};
+
+/// The queries of a full tile, on every instruction set a multiple of them.
+const STRIP: usize = 48;
+
+/// Enough tasks that the last one holds nobody up for long.
+const TASKS_PER_THREAD: usize = 4;
+
+/// One thread's scratch, in floats.
+struct Layout {
+    positions: usize,
+    queries: usize,
+    state: usize,
+    /// Queries, bias or results on their way to or from being transposed.
+    rows: usize,
+    bias: usize,
+    staged: [Option<usize>; 2],
+    bytes: usize,
+}
+
+impl Layout {
+    fn new(problem: &Problem<'_>, block: usize) -> Self {
+        let ([key_size, value_size], mut parts) = (problem.sizes(), Parts::default());
+        let in_place = |cache: &Heads| {
+            let (rows, size) = (cache.head(0, 0), cache.dims[3] * size_of::<f32>());
+            // Rows that lie far apart share few cache sets, so a copy pays if several tiles will read it.
+            let stays_cached = rows.strides.row.unsigned_abs() <= size || block.min(problem.rows) <= STRIP;
+            rows.data == DataType::F32 && rows.has_contiguous_rows() && stays_cached
+        };
+        Self {
+            positions: parts.add(Attend::QUERIES),
+            queries: parts.add(key_size * Attend::QUERIES),
+            state: parts.add((Attend::HEADER_ROWS + value_size) * Attend::QUERIES),
+            rows: parts.add(block * key_size.max(value_size).max(Attend::KEYS)),
+            bias: parts.add(if problem.mask.is_some() { Attend::KEYS * Attend::QUERIES } else { 0 }),
+            staged: [&problem.keys, &problem.values]
+                .map(|cache| (!in_place(cache)).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
+            bytes: parts.bytes(),
+        }
+    }
+}
+
+/// # Safety
+/// The problem's tensors must be valid, and its output writable.
+pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+    let threads = problem.useful_threads(executor);
+    let wanted = if threads > 1 { (threads * TASKS_PER_THREAD).div_ceil(problem.heads) } else { 1 };
+    let block = problem.rows.div_ceil(wanted.max(problem.rows.div_ceil(Attend::QUERIES))).next_multiple_of(STRIP);
+    let (blocks, layout) = (problem.rows.div_ceil(block), Layout::new(problem, block));
+    let tasks = problem.heads * blocks;
+    seats.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
+        let at = |offset: usize| scratch.cast::<f32>().wrapping_add(offset);
+        let walk = Walk {
+            problem,
+            entry: problem.engine.routine(Operation::Prefill, DataType::F32),
+            staged: [0, 1].map(|side| Some(Matrix::floats(at(layout.staged[side]?), problem.sizes()[side]))),
+            bias_rows: at(layout.rows),
+            bias_columns: Some(Matrix::floats(at(layout.bias), Attend::QUERIES)),
+        };
+        for task in claimed {
+            // Later queries see more keys if attention is causal. They go first, which leaves short tasks to share out.
+            let start = (blocks - 1 - task % blocks) * block;
+            let queries = problem.select(task / blocks, start..problem.rows.min(start + block));
+            // SAFETY: the scratch is this thread's alone, and each task is claimed once.
+            unsafe { attend(&walk, &queries, &layout, scratch.cast()) };
+        }
+    })
+}
+
+unsafe fn attend(walk: &Walk<'_>, queries: &Queries, layout: &Layout, scratch: *mut f32) {
+    let (problem, count) = (walk.problem, queries.rows.len());
+    let (engine, [key_size, value_size]) = (problem.engine, problem.sizes());
+    // Rows of `f32` at one stride are transposed where they lie.
+    let whole = |tensor: &Heads| tensor.runs(queries).next().filter(|run| run.rows == count && tensor.data == DataType::F32);
+    // SAFETY: scratch has this layout, and the tensors have these queries.
+    unsafe {
+        let (rows, state) = (scratch.add(layout.rows), scratch.add(layout.state));
+        let mut job = problem.job(queries, problem.sizes(), scratch.add(layout.queries), scratch.add(layout.positions));
+        loop {
+            let source = match whole(&problem.queries) {
+                Some(run) if count >= Attend::LANES => run.matrix,
+                _ => {
+                    // Fewer rows than a vector has lanes would be transposed one element at a time.
+                    rows.add(count * key_size).write_bytes(0, Attend::LANES.saturating_sub(count) * key_size);
+                    problem.queries.gather(engine, queries, &(0..key_size), Matrix::floats(rows, key_size));
+                    Matrix::floats(rows, key_size)
+                }
+            };
+            let columns = Matrix::floats(job.query_data, Attend::QUERIES);
+            source.transposed().copy_to(engine, columns, key_size, count.max(Attend::LANES));
+            walk.run(&mut job, queries, problem.seen_by(&queries.tokens), state);
+            if walk.finish(&mut job, state) || job.skips_zeros {
+                break;
+            }
+            // A hidden value may be the cause, so the work is done again with more care.
+            job.skips_zeros = true;
+        }
+
+        let results = Matrix::floats(state.add(Attend::HEADER_ROWS * Attend::QUERIES), Attend::QUERIES).transposed();
+        if let Some(run) = whole(&problem.output) {
+            results.copy_to(engine, run.matrix, count, value_size);
+        } else {
+            results.copy_to(engine, Matrix::floats(rows, value_size), count, value_size);
+            problem.output.scatter(engine, queries, Matrix::floats(rows, value_size));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The walk over blocks of keys, which prefill and decoding share.
+
+use core::ops::Range;
+use core::ptr;
+
+use super::mask::{self, Effect};
+use super::problem::Problem;
+use super::rows::{Heads, Matrix, Queries};
+use crate::inventory::{Attend, Entry, Phase};
+
+/// One thread's way through the keys of some queries.
+pub(super) struct Walk<'a> {
+    pub problem: &'a Problem<'a>,
+    pub entry: Entry<Attend>,
+    /// Where blocks of keys and of values are brought into the routine's form, unless it reads them where they lie.
+    pub staged: [Option<Matrix>; 2],
+    /// Room for a row of [`Attend::KEYS`] for each query, with their padding.
+    pub bias_rows: *mut f32,
+    /// Where the bias is transposed to, if the routine wants a row for each key.
+    pub bias_columns: Option<Matrix>,
+}
+
+impl Walk<'_> {
+    /// Starts a state, and takes in these keys. Blocks end at multiples of their size, whoever the queries are.
+    ///
+    /// # Safety
+    /// The job must be that of these queries, the keys must exist, and all scratch must be as large as the job needs.
+    pub unsafe fn run(&self, job: &mut Attend, queries: &Queries, keys: Range<usize>, state: *mut f32) {
+        let problem = self.problem;
+        let cache = [&problem.keys, &problem.values].map(|cache| cache.head(queries.item, queries.head));
+        job.phase = Phase::Start;
+        // SAFETY: each block lies within the keys.
+        unsafe {
+            (self.entry)(job, ptr::null(), ptr::null(), state.cast());
+            job.phase = Phase::Block;
+            let mut start = keys.start;
+            while start < keys.end {
+                let mut block = start..keys.end.min((start + 1).next_multiple_of(Attend::KEYS));
+                start = block.end;
+                if let Some(mask) = &problem.mask {
+                    block = self.apply(mask, job, queries, block);
+                }
+                if !block.is_empty() {
+                    self.take_in(job, cache, queries.tokens.start, block, state);
+                }
+            }
+        }
+    }
+
+    /// Turns a state's sums into results, and says whether they are all finite.
+    ///
+    /// # Safety
+    /// The state must be the job's.
+    pub unsafe fn finish(&self, job: &mut Attend, state: *mut f32) -> bool {
+        job.phase = Phase::Finish;
+        // SAFETY: the caller's promise is the same.
+        unsafe { (self.entry)(job, ptr::null(), ptr::null(), state.cast()) };
+        job.finite.get()
+    }
+
+    unsafe fn take_in(&self, job: &mut Attend, cache: [Matrix; 2], token: usize, block: Range<usize>, state: *mut f32) {
+        /// Further than any key of a block is from any query of a job.
+        const FAR: i128 = (Attend::QUERIES + Attend::KEYS) as i128;
+        let [keys, values] = [0, 1].map(|side| {
+            let rows = cache[side].from(block.start, 0);
+            let Some(staged) = self.staged[side] else { return rows };
+            // SAFETY: scratch has room for a block.
+            unsafe { rows.copy_to(self.problem.engine, staged, block.len(), self.problem.sizes()[side]) };
+            staged
+        });
+        let shift = token as i128 - block.start as i128;
+        job.reach = self.problem.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
+        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.strides.row, values.strides.row);
+        // SAFETY: the job describes the block.
+        unsafe { (self.entry)(job, keys.origin, values.origin, state.cast()) };
+    }
+
+    /// Gives the job the bias of a block, and returns the keys that are left of it.
+    unsafe fn apply(&self, mask: &Heads, job: &mut Attend, queries: &Queries, block: Range<usize>) -> Range<usize> {
+        let (engine, rows) = (self.problem.engine, Matrix::floats(self.bias_rows, Attend::KEYS));
+        job.shared_bias = mask.is_shared_by(queries);
+        let first = Queries { rows: queries.rows.start..queries.rows.start + 1, tokens: queries.tokens.clone(), ..*queries };
+        let queries = if job.shared_bias { &first } else { queries };
+        // SAFETY: the mask broadcasts to the scores, and scratch has room for the queries and their padding.
+        unsafe {
+            match mask::effect(mask, queries, &block) {
+                Effect::HidesAll => return 0..0,
+                Effect::Nothing => {
+                    job.bias = ptr::null();
+                    return block;
+                }
+                Effect::Mixed => job.bias = self.bias_rows,
+            }
+            let columns = self.bias_columns.filter(|_| !job.shared_bias);
+            let padded = queries.rows.len().next_multiple_of(if columns.is_some() { Attend::LANES } else { 1 });
+            let unwritten = if block.len() < Attend::KEYS { 0 } else { queries.rows.len() };
+            self.bias_rows.add(unwritten * Attend::KEYS).write_bytes(0, (padded - unwritten) * Attend::KEYS);
+            mask.gather(engine, queries, &block, rows);
+            if let Some(columns) = columns {
+                rows.transposed().copy_to(engine, columns, Attend::KEYS, padded);
+                job.bias = columns.origin.cast();
+            }
+            if !job.shared_bias {
+                return block;
+            }
+            let bias = core::slice::from_raw_parts(self.bias_rows, block.len());
+            block.start..block.end - bias.iter().rev().take_while(|&&bias| bias == f32::NEG_INFINITY).count()
+        }
+    }
+}

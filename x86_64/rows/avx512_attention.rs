@@ -1,0 +1,17 @@
+//! Attention on AVX-512, with up to 24 registers of sums.
+
+use crate::inventory::{Proof, Rows};
+use crate::isa::Arch;
+#[cfg(target_arch = "x86_64")]
+use crate::x86_64::{avx512::F32x16, words::I32x16};
+
+target! {
+    Avx512 for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl",
+    built if target_arch = "x86_64", proof Proof::Hardware
+}
+
+pub(super) const ROWS: &[Rows] = &[attention_rows! {
+    "avx512" for Avx512, built if target_arch = "x86_64";
+    prefill: 3 x 8 of F32x16;
+    decode: 4 of I32x16<false>;
+}];
