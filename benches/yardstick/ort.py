@@ -1,15 +1,14 @@
 """ONNX Runtime as a contender: one node with constant weights. Arguments and output as native/driver.cpp."""
 
 import sys
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
+from method import COLD_BYTES, median_seconds
 from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
-COLD_BYTES = 384 << 20
 UNSUPPORTED = 3
 
 
@@ -76,15 +75,9 @@ def main() -> None:
     binding.bind_cpu_input("x", product.x)
     for i, y in enumerate(ys):
         binding.bind_output(f"y{i}", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
-    session.run_with_iobinding(binding)
-    times: list[float] = []
-    end = time.perf_counter() + 0.08
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        session.run_with_iobinding(binding)
-        times.append((time.perf_counter() - start) / copies)
+    seconds = median_seconds(lambda: session.run_with_iobinding(binding)) / copies
     want = product.x[-4:].astype(np.float64) @ product.exact[:, -64:]
-    print(f"{np.median(times):.6e} {np.linalg.norm(ys[0][-4:, -64:] - want) / np.linalg.norm(want):.2e}")
+    print(f"{seconds:.6e} {np.linalg.norm(ys[0][-4:, -64:] - want) / np.linalg.norm(want):.2e}")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,6 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
-use std::sync::OnceLock;
-
-use millstone::Pool;
 
 /// One product to time: `y[n][m] = x[n][k] * w[m][k]ᵀ`.
 ///
@@ -17,7 +14,7 @@ pub struct Case {
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    threads: usize,
+    pub threads: usize,
     w: *const c_void,
     w_bytes: usize,
     x: *const c_void,
@@ -48,11 +45,5 @@ impl Case {
             let x = slice::from_raw_parts(self.x.cast(), self.n * self.k);
             (self.w(), x, slice::from_raw_parts_mut(self.y.cast(), self.n * self.m))
         }
-    }
-
-    /// One pool for all the copies of a cold case.
-    pub fn pool(&self) -> Option<&'static Pool> {
-        static POOL: OnceLock<Pool> = OnceLock::new();
-        (self.threads > 1).then(|| POOL.get_or_init(|| Pool::with_threads(self.threads)))
     }
 }

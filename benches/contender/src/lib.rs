@@ -1,6 +1,9 @@
-//! millstone behind the yardstick's `contender.h`, on the public API alone.
+//! millstone behind the yardstick's `contender.h` and the operator benchmark's `operator.h`, on the public API alone.
 
 mod case;
+mod operators;
+
+use std::sync::OnceLock;
 
 use millstone::{Element, Float, Format, MatMut, MatRef, PackedWeights, Plan, Pool, Precision, Product, Result, Shape};
 
@@ -31,7 +34,7 @@ impl Prepared {
             kind => PackedWeights::from_bytes(kind.parse().ok()?, case.w(), m, k).map(Weights::Packed),
         };
         let precision = if case.is_exact() { Precision::Exact } else { Precision::Fast };
-        Some(Self { pool: case.pool(), precision, weights: weights.ok()?, case })
+        Some(Self { pool: pool(case.threads), precision, weights: weights.ok()?, case })
     }
 
     #[inline]
@@ -63,6 +66,12 @@ impl Prepared {
 fn run_plan<T: Float>(plan: &Plan<T>, case: &mut Case) {
     let (w, x, y) = case.buffers();
     plan.run(x, w, y).expect("the yardstick's cases are valid");
+}
+
+/// One pool for all the copies of a cold case.
+fn pool(threads: usize) -> Option<&'static Pool> {
+    static POOL: OnceLock<Pool> = OnceLock::new();
+    (threads > 1).then(|| POOL.get_or_init(|| Pool::with_threads(threads)))
 }
 
 fn product<T: Float>(pool: Option<&Pool>) -> Product<'_, T> {

@@ -3,35 +3,14 @@
 // Prints "SECONDS RELATIVE_ERROR", or exits 3 when the contender lacks the case.
 #include <dlfcn.h>
 
-#include <chrono>
 #include <cstdio>
 
 #include "contender.h"
 #include "problem.h"
+#include "timing.h"
 
 // A cold case cycles through this many bytes of weights, as decoding a real model does.
 constexpr size_t COLD_BYTES = 384u << 20;
-constexpr double SAMPLE_SECONDS = 2e-3, TOTAL_SECONDS = 0.08;
-
-static double now() {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-static double median_seconds(decltype(&yard_run) run, const std::vector<void *> &copies) {
-    auto sample = [&](size_t passes) {
-        const double start = now();
-        for (size_t i = 0; i < passes; i++)
-            for (void *copy : copies) run(copy);
-        return (now() - start) / (passes * copies.size());
-    };
-    size_t passes = 1;
-    sample(passes);
-    while (sample(passes) * passes * copies.size() < SAMPLE_SECONDS) passes *= 2;
-    std::vector<double> times;
-    for (double end = now() + TOTAL_SECONDS; times.size() < 3 || now() < end;) times.push_back(sample(passes));
-    std::sort(times.begin(), times.end());
-    return times[times.size() / 2];
-}
 
 int main(int argc, char **argv) {
     if (argc != 9) return 2;

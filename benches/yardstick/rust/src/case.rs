@@ -2,8 +2,6 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-pub type Job = Box<dyn FnMut()>;
-
 #[repr(C)]
 pub struct Case {
     contender: *const c_char,

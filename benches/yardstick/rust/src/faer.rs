@@ -3,7 +3,8 @@
 use faer::traits::ComplexField;
 use faer::{Accum, MatMut, MatRef, Par};
 
-use crate::case::{Case, Job};
+use crate::abi::Job;
+use crate::case::Case;
 
 pub fn prepare(c: &'static Case) -> Option<Job> {
     match c.kind() {

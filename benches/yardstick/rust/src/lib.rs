@@ -1,11 +1,15 @@
 //! The Rust peers: tract-linalg, rten-gemm and faer.
 
+#[path = "../../../contender/src/operators/abi.rs"]
+mod abi;
 mod case;
 mod faer;
 mod rten;
 mod tract;
+mod tract_routines;
 
-use case::{Case, Job};
+use abi::Job;
+use case::Case;
 
 #[unsafe(no_mangle)]
 extern "C" fn yard_prepare(case: &'static Case) -> Option<Box<Job>> {

@@ -3,7 +3,8 @@
 use rten_gemm::{BlockQuantizedGemm, BlockQuantizedMatrix, ComputeMode, GemmExecutor, GemmInputA, GemmInputB};
 use rten_tensor::{Contiguous, Matrix, NdTensorView};
 
-use crate::case::{Case, Job};
+use crate::abi::Job;
+use crate::case::Case;
 
 pub fn prepare(c: &'static Case) -> Option<Job> {
     let (m, k, n) = (c.m, c.k, c.n);

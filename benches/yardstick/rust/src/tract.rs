@@ -6,7 +6,8 @@ use tract_linalg::mmm::{AsInputValue, FusedSpec, Query};
 use tract_linalg::multithread::{Executor, set_default_executor};
 use tract_linalg::{MmmDispatch, WeightType};
 
-use crate::case::{Case, Job};
+use crate::abi::Job;
+use crate::case::Case;
 
 pub fn prepare(c: &'static Case) -> Option<Job> {
     static POOL: std::sync::Once = std::sync::Once::new();
