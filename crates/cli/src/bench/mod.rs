@@ -21,11 +21,12 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use millstone::dispatch::Query;
 use millstone::{Executor, Format, Pool, Precision};
+use millstone_models::ModelFile;
 
 use self::ceiling::Ceilings;
 use self::matrix::{MAX_WEIGHTS, Matrix, Usage};
 use self::measure::Bench;
-use self::model::{Model, Skipped};
+use self::model::Skipped;
 use self::pass::Layer;
 use self::report::{Benchmark, Row};
 use self::totals::Totals;
@@ -105,11 +106,11 @@ impl Args {
 pub fn run(args: &Args) -> Result<Benchmark> {
     let native = input::native_engine()?;
     let engine = args.kernel.as_ref().map_or(Ok(native.clone()), |kernel| native.forcing(kernel))?;
-    let model;
+    let file;
     let (matrices, skipped) = if let Some(path) = &args.model {
         let blame = || format!("cannot use the model {}", path.display());
-        model = Model::open(path).with_context(blame)?;
-        model.matrices().with_context(blame)?
+        file = ModelFile::open(path).with_context(blame)?;
+        model::matrices(&file).with_context(blame)?
     } else if let Some(path) = &args.shapes {
         let shapes = input::read_text(path).and_then(|text| shapes::parse(&text, args.weights));
         (shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?, Skipped::default())

@@ -1,5 +1,7 @@
 //! What a model does with each matrix. Files do not say, so it is told from the names in common use.
 
+use millstone_models::Architecture;
+
 use crate::bench::matrix::Usage;
 
 const OUTPUT_LAYERS: &[&str] = &["output", "lm_head", "embed_out", "proj_out"];
@@ -19,31 +21,23 @@ const OTHER_TABLES: &[&str] = &[
     "wpe",
 ];
 
-/// What a header says of its model.
-#[derive(Default)]
-pub struct Architecture {
-    /// An encoder predicts no tokens, so it has no output layer.
-    pub is_encoder: bool,
-    /// The experts that each token is routed to.
-    pub experts_used: Option<usize>,
+/// The tensor that gives the logits.
+pub fn output_layer<'a>(
+    architecture: &Architecture,
+    names: impl Iterator<Item = &'a str> + Clone,
+) -> Option<(&'a str, Usage)> {
+    // Within a numbered block, the same words name ordinary layers.
+    let outer = names.filter(|name| !name.contains(|c: char| c.is_ascii_digit()) && !name.ends_with(".bias"));
+    let find = |words: &[&str], usage| Some((outer.clone().find(|name| words.contains(&layer(name)))?, usage));
+    find(OUTPUT_LAYERS, Usage::Output).or(find(TOKEN_TABLES, Usage::TiedOutput)).filter(|_| !architecture.is_encoder)
 }
 
-impl Architecture {
-    /// The tensor that gives the logits.
-    pub fn output_layer<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<(&'a str, Usage)> {
-        // Within a numbered block, the same words name ordinary layers.
-        let outer = names.filter(|name| !name.contains(|c: char| c.is_ascii_digit()) && !name.ends_with(".bias"));
-        let find = |words: &[&str], usage| Some((outer.clone().find(|name| words.contains(&layer(name)))?, usage));
-        find(OUTPUT_LAYERS, Usage::Output).or(find(TOKEN_TABLES, Usage::TiedOutput)).filter(|_| !self.is_encoder)
-    }
-
-    /// The use of one of a tensor's `count` matrices, unless it is the output layer.
-    pub fn usage(&self, name: &str, index: usize, count: usize) -> Usage {
-        match (layer(name), self.experts_used) {
-            (layer, _) if TOKEN_TABLES.contains(&layer) || OTHER_TABLES.contains(&layer) => Usage::Lookup,
-            (layer, Some(used)) if layer.ends_with("exps") && used < count => Usage::Expert { index, count, used },
-            _ => Usage::Layer,
-        }
+/// The use of one of a tensor's `count` matrices, unless it is the output layer.
+pub fn of(architecture: &Architecture, name: &str, index: usize, count: usize) -> Usage {
+    match (layer(name), architecture.experts_used) {
+        (layer, _) if TOKEN_TABLES.contains(&layer) || OTHER_TABLES.contains(&layer) => Usage::Lookup,
+        (layer, Some(used)) if layer.ends_with("exps") && used < count => Usage::Expert { index, count, used },
+        _ => Usage::Layer,
     }
 }
 

@@ -1,0 +1,63 @@
+//! The tensors of a GGUF or safetensors file. Every size in a header is checked against the file before it is used.
+
+mod gguf;
+mod safetensors;
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use memmap2::Mmap;
+use millstone::Format;
+
+/// The most that a model may have. The largest mixtures of experts have about 70,000.
+pub const MAX_MATRICES: usize = 1 << 18;
+/// The longest name that a tensor may have.
+pub const MAX_NAME_BYTES: usize = 512;
+
+/// A tensor whose bytes are known to lie within its file.
+pub struct Tensor<'a> {
+    /// As the file spells it.
+    pub name: String,
+    /// The outermost first.
+    pub shape: Vec<usize>,
+    /// Whether a third dimension counts matrices. In a convolution it does not.
+    pub may_be_stack: bool,
+    /// Its format and bytes, or the name of a type that the library lacks.
+    pub data: Result<(Format, &'a [u8]), String>,
+}
+
+/// What a header says of its model.
+#[derive(Default)]
+pub struct Architecture {
+    /// An encoder predicts no tokens, so it has no output layer.
+    pub is_encoder: bool,
+    /// The experts that each token is routed to.
+    pub experts_used: Option<usize>,
+}
+
+/// A file that is mapped into memory, and must not change while it is.
+pub struct ModelFile(Mmap);
+
+impl ModelFile {
+    /// Maps the file, and reads nothing yet.
+    pub fn open(path: &Path) -> Result<Self> {
+        ensure!(fs::metadata(path)?.is_file(), "it is not a file; name the .gguf or .safetensors file itself");
+        // SAFETY: the map is only read. As with any model loader, the file must not change while it is in use.
+        Ok(Self(unsafe { Mmap::map(&File::open(path)?) }?))
+    }
+
+    /// Whether it starts as a GGUF file does.
+    pub fn is_gguf(&self) -> bool {
+        gguf::has_magic(&self.0)
+    }
+
+    /// Reads the header. The tensors are in the order of their data.
+    pub fn tensors(&self) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+        match &self.0[..] {
+            file if self.is_gguf() => gguf::read(file),
+            file if safetensors::has_magic(file) => Ok((safetensors::read(file)?, Architecture::default())),
+            _ => bail!("it is neither a GGUF nor a safetensors file, or is cut off before its header"),
+        }
+    }
+}
