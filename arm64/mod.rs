@@ -21,6 +21,7 @@ mod neon;
 #[cfg(target_arch = "aarch64")]
 mod octets;
 mod widening;
+mod window;
 #[cfg(target_arch = "aarch64")]
 mod words;
 
@@ -32,6 +33,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
     rows: &[
         &[NEON_F32, NEON_F64, a53::ROWS, exact::ROWS, bf16::ROWS],
         &[attention::ROWS],
+        &[window::ROWS],
         &[widening::BLOCKS, widening::INT8],
         &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],
         &[i8mm::BLOCKS, i8mm::INT8],

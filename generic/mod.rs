@@ -23,6 +23,8 @@ mod spec;
 pub(crate) mod target;
 pub(crate) mod tile;
 pub(crate) mod vector;
+#[macro_use]
+pub(crate) mod window;
 pub(crate) mod words;
 
 use self::portable::Lanes;
@@ -49,6 +51,7 @@ pub(crate) static ROWS: &[Rows] = &[
         columns: 16 x 1, 4 x 4;
         rows: 2 x 1, 1 x 4;
     },
+    window::portable::ROWS,
     with_block_formats!(exact_rows! {
         "generic" for Portable, built if all(): 16 lanes of PortableWords, fused false;
         halves: 16 x 1; extracted from 2 tokens;

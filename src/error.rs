@@ -37,6 +37,10 @@ pub enum Error {
     UnknownGgufType(u32),
     /// A depth at which `i32` sums could overflow, with these zero points.
     DepthOverflow { depth: usize, limit: usize },
+    /// A window that spans more pixels than its padded image has, along some axis.
+    WindowTooLarge { window: usize, padded: usize },
+    /// Channels that cannot be shared out evenly among this many groups.
+    UnevenGroups { channels: usize, groups: usize },
     /// No runnable kernel suits the query.
     NoKernel(Query),
     /// An inventory row that breaks the rules for rows.
@@ -118,6 +122,10 @@ impl fmt::Display for Error {
             Self::DepthOverflow { depth, limit } => {
                 write!(f, "i32 sums could overflow at depth {depth}; with these zero points the limit is {limit}")
             }
+            Self::WindowTooLarge { window, padded } => {
+                write!(f, "the window spans {window} pixels, but the image has {padded} with its padding")
+            }
+            Self::UnevenGroups { channels, groups } => write!(f, "{groups} groups do not divide {channels} channels"),
             Self::NoKernel(query) => write!(f, "no runnable kernel suits {query}"),
             Self::InvalidRow { name, why } => write!(f, "inventory row `{name}` {why}"),
             Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),

@@ -35,6 +35,7 @@ mod x86_64;
 mod attention;
 mod buffer;
 mod context;
+mod conv;
 pub mod dispatch;
 mod driver;
 mod engine;
@@ -51,6 +52,7 @@ mod types;
 mod view;
 
 pub use attention::{Attention, Mask};
+pub use conv::{Channels, Filters, Pooling, Same, Window};
 pub use driver::Scratch;
 pub use engine::Engine;
 pub use error::{Error, Result};

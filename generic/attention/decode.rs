@@ -110,7 +110,8 @@ impl<V: Math, W: Words<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T
             unsafe {
                 let mut sources = [keys; WIDTH];
                 for key in 0..tile_keys {
-                    sources[key] = keys.byte_offset((tile * tile_keys + key).min(job.keys - 1) as isize * job.key_stride);
+                    sources[key] =
+                        keys.byte_offset((tile * tile_keys + key).min(job.keys - 1) as isize * job.key_stride);
                 }
                 let mut sums = [[V::zero(); WIDTH]; N];
                 core::hint::assert_unchecked(job.key_size >= LANES);
@@ -185,7 +186,8 @@ impl<V: Math, W: Words<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T
                     let value = T::load::<W>(values.add(vector * V::LANES));
                     for query in 0..N {
                         if vector == 0 {
-                            weights[query] = V::splat((&raw const (*rows.add(query)).weights).cast::<f32>().add(key).read());
+                            weights[query] =
+                                V::splat((&raw const (*rows.add(query)).weights).cast::<f32>().add(key).read());
                         }
                         let weight = weights[query];
                         let value = if SKIPS_ZEROS { value.zero_where(weight.equal(V::zero())) } else { value };

@@ -69,7 +69,9 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
             // SAFETY: the strip's vectors hold some of the job's queries, and the buffer has room for its scores.
             unsafe {
                 match vectors {
-                    3 if const { VECTORS == 3 } => Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values),
+                    3 if const { VECTORS == 3 } => {
+                        Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values)
+                    }
                     2 => Strip::<V, 2>::new(job, first, state, scores).run::<ROWS>(keys, values),
                     _ => Strip::<V, 1>::new(job, first, state, scores).run::<TALLEST>(keys, values),
                 }

@@ -43,7 +43,8 @@ impl Layout {
         let keys = problem.seen_by(&(0..problem.queries.dims[2]));
         let span = keys.len() + keys.start % Attend::KEYS;
         let piece = span.div_ceil(Attend::LANES).max(SHORTEST_PIECE).next_multiple_of(Attend::KEYS);
-        let (pieces, sizes) = (span.div_ceil(piece).max(1), problem.sizes().map(|size| size.next_multiple_of(Attend::LANES)));
+        let (pieces, sizes) =
+            (span.div_ceil(piece).max(1), problem.sizes().map(|size| size.next_multiple_of(Attend::LANES)));
         let contiguous = [&problem.keys, &problem.values].iter().all(|cache| cache.head(0, 0).has_contiguous_rows());
         let (state, mut parts) = (problem.rows * (Attend::HEADER + sizes[1]), Parts::default());
         Self {
@@ -91,7 +92,12 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
         let worker = Worker::new(problem, &layout, scratch);
         for task in claimed {
             let (queries, mut job) = worker.job(task / pieces);
-            worker.walk.run(&mut job, &queries, layout.piece(task % pieces), shared.at::<f32>(0).add(task * layout.state));
+            worker.walk.run(
+                &mut job,
+                &queries,
+                layout.piece(task % pieces),
+                shared.at::<f32>(0).add(task * layout.state),
+            );
         }
     })?;
     // SAFETY: the other threads are done, and have left a state for each piece.

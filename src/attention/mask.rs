@@ -66,7 +66,12 @@ pub(super) unsafe fn effect(mask: &Heads, queries: &Queries, keys: &Range<usize>
     }
 }
 
-unsafe fn effect_in<T: Copy + Eq>(mask: &Heads, queries: &Queries, keys: &Range<usize>, [open, hidden]: [T; 2]) -> Effect {
+unsafe fn effect_in<T: Copy + Eq>(
+    mask: &Heads,
+    queries: &Queries,
+    keys: &Range<usize>,
+    [open, hidden]: [T; 2],
+) -> Effect {
     let mut common = None;
     for run in mask.runs(queries) {
         let matrix = run.matrix.from(0, keys.start);
@@ -78,7 +83,8 @@ unsafe fn effect_in<T: Copy + Eq>(mask: &Heads, queries: &Queries, keys: &Range<
             let row = unsafe { core::slice::from_raw_parts(matrix.from(row, 0).origin.cast::<T>(), keys.len()) };
             let value = *common.get_or_insert(row[0]);
             // With no early exit inside a row, the comparisons run in vectors.
-            if value != open && value != hidden || row.iter().fold(false, |differs, &other| differs | (other != value)) {
+            if value != open && value != hidden || row.iter().fold(false, |differs, &other| differs | (other != value))
+            {
                 return Effect::Mixed;
             }
         }
@@ -94,7 +100,9 @@ pub(super) unsafe fn booleans_to_bias(from: Matrix, to: Matrix, rows: usize, col
         let convert = |stride: isize| {
             for col in 0..cols {
                 // SAFETY: both rows have this column.
-                unsafe { bias.add(col).write(if *seen.offset(col as isize * stride) == 0 { f32::NEG_INFINITY } else { 0.0 }) }
+                unsafe {
+                    bias.add(col).write(if *seen.offset(col as isize * stride) == 0 { f32::NEG_INFINITY } else { 0.0 })
+                }
             }
         };
         // Twice, so that the usual stride is a constant that the loop vectorises on.

@@ -79,7 +79,8 @@ unsafe fn attend(walk: &Walk<'_>, queries: &Queries, layout: &Layout, scratch: *
     let (problem, count) = (walk.problem, queries.rows.len());
     let (engine, [key_size, value_size]) = (problem.engine, problem.sizes());
     // Rows of `f32` at one stride are transposed where they lie.
-    let whole = |tensor: &Heads| tensor.runs(queries).next().filter(|run| run.rows == count && tensor.data == DataType::F32);
+    let whole =
+        |tensor: &Heads| tensor.runs(queries).next().filter(|run| run.rows == count && tensor.data == DataType::F32);
     // SAFETY: scratch has this layout, and the tensors have these queries.
     unsafe {
         let (rows, state) = (scratch.add(layout.rows), scratch.add(layout.state));

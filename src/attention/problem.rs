@@ -95,7 +95,13 @@ impl<'a> Problem<'a> {
     /// Some rows of one of [`Problem::heads`].
     pub fn select(&self, head: usize, rows: Range<usize>) -> Queries {
         let (heads, group) = (self.keys.dims[1], self.group);
-        Queries { item: head / heads, head: head % heads, group, tokens: rows.start / group..rows.end.div_ceil(group), rows }
+        Queries {
+            item: head / heads,
+            head: head % heads,
+            group,
+            tokens: rows.start / group..rows.end.div_ceil(group),
+            rows,
+        }
     }
 
     /// The keys that causality and the window leave to any of these tokens.
@@ -108,7 +114,13 @@ impl<'a> Problem<'a> {
     ///
     /// # Safety
     /// `positions` must have room for them, with their padding.
-    pub unsafe fn job(&self, queries: &Queries, sizes: [usize; 2], query_data: *mut f32, positions: *mut f32) -> Attend {
+    pub unsafe fn job(
+        &self,
+        queries: &Queries,
+        sizes: [usize; 2],
+        query_data: *mut f32,
+        positions: *mut f32,
+    ) -> Attend {
         // SAFETY: the caller vouches for the room.
         unsafe { queries.write_positions(positions) };
         Attend {

@@ -20,7 +20,11 @@ pub(super) struct Matrix {
 impl Matrix {
     /// Contiguous rows of `f32`, which start `stride` floats apart.
     pub fn floats(origin: *mut f32, stride: usize) -> Self {
-        Self { origin: origin.cast(), data: DataType::F32, strides: Strides { row: stride as isize * FLOAT, col: FLOAT } }
+        Self {
+            origin: origin.cast(),
+            data: DataType::F32,
+            strides: Strides { row: stride as isize * FLOAT, col: FLOAT },
+        }
     }
 
     pub fn transposed(self) -> Self {
@@ -173,6 +177,9 @@ pub(super) struct Run {
 impl Run {
     /// Its rows in a matrix of all the queries.
     fn among(&self, all: Matrix) -> Matrix {
-        Matrix { strides: Strides { row: all.strides.row * self.step as isize, ..all.strides }, ..all.from(self.first, 0) }
+        Matrix {
+            strides: Strides { row: all.strides.row * self.step as isize, ..all.strides },
+            ..all.from(self.first, 0)
+        }
     }
 }

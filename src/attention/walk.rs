@@ -79,7 +79,8 @@ impl Walk<'_> {
     unsafe fn apply(&self, mask: &Heads, job: &mut Attend, queries: &Queries, block: Range<usize>) -> Range<usize> {
         let (engine, rows) = (self.problem.engine, Matrix::floats(self.bias_rows, Attend::KEYS));
         job.shared_bias = mask.is_shared_by(queries);
-        let first = Queries { rows: queries.rows.start..queries.rows.start + 1, tokens: queries.tokens.clone(), ..*queries };
+        let first =
+            Queries { rows: queries.rows.start..queries.rows.start + 1, tokens: queries.tokens.clone(), ..*queries };
         let queries = if job.shared_bias { &first } else { queries };
         // SAFETY: the mask broadcasts to the scores, and scratch has room for the queries and their padding.
         unsafe {

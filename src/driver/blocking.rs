@@ -3,7 +3,7 @@
 //! A block of weights, one segment deep, stays in the L2 cache while all of a task's tokens pass over it. Activations
 //! are read where they lie, so a product on packed weights copies nothing.
 
-use super::{Call, Geometry, Schedule, Scratch};
+use super::{Call, Gather, Geometry, Schedule, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::Choice;
 use crate::inventory::{Order, Tile};
@@ -90,6 +90,8 @@ pub(super) struct ScratchLayout {
     /// The depth of activations that are staged at once: whole segments.
     pub window: usize,
     pub sums: Option<Staged>,
+    /// Where a gather's workspace starts.
+    pub workspace: usize,
     pub bytes: usize,
 }
 
@@ -105,7 +107,8 @@ impl Blocking {
         let (Geometry { m, k, n, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
         let (tile, segment) = (kernel.tile, schedule.segment);
         let sum_size = kernel.accumulator.size();
-        let stage_activations = k > 0 && !schedule.reads_activations_in_place();
+        let gathered = call.gather().map(Gather::capacity);
+        let stage_activations = k > 0 && gathered.is_none() && !schedule.reads_activations_in_place();
         // Short segments revisit their sums all the time, and many rows of an output may share a few cache sets.
         let revisits = segment <= STREAMS && k > segment && n > STREAMS / 2;
         let stage_sums = revisits || call.reads_output() || !schedule.sums_fit_output();
@@ -124,7 +127,7 @@ impl Blocking {
         if stage_sums && k > segment {
             tokens = tokens.min(MAX_STAGED_SUM_BYTES / staged_stride(features * sum_size));
         }
-        tokens = even_blocks(n, tokens, tile.tokens);
+        tokens = even_blocks(n, gathered.map_or(tokens, |most| most.task_tokens.min(tokens)), tile.tokens);
         if threads > 1 {
             let wanted = (threads * TASKS_PER_THREAD).div_ceil(call.items());
             (features, tokens) = split_for_threads(schedule, Tile { features, tokens }, wanted);
@@ -134,6 +137,8 @@ impl Blocking {
             true => tokens,
             false => whole_tiles(schedule.caches.l1 / 2 / (features * sum_size), tile.tokens).min(tokens),
         };
+        let hot_tokens =
+            gathered.map_or(hot_tokens, |most| even_blocks(tokens, most.tokens.min(hot_tokens), tile.tokens));
         let mut scratch = ScratchLayout { window, ..Default::default() };
         if schedule.extract.is_some() {
             scratch.bytes = (features * schedule.kernel_block().row_bytes(segment.min(k))).next_multiple_of(CACHE_LINE);
@@ -144,6 +149,8 @@ impl Blocking {
         if stage_sums {
             scratch.sums = Some(scratch.add_rows(if k > segment { tokens } else { hot_tokens }, features * sum_size));
         }
+        scratch.workspace = scratch.bytes;
+        scratch.bytes += gathered.map_or(0, |most| most.bytes);
         let (feature_blocks, token_blocks) = (m.div_ceil(features), n.div_ceil(tokens));
         Self { features, tokens, feature_blocks, token_blocks, hot_tokens, scratch }
     }

@@ -3,13 +3,14 @@
 //! ```text
 //! for each task: a batch item, a block of tokens and a block of features       tasks.rs, blocking.rs
 //!   for each segment of the depth                                              worker.rs
-//!     find the weights, or extract them; find the activations, or stage them
+//!     find the weights, or extract them; find the activations, or stage or gather them
 //!     for each region of equal tiles: call the kernel                          cover.rs
 //!     after the last segment: apply the epilogue
 //! ```
 
 mod blocking;
 mod cover;
+mod gather;
 mod schedule;
 mod scratch;
 mod stage;
@@ -20,6 +21,7 @@ use core::ops::Range;
 
 pub(crate) use blocking::PACKED_SEGMENT;
 pub(crate) use cover::Cover;
+pub(crate) use gather::{Capacity, Gather, Wanted};
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;
 pub(crate) use stage::Unstaged;
@@ -50,6 +52,21 @@ pub(crate) struct Sums {
     pub sum_stride: isize,
     /// The block's first output.
     pub output: *mut u8,
+    /// The workspace in which the block's activations were [gathered](Gather), if they were.
+    pub workspace: *const u8,
+}
+
+impl Sums {
+    /// Sums that no gather had a part in.
+    pub fn new(
+        item: usize,
+        tokens: Range<usize>,
+        features: Range<usize>,
+        (sums, sum_stride): (*mut u8, isize),
+        output: *mut u8,
+    ) -> Self {
+        Self { item, tokens, features, sums, sum_stride, output, workspace: core::ptr::null() }
+    }
 }
 
 /// The typed side of a call, as the driver sees it.
@@ -61,6 +78,11 @@ pub(crate) trait Call: Sync {
     fn is_plain(&self) -> bool;
     /// Whether the epilogue needs the output's old values, so that sums cannot be kept there.
     fn reads_output(&self) -> bool;
+
+    /// Where the activations come from, if they lie in no matrix. Such a call is never plain.
+    fn gather(&self) -> Option<&dyn Gather> {
+        None
+    }
 
     /// Applies the epilogue and stores the block.
     ///

@@ -5,7 +5,7 @@ use core::ptr;
 
 use super::blocking::Blocking;
 use super::cover::KernelCall;
-use super::{Call, Geometry, Operands, Schedule, Sums, Unstaged};
+use super::{Call, Gather, Geometry, Operands, Schedule, Sums, Unstaged, Wanted};
 use crate::Engine;
 use crate::inventory::{Extraction, Job, Strides};
 
@@ -25,10 +25,13 @@ pub(super) struct Worker<'a> {
     schedule: &'a Schedule,
     blocking: &'a Blocking,
     call: &'a dyn Call,
+    gather: Option<&'a dyn Gather>,
     scratch: *mut u8,
     /// What an earlier task of this call left in scratch, which the next often needs too.
     extracted: Held,
     staged: Held,
+    /// The item and the first token of the latest task that was gathered for.
+    gathered: Option<(usize, usize)>,
 }
 
 /// `0..total` in pieces of `step`.
@@ -45,7 +48,17 @@ impl<'a> Worker<'a> {
         call: &'a dyn Call,
         scratch: *mut u8,
     ) -> Self {
-        Self { engine, schedule, blocking, call, scratch, extracted: None, staged: None }
+        Self {
+            engine,
+            schedule,
+            blocking,
+            call,
+            gather: call.gather(),
+            scratch,
+            extracted: None,
+            staged: None,
+            gathered: None,
+        }
     }
 
     /// # Safety
@@ -59,10 +72,15 @@ impl<'a> Worker<'a> {
         unsafe {
             for depth in pieces(k, schedule.segment) {
                 let (weights, weight_strides) = self.weights(&task, &depth);
-                let (activations, activation_stride) = self.activations(&task, &depth);
+                let (first_row, stride) = self.activations(&task, &depth);
                 let last = depth.end == k;
-                for rows in pieces(task.tokens.len(), if last { self.blocking.hot_tokens } else { task.tokens.len() }) {
+                let at_once = if last || self.gather.is_some() { self.blocking.hot_tokens } else { task.tokens.len() };
+                for rows in pieces(task.tokens.len(), at_once) {
                     let block = self.block(&task, &rows);
+                    let (activations, activation_stride) = match self.gather {
+                        Some(gather) => self.gather_rows(gather, &task, &block, &depth),
+                        None => (first_row.offset(rows.start as isize * stride), stride),
+                    };
                     let job = Job {
                         depth: depth.len(),
                         features: task.features.len(),
@@ -73,7 +91,6 @@ impl<'a> Worker<'a> {
                         accumulate: depth.start > 0,
                         block: schedule.kernel_block(),
                     };
-                    let activations = activations.offset(rows.start as isize * activation_stride);
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
                         call.run(Operands { weights, activations, output: block.sums });
                     }
@@ -145,6 +162,20 @@ impl<'a> Worker<'a> {
         (rows.wrapping_add(form.bytes(depth.start - start)), staged.stride as isize)
     }
 
+    /// A block's activations at these depths, from a call that gathers them.
+    unsafe fn gather_rows(
+        &mut self,
+        gather: &dyn Gather,
+        task: &Task,
+        block: &Sums,
+        depth: &Range<usize>,
+    ) -> (*const u8, isize) {
+        let is_new = self.gathered.replace((task.item, task.tokens.start)) != Some((task.item, task.tokens.start));
+        let (tokens, workspace) = (block.tokens.clone(), block.workspace.cast_mut());
+        // SAFETY: the blocking keeps within the gather's capacity, and sets its workspace aside.
+        unsafe { gather.rows(&Wanted { item: task.item, task: &task.tokens, is_new, tokens, depth, workspace }) }
+    }
+
     /// Where the sums and outputs of some of the task's rows are.
     fn block(&self, task: &Task, rows: &Range<usize>) -> Sums {
         let geometry = &self.schedule.geometry;
@@ -158,7 +189,8 @@ impl<'a> Worker<'a> {
                 (self.scratch.wrapping_add(staged.offset + row * staged.stride), staged.stride as isize)
             }
         };
-        Sums { item: task.item, tokens, features: task.features.clone(), sums, sum_stride, output }
+        let workspace = self.scratch.wrapping_add(self.blocking.scratch.workspace);
+        Sums { item: task.item, tokens, features: task.features.clone(), sums, sum_stride, output, workspace }
     }
 
     /// With no depth the sums are zero, and the epilogue still applies.

@@ -10,6 +10,7 @@ mod kernel;
 mod layout;
 mod routine;
 mod row;
+mod window;
 
 use alloc::vec::Vec;
 
@@ -21,6 +22,7 @@ pub use layout::{Layout, Order, Strides};
 pub(crate) use routine::RoutineJob;
 pub use routine::{Code, Operation, Pass, Routine, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
+pub use window::Sweep;
 
 use crate::dispatch::Tier;
 use crate::error::find_named;

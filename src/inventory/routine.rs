@@ -1,7 +1,7 @@
 //! Vector routines, and their contract.
 
 use super::row::impl_spec;
-use super::{Attend, Entry, Proof, Row, Strides};
+use super::{Attend, Entry, Proof, Row, Strides, Sweep};
 use crate::DataType;
 use crate::isa::IsaSet;
 use crate::types::named_enum;
@@ -35,6 +35,12 @@ named_enum! {
         Prefill = "attention-prefill",
         /// — a step of attention for a few queries: an [`Attend`].
         Decode = "attention-decode",
+        /// — a [`Sweep`]: each window's chain of multiply-adds by the weights, from zero.
+        Depthwise = "depthwise",
+        /// — a [`Sweep`]: the greatest of each window, from minus infinity. NaN wins.
+        MaxPool = "max-pool",
+        /// — a [`Sweep`]: each window's sum, from zero, over the divisor.
+        AveragePool = "average-pool",
         /// — each row as [`Form::Bf16Pairs`](super::Form::Bf16Pairs).
         ToBf16Pairs = "to-bf16-pairs",
         /// — each row, with any strides, as [`Form::U8Quads`](super::Form::U8Quads).
@@ -106,4 +112,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Pass);
+routine_jobs!(Attend, Pass, Sweep);

@@ -11,20 +11,44 @@ use crate::pack::IntegerTerms;
 use crate::{DataType, Engine, Error, Quantization, Result};
 
 #[derive(Clone, Copy)]
-pub(super) struct Integers<'a> {
+pub(crate) struct Integers<'a> {
     weights: &'a IntegerTerms,
     input: Quantization<'a>,
     /// What staging adds to each activation.
     shift: i32,
+    /// Added to each feature's sums, unless it is empty.
+    pub bias: &'a [i32],
+    /// Present if the activations lie in no matrix.
+    pub token_sums: Option<TokenSums>,
+}
+
+/// The [sum](byte_sum) of each recent token's activations, at its number modulo the length.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenSums {
+    pub sums: *const i32,
+    pub len: usize,
 }
 
 impl<'a> Integers<'a> {
     pub fn new(weights: &'a IntegerTerms, input: Quantization<'a>, geometry: &Geometry, form: Form) -> Result<Self> {
-        let limit = i32::MAX as usize / (weights.reach * input.check(geometry.activation_type, geometry.n)?);
-        if geometry.k > limit {
-            return Err(Error::DepthOverflow { depth: geometry.k, limit });
-        }
-        Ok(Self { weights, input, shift: form.shift(geometry.activation_type) })
+        Self::check(weights, input, geometry.activation_type, (geometry.n, geometry.k))?;
+        Ok(Self::checked(weights, input, form.shift(geometry.activation_type)))
+    }
+
+    /// Checks the input's quantisation against its type and tokens, and that sums of this depth cannot overflow.
+    pub fn check(
+        weights: &IntegerTerms,
+        input: Quantization<'_>,
+        data: DataType,
+        (tokens, depth): (usize, usize),
+    ) -> Result<()> {
+        let limit = i32::MAX as usize / (weights.reach * input.check(data, tokens)?);
+        if depth <= limit { Ok(()) } else { Err(Error::DepthOverflow { depth, limit }) }
+    }
+
+    /// For an input that has been [checked](Integers::check).
+    pub fn checked(weights: &'a IntegerTerms, input: Quantization<'a>, shift: i32) -> Self {
+        Self { weights, input, shift, bias: &[], token_sums: None }
     }
 
     /// Whether the kernel's sums are already the caller's.
@@ -32,7 +56,7 @@ impl<'a> Integers<'a> {
         self.weights.zero_points.is_empty() && self.input.zero_points.iter().all(|zero| zero + self.shift == 0)
     }
 
-    /// Takes the zero points out of the sums.
+    /// Takes the zero points out of the sums, and adds the bias.
     ///
     /// # Safety
     /// The block must hold `i32` sums of this geometry, and `activations` must be the origin of its bytes.
@@ -55,7 +79,13 @@ impl<'a> Integers<'a> {
         for token in block.tokens.clone().filter(|_| !self.weights.zero_points.is_empty()) {
             // SAFETY: the token is one of the activations', and there is one zero point, or one for each feature.
             unsafe {
-                let sum = token_sum(geometry, activations, token) + self.shift * geometry.k as i32;
+                let sum = match self.token_sums {
+                    Some(TokenSums { sums, len }) => sums.add(token % len).read(),
+                    None => {
+                        let first = activations.offset(geometry.activations.offset(token, 0));
+                        byte_sum(first, geometry.activations.col, geometry.k, geometry.activation_type, self.shift)
+                    }
+                };
                 pass(
                     engine,
                     Operation::Offset,
@@ -65,6 +95,10 @@ impl<'a> Integers<'a> {
                     [-f64::from(sum), 0.0],
                 );
             }
+        }
+        if !self.bias.is_empty() {
+            // SAFETY: there is a bias for each feature.
+            unsafe { pass(engine, Operation::Offset, block, block.tokens.clone(), self.bias, [1.0, 0.0]) };
         }
     }
 
@@ -108,15 +142,15 @@ unsafe fn pass<T>(
     }
 }
 
-unsafe fn token_sum(geometry: &Geometry, activations: *const u8, token: usize) -> i32 {
-    let (strides, k) = (geometry.activations, geometry.k);
-    let (flip, shift) = if geometry.activation_type == DataType::I8 { (0x80, -128) } else { (0, 0) };
-    let sum_with = |stride: isize| {
-        (0..k as isize)
-            // SAFETY: the caller has k bytes there.
-            .map(|depth| i32::from(unsafe { *activations.offset(strides.offset(token, 0) + depth * stride) } ^ flip))
-            .sum::<i32>()
-    };
+/// The sum of some 8-bit activations, each with `shift` added.
+///
+/// # Safety
+/// There must be `len` bytes, `stride` apart, and few enough for their sum to fit.
+pub(crate) unsafe fn byte_sum(first: *const u8, stride: isize, len: usize, data: DataType, shift: i32) -> i32 {
+    let (flip, shift) = if data == DataType::I8 { (0x80, shift - 128) } else { (0, shift) };
+    // SAFETY: the caller has the bytes.
+    let sum_with =
+        |stride| (0..len as isize).map(|at| i32::from(unsafe { *first.offset(at * stride) } ^ flip)).sum::<i32>();
     // Twice, so that the usual stride is a constant that the loop vectorises on.
-    shift * k as i32 + if strides.col == 1 { sum_with(1) } else { sum_with(strides.col) }
+    shift * len as i32 + if stride == 1 { sum_with(1) } else { sum_with(stride) }
 }

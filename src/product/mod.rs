@@ -2,6 +2,7 @@
 
 mod batch;
 mod epilogue;
+mod finisher;
 mod integer;
 mod plan;
 mod request;
@@ -13,7 +14,8 @@ pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
 use self::epilogue::Epilogue;
-use self::integer::Integers;
+pub(crate) use self::finisher::Finisher;
+pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
 use crate::context::{Context, context_methods};
 use crate::driver::{self, Geometry, Schedule};

@@ -96,7 +96,8 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
     let mut q = Matrix::input(case.by_query(key_size, key_size), |_, _| random.fraction() as f32)?;
     let mut k = Matrix::input(padded(2 * keys, key_size), |_, _| T::nearest(random.fraction()))?;
     let mut v = Matrix::input(padded(2 * keys, value_size), |_, _| T::nearest(random.fraction()))?;
-    let bias_shape = if case.bias == Some(true) { padded(1, Attend::KEYS) } else { case.by_query(Attend::KEYS, Attend::KEYS) };
+    let bias_shape =
+        if case.bias == Some(true) { padded(1, Attend::KEYS) } else { case.by_query(Attend::KEYS, Attend::KEYS) };
     let mut bias = Matrix::input(bias_shape, |query, key| case.bias(query, key))?;
     let positions: Vec<f32> = (0..Attend::QUERIES).map(|query| Case::position(query.min(queries - 1))).collect();
     let weights = |query| {
@@ -132,7 +133,10 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
         job.phase = phase;
         // SAFETY: all the matrices have the job's sizes and strides.
         unsafe {
-            let (keys, values) = (k.origin().offset(k.strides().offset(block * keys, 0)), v.origin().offset(v.strides().offset(block * keys, 0)));
+            let (keys, values) = (
+                k.origin().offset(k.strides().offset(block * keys, 0)),
+                v.origin().offset(v.strides().offset(block * keys, 0)),
+            );
             entry(&job, keys, values, state.origin().offset(state.strides().offset(block % pieces * queries, 0)));
         }
     }
@@ -142,7 +146,8 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
     for (query, weights) in weights.iter().enumerate() {
         let total = weights.iter().sum::<f64>().max(f64::MIN_POSITIVE);
         for at in 0..value_size {
-            let value = weights.iter().enumerate().map(|(key, weight)| weight * v.at(key, at).value()).sum::<f64>() / total;
+            let value =
+                weights.iter().enumerate().map(|(key, weight)| weight * v.at(key, at).value()).sum::<f64>() / total;
             let found = state.at(query, header + at).value();
             super::matrix::compare(case, Some((query, at)), Expected { value, tolerance: TOLERANCE }, found)?;
         }

@@ -26,6 +26,7 @@ mod reference;
 mod routine;
 mod sample;
 mod weights;
+mod window;
 
 use alloc::string::String;
 use core::fmt;
@@ -62,6 +63,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     check(engine, routine, |code| unsafe {
         match (code, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
+            (Code::Sweep(entry), _) => window::check(routine, entry),
             (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
             (Code::Pass(entry), _) => routine::check::<f32>(routine, entry),
         }

@@ -5,6 +5,7 @@
 mod arm64;
 mod batches;
 mod blocking;
+mod conv;
 mod dispatch;
 mod errors;
 mod executors;

@@ -2,14 +2,24 @@
 
 mod avx2;
 mod avx2_attention;
-mod avx512_attention;
 mod avx2_narrow;
 mod avx512;
+mod avx512_attention;
 mod avx512_dot;
 mod avx512_narrow;
 mod avx_vnni;
+mod window;
 
 use crate::inventory::Rows;
 
-pub(super) const ALL: &[&[Rows]] =
-    &[avx2::ROWS, avx2_attention::ROWS, avx512_attention::ROWS, avx2_narrow::ROWS, avx512::ROWS, avx512_dot::ROWS, avx512_narrow::ROWS, avx_vnni::ROWS];
+pub(super) const ALL: &[&[Rows]] = &[
+    avx2::ROWS,
+    avx2_attention::ROWS,
+    avx512_attention::ROWS,
+    avx2_narrow::ROWS,
+    avx512::ROWS,
+    avx512_dot::ROWS,
+    avx512_narrow::ROWS,
+    avx_vnni::ROWS,
+    window::ROWS,
+];

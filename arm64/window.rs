@@ -1,0 +1,8 @@
+//! Depthwise convolution and pooling on NEON.
+
+use crate::inventory::{Proof, Rows};
+use crate::isa::Arch;
+
+target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64", proof Proof::Emulated);
+
+pub(super) const ROWS: Rows = window_rows!("neon_f32" for Neon, built if target_arch = "aarch64": super::neon::F32x4);

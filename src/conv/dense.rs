@@ -1,0 +1,100 @@
+//! Convolution as a batch of products, one for each image and group: pixels are tokens, and filters are weights.
+
+use super::Layer;
+use super::filters::Terms;
+use super::patches::Patches;
+use super::sink::Block;
+use crate::driver::{self, Call, Gather, Geometry, Operands, Sums};
+use crate::inventory::{Form, Strides};
+use crate::product::Integers;
+use crate::{Executor, PackedWeights, Precision, Quantization, Result, Scratch};
+
+struct Dense<'a> {
+    layer: &'a Layer<'a>,
+    groups: &'a [PackedWeights],
+    /// Absent if the image is a matrix of patches already.
+    patches: Option<Patches<'a>>,
+    integers: Option<Integers<'a>>,
+}
+
+// SAFETY: only the token sums of `integers` are not `Sync`, and each block gets its own.
+unsafe impl Sync for Dense<'_> {}
+
+/// # Safety
+/// The layer must fit the filters of these groups, and `terms` must be theirs and have been checked against it.
+pub(super) unsafe fn run(
+    layer: &Layer<'_>,
+    groups: &[PackedWeights],
+    terms: Option<&Terms>,
+    executor: Option<&dyn Executor>,
+    scratch: &mut Scratch,
+) -> Result<()> {
+    let (x, y, finisher, weights) = (&layer.x, &layer.sink.y, layer.sink.finisher, &groups[0]);
+    let is_matrix = terms.is_none() && layer.is_pointwise() && x.has_contiguous_channels() && x.has_even_pixels();
+    let geometry = Geometry {
+        m: weights.features(),
+        k: weights.depth(),
+        n: y.sizes.area(),
+        layout: weights.layout(),
+        block: weights.block(),
+        packed: true,
+        precision: Precision::Exact,
+        activation_type: x.data,
+        activation_form: is_matrix.then_some(Form::F32),
+        output_type: y.data,
+        weights: weights.strides(),
+        activations: if is_matrix { x.by_pixel() } else { Strides::default() },
+        output: y.by_pixel(),
+    };
+    let (schedule, seats) = scratch.schedule(finisher.engine, &geometry)?;
+    let kernel = schedule.choice.kernel;
+    let sums_tokens = terms.is_some_and(|terms| !terms.weights.zero_points.is_empty());
+    let patches = (!is_matrix).then(|| Patches::new(layer, groups.len(), kernel, sums_tokens));
+    let input = finisher.input.unwrap_or(Quantization::NONE);
+    let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
+    // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
+    unsafe { driver::run(finisher.engine, schedule, &Dense { layer, groups, patches, integers }, executor, seats) }
+}
+
+impl Call for Dense<'_> {
+    fn items(&self) -> usize {
+        self.layer.x.sizes.images * self.groups.len()
+    }
+
+    fn operands(&self, item: usize) -> Operands {
+        let (image, group) = (item / self.groups.len(), item % self.groups.len());
+        let weights = &self.groups[group];
+        Operands {
+            weights: weights.origin(),
+            activations: self.layer.x.at(image, group * (self.layer.x.sizes.channels / self.groups.len()), [0, 0]),
+            output: self.layer.sink.y.at(image, group * weights.features(), [0, 0]),
+        }
+    }
+
+    fn is_plain(&self) -> bool {
+        false
+    }
+
+    fn reads_output(&self) -> bool {
+        !(self.layer.sink.holds_sums() && self.layer.sink.y.has_even_pixels())
+    }
+
+    fn gather(&self) -> Option<&dyn Gather> {
+        self.patches.as_ref().map(|patches| patches as _)
+    }
+
+    unsafe fn finish(&self, block: &Sums) {
+        let (image, group) = (block.item / self.groups.len(), block.item % self.groups.len());
+        let first = group * self.groups[0].features();
+        let channels = first + block.features.start..first + block.features.end;
+        let mut integers = self.integers;
+        if let (Some(integers), Some(patches)) = (&mut integers, &self.patches) {
+            integers.token_sums = patches.token_sums(block.workspace);
+        }
+        let width = self.layer.slides[1].output as isize;
+        let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };
+        let sums = Block { image, channels, sums: block.sums, strides, integers };
+        // SAFETY: the driver vouches for the block.
+        unsafe { self.layer.sink.finish_pixels(sums, block.tokens.clone()) }
+    }
+}

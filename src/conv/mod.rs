@@ -1,0 +1,154 @@
+//! Convolution and pooling.
+//!
+//! ```text
+//! filters.rs, bank.rs      pack once                 window.rs, slide.rs    where windows lie
+//! dense.rs, patches.rs     pixels as tokens          planar.rs              pixels as features
+//! channelwise.rs           depthwise and pooling     phases.rs              transposed convolution
+//! image.rs                 inputs of any layout      sink.rs                the epilogue, into any layout
+//! ```
+
+mod bank;
+mod channelwise;
+mod dense;
+mod filters;
+mod image;
+mod patches;
+mod phases;
+mod planar;
+mod pooling;
+mod sink;
+mod slide;
+mod window;
+
+pub use self::filters::Filters;
+pub use self::pooling::Pooling;
+pub use self::window::{Channels, Same, Window};
+
+use self::bank::Bank;
+use self::channelwise::Fold;
+use self::filters::Terms;
+use self::image::Images;
+use self::sink::Sink;
+use self::slide::Slide;
+use crate::context::Context;
+use crate::{Element, Executor, Product, Quantization, Result, Scratch, TensorMut, TensorRef};
+
+impl Product<'_, f32> {
+    /// Convolves each image of `x` into `y`, whose dimensions [`Filters::output_dims`] gives.
+    ///
+    /// | Filters | `x` | `y` |
+    /// | --- | --- | --- |
+    /// | `f32` | `f32` | `f32`, `f16`, `bf16`, `i8`, `u8` |
+    /// | `i8`, `u8` | `i8`, `u8` | all the above, `i32` |
+    ///
+    /// The epilogue sees each image of `y` as a matrix. [`Channels::per_channel`] makes a bias for it, and
+    /// [`Channels::matrices`] a residual.
+    ///
+    /// ```
+    /// use millstone::{Channels, Filters, Product, Step, TensorMut, TensorRef, Window};
+    ///
+    /// // One 2 x 2 filter on one channel, with a column of padding on the left.
+    /// let window = Window::new(Channels::First).padding(&[0, 1], &[0, 0]);
+    /// let filters = Filters::new(TensorRef::new(&[1.0; 4], &[1, 1, 2, 2])?, 1, window)?;
+    /// let (x, dims) = ([1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [1, 1, 2, 3]);
+    /// let mut y = [0.0f32; 3];
+    /// Product::new()
+    ///     .epilogue(&[Step::Add(Channels::First.per_channel(&[-10.0])), Step::Relu])
+    ///     .convolve(TensorRef::new(&x, &dims)?, &filters, TensorMut::new(&mut y, &filters.output_dims(&dims)?)?)?;
+    /// assert_eq!(y, [0.0, 2.0, 6.0]);
+    /// # Ok::<(), millstone::Error>(())
+    /// ```
+    pub fn convolve<X: Element, Y: Element<Epilogue = f32>>(
+        self,
+        x: TensorRef<'_, X>,
+        filters: &Filters,
+        y: TensorMut<'_, Y>,
+    ) -> Result<()> {
+        let x = Images::new(x.origin(), &x.axes, X::TYPE, filters.layout())?;
+        let y = Images::new(y.origin(), &y.axes, Y::TYPE, filters.layout())?;
+        // SAFETY: both views are checked, and borrowed for the call.
+        unsafe { convolve(self, x, filters, y) }
+    }
+}
+
+/// # Safety
+/// `x` must be readable and `y` writable.
+unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images) -> Result<()> {
+    let (slides, sizes) = filters.slides(&x.sizes)?;
+    sizes.check_output(&y.sizes)?;
+    let (finisher, Context { executor, scratch, .. }) =
+        product.finisher(y.data, sizes.as_matrices(filters.layout()))?;
+    let zero_point = filters.check_types(x.data, finisher.input, y.data)?;
+    if sizes.is_empty() {
+        return Ok(());
+    }
+    let layer = Layer { x, slides, zero_point, sink: Sink::new(&finisher, y, filters.layout()) };
+    // SAFETY: the images have the filters' channels, types and slides.
+    Scratch::with(scratch, |scratch| unsafe {
+        if finisher.wants_zeros {
+            return layer.run(None, None, executor, scratch);
+        }
+        if filters.output_padding.is_none() {
+            return layer.run(filters.banks.first(), filters.terms.as_ref(), executor, scratch);
+        }
+        let [down, across] = filters.phases();
+        for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {
+            let bank = row.name.zip(col.name).map(|(row, col)| &filters.banks[row * across.named() + col]);
+            let steps = slides.map(|slide| slide.stride);
+            let sink = layer.sink.part([row.first, col.first], steps, [row.slide.output, col.slide.output]);
+            Layer { slides: [row.slide, col.slide], sink, ..layer }.run(bank, None, executor, scratch)?;
+        }
+        Ok(())
+    })
+}
+
+/// Windows over an input, and the output that they make, which is not empty.
+#[derive(Clone, Copy)]
+struct Layer<'a> {
+    x: Images,
+    slides: [Slide; 2],
+    /// What the padding holds.
+    zero_point: i32,
+    sink: Sink<'a>,
+}
+
+impl Layer<'_> {
+    /// Whether each output pixel reads just the input pixel in its own place.
+    fn is_pointwise(&self) -> bool {
+        self.slides.iter().all(Slide::is_identity)
+    }
+
+    /// Convolves with a bank by the route that suits it. With none, the sums are zeros.
+    ///
+    /// # Safety
+    /// The bank and its terms must fit the layer, and have been checked against it.
+    unsafe fn run(
+        &self,
+        bank: Option<&Bank>,
+        terms: Option<&Terms>,
+        executor: Option<&dyn Executor>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            match bank {
+                Some(Bank::Dense(groups)) if planar::suits(self, &groups[0]) => {
+                    planar::run(self, groups, executor, scratch)
+                }
+                Some(Bank::Dense(groups)) => dense::run(self, groups, terms, executor, scratch),
+                Some(Bank::Depthwise { weights, stride, .. }) => {
+                    // The zero points are taken off before these sums are made.
+                    let input =
+                        Quantization { zero_points: &[0], ..self.sink.finisher.input.unwrap_or(Quantization::NONE) };
+                    let integers = terms.map(|terms| terms.integers(input, 0));
+                    let fold = Fold::Weighted { weights: weights.as_ptr(), stride: *stride, integers };
+                    channelwise::run(self, fold, executor, scratch.seats())
+                }
+                None => {
+                    let layer = Self { slides: self.sink.y.sizes.pixels.map(Slide::without_taps), ..*self };
+                    channelwise::run(&layer, Fold::ZEROS, executor, scratch.seats())
+                }
+            }
+        }
+    }
+}

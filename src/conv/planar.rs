@@ -1,0 +1,137 @@
+//! Pointwise convolution with channels first, as the transposed product: pixels are features, and filters are tokens.
+//!
+//! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
+
+use super::{Layer, image};
+use crate::buffer::CACHE_LINE;
+use crate::driver::{self, Call, Capacity, Gather, Geometry, Operands, Sums, Wanted};
+use crate::inventory::{KernelSpec, Layout, Order, Pass, Strides};
+use crate::{DataType, Executor, Format, PackedWeights, Precision, Result, Scratch};
+
+const PANELS: Layout = Layout::panels(Format::F32);
+const PANEL: usize = PANELS.panel_width();
+const MAX_FILTER_BYTES: usize = 3 << 20;
+
+struct Planar<'a> {
+    layer: &'a Layer<'a>,
+    groups: &'a [PackedWeights],
+    /// From one filter's row to the next.
+    stride: usize,
+    /// The most filters in a task.
+    filters: usize,
+}
+
+fn row_stride(weights: &PackedWeights) -> usize {
+    ((weights.depth() * size_of::<f32>()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
+}
+
+/// Whether this route can serve a layer, and is the faster one.
+pub(super) fn suits(layer: &Layer<'_>, weights: &PackedWeights) -> bool {
+    /// Turning an element takes about as long as this many multiply-adds.
+    const TURN: u128 = 6;
+    let (x, y) = (&layer.x, &layer.sink.y);
+    let serves = layer.is_pointwise() && weights.layout() == PANELS && layer.sink.is_whole();
+    let fits = row_stride(weights) <= MAX_FILTER_BYTES / KernelSpec::MAX_TILE_SIDE;
+    serves && fits && x.has_contiguous_pixels() && y.has_contiguous_pixels() && {
+        let [m, k, n] = [weights.features(), weights.depth(), y.sizes.area()].map(|size| size as u128);
+        let padded = |size: u128| size.next_multiple_of(PANEL as u128);
+        (padded(n) + TURN) * m * k <= n * (padded(m) * k + TURN * (m + k))
+    }
+}
+
+/// # Safety
+/// The layer must fit the filters of these groups, and [suit](suits) this route.
+pub(super) unsafe fn run(
+    layer: &Layer<'_>,
+    groups: &[PackedWeights],
+    executor: Option<&dyn Executor>,
+    scratch: &mut Scratch,
+) -> Result<()> {
+    let (y, engine, weights) = (&layer.sink.y, layer.sink.finisher.engine, &groups[0]);
+    let geometry = Geometry {
+        m: y.sizes.area(),
+        k: weights.depth(),
+        n: weights.features(),
+        layout: Layout { order: Order::Columns, ..PANELS },
+        block: PANELS.block(),
+        // For the segments of packed weights.
+        packed: true,
+        precision: Precision::Exact,
+        activation_type: DataType::F32,
+        activation_form: None,
+        output_type: y.data,
+        weights: layer.x.by_pixel(),
+        activations: Strides::default(),
+        output: y.by_pixel().transposed(),
+    };
+    let (schedule, seats) = scratch.schedule(engine, &geometry)?;
+    let (stride, tile) = (row_stride(weights), schedule.choice.kernel.tile.tokens);
+    let filters = (MAX_FILTER_BYTES / stride / tile * tile).min(geometry.n.next_multiple_of(tile));
+    // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
+    unsafe { driver::run(engine, schedule, &Planar { layer, groups, stride, filters }, executor, seats) }
+}
+
+impl Call for Planar<'_> {
+    fn items(&self) -> usize {
+        self.layer.x.sizes.images * self.groups.len()
+    }
+
+    fn operands(&self, item: usize) -> Operands {
+        let (image, group) = (item / self.groups.len(), item % self.groups.len());
+        let filters = &self.groups[group];
+        Operands {
+            weights: self.layer.x.at(image, group * filters.depth(), [0, 0]),
+            activations: filters.origin(),
+            output: self.layer.sink.y.at(image, group * filters.features(), [0, 0]),
+        }
+    }
+
+    fn is_plain(&self) -> bool {
+        false
+    }
+
+    fn reads_output(&self) -> bool {
+        self.layer.sink.finisher.reads_output()
+    }
+
+    fn gather(&self) -> Option<&dyn Gather> {
+        Some(self)
+    }
+
+    unsafe fn finish(&self, block: &Sums) {
+        let (image, group) = (block.item / self.groups.len(), block.item % self.groups.len());
+        let first = group * self.groups[0].features();
+        let tokens = first + block.tokens.start..first + block.tokens.end;
+        let sums = Sums { item: image, tokens, features: block.features.clone(), ..*block };
+        // SAFETY: the driver vouches for the block.
+        unsafe { self.layer.sink.finish_by_channel(&sums) }
+    }
+}
+
+impl Gather for Planar<'_> {
+    fn capacity(&self) -> Capacity {
+        Capacity { task_tokens: self.filters, tokens: self.filters, bytes: self.filters * self.stride }
+    }
+
+    /// Turns all of a task's filters from panels into rows, once for all its pixels.
+    unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize) {
+        const SIZE: isize = size_of::<f32>() as isize;
+        assert!(wanted.task.len() <= self.filters);
+        let weights = &self.groups[wanted.item % self.groups.len()];
+        let input = Strides { row: SIZE, col: weights.strides().col };
+        let output = Strides { row: self.stride as isize, col: SIZE };
+        let row =
+            |filter: usize, depth| wanted.workspace.wrapping_offset(output.offset(filter - wanted.task.start, depth));
+        let mut filter = if wanted.is_new { wanted.task.start } else { wanted.task.end };
+        while filter < wanted.task.end {
+            let (lane, end) = (filter % PANEL, wanted.task.end.min((filter + 1).next_multiple_of(PANEL)));
+            let from =
+                weights.origin().wrapping_offset(weights.strides().offset(filter - lane, 0) + input.offset(lane, 0));
+            let pass = Pass { rows: end - filter, cols: weights.depth(), input, output, ..Pass::default() };
+            // SAFETY: the filters lie within one panel, and the workspace has a row for each of the task's.
+            unsafe { image::copy(self.layer.sink.finisher.engine, DataType::F32, &pass, from, row(filter, 0)) };
+            filter = end;
+        }
+        (row(wanted.tokens.start, wanted.depth.start), output.row)
+    }
+}

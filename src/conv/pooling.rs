@@ -1,0 +1,123 @@
+//! Max and average pooling.
+
+use alloc::vec::Vec;
+
+use super::channelwise::{self, Fold};
+use super::image::{Images, Sizes};
+use super::sink::Sink;
+use super::slide::Slide;
+use super::{Channels, Layer, Window};
+use crate::context::{Context, context_methods};
+use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
+
+/// The options of one pooling, over each channel on its own.
+///
+/// ```
+/// use millstone::{Channels, Pooling, TensorMut, TensorRef, Window};
+///
+/// let (x, mut y) = ([1.0f32, 5.0, 2.0, 4.0, 3.0], [0.0; 3]);
+/// Pooling::max(&[2], Window::new(Channels::First).strides(&[2]))
+///     .ceil_mode(true)
+///     .run(TensorRef::new(&x, &[1, 1, 5])?, TensorMut::new(&mut y, &[1, 1, 3])?)?;
+/// assert_eq!(y, [5.0, 4.0, 3.0]);
+/// # Ok::<(), millstone::Error>(())
+/// ```
+#[must_use = "a pooling does nothing until it is run"]
+pub struct Pooling<'a> {
+    is_max: bool,
+    /// Absent if a window is the whole image.
+    taps: Option<[usize; 2]>,
+    window: Window,
+    ceil_mode: bool,
+    count_padding: bool,
+    context: Context<'a>,
+}
+
+impl<'a> Pooling<'a> {
+    fn new(is_max: bool, size: Option<&[usize]>, mut window: Window) -> Self {
+        let taps = size.map(|size| window.list(size, 1));
+        Self { is_max, taps, window, ceil_mode: false, count_padding: false, context: Context::default() }
+    }
+
+    /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, and padding never does.
+    pub fn max(size: &[usize], window: Window) -> Self {
+        Self::new(true, Some(size), window)
+    }
+
+    /// The mean of each window of this size, for `f32` images.
+    pub fn average(size: &[usize], window: Window) -> Self {
+        Self::new(false, Some(size), window)
+    }
+
+    /// [`Pooling::max`] over each whole image, which leaves one pixel.
+    pub fn global_max(layout: Channels) -> Self {
+        Self::new(true, None, Window::new(layout))
+    }
+
+    /// [`Pooling::average`] over each whole image, which leaves one pixel.
+    pub fn global_average(layout: Channels) -> Self {
+        Self::new(false, None, Window::new(layout))
+    }
+
+    /// Keeps a last window that overhangs the padded image, unless it would start past the image itself.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// Counts padding as zeros in an average, which by default leaves it out. An overhang is never counted.
+    pub fn count_padding(self, count_padding: bool) -> Self {
+        Self { count_padding, ..self }
+    }
+
+    context_methods!('a);
+
+    /// The dimensions of the output for an input of these.
+    pub fn output_dims(&self, input: &[usize]) -> Result<Vec<usize>> {
+        let (sizes, _, _) = self.slides(&Sizes::of_dims(self.window.channels, input)?)?;
+        Ok(sizes.dims(self.window.channels))
+    }
+
+    /// Pools each image of `x` into `y`.
+    pub fn run<T: Element>(self, x: TensorRef<'_, T>, y: TensorMut<'_, T>) -> Result<()> {
+        let x = Images::new(x.origin(), &x.axes, T::TYPE, self.window.channels)?;
+        let y = Images::new(y.origin(), &y.axes, T::TYPE, self.window.channels)?;
+        // SAFETY: both views are checked, and borrowed for the call.
+        unsafe { self.run_images(x, y) }
+    }
+
+    /// The sizes of the output, how the window moves, and the padding after the image.
+    fn slides(&self, x: &Sizes) -> Result<(Sizes, [Slide; 2], [usize; 2])> {
+        let taps = self.taps.unwrap_or(x.pixels.map(|length| length.max(1)));
+        self.window.check(x.rank, taps)?;
+        let along = |axis: usize| self.window.slide(axis, x.pixels[axis], taps[axis], self.ceil_mode);
+        let ((down, below), (across, right)) = (along(0)?, along(1)?);
+        Ok((Sizes { pixels: [down.output, across.output], ..*x }, [down, across], [below, right]))
+    }
+
+    unsafe fn run_images(self, x: Images, y: Images) -> Result<()> {
+        if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) {
+            return Err(Error::InvalidArgument("pooling takes f32 images, and max pooling also i8 and u8"));
+        }
+        let (sizes, slides, after) = self.slides(&x.sizes)?;
+        sizes.check_output(&y.sizes)?;
+        let padded = |axis: usize| {
+            let slide = slides[axis];
+            Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
+        };
+        let fold = match (self.is_max, self.count_padding) {
+            (true, _) => Fold::Maximum,
+            (false, true) => Fold::Average([padded(0), padded(1)]),
+            (false, false) => Fold::Average(slides),
+        };
+
+        let (layout, product) = (self.window.channels, Product::within(self.context));
+        let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };
+        let (finisher, Context { executor, scratch, .. }) = product.finisher(y.data, sizes.as_matrices(layout))?;
+        if sizes.is_empty() {
+            return Ok(());
+        }
+        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, y, layout) };
+        // SAFETY: the output has the input's channels, and the slides' pixels.
+        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })
+    }
+}

@@ -1,0 +1,107 @@
+//! Where windows lie along one axis, and which of their taps the padding takes.
+
+use core::iter;
+use core::ops::Range;
+
+/// Rows and columns of pixels.
+pub(super) type Area = [Range<usize>; 2];
+
+/// A window's way along one axis. Output `o` reads the inputs `o * stride + tap * dilation - before`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slide {
+    pub input: usize,
+    pub output: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub before: isize,
+}
+
+/// Outputs whose windows have the same taps within the input.
+#[derive(Clone)]
+pub(super) struct Span {
+    pub outputs: Range<usize>,
+    pub taps: Range<usize>,
+    /// The input under the first of those taps of the first window, if there are any.
+    pub first_input: usize,
+}
+
+impl Slide {
+    /// Windows that read nothing.
+    pub fn without_taps(output: usize) -> Self {
+        Self { input: 0, output, taps: 0, stride: 1, dilation: 1, before: 0 }
+    }
+
+    /// Whether each output reads just the input in its own place.
+    pub fn is_identity(&self) -> bool {
+        (self.taps, self.before, self.input) == (1, 0, self.output) && (self.stride == 1 || self.output == 1)
+    }
+
+    /// The inputs from a window's first tap to its last.
+    fn extent(&self) -> usize {
+        self.taps.saturating_sub(1) * self.dilation + 1
+    }
+
+    fn start(&self, output: usize) -> isize {
+        (output * self.stride) as isize - self.before
+    }
+
+    /// The taps of an output's window that lie within the input.
+    pub fn taps_of(&self, output: usize) -> Range<usize> {
+        let start = self.start(output);
+        let taps_before = |place: isize| match place - start {
+            ..=0 => 0,
+            distance if distance as usize >= self.extent() => self.taps,
+            distance => (distance as usize).div_ceil(self.dilation),
+        };
+        taps_before(0)..taps_before(self.input as isize)
+    }
+
+    /// Cuts outputs into those whose windows are whole, and single ones at the edges.
+    pub fn spans(self, mut outputs: Range<usize>) -> impl Iterator<Item = Span> {
+        iter::from_fn(move || {
+            let first = outputs.clone().next()?;
+            let (taps, start) = (self.taps_of(first), self.start(first));
+            outputs.start = match taps.len() {
+                _ if self.taps == 0 => outputs.end,
+                whole if whole == self.taps => {
+                    outputs.end.min(first + 1 + (self.input - self.extent() - start as usize) / self.stride)
+                }
+                _ => first + 1,
+            };
+            let first_input =
+                if taps.is_empty() { 0 } else { (start + (taps.start * self.dilation) as isize) as usize };
+            Some(Span { outputs: first..outputs.start, taps, first_input })
+        })
+    }
+
+    /// The inputs that the windows of some outputs cover. There must be at least one output.
+    pub fn reach(&self, outputs: &Range<usize>) -> Range<usize> {
+        let within = |place: isize| place.clamp(0, self.input as isize) as usize;
+        within(self.start(outputs.start))..within(self.start(outputs.end - 1) + self.extent() as isize)
+    }
+
+    /// The longest [reach](Slide::reach) of this many outputs.
+    pub fn longest_reach(&self, outputs: usize) -> usize {
+        self.input.min((outputs.clamp(1, self.output) - 1) * self.stride + self.extent())
+    }
+}
+
+/// Cuts a run of pixels, counted row by row, into the end of a row, whole rows, and the start of a row.
+pub(super) fn areas(mut pixels: Range<usize>, width: usize) -> impl Iterator<Item = Area> {
+    iter::from_fn(move || {
+        let first = pixels.clone().next()?;
+        let (row, col) = (first / width, first % width);
+        let area = match pixels.len() / width {
+            rows @ 1.. if col == 0 => [row..row + rows, 0..width],
+            _ => [row..row + 1, col..width.min(col + pixels.len())],
+        };
+        pixels.start += area[0].len() * area[1].len();
+        Some(area)
+    })
+}
+
+/// Cuts an area of the output into rectangles whose windows all have the same taps within the input.
+pub(super) fn rectangles([down, across]: [Slide; 2], [rows, cols]: Area) -> impl Iterator<Item = [Span; 2]> {
+    down.spans(rows).flat_map(move |rows| across.spans(cols.clone()).map(move |cols| [rows.clone(), cols]))
+}

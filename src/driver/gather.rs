@@ -1,0 +1,39 @@
+//! Activations that lie in no matrix, such as the patches of a convolution. The call makes them as they are needed.
+
+use core::ops::Range;
+
+/// What a [`Gather`] can make at once.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    /// The most tokens in a task: whole tiles.
+    pub task_tokens: usize,
+    /// The most tokens that are wanted together: whole tiles.
+    pub tokens: usize,
+    /// The workspace that this takes, which stands in for staged activations.
+    pub bytes: usize,
+}
+
+/// The activations that a kernel is about to read.
+pub(crate) struct Wanted<'a> {
+    pub item: usize,
+    /// All tokens of the task.
+    pub task: &'a Range<usize>,
+    /// Whether the workspace has yet to serve those tokens of this item.
+    pub is_new: bool,
+    pub tokens: Range<usize>,
+    /// One segment. A task takes them in order.
+    pub depth: &'a Range<usize>,
+    /// The thread's own, on a cache line.
+    pub workspace: *mut u8,
+}
+
+/// The source of a call's activations.
+pub(crate) trait Gather {
+    fn capacity(&self) -> Capacity;
+
+    /// The first token's activations in the kernel's form, and the stride to the next's.
+    ///
+    /// # Safety
+    /// What is wanted must lie within the product and the capacity, and only this may write to the workspace.
+    unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize);
+}

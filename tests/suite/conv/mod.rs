@@ -1,0 +1,8 @@
+//! Convolution and pooling.
+
+mod case;
+mod convolutions;
+mod errors;
+mod pooling;
+mod same_bits;
+mod tensor;

@@ -1,0 +1,107 @@
+//! Pooling against its definition.
+
+use itertools::iproduct;
+use millstone::{Channels, Pooling, Scratch};
+use proptest::prelude::*;
+
+use super::case::{Frame, Way, whole};
+use super::tensor::{Index, Storage, Tensor, arranged, assert_elements};
+use crate::support::matrix::Number;
+use crate::support::{Spawner, cases, engines, sample};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Max,
+    Average,
+    PaddedAverage,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    frame: Frame,
+    kind: Kind,
+    ceil: bool,
+    images: usize,
+    channels: usize,
+    storage: [Storage; 2],
+}
+
+impl Case {
+    fn output(&self, way: Way) -> usize {
+        let (room, most) = (way.padded() - way.extent(), (way.padding[0] + way.input).div_ceil(way.stride));
+        let floor = room / way.stride + 1;
+        if self.ceil { (room.div_ceil(way.stride) + 1).min(most).max(floor) } else { floor }
+    }
+
+    fn expected(&self, [image, channel, row, col]: Index, x: impl Fn(Index) -> f64) -> f64 {
+        let [down, across] = self.frame.ways;
+        let taps = || iproduct!(0..down.taps, 0..across.taps);
+        let value = |(i, j)| Some(x([image, channel, down.input_of(row, i)?, across.input_of(col, j)?]));
+        let values = taps().filter_map(value);
+        let is_within = |way: Way, output: usize, tap: usize| output * way.stride + tap * way.dilation < way.padded();
+        let count = match self.kind {
+            Kind::Max => return values.fold(f64::NEG_INFINITY, |max, x| if x > max || x.is_nan() { x } else { max }),
+            Kind::Average => values.clone().count(),
+            Kind::PaddedAverage => {
+                taps().filter(|&(i, j)| is_within(down, row, i) && is_within(across, col, j)).count()
+            }
+        };
+        f64::from(values.sum::<f64>() as f32 / count as f32)
+    }
+
+    fn pooling<'a>(&self) -> Pooling<'a> {
+        let new = if self.kind == Kind::Max { Pooling::max } else { Pooling::average };
+        let pooling = new(&self.frame.list(|way| way.taps), self.frame.window());
+        pooling.ceil_mode(self.ceil).count_padding(self.kind == Kind::PaddedAverage)
+    }
+
+    fn check<T: Number>(&self, pooling: Pooling<'_>) {
+        let Frame { layout, rank, ways: [down, across] } = self.frame;
+        let x_sizes = [self.images, self.channels, down.input, across.input];
+        let y_sizes = [self.images, self.channels, self.output(down), self.output(across)];
+        assert_eq!(pooling.output_dims(&arranged(layout, rank, x_sizes)).unwrap(), arranged(layout, rank, y_sizes));
+        let value = |index: Index| match whole(1, index, 256) {
+            0.0 if index[1] == 1 => T::nearest(f64::NAN).value(),
+            value => T::nearest(value - 128.0).value(),
+        };
+        let (x, mut y) =
+            (Tensor::<T>::new(x_sizes, self.storage[0], value), Tensor::<T>::new(y_sizes, self.storage[1], |_| 9.0));
+        let (threads, mut scratch) = (Spawner::new(3), Scratch::new());
+        pooling.executor(&threads).scratch(&mut scratch).run(x.view(layout, rank), y.view_mut(layout, rank)).unwrap();
+        assert!(scratch.bytes() <= threads.most_used() * Scratch::MAX_BYTES_PER_THREAD);
+        assert_elements(y_sizes, &y.into_elements(), |index| T::nearest(self.expected(index, value)).value(), self);
+    }
+}
+
+fn any_case() -> impl Strategy<Value = Case> {
+    let kind = prop::sample::select(&[Kind::Max, Kind::Average, Kind::PaddedAverage][..]);
+    (Frame::any(), kind, any::<bool>(), 1..3usize, 1..80usize, [Storage::any(), Storage::any()]).prop_map(
+        |(frame, kind, ceil, images, channels, storage)| Case { frame, kind, ceil, images, channels, storage },
+    )
+}
+
+proptest! {
+    #![proptest_config(cases(200))]
+
+    #[test]
+    fn floats_match_the_definition(case in any_case(), engine in 0..engines().len()) {
+        case.check::<f32>(case.pooling().engine(&engines()[engine]));
+    }
+
+    #[test]
+    fn bytes_match_the_definition(case in any_case(), signed: bool) {
+        let case = Case { kind: Kind::Max, ..case };
+        if signed { case.check::<i8>(case.pooling()) } else { case.check::<u8>(case.pooling()) }
+    }
+}
+
+#[test]
+fn global_pooling_takes_whole_images_of_any_size() {
+    let sizes = [(1, 5), (7, 530), (300, 17), (1030, 2)];
+    for (layout, (side, channels)) in sample(iproduct!([Channels::First, Channels::Last], sizes)) {
+        let (frame, storage) = (Frame::square(layout, Way::new(side, side, 1, 0)), [Storage::dense(layout); 2]);
+        let case = Case { frame, kind: Kind::Max, ceil: false, images: 1, channels, storage };
+        case.check::<f32>(Pooling::global_max(layout));
+        Case { kind: Kind::Average, ..case }.check::<f32>(Pooling::global_average(layout));
+    }
+}
