@@ -4,16 +4,21 @@ use half::{bf16, f16};
 
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
-use crate::inventory::Attend;
+
+/// Words that can be loaded from halves.
+pub(crate) trait LoadHalves: Words {
+    /// 16 bits for each lane, zero-extended.
+    unsafe fn load_halves(from: *const u16) -> Self;
+}
 
 pub(crate) trait Cached: Copy {
     /// A vector of elements.
-    unsafe fn load<W: Words>(from: *const Self) -> W::Floats;
+    unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats;
 }
 
 impl Cached for f32 {
     #[inline(always)]
-    unsafe fn load<W: Words>(from: *const Self) -> W::Floats {
+    unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
         unsafe { W::Floats::load(from) }
     }
@@ -21,7 +26,7 @@ impl Cached for f32 {
 
 impl Cached for f16 {
     #[inline(always)]
-    unsafe fn load<W: Words>(from: *const Self) -> W::Floats {
+    unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
         unsafe { W::load_f16(from.cast()) }
     }
@@ -29,14 +34,8 @@ impl Cached for f16 {
 
 impl Cached for bf16 {
     #[inline(always)]
-    unsafe fn load<W: Words>(from: *const Self) -> W::Floats {
-        let mut lanes = [0u32; Attend::LANES];
+    unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
-        unsafe {
-            for lane in 0..W::LANES {
-                lanes[lane] = u32::from(from.add(lane).read().to_bits());
-            }
-            W::load(lanes.as_ptr().cast()).shl(16).bits_as_floats()
-        }
+        unsafe { W::load_halves(from.cast()).shl(16).bits_as_floats() }
     }
 }

@@ -5,12 +5,11 @@
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::cache::Cached;
+use super::cache::{Cached, LoadHalves};
 use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
 use crate::buffer::CACHE_LINE;
 use crate::generic::math::{Math, exp_nonpositive};
 use crate::generic::target::Body;
-use crate::generic::words::Words;
 use crate::inventory::{Attend, Phase};
 
 const LANES: usize = Attend::LANES;
@@ -35,7 +34,7 @@ struct Row {
 /// The routine for a cache of `T`, whose tiles have up to `QUERIES` queries.
 pub(crate) struct Decode<W, T, const QUERIES: usize>(PhantomData<(W, T)>);
 
-impl<V: Math, W: Words<Floats = V>, T: Cached, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
     type Job = Attend;
 
     #[inline(always)]
@@ -70,7 +69,7 @@ macro_rules! by_queries {
     )*};
 }
 
-impl<V: Math, W: Words<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T, QUERIES> {
     #[inline(always)]
     unsafe fn block(job: &Attend, keys: *const T, values: *const T, state: *mut f32) {
         const { assert!(QUERIES <= 4) };
@@ -105,13 +104,16 @@ impl<V: Math, W: Words<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T
     #[inline(always)]
     unsafe fn score<const N: usize>(job: &Attend, keys: *const T, queries: *const f32, rows: *mut Row) {
         let (parts, tile_keys) = (LANES / V::LANES, V::LANES / WIDTH);
+        let (mut next, mut left) = (keys, job.keys);
         for tile in 0..job.keys.next_multiple_of(V::LANES) / tile_keys {
             // SAFETY: each pointer is at one of the block's keys, whose size is a multiple of 16.
             unsafe {
                 let mut sources = [keys; WIDTH];
                 for key in 0..tile_keys {
-                    sources[key] =
-                        keys.byte_offset((tile * tile_keys + key).min(job.keys - 1) as isize * job.key_stride);
+                    sources[key] = next;
+                    if left > 1 {
+                        (next, left) = (next.byte_offset(job.key_stride), left - 1);
+                    }
                 }
                 let mut sums = [[V::zero(); WIDTH]; N];
                 core::hint::assert_unchecked(job.key_size >= LANES);

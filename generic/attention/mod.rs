@@ -8,7 +8,7 @@
 #[macro_use]
 mod declare;
 
-mod cache;
+pub(crate) mod cache;
 pub(crate) mod decode;
 mod fold;
 pub(crate) mod portable;

@@ -11,6 +11,7 @@
 mod blocking;
 mod cover;
 mod gather;
+pub(crate) mod grouped;
 mod schedule;
 mod scratch;
 mod stage;

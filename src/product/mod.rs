@@ -3,12 +3,14 @@
 mod batch;
 mod epilogue;
 mod finisher;
+mod grouped;
 mod integer;
 mod plan;
 mod request;
 mod rounded;
 
 pub use epilogue::{Operand, Step};
+pub use grouped::{Grouped, Projection};
 pub use plan::Plan;
 pub use rounded::RoundedActivations;
 

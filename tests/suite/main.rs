@@ -3,6 +3,7 @@
 //! `MILLSTONE_TEST_EFFORT` is the percentage of the usual work to do: less under emulators, more for a soak.
 
 mod arm64;
+mod attention;
 mod batches;
 mod blocking;
 mod conv;
@@ -11,6 +12,7 @@ mod errors;
 mod executors;
 mod external;
 mod faults;
+mod grouped;
 mod isa;
 mod narrow;
 mod packing;

@@ -12,3 +12,15 @@ pub(super) const ROWS: &[Rows] = &[attention_rows! {
     prefill: 3 x 4 of F32x8;
     decode: 3 of I32x8<false>;
 }];
+
+#[cfg(target_arch = "x86_64")]
+impl crate::generic::attention::cache::LoadHalves for I32x8<false> {
+    #[inline(always)]
+    unsafe fn load_halves(from: *const u16) -> Self {
+        use core::arch::x86_64::*;
+
+        use crate::generic::words::Words;
+        // SAFETY: the caller has the instructions, and a half for each lane.
+        unsafe { Self::from_bits(F32x8(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))) }
+    }
+}

@@ -15,3 +15,15 @@ pub(super) const ROWS: &[Rows] = &[attention_rows! {
     prefill: 3 x 8 of F32x16;
     decode: 4 of I32x16<false>;
 }];
+
+#[cfg(target_arch = "x86_64")]
+impl crate::generic::attention::cache::LoadHalves for I32x16<false> {
+    #[inline(always)]
+    unsafe fn load_halves(from: *const u16) -> Self {
+        use core::arch::x86_64::*;
+
+        use crate::generic::words::Words;
+        // SAFETY: the caller has the instructions, and a half for each lane.
+        unsafe { Self::from_bits(F32x16(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))) }
+    }
+}

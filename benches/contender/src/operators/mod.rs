@@ -1,6 +1,7 @@
 //! millstone behind `benches/operators/native/operator.h`, with one file for each family of operators.
 
 mod abi;
+mod attention;
 
 use millstone::Pool;
 
@@ -9,7 +10,7 @@ use self::abi::{Job, Operator};
 /// Makes the job of an operator if it is one of the family's. All that a user would do only once is done here.
 type Family = fn(&'static Operator, Option<&'static Pool>) -> Option<Job>;
 
-const FAMILIES: &[Family] = &[];
+const FAMILIES: &[Family] = &[attention::prepare];
 
 #[unsafe(no_mangle)]
 extern "C" fn operator_prepare(operator: &'static Operator) -> Option<Box<Job>> {

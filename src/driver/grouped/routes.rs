@@ -1,0 +1,85 @@
+//! Routes from tokens to experts.
+
+use core::slice;
+
+use crate::{Error, Result};
+
+/// Which experts each token goes to. A token and one of its experts make a route.
+#[derive(Clone, Copy, Debug)]
+pub struct Routes<'a> {
+    pub(crate) experts: &'a [u32],
+    pub(super) per_token: usize,
+    pub(super) weights: Option<&'a [f32]>,
+}
+
+impl<'a> Routes<'a> {
+    /// The most routes of one call.
+    pub const MAX: usize = 1 << 17;
+
+    /// The indices of each token's `per_token` experts, token after token.
+    pub fn new(experts: &'a [u32], per_token: usize) -> Self {
+        Self { experts, per_token, weights: None }
+    }
+
+    /// Multiplies each route's product by its weight.
+    pub fn weights(self, weights: &'a [f32]) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// Checks them, and counts their tokens.
+    pub(crate) fn tokens(&self) -> Result<usize> {
+        let routes = self.experts.len();
+        if self.per_token == 0 || !routes.is_multiple_of(self.per_token) {
+            return Err(Error::InvalidArgument("each token has the same number of experts, at least one"));
+        }
+        if routes > Self::MAX {
+            return Err(Error::InvalidArgument("one call takes at most `Routes::MAX` routes"));
+        }
+        Error::check_size("routing weights, one for each route", routes, self.weights.map_or(routes, <[f32]>::len))?;
+        Ok(routes / self.per_token)
+    }
+}
+
+/// Routes by their indices, expert after expert.
+pub(super) struct Sorted<'a> {
+    order: &'a [u32],
+    /// Where the routes of each expert that has any end.
+    ends: &'a [u32],
+}
+
+impl<'a> Sorted<'a> {
+    pub const fn bytes(routes: usize) -> usize {
+        2 * routes * size_of::<u32>()
+    }
+
+    /// # Safety
+    /// `memory` must have [`Sorted::bytes`], which nothing else may write while this lives.
+    pub unsafe fn new(routes: &Routes<'_>, memory: *mut u32) -> Self {
+        let len = routes.experts.len();
+        // SAFETY: the caller vouches for the memory, which is written before it is borrowed.
+        let (order, ends) = unsafe {
+            (0..2 * len).for_each(|index| memory.add(index).write(index as u32));
+            slice::from_raw_parts_mut(memory, 2 * len).split_at_mut(len)
+        };
+        let expert = |route: u32| routes.experts[route as usize];
+        order.sort_unstable_by_key(|&route| (expert(route), route));
+        let (mut experts, mut end) = (0, 0);
+        for run in order.chunk_by(|&a, &b| expert(a) == expert(b)) {
+            end += run.len() as u32;
+            ends[experts] = end;
+            experts += 1;
+        }
+        Self { order, ends: &ends[..experts] }
+    }
+
+    /// The number of experts that have routes.
+    pub fn experts(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// The routes of one of those.
+    pub fn of(&self, index: usize) -> &'a [u32] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.order[start as usize..self.ends[index] as usize]
+    }
+}
