@@ -2,6 +2,7 @@
 
 mod abi;
 mod attention;
+mod conv;
 
 use millstone::Pool;
 
@@ -10,7 +11,7 @@ use self::abi::{Job, Operator};
 /// Makes the job of an operator if it is one of the family's. All that a user would do only once is done here.
 type Family = fn(&'static Operator, Option<&'static Pool>) -> Option<Job>;
 
-const FAMILIES: &[Family] = &[attention::prepare];
+const FAMILIES: &[Family] = &[attention::prepare, conv::prepare];
 
 #[unsafe(no_mangle)]
 extern "C" fn operator_prepare(operator: &'static Operator) -> Option<Box<Job>> {
