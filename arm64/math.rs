@@ -3,7 +3,8 @@
 use core::arch::aarch64::*;
 
 use super::neon::F32x4;
-use crate::generic::math::Math;
+use crate::generic::math::{Interleave, Math};
+use crate::generic::vector::Vector;
 
 /// Methods that are one instruction on the bits of two vectors.
 macro_rules! bitwise {
@@ -73,5 +74,18 @@ impl Math for F32x4 {
     fn max_lane(self) -> f32 {
         // SAFETY: a vector is proof of its instructions.
         unsafe { vmaxvq_f32(self.0) }
+    }
+}
+
+impl Interleave for F32x4 {
+    #[inline(always)]
+    fn deinterleave(self, next: Self) -> [Self; 2] {
+        // SAFETY: a vector is proof of its instructions.
+        unsafe { [Self(vuzp1q_f32(self.0, next.0)), Self(vuzp2q_f32(self.0, next.0))] }
+    }
+
+    #[inline(always)]
+    fn interleave(self, odd: Self) -> [Self; 2] {
+        self.zip(odd)
     }
 }

@@ -20,6 +20,7 @@ mod math;
 mod neon;
 #[cfg(target_arch = "aarch64")]
 mod octets;
+mod routines;
 mod widening;
 mod window;
 #[cfg(target_arch = "aarch64")]
@@ -34,6 +35,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
         &[NEON_F32, NEON_F64, a53::ROWS, exact::ROWS, bf16::ROWS],
         &[attention::ROWS],
         &[window::ROWS],
+        &[routines::ROWS],
         &[widening::BLOCKS, widening::INT8],
         &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],
         &[i8mm::BLOCKS, i8mm::INT8],

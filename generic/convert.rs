@@ -1,28 +1,39 @@
-//! Routines that change the type of each element. Most are plain loops, which compilers vectorise well.
+//! Routines that change the type of each element. Most are plain loops over a chunk, which compilers vectorise well.
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 
 use half::f16;
 
-use super::round_to_even;
+use super::ROUNDER;
 use super::target::Body;
 use super::vector::Vector;
 use super::words::Words;
 use crate::inventory::Pass;
 
+/// The elements that are converted at once.
+const CHUNK: usize = 16;
+
 /// The arithmetic of one conversion.
 pub(crate) trait Conversion {
     type From: Copy;
-    type To;
+    type To: Copy;
     /// Of the operand, if there is one.
     type Operand: Copy + Default;
 
     fn one(x: Self::From, y: Self::Operand, scalars: [f64; 2]) -> Self::To;
 
-    /// Converts the start of a contiguous row, if there is a faster way. Returns how many.
+    /// Converts a chunk. All of it is read before any is written.
     #[inline(always)]
-    unsafe fn many(_from: *const Self::From, _to: *mut Self::To, _len: usize) -> usize {
-        0
+    unsafe fn chunk(from: *const Self::From, y: [Self::Operand; CHUNK], scalars: [f64; 2], to: *mut Self::To) {
+        // SAFETY: the caller has a chunk on both sides.
+        unsafe {
+            let (x, mut results) = (from.cast::<[Self::From; CHUNK]>().read(), [MaybeUninit::uninit(); CHUNK]);
+            for index in 0..CHUNK {
+                results[index] = MaybeUninit::new(Self::one(x[index], y[index], scalars));
+            }
+            to.cast::<[MaybeUninit<Self::To>; CHUNK]>().write(results);
+        }
     }
 }
 
@@ -36,23 +47,23 @@ impl<C: Conversion> Body for Convert<C> {
     unsafe fn run(pass: &Pass, input: *const u8, operand: *const u8, output: *mut u8) {
         let unit = [size_of::<C::From>(), size_of::<C::Operand>(), size_of::<C::To>()].map(|size| size as isize);
         let strides = [pass.input.col, if unit[1] == 0 { 0 } else { pass.operand.col }, pass.output.col];
-        for row in 0..pass.rows as isize {
-            // SAFETY: the pass has these rows. Each arm makes constants of what it can, for the loop to vectorise on.
+        let ((rows, cols), scalars) = (pass.flattened(strides), pass.scalars);
+        for row in 0..rows as isize {
+            // SAFETY: the pass has these rows. Each arm makes constants of what it can.
             unsafe {
-                let (x, y, out) = (
-                    input.offset(row * pass.input.row),
-                    operand.wrapping_offset(row * pass.operand.row),
-                    output.offset(row * pass.output.row),
-                );
-                let in_place = unit[0] == unit[2] && x == out;
-                if strides == unit && in_place {
-                    Self::row(pass, [out, y, out], unit, 0);
+                let x = input.offset(row * pass.input.row).cast();
+                let y = operand.wrapping_offset(row * pass.operand.row).cast();
+                let out = output.offset(row * pass.output.row).cast();
+                let done = if strides == [unit[0], 0, unit[2]] {
+                    Self::chunks::<true>(x, y, scalars, out, cols)
                 } else if strides == unit {
-                    Self::row(pass, [x, y, out], unit, C::many(x.cast(), out.cast(), pass.cols));
-                } else if strides == [unit[0], 0, unit[2]] && in_place {
-                    Self::row(pass, [out, y, out], [unit[0], 0, unit[2]], 0);
+                    Self::chunks::<false>(x, y, scalars, out, cols)
                 } else {
-                    Self::row(pass, [x, y, out], strides, 0);
+                    0
+                };
+                for col in done as isize..cols as isize {
+                    let y = Self::operand(y.wrapping_byte_offset(col * strides[1]));
+                    out.byte_offset(col * strides[2]).write(C::one(x.byte_offset(col * strides[0]).read(), y, scalars));
                 }
             }
         }
@@ -61,17 +72,33 @@ impl<C: Conversion> Body for Convert<C> {
 
 impl<C: Conversion> Convert<C> {
     #[inline(always)]
-    unsafe fn row(pass: &Pass, [x, y, out]: [*const u8; 3], strides: [isize; 3], first: usize) {
-        // SAFETY: the caller's rows have the pass's columns, and at least one.
+    unsafe fn operand(y: *const C::Operand) -> C::Operand {
+        // SAFETY: the caller has an operand there, if the conversion takes one.
+        if size_of::<C::Operand>() == 0 { C::Operand::default() } else { unsafe { y.read() } }
+    }
+
+    /// Converts the start of a contiguous row, and returns how many. Its operand is contiguous too, unless `SHARED`.
+    #[inline(always)]
+    unsafe fn chunks<const SHARED: bool>(
+        x: *const C::From,
+        y: *const C::Operand,
+        scalars: [f64; 2],
+        out: *mut C::To,
+        cols: usize,
+    ) -> usize {
+        // The last chunk overlaps the one before it, unless that has overwritten its input.
+        let in_place = x.addr() == out.addr() || y.addr() == out.addr();
+        let end = if in_place || cols < CHUNK { cols - cols % CHUNK } else { cols };
+        // SAFETY: each chunk lies within the caller's rows.
         unsafe {
-            let shared =
-                if size_of::<C::Operand>() == 0 { C::Operand::default() } else { y.cast::<C::Operand>().read() };
-            for col in first as isize..pass.cols as isize {
-                let y = if strides[1] == 0 { shared } else { y.offset(col * strides[1]).cast::<C::Operand>().read() };
-                let value = C::one(x.offset(col * strides[0]).cast::<C::From>().read(), y, pass.scalars);
-                out.offset(col * strides[2]).cast_mut().cast::<C::To>().write(value);
+            let shared = [Self::operand(y); CHUNK];
+            for chunk in 0..end.div_ceil(CHUNK) {
+                let col = (chunk * CHUNK).min(end - CHUNK);
+                let y = if SHARED { shared } else { y.add(col).cast::<[C::Operand; CHUNK]>().read() };
+                C::chunk(x.add(col), y, scalars, out.add(col));
             }
         }
+        end
     }
 }
 
@@ -88,12 +115,11 @@ impl<W: Words> Conversion for WidenF16<W> {
     }
 
     #[inline(always)]
-    unsafe fn many(from: *const f16, to: *mut f32, len: usize) -> usize {
-        for vector in 0..len / W::LANES {
-            // SAFETY: both rows have `len` elements.
+    unsafe fn chunk(from: *const f16, _: [(); CHUNK], _: [f64; 2], to: *mut f32) {
+        for vector in 0..CHUNK / W::LANES {
+            // SAFETY: the caller has a chunk on both sides.
             unsafe { W::load_f16(from.add(vector * W::LANES).cast()).store(to.add(vector * W::LANES)) }
         }
-        len - len % W::LANES
     }
 }
 
@@ -110,12 +136,11 @@ impl<W: Words> Conversion for NarrowF16<W> {
     }
 
     #[inline(always)]
-    unsafe fn many(from: *const f32, to: *mut f16, len: usize) -> usize {
-        for vector in 0..len / W::LANES {
-            // SAFETY: both rows have `len` elements.
+    unsafe fn chunk(from: *const f32, _: [(); CHUNK], _: [f64; 2], to: *mut f16) {
+        for vector in 0..CHUNK / W::LANES {
+            // SAFETY: the caller has a chunk on both sides.
             unsafe { W::store_f16(W::Floats::load(from.add(vector * W::LANES)), to.add(vector * W::LANES).cast()) }
         }
-        len - len % W::LANES
     }
 }
 
@@ -128,10 +153,12 @@ pub(super) fn bf16_bits(x: f32) -> u16 {
 
 /// The low byte of `round(x / scale) + zero`, saturated to the 256 values from `low`.
 #[inline(always)]
-fn quantize(x: f32, [scale, zero]: [f64; 2], low: f32) -> u8 {
-    let (steps, zero) = (x / scale as f32, zero as f32);
-    let steps = if steps.is_nan() { 0.0 } else { steps.max(low - zero).min(low + 255.0 - zero) };
-    super::integer_bits(round_to_even(steps) + zero) as u8
+fn quantize(x: f32, [scale, zero]: [f32; 2], low: f32) -> u8 {
+    let (steps, least, most) = (x / scale, low - zero, low + 255.0 - zero);
+    let steps = if steps.is_nan() { 0.0 } else { steps };
+    let steps = if steps < least { least } else { steps };
+    let steps = if steps > most { most } else { steps };
+    (steps + ROUNDER + zero).to_bits() as u8
 }
 
 macro_rules! conversions {
@@ -154,8 +181,14 @@ macro_rules! conversions {
 conversions! {
     WidenBf16(x: u16, _: (), _) -> f32 = f32::from_bits(u32::from(x) << 16);
     NarrowBf16(x: f32, _: (), _) -> u16 = bf16_bits(x);
-    NarrowI8(x: f32, _: (), scalars) -> u8 = quantize(x, scalars, -128.0);
-    NarrowU8(x: f32, _: (), scalars) -> u8 = quantize(x, scalars, 0.0);
+    NarrowI8(x: f32, _: (), [a, b]) -> u8 = quantize(x, [a as f32, b as f32], -128.0);
+    NarrowU8(x: f32, _: (), [a, b]) -> u8 = quantize(x, [a as f32, b as f32], 0.0);
+    QuantizeI8(x: f32, y: [f32; 2], _) -> u8 = quantize(x, y, -128.0);
+    QuantizeU8(x: f32, y: [f32; 2], _) -> u8 = quantize(x, y, 0.0);
+    DequantizeI8(x: i8, [scale, zero]: [f32; 2], _) -> f32 = (f32::from(x) - zero) * scale;
+    DequantizeU8(x: u8, [scale, zero]: [f32; 2], _) -> f32 = (f32::from(x) - zero) * scale;
+    CopyBytes(x: u8, _: (), _) -> u8 = x;
+    CopyHalves(x: u16, _: (), _) -> u16 = x;
     Offset(x: i32, y: i32, [a, _]) -> i32 = x.wrapping_add(y.wrapping_mul(a as i32));
     Dequantize(x: i32, y: f32, [a, b]) -> f32 = x as f32 * if b == 1.0 { a as f32 * y } else { a as f32 * y / b as f32 };
 }

@@ -73,7 +73,7 @@ macro_rules! float_rows {
         rows: $($row_features:literal x $row_tokens:literal),+;
     ) => {{
         #[cfg($built)]
-        use $crate::generic::{copy, dense, dot, elementwise, target::{Target, tiles}, vector::Vector};
+        use $crate::generic::{copy, dense, dot, routines::elementwise, target::{Target, tiles}, vector::Vector};
         use $crate::inventory::*;
         use $crate::Format;
 

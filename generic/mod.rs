@@ -12,13 +12,14 @@ pub(crate) mod convert;
 pub(crate) mod copy;
 pub(crate) mod dense;
 pub(crate) mod dot;
-pub(crate) mod elementwise;
 pub(crate) mod forms;
 pub(crate) mod halves;
 pub(crate) mod lanewise;
 pub(crate) mod math;
 mod portable;
 mod portable_words;
+#[macro_use]
+pub(crate) mod routines;
 mod spec;
 pub(crate) mod target;
 pub(crate) mod tile;
@@ -39,6 +40,7 @@ target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
 pub(crate) static ROWS: &[Rows] = &[
     attention::portable::ROWS,
+    routines::portable::ROWS,
     float_rows! {
         "generic_f32" for Portable, built if all(): F32 in 4 lanes of Lanes<f32, 4>, fused false;
         panels: 32 x 1, 16 x 2, 16 x 4;

@@ -41,6 +41,8 @@ pub enum Error {
     WindowTooLarge { window: usize, padded: usize },
     /// Channels that cannot be shared out evenly among this many groups.
     UnevenGroups { channels: usize, groups: usize },
+    /// A row of 16-bit or strided elements that does not fit a thread's scratch as `f32`.
+    RowTooLong { len: usize, limit: usize },
     /// No runnable kernel suits the query.
     NoKernel(Query),
     /// An inventory row that breaks the rules for rows.
@@ -126,6 +128,9 @@ impl fmt::Display for Error {
                 write!(f, "the window spans {window} pixels, but the image has {padded} with its padding")
             }
             Self::UnevenGroups { channels, groups } => write!(f, "{groups} groups do not divide {channels} channels"),
+            Self::RowTooLong { len, limit } => {
+                write!(f, "a row of {len} elements must be contiguous f32; for others the limit is {limit}")
+            }
             Self::NoKernel(query) => write!(f, "no runnable kernel suits {query}"),
             Self::InvalidRow { name, why } => write!(f, "inventory row `{name}` {why}"),
             Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),

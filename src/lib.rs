@@ -12,6 +12,7 @@
 //!
 //! - [`Product`] adds alpha, beta, an [epilogue](Step), [threads](Executor), batches and [`PackedWeights`].
 //! - [`PackedWeights`] also holds 16-bit, 8-bit and block-quantised [formats](Format), in two [precisions](Precision).
+//! - [`Routines`] has what lies between products: activations, conversions, softmax, norms and rotary embedding.
 //! - [`Plan`] settles dispatch once for products that repeat.
 //! - [`isa`], [`inventory`] and [`dispatch`] say which kernel runs and why, for this CPU or any other.
 //!
@@ -45,6 +46,7 @@ pub mod inventory;
 pub mod isa;
 mod pack;
 mod product;
+mod routines;
 #[cfg(feature = "std")]
 pub mod selftest;
 mod tensor;
@@ -60,7 +62,8 @@ pub use error::{Error, Result};
 pub use executor::*;
 pub use half::{bf16, f16};
 pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
-pub use product::{Grouped, Operand, Plan, Product, Projection, RoundedActivations, Step, matmul};
+pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, matmul};
+pub use routines::{InOut, Input, Norm, Operand, Output, Pairing, Rotary, Routines, Step};
 pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};

@@ -4,7 +4,8 @@ use core::arch::x86_64::*;
 
 use super::avx2::F32x8;
 use super::avx512::F32x16;
-use crate::generic::math::{Exponent, Math};
+use crate::generic::math::{Exponent, Interleave, Math};
+use crate::generic::vector::Vector;
 
 /// The methods that both widths make alike from their own intrinsics.
 macro_rules! shared_methods {
@@ -130,5 +131,55 @@ impl Math for F32x16 {
     #[inline(always)]
     fn scaled_far(self, exponent: Exponent<Self>) -> Self {
         self.scaled(exponent)
+    }
+}
+
+impl F32x8 {
+    /// Exchanges the two middle pairs of lanes, which takes shuffles within halves to shuffles of the whole.
+    #[inline(always)]
+    fn crossed(self) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(self.0))) })
+    }
+}
+
+impl Interleave for F32x8 {
+    #[inline(always)]
+    fn deinterleave(self, next: Self) -> [Self; 2] {
+        // SAFETY: a vector is proof of its instructions.
+        let (even, odd) = unsafe {
+            (_mm256_shuffle_ps::<0b10_00_10_00>(self.0, next.0), _mm256_shuffle_ps::<0b11_01_11_01>(self.0, next.0))
+        };
+        [Self(even).crossed(), Self(odd).crossed()]
+    }
+
+    #[inline(always)]
+    fn interleave(self, odd: Self) -> [Self; 2] {
+        self.crossed().zip(odd.crossed())
+    }
+}
+
+impl F32x16 {
+    /// These lanes of this vector and the next, and those that lie `step` further on.
+    #[inline(always)]
+    fn picked(self, next: Self, lanes: [i32; 16], step: i32) -> [Self; 2] {
+        // SAFETY: a vector is proof of its instructions, and there is an index for each lane.
+        unsafe {
+            let first = _mm512_loadu_epi32(lanes.as_ptr());
+            let second = _mm512_add_epi32(first, _mm512_set1_epi32(step));
+            [Self(_mm512_permutex2var_ps(self.0, first, next.0)), Self(_mm512_permutex2var_ps(self.0, second, next.0))]
+        }
+    }
+}
+
+impl Interleave for F32x16 {
+    #[inline(always)]
+    fn deinterleave(self, next: Self) -> [Self; 2] {
+        self.picked(next, [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30], 1)
+    }
+
+    #[inline(always)]
+    fn interleave(self, odd: Self) -> [Self; 2] {
+        self.picked(odd, [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23], 8)
     }
 }

@@ -32,7 +32,7 @@ impl<V: Math> Exponent<V> {
 
     /// The nearest to `x * factor`.
     #[inline(always)]
-    fn nearest(x: V, factor: f32) -> Self {
+    pub(super) fn nearest(x: V, factor: f32) -> Self {
         Self::from_biased(x.mul_add(x.constant(factor), x.constant(BIAS)))
     }
 
@@ -48,10 +48,17 @@ impl<V: Math> Exponent<V> {
         [half, Self::from_biased(self.biased.sub(half.value))]
     }
 
-    /// `x` less this many times ln 2.
+    /// `x` less this many steps of `unit` times ln 2, where `unit` is a power of two of either sign.
     #[inline(always)]
-    fn remainder(self, x: V) -> V {
-        self.value.mul_add(x.constant(-LN_2_PARTS[1]), self.value.mul_add(x.constant(-LN_2_PARTS[0]), x))
+    fn remainder(self, x: V, unit: f32) -> V {
+        let [high, low] = LN_2_PARTS;
+        self.value.mul_add(x.constant(-unit * low), self.value.mul_add(x.constant(-unit * high), x))
+    }
+
+    /// The same in one fused step, which is off by 2⁻²⁸ of `x`.
+    #[inline(always)]
+    pub(super) fn short_remainder(self, x: V, unit: f32) -> V {
+        if V::FUSED { self.value.mul_add(x.constant(-unit * LN_2), x) } else { self.remainder(x, unit) }
     }
 }
 
@@ -60,7 +67,7 @@ impl<V: Math> Exponent<V> {
 pub(crate) fn exp<V: Math>(x: V) -> V {
     let x = x.at_least(x.constant(-105.0)).at_most(x.constant(89.0));
     let exponent = Exponent::nearest(x, LOG2_E);
-    exponent.remainder(x).polynomial(EXP).scaled_far(exponent)
+    exponent.remainder(x, 1.0).polynomial(EXP).scaled_far(exponent)
 }
 
 /// eˣ of an `x` that is at most 0, or NaN. It is 0 below -87, and so never subnormal.
@@ -69,8 +76,7 @@ pub(crate) fn exp<V: Math>(x: V) -> V {
 #[inline(always)]
 pub(crate) fn exp_nonpositive<V: Math>(x: V) -> V {
     let exponent = Exponent::nearest(x, LOG2_E);
-    let remainder = if V::FUSED { exponent.value.mul_add(x.constant(-LN_2), x) } else { exponent.remainder(x) };
-    remainder.polynomial(EXP).scaled(exponent).zero_where(x.less(x.constant(-87.0)))
+    exponent.short_remainder(x, 1.0).polynomial(EXP).scaled(exponent).zero_where(x.less(x.constant(-87.0)))
 }
 
 /// 2ˣ of an `x` that is at most 0, or NaN. It is 0 below -125. The cheapest, where a scale can take in log₂ e.

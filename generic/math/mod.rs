@@ -4,12 +4,16 @@
 //! same bits. `docs/routines.md` states their error bounds.
 #![allow(dead_code, reason = "not every architecture's rows use every operation")]
 
+mod activations;
+mod bundle;
 mod exp;
 mod portable;
 
-pub(crate) use self::exp::Exponent;
+pub(crate) use self::activations::{erf, gelu, gelu_tanh, sigmoid, silu, tanh};
+pub(crate) use self::bundle::Bundle;
 #[allow(unused_imports)]
-pub(crate) use self::exp::{exp, exp_nonpositive, exp2_nonpositive};
+pub(crate) use self::exp::exp2_nonpositive;
+pub(crate) use self::exp::{Exponent, exp, exp_nonpositive};
 use super::vector::Vector;
 
 /// What elementary functions and reductions need of a vector, beyond multiplying and adding.
@@ -56,6 +60,24 @@ pub(crate) trait Math: Vector<Scalar = f32> {
         self.and(self.constant(f32::from_bits(u32::MAX >> 1)))
     }
 
+    /// The greater of each lane and another's, or NaN if either is.
+    #[inline(always)]
+    fn max_or_nan(self, other: Self) -> Self {
+        Self::select(other.equal(other), self.at_least(other), other)
+    }
+
+    /// The lesser of each lane and another's, or NaN if either is.
+    #[inline(always)]
+    fn min_or_nan(self, other: Self) -> Self {
+        Self::select(other.equal(other), self.at_most(other), other)
+    }
+
+    /// A magnitude, with another's sign.
+    #[inline(always)]
+    fn with_sign_of(self, other: Self) -> Self {
+        self.or(other.and(self.constant(-0.0)))
+    }
+
     /// Zero where the mask says yes, whatever was there.
     #[inline(always)]
     fn zero_where(self, mask: Self::Mask) -> Self {
@@ -99,4 +121,12 @@ pub(crate) trait Math: Vector<Scalar = f32> {
         }
         value
     }
+}
+
+/// Vectors whose lanes can be dealt out in turn.
+pub(crate) trait Interleave: Math {
+    /// The even lanes of this vector and the next, and the odd ones.
+    fn deinterleave(self, next: Self) -> [Self; 2];
+    /// The inverse.
+    fn interleave(self, odd: Self) -> [Self; 2];
 }

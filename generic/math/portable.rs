@@ -2,8 +2,9 @@
 
 use core::array::from_fn;
 
-use super::Math;
+use super::{Interleave, Math};
 use crate::generic::portable::Lanes;
+use crate::generic::vector::Vector;
 
 macro_rules! lanewise {
     ($($method:ident($a:ident $(, $b:ident)?) = $value:expr;)*) => {$(
@@ -54,6 +55,18 @@ impl<const N: usize> Math for Lanes<f32, N> {
     #[inline(always)]
     fn max_lane(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+}
+
+impl Interleave for Lanes<f32, 4> {
+    #[inline(always)]
+    fn deinterleave(self, next: Self) -> [Self; 2] {
+        from_fn(|odd| Self([self.0[odd], self.0[2 + odd], next.0[odd], next.0[2 + odd]]))
+    }
+
+    #[inline(always)]
+    fn interleave(self, odd: Self) -> [Self; 2] {
+        self.zip(odd)
     }
 }
 

@@ -20,7 +20,7 @@ pub use form::{Form, Group32, Group256};
 pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry};
 pub use layout::{Layout, Order, Strides};
 pub(crate) use routine::RoutineJob;
-pub use routine::{Code, Operation, Pass, Routine, RoutineSpec};
+pub use routine::{Code, Normalize, Operation, Pass, Rotate, Routine, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
 pub use window::Sweep;
 

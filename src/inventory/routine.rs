@@ -22,6 +22,58 @@ named_enum! {
         Blend = "blend",
         /// — `x` held between `a` and `b`. NaN stays NaN.
         Clamp = "clamp",
+        /// — `x - y`.
+        Sub = "sub",
+        /// — `x / y`.
+        Div = "div",
+        /// — the lesser of `x` and `y`, or NaN if either is.
+        Min = "min",
+        /// — the greater of `x` and `y`, or NaN if either is.
+        Max = "max",
+        /// — [`Step::Exp`](crate::Step::Exp).
+        Exp = "exp",
+        /// — [`Step::Tanh`](crate::Step::Tanh).
+        Tanh = "tanh",
+        /// — [`Step::Sigmoid`](crate::Step::Sigmoid).
+        Sigmoid = "sigmoid",
+        /// — [`Step::Erf`](crate::Step::Erf).
+        Erf = "erf",
+        /// — [`Step::Gelu`](crate::Step::Gelu).
+        Gelu = "gelu",
+        /// — [`Step::GeluTanh`](crate::Step::GeluTanh).
+        GeluTanh = "gelu-tanh",
+        /// — [`Step::Silu`](crate::Step::Silu).
+        Silu = "silu",
+        /// — `x`, or `a * x` if it is negative.
+        LeakyRelu = "leaky-relu",
+        /// — `a * x + b`, held between 0 and 1.
+        HardSigmoid = "hard-sigmoid",
+        /// — [`Step::HardSwish`](crate::Step::HardSwish).
+        HardSwish = "hard-swish",
+        /// — one output for each row: its sum.
+        RowSum = "row-sum",
+        /// — one output for each row: its least value, or NaN if it has one.
+        RowMin = "row-min",
+        /// — one output for each row: its greatest value, or NaN if it has one.
+        RowMax = "row-max",
+        /// — a `usize` for each row: the column of its first NaN, or else of its first greatest value.
+        ArgMax = "argmax",
+        /// — the softmax of each row.
+        Softmax = "softmax",
+        /// — the logarithm of each row's softmax.
+        LogSoftmax = "log-softmax",
+        /// — each row less its mean, over its standard deviation: a [`Normalize`].
+        LayerNorm = "layer-norm",
+        /// — each row over its root mean square: a [`Normalize`].
+        RmsNorm = "rms-norm",
+        /// — a [`Rotate`] whose pairs have an element in each half.
+        RotaryHalves = "rotary-halves",
+        /// — a [`Rotate`] whose pairs are neighbours.
+        RotaryAdjacent = "rotary-adjacent",
+        /// — entry `x` of the operand, which is a table of 256 bytes, with any strides on both sides.
+        Lookup = "lookup",
+        /// — as [`Operation::Narrow`] to 8 bits, where each `y` is two `f32`s that stand for `a` and `b`.
+        Quantize = "quantize",
         /// — `x` as `f32`, with any strides on both sides.
         Widen = "widen",
         /// — the `f32` `x` in the routine's type, with any strides on both sides. For `i8` and `u8` it is
@@ -29,7 +81,8 @@ named_enum! {
         Narrow = "narrow",
         /// — the integer `x + a * y`, wrapping.
         Offset = "offset",
-        /// — the integer `x` times the `f32` `a * y / b`, as `f32`.
+        /// — the integer `x` times the `f32` `a * y / b`, as `f32`. For `i8` and `u8` it is the inverse of
+        /// [`Operation::Quantize`].
         Dequantize = "dequantize",
         /// — a step of attention for many queries: an [`Attend`].
         Prefill = "attention-prefill",
@@ -72,6 +125,50 @@ pub struct Pass {
     pub scalars: [f64; 2],
 }
 
+impl Pass {
+    /// Sums along a row are cut into segments of this length, which add in `f64`.
+    pub const SEGMENT: usize = 4096;
+
+    /// Its rows and columns, as one long row if each follows the last in all three matrices. Their elements lie these
+    /// many bytes apart.
+    #[inline(always)]
+    pub(crate) fn flattened(&self, [input, operand, output]: [isize; 3]) -> (usize, usize) {
+        let follows = |strides: Strides, step: isize| strides.row == step.wrapping_mul(self.cols as isize);
+        let is_flat = self.rows > 1 && follows(self.input, input) && follows(self.output, output);
+        if is_flat && follows(self.operand, operand) { (1, self.rows * self.cols) } else { (self.rows, self.cols) }
+    }
+}
+
+/// One call of a norm: a pass with no operand.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Normalize {
+    /// The rows.
+    pub pass: Pass,
+    /// A factor for each column, unless it is null.
+    pub scale: *const f32,
+    /// What is then added to each column, unless it is null.
+    pub bias: *const f32,
+    /// What is added under the square root.
+    pub epsilon: f32,
+}
+
+/// One call of a rotary embedding: a pass with no operand, in which each row is several heads.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Rotate {
+    /// The rows. Its columns are those of one head.
+    pub pass: Pass,
+    /// The heads of a row, which follow one another.
+    pub heads: usize,
+    /// The pairs that turn, at the start of each head. The rest is copied.
+    pub pairs: usize,
+    /// The cosines and the sines: for each row, one for each pair.
+    pub angles: [*const f32; 2],
+    /// The bytes from one row of each to the next.
+    pub angle_strides: [isize; 2],
+}
+
 /// All that dispatch, tests and audits know of a routine.
 #[derive(Clone, Copy, Debug)]
 pub struct RoutineSpec {
@@ -83,7 +180,7 @@ pub struct RoutineSpec {
     pub proof: Proof,
     /// What it computes.
     pub operation: Operation,
-    /// The type of its input; for [`Operation::Narrow`], of its output.
+    /// The type of its input; for [`Operation::Narrow`] and [`Operation::Quantize`], of its output.
     pub data: DataType,
 }
 impl_spec!(RoutineSpec, Code);
@@ -112,4 +209,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Pass, Sweep);
+routine_jobs!(Attend, Normalize, Pass, Rotate, Sweep);

@@ -5,11 +5,11 @@ use core::ptr;
 use super::batch::Batch;
 use super::epilogue::Epilogue;
 use super::request::{Orientation, Request};
-use super::{Integers, Operand, Product, Step};
+use super::{Integers, Product};
 use crate::context::Context;
 use crate::driver::{Call, Geometry, Sums};
 use crate::inventory::{Layout, Strides};
-use crate::{DataType, Engine, Format, Precision, Quantization, Result, TensorMut, TensorRef};
+use crate::{DataType, Engine, Format, Operand, Precision, Quantization, Result, Step, TensorMut, TensorRef};
 
 /// An epilogue that has been checked against a batch of matrices.
 pub(crate) struct Finisher<'a> {
@@ -56,14 +56,11 @@ impl Finisher<'_> {
 
     /// Whether an operand changes from one row of the output to the next; or else, from one column to the next.
     pub fn varies_along(&self, rows: bool) -> bool {
-        self.epilogue.steps.iter().any(|step| match step {
-            Step::Add(operand) | Step::Mul(operand) => match operand {
-                Operand::Scalar(_) => false,
-                Operand::PerRow(_) => rows,
-                Operand::PerColumn(_) => !rows,
-                Operand::Matrix(_) | Operand::Batch(_) => true,
-            },
-            _ => false,
+        self.epilogue.steps.iter().filter_map(Step::operand).any(|operand| match operand {
+            Operand::Scalar(_) => false,
+            Operand::PerRow(_) => rows,
+            Operand::PerColumn(_) => !rows,
+            _ => true,
         })
     }
 

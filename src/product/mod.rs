@@ -9,7 +9,6 @@ mod plan;
 mod request;
 mod rounded;
 
-pub use epilogue::{Operand, Step};
 pub use grouped::{Grouped, Projection};
 pub use plan::Plan;
 pub use rounded::RoundedActivations;
@@ -24,7 +23,7 @@ use crate::driver::{self, Geometry, Schedule};
 use crate::inventory::{Form, Strides};
 use crate::pack::IntegerTerms;
 use crate::{
-    DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch,
+    DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch, Step,
     TensorMut, TensorRef,
 };
 

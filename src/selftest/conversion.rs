@@ -6,9 +6,9 @@ use half::{bf16, f16};
 
 use super::matrix::{Matrix, Number, Random, compare, padded, scattered};
 use super::reference::Rounded;
-use super::routine::MAX_COLS;
+use super::routine::{LONG_COLS, MAX_COLS};
 use super::{Cause, Expected};
-use crate::inventory::{Entry, Form, Group32, Group256, Operation, Pass, RoutineSpec};
+use crate::inventory::{Entry, Form, Group32, Group256, Operation, Pass, RoutineSpec, Strides};
 use crate::{DataType, Error, Shape};
 
 /// # Safety
@@ -29,6 +29,17 @@ pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<
             (Operation::Narrow, Bf16) => elements::<f32, f32, bf16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
             (Operation::Narrow, I8) => elements::<f32, f32, i8>(entry, &bytes, quantize),
             (Operation::Narrow, U8) => elements::<f32, f32, u8>(entry, &bytes, quantize),
+            (Operation::Quantize, I8) => scaled::<f32, i8>(entry, |x, pair| quantize(x, 0.0, pair)),
+            (Operation::Quantize, U8) => scaled::<f32, u8>(entry, |x, pair| quantize(x, 0.0, pair)),
+            (Operation::Dequantize, I8) => scaled::<i8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
+            (Operation::Dequantize, U8) => scaled::<u8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
+            (Operation::Copy, U8) => elements::<u8, f32, u8>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Copy, F16) => elements::<f16, f32, f16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Lookup, U8) => {
+                let table: [u8; 256] = core::array::from_fn(|byte| (byte * 167 + byte / 16) as u8);
+                let entry_of = |x: u8, _| table[usize::from(x)].value();
+                with_operand::<u8, u8>(entry, table.as_ptr(), &[Strides::default()], entry_of)
+            }
             (Operation::Offset, I32) => {
                 elements::<i32, i32, i32>(entry, &[[-128.0, 0.0], [2e9, 0.0]], |x, y, [a, _]| {
                     ((i64::from(x) + a as i64 * i64::from(y)) as i32).into()
@@ -78,7 +89,7 @@ unsafe fn elements<X: Number, Y: Number, Z: Number>(
     reference: impl Fn(X, Y, [f64; 2]) -> f64,
 ) -> Result<usize, Cause> {
     let mut cases = 0;
-    for (cols, &scalars) in (1..=MAX_COLS).chain([64, 131]).zip(scalars.iter().cycle()) {
+    for (cols, &scalars) in (1..=MAX_COLS).chain(LONG_COLS).zip(scalars.iter().cycle()) {
         let rows = 1 + cols % 3;
         let (by_rows, apart) = (padded(rows, cols), scattered(rows, cols));
         let [scalar, per_column] = [0, 1].map(|col| Shape::strided(rows, cols, 0, col));
@@ -107,6 +118,49 @@ unsafe fn elements<X: Number, Y: Number, Z: Number>(
             let expected = |row, col| Z::nearest(reference(x.at(row, col), y.at(row, col), scalars));
             output.verify(format_args!("{case:?}"), expected)?;
             cases += 1;
+        }
+    }
+    Ok(cases)
+}
+
+/// # Safety
+/// `entry` must be runnable code that makes a `Z` from an `X` and a pair of a scale and a zero point, with any strides.
+unsafe fn scaled<X: Number, Z: Number>(
+    entry: Entry<Pass>,
+    reference: impl Fn(X, [f64; 2]) -> f64,
+) -> Result<usize, Cause> {
+    let pair = |index: usize| [[0.5, 0.037, 1.0][index % 3], (index * 31 % 128) as f32];
+    let pairs: Vec<[f32; 2]> = (0..LONG_COLS[2]).map(pair).collect();
+    let step = size_of::<[f32; 2]>() as isize;
+    let strides = [(0, 0), (step, 0), (0, step)].map(|(row, col)| Strides { row, col });
+    let expected = |x, offset: isize| reference(x, pairs[(offset / step) as usize].map(f64::from));
+    // SAFETY: there is a pair for each row or column.
+    unsafe { with_operand::<X, Z>(entry, pairs.as_ptr().cast(), &strides, expected) }
+}
+
+/// # Safety
+/// `entry` must be runnable code that makes a `Z` from an `X`, with any strides, and this operand with each of these.
+unsafe fn with_operand<X: Number, Z: Number>(
+    entry: Entry<Pass>,
+    origin: *const u8,
+    strides: &[Strides],
+    reference: impl Fn(X, isize) -> f64,
+) -> Result<usize, Cause> {
+    let mut cases = 0;
+    for cols in (1..=MAX_COLS).chain(LONG_COLS) {
+        let rows = 1 + cols % 3;
+        let (by_rows, apart, dense) = (padded(rows, cols), scattered(rows, cols), Shape::row_major(rows, cols));
+        for case @ (input, target) in [(by_rows, by_rows), (dense, dense), (apart, by_rows), (by_rows, apart)] {
+            for &operand in strides {
+                let (mut x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
+                let pass =
+                    Pass { rows, cols, input: x.strides(), operand, output: output.strides(), scalars: [0.0; 2] };
+                // SAFETY: both matrices have the pass's sizes and strides, and the caller vouches for the operand.
+                unsafe { entry(&pass, x.origin(), origin, output.origin()) };
+                let expected = |row, col| Z::nearest(reference(x.at(row, col), operand.offset(row, col)));
+                output.verify(format_args!("{case:?}, {operand:?}"), expected)?;
+                cases += 1;
+            }
         }
     }
     Ok(cases)

@@ -1,7 +1,8 @@
 //! Checks rows against one scalar reference, bit for bit, on the CPU that is running.
 //!
 //! The cases come from the row itself, so other crates' rows are checked like the built-in ones. All NaNs count as
-//! equal, as do both zeros. Only hardware `bf16` sums have a [tolerance](Expected::tolerance).
+//! equal, as do both zeros. Only hardware `bf16` sums, [activations](approximation), softmax and norms have a
+//! [tolerance](Expected::tolerance).
 //!
 //! Each check returns the number of cases that passed. It also runs a row that is
 //! [unproven](crate::inventory::Proof::Unproven), since this is how a row gets its proof.
@@ -16,6 +17,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod approximation;
 mod attention;
 mod conversion;
 mod extractor;
@@ -24,6 +26,7 @@ mod matrix;
 mod narrow;
 mod reference;
 mod routine;
+mod rowwise;
 mod sample;
 mod weights;
 mod window;
@@ -31,6 +34,7 @@ mod window;
 use alloc::string::String;
 use core::fmt;
 
+pub use self::approximation::approximation;
 pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
 use crate::inventory::{Code, Extractor, Kernel, Routine, Row, Spec};
@@ -64,6 +68,8 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
         match (code, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
             (Code::Sweep(entry), _) => window::check(routine, entry),
+            (Code::Normalize(entry), _) => rowwise::check_norm(routine.operation, entry),
+            (Code::Rotate(entry), _) => rowwise::check_rotary(routine.operation, entry),
             (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
             (Code::Pass(entry), _) => routine::check::<f32>(routine, entry),
         }

@@ -84,6 +84,16 @@ pub(super) fn arithmetic<T: Real>(operation: Operation) -> Option<Arithmetic<T>>
         Operation::Mul => Some(|x, y, _| x * y),
         Operation::Blend => Some(|x, y, [a, b]| a * x + b * y),
         Operation::Clamp => Some(|x, _, [a, b]| num_traits::clamp(x, a, b)),
+        Operation::Sub => Some(|x, y, _| x - y),
+        Operation::Div => Some(|x, y, _| x / y),
+        Operation::Min => Some(|x, y, _| if x < y || x.is_nan() { x } else { y }),
+        Operation::Max => Some(|x, y, _| if x > y || x.is_nan() { x } else { y }),
+        Operation::LeakyRelu => Some(|x, _, [a, _]| if x < T::zero() { a * x } else { x }),
+        Operation::HardSigmoid => Some(|x, _, [a, b]| num_traits::clamp(a * x + b, T::zero(), T::one())),
+        Operation::HardSwish => Some(|x, _, _| match x * T::from_f64(1.0 / 6.0) + T::from_f64(0.5) {
+            gate if gate <= T::zero() => T::zero(),
+            gate => x * num_traits::clamp_max(gate, T::one()),
+        }),
         _ => None,
     }
 }

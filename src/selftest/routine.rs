@@ -1,13 +1,15 @@
 //! The cases of a routine.
 
 use super::matrix::{Matrix, padded, scattered, seeded};
-use super::reference::{self, Arithmetic, Real};
-use super::{Cause, conversion};
+use super::reference::{self, Real};
+use super::{Cause, Expected, approximation, conversion, rowwise};
 use crate::Shape;
 use crate::inventory::{Entry, Operation, Pass, RoutineSpec};
 
 /// Two of the widest vectors, and a tail.
 pub(super) const MAX_COLS: usize = 35;
+/// Rows that reach the unrolled loops, and the aligned ones.
+pub(super) const LONG_COLS: [usize; 3] = [64, 131, 531];
 const SCALARS: [f64; 2] = [-0.3, 0.7];
 
 /// What the output shares its memory with.
@@ -30,12 +32,24 @@ struct Case {
 /// `entry` must be the routine's code, this CPU must be able to run it, and the routine's floats must be `T`.
 pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
     let operation = routine.operation;
-    let Some(arithmetic) = reference::arithmetic::<T>(operation).filter(|_| routine.data == T::TYPE) else {
+    let arithmetic = reference::arithmetic::<T>(operation);
+    if routine.data != T::TYPE || arithmetic.is_none() && approximation(operation, 0.0).is_none() {
+        use Operation::{ArgMax, LogSoftmax, RowMax, RowMin, RowSum, Softmax};
         // SAFETY: the caller's promises are the same.
-        return unsafe { conversion::check(routine, entry) };
+        return unsafe {
+            match operation {
+                RowSum | RowMin | RowMax | ArgMax => rowwise::check_summary(operation, entry),
+                Softmax | LogSoftmax => rowwise::check_softmax(operation, entry),
+                _ => conversion::check(routine, entry),
+            }
+        };
+    }
+    let reference = |x: T, y: T| {
+        let exact = arithmetic.map(|arithmetic| Expected::exactly(arithmetic(x, y, SCALARS.map(T::from_f64)).value()));
+        exact.or_else(|| approximation(operation, x.value() as f32)).expect("it has one or the other")
     };
     let mut cases = 0;
-    for cols in 1..=MAX_COLS {
+    for cols in (1..=MAX_COLS).chain(LONG_COLS) {
         // Copies transpose in blocks, so they need many heights too.
         let rows = 1 + cols * 7 % if operation == Operation::Copy { 19 } else { 3 };
         let (by_rows, by_cols, apart) = (padded(rows, cols), padded(cols, rows).transposed(), scattered(rows, cols));
@@ -44,7 +58,7 @@ pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -
         let mut run = |case| {
             cases += 1;
             // SAFETY: the caller vouches for the entry, and only copies get rows that are not contiguous.
-            unsafe { run(arithmetic, entry, case) }
+            unsafe { run(&reference, entry, case) }
         };
         for shape in [by_rows, by_cols, apart].into_iter().chain(broadcasts) {
             if operation == Operation::Copy {
@@ -55,6 +69,8 @@ pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -
                 run(Case { operand: shape, ..plain })?;
             }
         }
+        let dense = Shape::row_major(rows, cols);
+        run(Case { input: dense, operand: dense, output: dense, ..plain })?;
         run(Case { alias: Alias::Input, ..plain })?;
         run(Case { alias: Alias::Operand, ..plain })?;
     }
@@ -65,16 +81,16 @@ pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -
 fn values<T: Real>(seed: usize) -> impl FnMut(usize, usize) -> T {
     let tiny = T::min_positive_value() * T::epsilon();
     let special = [T::nan(), T::infinity(), T::neg_infinity(), T::zero(), T::neg_zero(), tiny, T::max_value()];
-    let mut values = (seed..).zip(seeded(seed as u64));
+    let mut values = (seed..).zip(seeded::<T>(seed as u64));
     move |_, _| match values.next().unwrap_or_default() {
         (index, _) if index % 5 == 0 => special[index % special.len()],
-        (_, value) => value,
+        (index, value) => value * T::from_f64([1.0, 4.0, 1.0, 100.0][index % 4]),
     }
 }
 
 /// # Safety
 /// As for [`check`], and the case's strides must be ones that the operation takes.
-unsafe fn run<T: Real>(arithmetic: Arithmetic<T>, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
+unsafe fn run<T: Real>(reference: &dyn Fn(T, T) -> Expected, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
     let Shape { rows, cols, .. } = case.output;
     let mut x = Matrix::<T>::input(case.input, values(cols))?;
     let mut y = Matrix::<T>::input(case.operand, values(2 * cols + 1))?;
@@ -90,6 +106,5 @@ unsafe fn run<T: Real>(arithmetic: Arithmetic<T>, entry: Entry<Pass>, case: Case
     let operand = if case.alias == Alias::Operand { target } else { y.origin() };
     // SAFETY: all three matrices have the pass's sizes and strides.
     unsafe { entry(&pass, input, operand, target) };
-    let expected = |row, col| arithmetic(x.at(row, col), y.at(row, col), SCALARS.map(T::from_f64));
-    output.verify(format_args!("{case:?}"), expected)
+    output.verify_within(format_args!("{case:?}"), |row, col| reference(x.at(row, col), y.at(row, col)))
 }

@@ -3,10 +3,12 @@
 mod avx2;
 mod avx2_attention;
 mod avx2_narrow;
+mod avx2_routines;
 mod avx512;
 mod avx512_attention;
 mod avx512_dot;
 mod avx512_narrow;
+mod avx512_routines;
 mod avx_vnni;
 mod window;
 
@@ -20,6 +22,8 @@ pub(super) const ALL: &[&[Rows]] = &[
     avx512::ROWS,
     avx512_dot::ROWS,
     avx512_narrow::ROWS,
-    avx_vnni::ROWS,
     window::ROWS,
+    avx2_routines::ROWS,
+    avx512_routines::ROWS,
+    avx_vnni::ROWS,
 ];

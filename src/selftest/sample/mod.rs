@@ -42,7 +42,7 @@ impl Term {
 pub struct Expected {
     /// The sum.
     pub value: f64,
-    /// 0, but for [`Summation::Pairs`]: there it is `k + 4` times 2⁻²⁴ of the sum of the products' magnitudes.
+    /// For a sum it is 0, but for [`Summation::Pairs`]: there it is `k + 4` times 2⁻²⁴ of the sum of the products' magnitudes.
     pub tolerance: f64,
 }
 

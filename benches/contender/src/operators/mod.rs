@@ -3,6 +3,7 @@
 mod abi;
 mod attention;
 mod conv;
+mod routines;
 
 use millstone::Pool;
 
@@ -11,7 +12,7 @@ use self::abi::{Job, Operator};
 /// Makes the job of an operator if it is one of the family's. All that a user would do only once is done here.
 type Family = fn(&'static Operator, Option<&'static Pool>) -> Option<Job>;
 
-const FAMILIES: &[Family] = &[attention::prepare, conv::prepare];
+const FAMILIES: &[Family] = &[attention::prepare, conv::prepare, routines::prepare];
 
 #[unsafe(no_mangle)]
 extern "C" fn operator_prepare(operator: &'static Operator) -> Option<Box<Job>> {

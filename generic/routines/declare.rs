@@ -1,0 +1,59 @@
+//! The macro with which architectures declare their elementwise and row routines.
+
+/// The routines of one target that go beyond a product's needs, on a vector of `f32` and on words.
+macro_rules! routine_rows {
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => {{
+        #[cfg($built)]
+        use $crate::generic::{
+            convert::{self, Convert},
+            routines::{elementwise, lookup::Lookup, norm::Norm, reductions::*, rotary::Rotation, softmax::Softmax},
+        };
+        use $crate::inventory::{Routine, Rows};
+
+        macro_rules! named {
+            ($name:literal, $operation:ident, $data:ident, $job:ident, $body:ty) => {
+                routine!(concat!($prefix, "_", $name), for $target, built if $built: $operation of $data, $job => $body)
+            };
+        }
+        macro_rules! map {
+            ($name:literal, $operation:ident) => {
+                named!($name, $operation, F32, Pass, elementwise::Map<$vector, elementwise::$operation>)
+            };
+        }
+
+        const ROUTINES: &[Routine] = &[
+            map!("f32_sub", Sub),
+            map!("f32_div", Div),
+            map!("f32_min", Min),
+            map!("f32_max", Max),
+            map!("f32_exp", Exp),
+            map!("f32_tanh", Tanh),
+            map!("f32_sigmoid", Sigmoid),
+            map!("f32_erf", Erf),
+            map!("f32_gelu", Gelu),
+            map!("f32_gelu_tanh", GeluTanh),
+            map!("f32_silu", Silu),
+            map!("f32_leaky_relu", LeakyRelu),
+            map!("f32_hard_sigmoid", HardSigmoid),
+            map!("f32_hard_swish", HardSwish),
+            named!("f32_row_sum", RowSum, F32, Pass, Summaries<$vector, RowSum>),
+            named!("f32_row_min", RowMin, F32, Pass, Summaries<$vector, RowExtreme<false>>),
+            named!("f32_row_max", RowMax, F32, Pass, Summaries<$vector, RowExtreme<true>>),
+            named!("f32_argmax", ArgMax, F32, Pass, Summaries<$vector, ArgMax>),
+            named!("f32_softmax", Softmax, F32, Pass, Softmax<$vector, false>),
+            named!("f32_log_softmax", LogSoftmax, F32, Pass, Softmax<$vector, true>),
+            named!("f32_layer_norm", LayerNorm, F32, Normalize, Norm<$vector, true>),
+            named!("f32_rms_norm", RmsNorm, F32, Normalize, Norm<$vector, false>),
+            named!("f32_rotary_halves", RotaryHalves, F32, Rotate, Rotation<$vector, false>),
+            named!("f32_rotary_adjacent", RotaryAdjacent, F32, Rotate, Rotation<$vector, true>),
+            named!("i8_quantize", Quantize, I8, Pass, Convert<convert::QuantizeI8>),
+            named!("u8_quantize", Quantize, U8, Pass, Convert<convert::QuantizeU8>),
+            named!("i8_dequantize", Dequantize, I8, Pass, Convert<convert::DequantizeI8>),
+            named!("u8_dequantize", Dequantize, U8, Pass, Convert<convert::DequantizeU8>),
+            named!("u8_lookup", Lookup, U8, Pass, Lookup<$words>),
+            named!("u8_copy", Copy, U8, Pass, Convert<convert::CopyBytes>),
+            named!("f16_copy", Copy, F16, Pass, Convert<convert::CopyHalves>),
+        ];
+        Rows { routines: ROUTINES, ..Rows::NONE }
+    }};
+}

@@ -1,0 +1,135 @@
+//! Routines that compute each output from the elements in the same place.
+
+use core::marker::PhantomData;
+
+use super::walk::{self, Span, Values, Wide};
+use crate::Float;
+use crate::generic::math::{self, Math};
+use crate::generic::target::Body;
+use crate::generic::vector::Vector;
+use crate::inventory::Pass;
+
+/// The arithmetic of one [`Operation`](crate::inventory::Operation).
+pub(crate) trait Function<V> {
+    const HAS_OPERAND: bool;
+
+    fn apply(x: V, y: V, scalars: [V; 2]) -> V;
+}
+
+macro_rules! functions {
+    ($($name:ident<$bound:ident>($x:ident, $y:tt, $scalars:tt) = $value:expr;)*) => {$(
+        pub(crate) struct $name;
+
+        impl<V: $bound> Function<V> for $name {
+            const HAS_OPERAND: bool = functions!(@named $y);
+
+            #[inline(always)]
+            fn apply($x: V, $y: V, $scalars: [V; 2]) -> V {
+                $value
+            }
+        }
+    )*};
+    (@named _) => { false };
+    (@named $name:ident) => { true };
+}
+
+functions! {
+    Add<Vector>(x, y, _) = x.add(y);
+    Mul<Vector>(x, y, _) = x.mul(y);
+    Blend<Vector>(x, y, [a, b]) = a.mul(x).add(b.mul(y));
+    Clamp<Vector>(x, _, [min, max]) = x.at_least(min).at_most(max);
+    Sub<Math>(x, y, _) = x.sub(y);
+    Div<Math>(x, y, _) = x.div(y);
+    Min<Math>(x, y, _) = x.min_or_nan(y);
+    Max<Math>(x, y, _) = x.max_or_nan(y);
+    Exp<Math>(x, _, _) = math::exp(x);
+    Tanh<Math>(x, _, _) = math::tanh(x);
+    Sigmoid<Math>(x, _, _) = math::sigmoid(x);
+    Erf<Math>(x, _, _) = math::erf(x);
+    Gelu<Math>(x, _, _) = math::gelu(x);
+    GeluTanh<Math>(x, _, _) = math::gelu_tanh(x);
+    Silu<Math>(x, _, _) = math::silu(x);
+    LeakyRelu<Math>(x, _, [slope, _]) = V::select(x.less(x.constant(0.0)), x.mul(slope), x);
+    HardSigmoid<Math>(x, _, [a, b]) = a.mul(x).add(b).at_least(x.constant(0.0)).at_most(x.constant(1.0));
+    HardSwish<Math>(x, _, _) = {
+        let x = x.at_least(x.constant(-3.0));
+        x.mul(x.mul(x.constant(1.0 / 6.0)).add(x.constant(0.5)).at_most(x.constant(1.0)))
+    };
+}
+
+/// One row of a function's results.
+struct Results<T, F> {
+    x: *const T,
+    y: Operand<T>,
+    scalars: [T; 2],
+    function: PhantomData<F>,
+}
+
+#[derive(Clone, Copy)]
+enum Operand<T> {
+    Shared(T),
+    Contiguous(*const T),
+}
+
+impl<V: Vector, F: Function<V>> Values<V> for Results<V::Scalar, F> {
+    #[inline(always)]
+    unsafe fn at(&self, span: Span) -> V {
+        // SAFETY: the caller's columns are those of both rows.
+        unsafe {
+            let y = match self.y {
+                Operand::Shared(y) => V::splat(y),
+                Operand::Contiguous(row) => span.load(row),
+            };
+            F::apply(span.load(self.x), y, [V::splat(self.scalars[0]), V::splat(self.scalars[1])])
+        }
+    }
+}
+
+/// A function over a block.
+pub(crate) struct Map<V, F>(PhantomData<(V, F)>);
+
+impl<V: Vector, F: Function<V> + Function<Wide<V>>> Body for Map<V, F> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, operand: *const u8, output: *mut u8) {
+        /// How many elements of a strided operand are gathered at a time.
+        const GATHERED: usize = 64;
+        let has_operand = <F as Function<V>>::HAS_OPERAND;
+        let (size, stride) = (size_of::<V::Scalar>() as isize, if has_operand { pass.operand.col } else { 0 });
+        let (rows, cols) = pass.flattened([size, stride, size]);
+        let scalars = pass.scalars.map(<V::Scalar>::from_f64);
+        let (mut x, mut y, mut out) = (input.cast(), operand.cast::<V::Scalar>(), output.cast::<V::Scalar>());
+        // SAFETY: the loops stay within the pass's rows and columns.
+        unsafe {
+            for _ in 0..rows {
+                if stride == 0 {
+                    let y = if has_operand { y.read() } else { Default::default() };
+                    Self::row(x, Operand::Shared(y), scalars, out, cols);
+                } else if stride == size {
+                    Self::row(x, Operand::Contiguous(y), scalars, out, cols);
+                } else {
+                    let mut gathered = [V::Scalar::default(); GATHERED];
+                    for piece in 0..cols.div_ceil(GATHERED) {
+                        let (col, count) = (piece * GATHERED, GATHERED.min(cols - piece * GATHERED));
+                        for (index, value) in gathered[..count].iter_mut().enumerate() {
+                            *value = y.byte_offset((col + index) as isize * stride).read();
+                        }
+                        Self::row(x.add(col), Operand::Contiguous(gathered.as_ptr()), scalars, out.add(col), count);
+                    }
+                }
+                x = x.wrapping_byte_offset(pass.input.row);
+                y = y.wrapping_byte_offset(pass.operand.row);
+                out = out.wrapping_byte_offset(pass.output.row);
+            }
+        }
+    }
+}
+
+impl<T: Float, V: Vector<Scalar = T>, F: Function<V> + Function<Wide<V>>> Map<V, F> {
+    #[inline(always)]
+    unsafe fn row(x: *const T, y: Operand<T>, scalars: [T; 2], output: *mut T, cols: usize) {
+        // SAFETY: the caller's three rows have these columns.
+        unsafe { walk::write::<V, _>(&Results { x, y, scalars, function: PhantomData::<F> }, output, cols) }
+    }
+}

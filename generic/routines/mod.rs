@@ -1,0 +1,13 @@
+//! The bodies of elementwise and row routines, and the portable rows made from them.
+
+#[macro_use]
+mod declare;
+
+pub(crate) mod elementwise;
+pub(crate) mod lookup;
+pub(crate) mod norm;
+pub(super) mod portable;
+pub(crate) mod reductions;
+pub(crate) mod rotary;
+pub(crate) mod softmax;
+mod walk;

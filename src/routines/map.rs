@@ -1,0 +1,77 @@
+//! Lists of steps over a matrix.
+
+use super::io::Io;
+use super::place::{Passes, Place};
+use super::split::{HOT_BLOCK, Split, TASK};
+use super::{InOut, Operand, Routines, Step};
+use crate::{DataType, Error, Result};
+
+/// The columns of a block whose input runs the other way, so that it has whole cache lines on both sides.
+pub(super) const CROSSWISE_WIDTH: usize = 64;
+
+impl Routines<'_> {
+    /// Applies the steps in order to each element, in blocks that stay in the L1 cache. With no steps, it converts
+    /// from one float type to another, to the nearest and with ties to even.
+    #[inline]
+    pub fn map(self, steps: &[Step<'_>], io: impl InOut) -> Result<()> {
+        let io @ Io { input, output, rows, cols } = Io::of_floats(io)?;
+        steps.iter().try_for_each(|step| check(step, rows, cols))?;
+        let is_one_block = steps.len() == 1 || rows * cols <= HOT_BLOCK;
+        let is_plain = io.is_workable() && !steps.is_empty() && rows > 0 && cols > 1;
+        if !(is_plain && is_one_block && self.threads_for(rows * cols) == 1) {
+            return self.map_blocks(steps, io);
+        }
+        let passes = Passes { engine: self.context.engine()?, rows, cols };
+        // SAFETY: the steps were checked against both matrices, which are borrowed for the call.
+        unsafe { apply(passes, steps, input, output, |operand| operand) };
+        Ok(())
+    }
+
+    fn map_blocks(mut self, steps: &[Step<'_>], io: Io) -> Result<()> {
+        let (Io { input, output, rows, cols }, turned) = io.along_output();
+        let only_converts = steps.is_empty() && (input.is_workable() || output.is_workable());
+        let elements = if only_converts || steps.len() == 1 && io.is_workable() { TASK } else { HOT_BLOCK };
+        let width = if input.has_contiguous_rows() || rows == 1 { elements } else { CROSSWISE_WIDTH };
+        let split = Split::new(rows, cols, elements, width).staged_if(!only_converts && !output.is_workable());
+        self.share(split, &|block| {
+            let (input, output) = (block.of(input), block.of(output));
+            let workplace = block.workplace(output);
+            // SAFETY: the steps were checked against both matrices, and the block and its scratch are this thread's.
+            unsafe {
+                let x = block.fetch(input, workplace);
+                let locate = |operand: Place| block.of(operand.transposed_if(turned));
+                block.deliver(apply(block.passes, steps, x, workplace, locate), output);
+            }
+        })
+    }
+}
+
+#[inline]
+fn check(step: &Step<'_>, rows: usize, cols: usize) -> Result<()> {
+    match step.operand() {
+        Some(Operand::Batch(_)) => Err(Error::InvalidArgument("a map has no batch; give its operand as a matrix")),
+        _ => step.check(rows, cols),
+    }
+}
+
+/// Runs the steps on `x`, and says where the results are: in the workplace, unless there are no steps.
+///
+/// # Safety
+/// Both must be workable and cover the block, as must each operand once it is located.
+#[inline]
+unsafe fn apply(
+    passes: Passes<'_>,
+    steps: &[Step<'_>],
+    mut x: Place,
+    workplace: Place,
+    locate: impl Fn(Place) -> Place,
+) -> Place {
+    for step in steps {
+        let (operation, operand, scalars) = step.routine();
+        let y = operand.map_or(Place::NOWHERE, |operand| locate(operand.place()));
+        // SAFETY: the caller's promises are the same.
+        unsafe { passes.step(operation, DataType::F32, [x, y, workplace], scalars.map(f64::from)) };
+        x = workplace;
+    }
+    x
+}

@@ -1,0 +1,116 @@
+//! Rotary embedding.
+
+use core::ptr;
+
+use super::io::Io;
+use super::place::{Passes, Place};
+use super::{InOut, Routines};
+use crate::inventory::{Operation, Rotate};
+use crate::{DataType, Error, MatRef, Result};
+
+/// Which elements of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Each of the first half with the same of the second, as in GPT-NeoX and most safetensors files.
+    Halves,
+    /// Each with its neighbour, as in GPT-J, Llama's GGUF files and ONNX's `interleaved`.
+    Adjacent,
+}
+
+/// The parameters of a rotary embedding, whose rows are tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotary<'a> {
+    pairing: Pairing,
+    angles: [MatRef<'a, f32>; 2],
+    heads: usize,
+    positions: Option<&'a [usize]>,
+}
+
+impl<'a> Rotary<'a> {
+    /// Tables with a contiguous row for each token and a column for each pair, for rows of one head.
+    ///
+    /// The pairs lie at the start of a head, and the rest of it keeps its values. If there are several times as many
+    /// rows as tokens, as when heads lie one after another, the tokens repeat.
+    #[inline]
+    pub fn new(pairing: Pairing, cos: MatRef<'a, f32>, sin: MatRef<'a, f32>) -> Self {
+        Self { pairing, angles: [cos, sin], heads: 1, positions: None }
+    }
+
+    /// Cuts each row into this many heads, which all turn by the same angles.
+    #[inline]
+    pub fn heads(self, heads: usize) -> Self {
+        Self { heads, ..self }
+    }
+
+    /// Says which row of the tables each token takes, so that one pair of tables serves all calls.
+    #[inline]
+    pub fn positions(self, positions: &'a [usize]) -> Self {
+        Self { positions: Some(positions), ..self }
+    }
+
+    fn tokens(&self) -> usize {
+        self.positions.map_or(self.angles[0].shape().rows, <[usize]>::len)
+    }
+
+    fn check(&self, rows: usize, cols: usize) -> Result<()> {
+        let [cos, sin] = self.angles.map(|table| table.shape());
+        Error::check_size("rows of sines, one for each of cosines", cos.rows, sin.rows)?;
+        Error::check_size("columns of sines, one for each of cosines", cos.cols, sin.cols)?;
+        if let Some(&index) = self.positions.unwrap_or_default().iter().find(|&&position| position >= cos.rows) {
+            return Err(Error::IndexOutOfRange { index, len: cos.rows });
+        }
+        Err(Error::InvalidArgument(if !cos.has_contiguous_rows() || !sin.has_contiguous_rows() {
+            "the rows of cosines and sines are contiguous"
+        } else if self.heads == 0 || !cols.is_multiple_of(self.heads) {
+            "the heads do not divide a row"
+        } else if cos.cols > cols / self.heads / 2 {
+            "there are more angles than a head has pairs"
+        } else if !rows.is_multiple_of(self.tokens()) {
+            "the rows are no multiple of the tokens that have angles"
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// The row of the tables that a row takes, and how many of the next `limit` take the ones after it.
+    fn run_from(&self, row: usize, limit: usize) -> (usize, usize) {
+        let token = row % self.tokens();
+        let limit = limit.min(self.tokens() - token);
+        let Some(positions) = self.positions else { return (token, limit) };
+        let following = positions[token..][..limit].iter().zip(positions[token]..);
+        (positions[token], following.take_while(|(position, next)| *position == next).count())
+    }
+}
+
+impl Routines<'_> {
+    /// Turns each pair `(a, b)` into `(a cos - b sin, b cos + a sin)`.
+    #[inline]
+    pub fn rotary(self, rotary: Rotary<'_>, io: impl InOut) -> Result<()> {
+        self.rotate(&rotary, Io::of_floats(io)?)
+    }
+
+    fn rotate(self, rotary: &Rotary<'_>, io: Io) -> Result<()> {
+        rotary.check(io.rows, io.cols)?;
+        let operation = match rotary.pairing {
+            Pairing::Halves => Operation::RotaryHalves,
+            Pairing::Adjacent => Operation::RotaryAdjacent,
+        };
+        let (heads, pairs, tables) = (rotary.heads, rotary.angles[0].shape().cols, rotary.angles.map(Place::of));
+        self.transform_rows(io, |passes, first, x, results| {
+            let (entry, mut done) = (passes.engine.routine(operation, DataType::F32), 0);
+            while done < passes.rows {
+                let (position, rows) = rotary.run_from(first + done, passes.rows - done);
+                let job = Rotate {
+                    pass: Passes { rows, cols: passes.cols / heads, ..passes }.job(x, results),
+                    heads,
+                    pairs,
+                    angles: tables.map(|table| table.from(position, 0).origin.cast_const().cast()),
+                    angle_strides: tables.map(|table| table.strides.row),
+                };
+                // SAFETY: both places are workable and have these rows, whose positions the tables were found to have.
+                unsafe { entry(&job, x.from(done, 0).origin, ptr::null(), results.from(done, 0).origin) };
+                done += rows;
+            }
+        })
+    }
+}
