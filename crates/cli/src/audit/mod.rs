@@ -1,6 +1,7 @@
 //! `millstone audit`
 
 mod check;
+mod routines;
 mod text;
 
 use std::path::PathBuf;
@@ -13,13 +14,15 @@ use millstone::isa::Cpu;
 use millstone::{DataType, Format, Precision};
 use serde::{Deserialize, Serialize};
 
+use self::routines::AuditedRoutine;
+
 const EXAMPLES: &str = "\
 Examples:
   millstone audit | less
   millstone audit > audit.txt
   millstone audit --check audit.txt";
 
-/// Show every described CPU's choice for each weight format, precision and shape class, with gaps flagged
+/// Show every described CPU's choice for each weight format, precision, shape class and routine, with gaps flagged
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -43,6 +46,7 @@ struct AuditedCpu {
     arch: String,
     features: Vec<String>,
     classes: Vec<AuditedClass>,
+    routines: Vec<AuditedRoutine>,
 }
 
 /// What is absent is as usual: packed weights, float activations and exact precision.
@@ -87,7 +91,8 @@ pub fn run() -> Audit {
         classes.extend(pairs.filter(|(fast, exact)| fast.choices != exact.choices).map(|(fast, _)| fast).collect_vec());
         classes.extend(audited(&[bytes]));
         let features = cpu.isa.iter().map(|feature| feature.to_string()).collect();
-        AuditedCpu { cpu: cpu.core.into(), arch: cpu.arch.to_string(), features, classes }
+        let routines = routines::audit(&dispatcher);
+        AuditedCpu { cpu: cpu.core.into(), arch: cpu.arch.to_string(), features, classes, routines }
     });
     Audit { cpus: cpus.collect() }
 }

@@ -4,6 +4,8 @@
 //! cpu haswell (x86_64): x86_64 avx avx2 fma f16c
 //!   4096x4096 fast: q4_0 q5_0
 //!     n = 1          */panels16  avx2_*_fast_16x1
+//!   f32 routines: exp gelu-tanh
+//!     by avx2_f32_*
 //! cpu zen3 (x86_64): x86_64 avx avx2 fma f16c
 //!   as haswell
 //! ```
@@ -13,22 +15,22 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::{Answer, Audit, AuditedClass, AuditedCpu, Entry};
+use super::{Answer, Audit, AuditedClass, AuditedCpu, AuditedRoutine, Entry};
 use crate::output::Report;
 
-/// Stands for the name of each format in a group.
+/// Stands for the name of each format or operation in a group.
 const FORMAT: &str = "*";
-const LONGEST_NAME: usize = 16;
+const LONGEST_NAME: usize = 32;
 /// Folds multiply, so a small file could unfold to any size.
 const MAX_UNFOLDED_BYTES: usize = 64 << 20;
 
 impl Report for Audit {
     // Nothing wraps and no width depends on the content, so a diff shows only what changed.
     fn paragraphs(&self) -> Vec<String> {
-        let section = |AuditedCpu { cpu, arch, features, classes }: &AuditedCpu| {
-            let body = match self.cpus.iter().find(|first| first.classes == *classes) {
+        let section = |AuditedCpu { cpu, arch, features, classes, routines }: &AuditedCpu| {
+            let body = match self.cpus.iter().find(|first| (&first.classes, &first.routines) == (classes, routines)) {
                 Some(first) if first.cpu != *cpu => format!("  as {}", first.cpu),
-                _ => folded(classes),
+                _ => format!("{}\n{}", folded(classes), folded_routines(routines)),
             };
             format!("cpu {cpu} ({arch}): {}\n{body}", features.join(" "))
         };
@@ -48,6 +50,27 @@ fn folded(classes: &[AuditedClass]) -> String {
     texts.join("\n")
 }
 
+/// The routines of each type, with those that differ only in the name of their operation as one.
+fn folded_routines(routines: &[AuditedRoutine]) -> String {
+    let key = |AuditedRoutine { operation, r#type: data, routine, gaps }: &AuditedRoutine| {
+        let name = routine.as_ref().map(|name| name.replacen(&spelt_in_rows(operation), FORMAT, 1));
+        (data.clone(), [name, gap_note(gaps)].into_iter().flatten().join("  "))
+    };
+    let groups = routines.iter().into_group_map_by(|routine| key(routine)).into_iter();
+    let mut texts = groups.sorted_by(|(a, _), (b, _)| a.cmp(b)).map(|((data, answer), members)| {
+        format!("  {data} routines: {}\n    by {answer}", members.iter().map(|member| &member.operation).join(" "))
+    });
+    texts.join("\n")
+}
+
+fn spelt_in_rows(name: &str) -> String {
+    name.replace('-', "_")
+}
+
+fn gap_note(gaps: &[String]) -> Option<String> {
+    (!gaps.is_empty()).then(|| format!("GAP: {}", gaps.join(", ")))
+}
+
 impl AuditedClass {
     fn title(&self) -> String {
         let Self { m, k, order, activations, precision, .. } = self;
@@ -60,8 +83,7 @@ impl AuditedClass {
         let line = |Entry { n, answer: Answer { packing, kernel, extractor, gaps } }: &Entry| {
             let [packing, kernel, extractor] = [packing, kernel, extractor]
                 .map(|text| text.as_ref().map(|text| text.replacen(&self.weights, name, 1)));
-            let gaps = (!gaps.is_empty()).then(|| format!("GAP: {}", gaps.join(", ")));
-            let answer = [packing, kernel, extractor.map(|extractor| format!("via {extractor}")), gaps];
+            let answer = [packing, kernel, extractor.map(|extractor| format!("via {extractor}")), gap_note(gaps)];
             format!("    n = {:<10}  {}", n.iter().join(","), answer.into_iter().flatten().join("  "))
         };
         self.choices.iter().map(line).join("\n")
@@ -91,6 +113,12 @@ pub fn facts(text: &str) -> Result<BTreeMap<String, String>> {
                 for (format, n) in formats.iter().cartesian_product(tokens.split(',')) {
                     let fact = answer.iter().map(|word| word.replacen(FORMAT, format, 1));
                     facts.add(cpu, format!(": {format} {class}, n = {n}"), { fact }.join(" "))?;
+                }
+            }
+            (["by", answer @ ..], _) if !formats.is_empty() => {
+                for operation in &formats {
+                    let fact = answer.join(" ").replacen(FORMAT, &spelt_in_rows(operation), 1);
+                    facts.add(cpu, format!(": {operation} among the {class}"), fact)?;
                 }
             }
             (_, Some(last)) if words.iter().all(|word| word.len() <= LONGEST_NAME) => {

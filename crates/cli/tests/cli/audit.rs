@@ -1,6 +1,7 @@
 //! `audit`
 
 use millstone::Format;
+use millstone::inventory::Inventory;
 use millstone::isa::Cpu;
 use serde_json::{Value, json};
 
@@ -26,6 +27,28 @@ fn it_covers_every_cpu_and_format() {
 fn the_text_folds_what_is_alike_and_flags_gaps() {
     let audit = millstone("audit").text();
     assert!(audit.contains("  as haswell\n") && audit.contains("*/panels16") && audit.contains("GAP: portable"));
+}
+
+#[test]
+fn it_shows_each_routine_and_flags_portable_ones() {
+    let audit = millstone("audit").json();
+    let find = |cpu: &str, operation: &str, data: &str| {
+        let cpu = items(&audit["cpus"]).iter().find(|audited| audited["cpu"] == cpu).unwrap();
+        let found = items(&cpu["routines"]).iter().find(|row| row["operation"] == operation && row["type"] == data);
+        found.map(|row| json!([row["routine"], row["gaps"]]))
+    };
+    assert!(
+        Inventory::builtin().routines().all(|row| find("haswell", row.operation.name(), row.data.name()).is_some())
+    );
+    assert_eq!(find("haswell", "add", "f32").unwrap(), json!(["avx2_f32_add", []]));
+    assert_eq!(find("nehalem", "add", "f32").unwrap(), json!(["generic_f32_add", ["portable"]]));
+
+    let edited = file(millstone("audit --json").text().replacen("avx2_f32_add", "retired", 1));
+    let [changes, _] = millstone("audit --check").file(&edited).exits(1);
+    assert!(
+        changes.contains("haswell: add among the f32 routines\n  saved  retired\n  now    avx2_f32_add\n"),
+        "{changes}"
+    );
 }
 
 #[test]
