@@ -6,6 +6,7 @@ mod check;
 mod matrix;
 mod measure;
 mod model;
+mod operators;
 mod pass;
 mod report;
 mod shapes;
@@ -35,6 +36,7 @@ use crate::{input, output};
 const EXAMPLES: &str = "\
 Examples:
   millstone bench
+  millstone bench --operators --threads 2
   millstone bench model.gguf --tokens 1,512 --threads 4
   millstone bench model.safetensors --precision fast
   millstone bench --shapes layers.csv --weights q4_k --json
@@ -45,8 +47,10 @@ const DEFAULT_TOKENS: &[usize] = &[1, 16, 128];
 const LONGEST_TIMING: Duration = Duration::from_millis(300);
 /// The same for all the layers in sequence.
 const LONGEST_PASSES: Duration = Duration::from_secs(2);
+/// The same for all the operators together.
+const LONGEST_OPERATORS: Duration = Duration::from_secs(1);
 
-/// Pack, run, check and time weight matrices: a model's, a list's, or a set of common layers
+/// Time and check weight matrices (a model's, a list's or common ones), routines, attention and convolution
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
@@ -74,6 +78,9 @@ pub struct Args {
     /// Force this kernel wherever it suits
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
+    /// Run only the routines, attention and convolution, which otherwise follow the built-in layers
+    #[arg(long, conflicts_with_all = ["model", "shapes", "tokens", "weights", "precision", "kernel"])]
+    operators: bool,
     /// The most time to spend on repeating products, in all
     #[arg(long, default_value = "8", value_parser = seconds)]
     seconds: Duration,
@@ -114,6 +121,8 @@ pub fn run(args: &Args) -> Result<Benchmark> {
     } else if let Some(path) = &args.shapes {
         let shapes = input::read_text(path).and_then(|text| shapes::parse(&text, args.weights));
         (shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?, Skipped::default())
+    } else if args.operators {
+        Default::default()
     } else {
         (builtin::layers(args.weights), Skipped::default())
     };
@@ -131,8 +140,10 @@ pub fn run(args: &Args) -> Result<Benchmark> {
         check_forced(&bench, kernel, products())?;
     }
 
-    // The products and the passes each get half the time.
-    let share = |parts: usize| args.seconds.div_f64(2.0 * parts as f64);
+    // The operators get an eighth of the time, and the products and the passes each half of the rest.
+    let has_operators = args.model.is_none() && args.shapes.is_none() && args.kernel.is_none();
+    let for_operators = if has_operators { (args.seconds / 8).min(LONGEST_OPERATORS) } else { Duration::ZERO };
+    let share = |parts: usize| (args.seconds - for_operators).div_f64(2.0 * parts.max(1) as f64);
     let shapes = products().map(|(matrix, n)| (matrix.format, matrix.m, matrix.k, n)).unique().count();
     let counts: Vec<_> = products().map(|(_, n)| n).sorted().dedup().collect();
     let mut ceilings = Ceilings::default();
@@ -149,8 +160,11 @@ pub fn run(args: &Args) -> Result<Benchmark> {
     let types = passes.iter().flat_map(|pass| &pass.products).map(|work| ceiling::multiplied_by(work.choice.kernel));
     types.unique().for_each(|data| ceilings.sample(engine.host(), data));
 
+    let operators = if has_operators { operators::run(&bench, for_operators, &mut ceilings)? } else { Vec::new() };
+
     let totals = Totals::new(&passes, &matrices, &ceilings, pool.threads());
-    Ok(Benchmark::new(engine.host().cpu(), pool.threads(), ceilings, matrices.len(), skipped, rows, totals))
+    Ok(Benchmark::new(engine.host().cpu(), pool.threads(), ceilings, matrices.len(), skipped, rows, totals)
+        .with(operators))
 }
 
 /// Runs each matrix by itself. Gives a row for each shape and n, and the layers that are kept for the passes.

@@ -12,6 +12,7 @@ use super::check::Verdict;
 use super::matrix::Matrix;
 use super::measure::Run;
 use super::model::Skipped;
+use super::operators::{self, Timed};
 use super::totals::Totals;
 use crate::isa;
 use crate::output::Column::{Number, Prose, Word};
@@ -33,6 +34,7 @@ pub struct Benchmark {
     results: Vec<Row>,
     #[serde(flatten)]
     totals: Totals,
+    operators: Vec<Timed>,
     #[serde(skip)]
     skips: Skipped,
 }
@@ -136,7 +138,12 @@ impl Benchmark {
             correct: results.iter().all(|row| row.wrong.is_empty()),
             totals,
             results,
+            operators: Vec::new(),
         }
+    }
+
+    pub fn with(self, operators: Vec<Timed>) -> Self {
+        Self { correct: self.correct && operators.iter().all(|row| row.correct), operators, ..self }
     }
 
     fn setting(&self) -> String {
@@ -177,11 +184,15 @@ impl Benchmark {
         let wrong = self.results.iter().flat_map(|row| row.wrong.iter().map(move |name| (row, printable(name))));
         let mut lines: Vec<_> =
             wrong.map(|(row, name)| format!("WRONG: {name} at n = {} on {}", row.n, row.kernel)).collect();
+        let wrong = self.operators.iter().filter(|row| !row.correct);
+        lines.extend(wrong.map(|row| format!("WRONG: {} of {}", row.operator, row.shape)));
         if cfg!(debug_assertions) {
             lines.push("This is a debug build, so its times mean little; build with --release.".into());
         }
         let outcome = if self.correct { "all correct" } else { "some are wrong" };
-        lines.push(format!("Checked {} against f64: {outcome}.", count(self.matrices, "matrix", "matrices")));
+        let checked = [(self.matrices, "matrix", "matrices"), (self.operators.len(), "operator", "operators")];
+        let checked = checked.iter().filter(|kind| kind.0 > 0).map(|&(number, one, many)| count(number, one, many));
+        lines.push(format!("Checked {} against f64: {outcome}.", checked.format(" and ")));
         if self.results.iter().any(|row| row.unchecked_features > 0) {
             lines.push("Rows with NaN, infinite or overflowing weights were left out of the check.".into());
         }
@@ -197,7 +208,14 @@ impl Benchmark {
 
 impl Report for Benchmark {
     fn paragraphs(&self) -> Vec<String> {
-        vec![self.setting(), self.result_table(), self.totals.table(), self.totals.notes(), self.verdict()]
+        vec![
+            self.setting(),
+            self.result_table(),
+            self.totals.table(),
+            self.totals.notes(),
+            operators::table(&self.operators),
+            self.verdict(),
+        ]
     }
 
     fn passed(&self) -> bool {

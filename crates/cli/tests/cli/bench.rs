@@ -150,10 +150,24 @@ fn a_forced_kernel_runs() {
 }
 
 #[test]
+fn operators_are_correct_at_any_level_and_can_run_alone() {
+    for (isa, threads) in [("", 2), ("=generic", 1)] {
+        let report = millstone(&format!("bench --seconds 0 --operators --threads {threads}")).isa(isa).json();
+        assert_eq!([&report["correct"], &report["results"]], [&json!(true), &json!([])], "{report}");
+        for name in ["gelu", "softmax", "attention, causal", "convolution 3x3, NCHW", "depthwise 3x3, NHWC"] {
+            assert!(items(&report["operators"]).iter().any(|row| row["operator"] == name), "{name}");
+        }
+    }
+    assert!(millstone("bench --seconds 0 --operators").text().ends_with(" operators against f64: all correct.\n"));
+    assert_eq!(millstone(SHAPES).file(&file("8,8")).json()["operators"], json!([]));
+    millstone("bench --operators --weights q4_k").refuses("cannot be used with");
+}
+
+#[test]
 fn the_built_in_layers_are_correct() {
     let report = millstone("bench --seconds 0 --tokens 2").json();
     assert_eq!(report["correct"], true);
-    assert!(items(&report["results"]).len() > 1);
+    assert!(items(&report["results"]).len() > 1 && items(&report["operators"]).len() > 1);
     if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
         assert!(report["ceilings"][0]["gops"].as_f64() > Some(0.0));
         assert!(report["totals"][0]["share_of_ceiling"].as_f64() > Some(0.0));
