@@ -39,7 +39,7 @@ macro_rules! exact_rows {
         bytes: extracted from $byte_break_even:literal tokens;
     ) => {{
         #[cfg($built)]
-        use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, halves::Halves, target::{Target, tiles}};
+        use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, groups, halves::Halves, target::{Target, tiles}};
         use $crate::generic::{extractor_spec, kernel_spec};
         use $crate::inventory::*;
         use $crate::Format;
@@ -115,8 +115,8 @@ macro_rules! exact_rows {
             pass!("i32_offset", Offset, I32, Convert<convert::Offset>),
             pass!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
             pass!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs, 32>),
-            pass!("f32_to_groups32", ToGroups32, F32, Stage<forms::Groups<$words>, 32>),
-            pass!("f32_to_groups256", ToGroups256, F32, Stage<forms::Groups<$words>, 256>),
+            pass!("f32_to_groups32", ToGroups32, F32, Stage<groups::Groups32<$words>, 256>),
+            pass!("f32_to_groups256", ToGroups256, F32, Stage<groups::Groups256<$words>, 256>),
             pass!("u8_to_u8_quads", ToU8Quads, U8, Stage<forms::ByteQuads<0>, 32>),
             pass!("i8_to_u8_quads", ToU8Quads, I8, Stage<forms::ByteQuads<128>, 32>),
             pass!("u8_to_i8_quads", ToI8Quads, U8, Stage<forms::ByteQuads<128>, 32>),
@@ -134,7 +134,7 @@ macro_rules! fast_rows {
         tuned: $($tuned:ident $tuned_name:literal)*;
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
-        blocks: $gemv:literal x 1, $features:literal x $tokens:literal;
+        blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;
         bytes: $byte_features:literal x $byte_tokens:literal;
     ) => {{
         #[cfg($built)]
@@ -159,11 +159,18 @@ macro_rules! fast_rows {
             };
         }
 
-        const KERNELS: &[Kernel] = &[
-            $(packed!($tuned $tuned_name, $gemv x 1), packed!($tuned $tuned_name, $features x $tokens), unpacked!($tuned $tuned_name),)*
-            $(packed!($other $other_name, $gemv x 1), unpacked!($other $other_name),)*
+        macro_rules! tuned {
+            ($format:ident $name:literal) => {
+                [packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)+ unpacked!($format $name)]
+            };
+        }
+
+        const PARTS: &[&[Kernel]] = &[
+            $(&tuned!($tuned $tuned_name),)*
+            $(&[packed!($other $other_name, $gemv x 1), unpacked!($other $other_name)],)*
         ];
-        Rows { kernels: KERNELS, ..Rows::NONE }
+        const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
+        Rows { kernels: &KERNELS, ..Rows::NONE }
     }};
 }
 

@@ -20,6 +20,7 @@ pub(crate) trait Source {
     const UNROLL: usize;
     /// Whether a job is never more than one tile wide.
     const ONE_ACROSS: bool = false;
+    const IN_PANELS: bool = true;
 
     /// From one tile's weights to those of the next, for tiles of this many vectors.
     fn tile_stride(job: &Job, vectors: usize) -> isize;
@@ -72,6 +73,7 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
     const UNROLL: usize = if NARROW { 1 } else { 2 };
     const ONE_ACROSS: bool = NARROW;
+    const IN_PANELS: bool = false;
 
     #[inline(always)]
     fn tile_stride(_: &Job, vectors: usize) -> isize {
@@ -112,6 +114,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     const FEATURES: usize = VECTORS * V::LANES;
     const TOKENS: usize = TOKENS;
     const ONE_ACROSS: bool = S::ONE_ACROSS;
+    const PANELS: usize = if S::IN_PANELS { (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) } else { 0 };
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {

@@ -6,10 +6,7 @@ use core::marker::PhantomData;
 
 use super::convert::bf16_bits;
 use super::target::Body;
-use super::vector::Vector;
-use super::words::Words;
-use super::{ROUNDER, integer_bits};
-use crate::inventory::{Group32, Group256, Pass};
+use crate::inventory::Pass;
 
 /// How one piece of a row is written.
 pub(crate) trait Piece<const DEPTH: usize> {
@@ -35,7 +32,8 @@ impl<P: Piece<DEPTH>, const DEPTH: usize> Body for Stage<P, DEPTH> {
 
     #[inline(always)]
     unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
-        let in_place = if pass.input.col == size_of::<P::From>() as isize { pass.cols / DEPTH } else { 0 };
+        let contiguous = pass.input.col == size_of::<P::From>() as isize;
+        let in_place = if contiguous { pass.cols / DEPTH } else { 0 };
         let (mut gathered, mut last) = (core::mem::MaybeUninit::uninit(), core::mem::MaybeUninit::<P::To>::uninit());
         for row in 0..pass.rows {
             for piece in 0..pass.cols.div_ceil(DEPTH) {
@@ -49,7 +47,10 @@ impl<P: Piece<DEPTH>, const DEPTH: usize> Body for Stage<P, DEPTH> {
                         continue;
                     }
                     let gathered = gathered.write([P::PADDING; DEPTH]);
-                    for index in 0..depth {
+                    if contiguous {
+                        gathered.as_mut_ptr().copy_from_nonoverlapping(from.cast(), depth);
+                    }
+                    for index in 0..if contiguous { 0 } else { depth } {
                         gathered[index] = from.offset(index as isize * pass.input.col).cast::<P::From>().read();
                     }
                     P::write(gathered, last.as_mut_ptr());
@@ -117,84 +118,5 @@ impl<const FLIP: u8> Piece<32> for WideQuads<FLIP> {
         }
         // SAFETY: the caller has room.
         unsafe { to.write(wide) }
-    }
-}
-
-/// Rounds a group into `quants`. Returns its scale, and the sum of each 16 quants.
-#[inline(always)]
-unsafe fn round_group<W: Words, const DEPTH: usize, const PARTS: usize>(
-    values: &[f32; DEPTH],
-    quants: *mut u8,
-) -> (f32, [i32; PARTS]) {
-    /// 2⁻¹⁰⁰. Well below it, 127 over the magnitude would overflow.
-    const SMALLEST: u32 = 27 << 23;
-    // SAFETY: the caller vouches for the CPU, and has room for the quants.
-    unsafe {
-        // As integers, magnitudes keep their order, and NaN comes after infinity.
-        let mut largest = W::splat(0);
-        for vector in 0..DEPTH / W::LANES {
-            largest = largest.max(W::load(values.as_ptr().add(vector * W::LANES).cast()).masked(0x7fff_ffff));
-        }
-        let largest = largest.max_lane();
-        let (magnitude, mut sums) = (f32::from_bits(largest), [0; PARTS]);
-        if largest < SMALLEST || !magnitude.is_finite() {
-            quants.write_bytes(0, DEPTH);
-            return (if largest < SMALLEST { 0.0 } else { f32::NAN }, sums);
-        }
-
-        let (inverse, rounder) = (W::Floats::splat(127.0 / magnitude), W::Floats::splat(ROUNDER));
-        for part in 0..PARTS {
-            let mut sum = W::splat(0);
-            for vector in 0..16 / W::LANES {
-                let first = 16 * part + vector * W::LANES;
-                let rounded = W::from_bits(W::Floats::load(values.as_ptr().add(first)).mul(inverse).add(rounder));
-                rounded.store_bytes(quants.add(first));
-                sum = sum.add(rounded.sub(W::from_bits(rounder)));
-            }
-            sums[part] = integer_bits(sum.to_floats().sum());
-        }
-        (magnitude / 127.0, sums)
-    }
-}
-
-/// Activations rounded to 8 bits, in groups of either length.
-pub(crate) struct Groups<W>(PhantomData<W>);
-
-impl<W: Words> Piece<32> for Groups<W> {
-    type From = f32;
-    type To = Group32;
-    const PADDING: f32 = 0.0;
-
-    #[inline(always)]
-    unsafe fn write(values: &[f32; 32], to: *mut Group32) {
-        // SAFETY: the caller has room for a group, each field of which is written.
-        unsafe {
-            let (scale, [first, second]) = round_group::<W, _, _>(values, (&raw mut (*to).quants).cast());
-            let sum = first + second;
-            (*to).scale = scale;
-            (*to).offsets = [-8 * sum, -8 * first, -8 * second];
-            (*to).scaled_sums = [scale * sum as f32, scale * first as f32, scale * second as f32];
-        }
-    }
-}
-
-impl<W: Words> Piece<256> for Groups<W> {
-    type From = f32;
-    type To = Group256;
-    const PADDING: f32 = 0.0;
-
-    #[inline(always)]
-    unsafe fn write(values: &[f32; 256], to: *mut Group256) {
-        // SAFETY: the caller has room for a group, each field of which is written.
-        unsafe {
-            let (scale, sums) = round_group::<W, _, 16>(values, (&raw mut (*to).quants).cast());
-            (*to).scale = scale;
-            for part in 0..16 {
-                ((*to).offsets[part], (*to).sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
-            }
-            for pair in 0..8 {
-                (*to).sums_of_32[pair] = (sums[2 * pair] + sums[2 * pair + 1]) as i16;
-            }
-        }
     }
 }

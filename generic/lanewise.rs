@@ -100,6 +100,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
+    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {

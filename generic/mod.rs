@@ -13,6 +13,7 @@ pub(crate) mod copy;
 pub(crate) mod dense;
 pub(crate) mod dot;
 pub(crate) mod forms;
+pub(crate) mod groups;
 pub(crate) mod halves;
 pub(crate) mod lanewise;
 pub(crate) mod math;
@@ -30,7 +31,7 @@ pub(crate) mod words;
 
 use self::portable::Lanes;
 use self::portable_words::PortableWords;
-pub(crate) use self::spec::{extractor_spec, kernel_spec, routine_spec};
+pub(crate) use self::spec::{extractor_spec, joined, kernel_spec, routine_spec, total_len};
 use self::target::Target;
 use crate::DataType;
 use crate::inventory::{Entry, Extraction, Proof, Rows};

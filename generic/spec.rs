@@ -46,3 +46,20 @@ pub(crate) const fn extractor_spec<T: Target>(
 pub(crate) const fn routine_spec<T: Target>(name: &'static str, operation: Operation, data: DataType) -> RoutineSpec {
     RoutineSpec { name, needs: T::NEEDS, proof: T::PROOF, operation, data }
 }
+
+pub(crate) const fn total_len<T>(parts: &[&[T]]) -> usize {
+    match parts {
+        [] => 0,
+        [first, rest @ ..] => first.len() + total_len(rest),
+    }
+}
+
+/// The rows of all parts in one array, since a macro cannot repeat over two lists at once.
+pub(crate) const fn joined<T: Copy, const LEN: usize>(mut parts: &[&[T]]) -> [T; LEN] {
+    let (mut rows, mut filled) = ([parts[0][0]; LEN], 0);
+    while let [first, rest @ ..] = parts {
+        rows.split_at_mut(filled).1.split_at_mut(first.len()).0.copy_from_slice(first);
+        (filled, parts) = (filled + first.len(), rest);
+    }
+    rows
+}

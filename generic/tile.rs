@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use super::target::Body;
 use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
-use crate::inventory::Job;
+use crate::inventory::{Job, Upcoming};
 
 /// The arithmetic of one tile.
 pub(crate) trait Microkernel {
@@ -16,6 +16,9 @@ pub(crate) trait Microkernel {
     const TOKENS: usize;
     /// Whether a job is never more than one tile wide.
     const ONE_ACROSS: bool = false;
+
+    /// The panels that a tile reads, if it reads panels.
+    const PANELS: usize = 0;
 
     /// From one tile's weights to those of the next.
     fn tile_stride(job: &Job) -> isize;
@@ -37,6 +40,11 @@ impl<K: Microkernel> Body for Tiled<K> {
         loop {
             let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
             loop {
+                if K::PANELS > 0 && K::TOKENS >= Self::PREVIEWING_TOKENS && job.upcoming.share > 0 {
+                    Self::preview(
+                        job.upcoming.from((job.features - features) / K::FEATURES * K::PANELS, job.tokens - tokens),
+                    );
+                }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
@@ -56,6 +64,40 @@ impl<K: Microkernel> Body for Tiled<K> {
             activations = activations.wrapping_offset(K::TOKENS as isize * job.activation_stride);
             sums = sums.wrapping_offset(K::TOKENS as isize * job.sum_stride);
         }
+    }
+}
+
+impl<K: Microkernel> Tiled<K> {
+    /// Shorter tiles serve only products of few tokens, or the edges of others.
+    const PREVIEWING_TOKENS: usize = 3;
+
+    /// Asks for one tile's share of the upcoming panels.
+    #[inline(always)]
+    fn preview(upcoming: Upcoming) {
+        let mut offset = 0;
+        while offset < K::TOKENS * upcoming.share {
+            for panel in 0..K::PANELS {
+                prefetch_far(upcoming.from(panel, 0).address.wrapping_add(offset));
+            }
+            // Hidden, since unrolling would only add code.
+            offset = opaque(offset + CACHE_LINE);
+        }
+    }
+}
+
+/// Asks for a line to be brought to the L2 cache.
+#[inline(always)]
+#[allow(unused_variables, reason = "other architectures have no such hint")]
+fn prefetch_far(address: usize) {
+    // SAFETY: a prefetch never faults, and every CPU of these architectures has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T1 }>(core::ptr::without_provenance(address));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        core::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
 }
 
@@ -98,10 +140,9 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
 /// Asks for what lies ahead of `line` in one of the `panels` that a tile reads side by side.
 #[inline(always)]
 pub(crate) fn prefetch_weights<V: Vector>(line: *const u8, panels: usize) {
-    /// About what is in flight at the speed of memory. More would only wait for the core's miss buffers.
-    const AHEAD: usize = 2048;
-    const LEAST: usize = 512;
-    V::prefetch(line.wrapping_add((AHEAD / panels).max(LEAST)));
+    /// What memory delivers in its latency, with room for the bursts in which kernels ask.
+    const AHEAD: usize = 8192;
+    V::prefetch(line.wrapping_add(AHEAD / panels));
 }
 
 /// Asks for a tile's sums before it starts, so that storing them does not wait on memory.

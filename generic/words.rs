@@ -1,12 +1,13 @@
 //! What the kernels of narrow formats need of a register of 32-bit words.
 
+use super::math::Math;
 use super::vector::Vector;
 
 /// A register of 32-bit lanes, one for each output feature. A lane may hold an integer, two 16-bit integers (a pair)
 /// or four bytes (a quad). As with a [`Vector`], a value is proof that the CPU has its instructions.
 pub(crate) trait Words: Copy {
     /// The floats of the same register.
-    type Floats: Vector<Scalar = f32>;
+    type Floats: Math;
     const LANES: usize = <Self::Floats as Vector>::LANES;
     /// Whether [`Words::dot_quads`] leaves a pair of 16-bit sums in each lane, which soon overflow, or one 32-bit sum.
     const PAIRED_SUMS: bool;
@@ -133,10 +134,14 @@ pub(crate) trait Words: Copy {
         self.sub(excess.and(excess.sar(31)))
     }
 
-    /// The greatest of the lanes, none of which is negative.
+    /// The wrapping sum of every fourth lane, or the greatest if none is negative.
     #[inline(always)]
-    fn max_lane(self) -> u32 {
-        self.lanes().into_iter().fold(0, u32::max)
+    fn fold_to_four<const GREATEST: bool>(self) -> [u32; 4] {
+        let (lanes, mut four) = (self.lanes(), [0u32; 4]);
+        for (index, &lane) in lanes[..Self::LANES].iter().enumerate() {
+            four[index % 4] = if GREATEST { four[index % 4].max(lane) } else { four[index % 4].wrapping_add(lane) };
+        }
+        four
     }
 
     /// Writes the low byte of each lane.

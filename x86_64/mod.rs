@@ -12,6 +12,7 @@ mod math;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod sse;
+mod tiers;
 #[cfg(target_arch = "x86_64")]
 mod words;
 

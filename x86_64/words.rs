@@ -137,12 +137,11 @@ impl<const VNNI: bool> Words for I32x8<VNNI> {
     shifts! { shl: _mm256_sll_epi32, shr: _mm256_srl_epi32, sar: _mm256_sra_epi32 }
 
     #[inline(always)]
-    fn max_lane(self) -> u32 {
-        // SAFETY: a register is proof of its instructions.
+    fn fold_to_four<const GREATEST: bool>(self) -> [u32; 4] {
+        // SAFETY: a register is proof of its instructions, and any bits are integers.
         unsafe {
-            let four = _mm_max_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
-            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
-            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_srli_epi64::<32>(two))) as u32
+            let (low, high) = (_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            core::mem::transmute(if GREATEST { _mm_max_epi32(low, high) } else { _mm_add_epi32(low, high) })
         }
     }
 
@@ -206,9 +205,11 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
 
     #[inline(always)]
-    fn max_lane(self) -> u32 {
-        // SAFETY: a register is proof of its instructions.
-        unsafe { _mm512_reduce_max_epu32(self.0) }
+    fn fold_to_four<const GREATEST: bool>(self) -> [u32; 4] {
+        // SAFETY: a register is proof of its instructions, and AVX-512 implies AVX2.
+        let [low, high] =
+            unsafe { [I32x8::<false>(_mm512_castsi512_si256(self.0)), I32x8(_mm512_extracti64x4_epi64::<1>(self.0))] };
+        if GREATEST { low.max(high) } else { low.add(high) }.fold_to_four::<GREATEST>()
     }
 
     #[inline(always)]
@@ -270,7 +271,7 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
 #[target_feature(enable = "avx512f")]
 fn settled(mut value: __m512i) -> __m512i {
     // SAFETY: it is empty.
-    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
+    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
     value
 }
 

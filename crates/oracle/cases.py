@@ -110,8 +110,8 @@ def summing_error(x: Array, w: Array) -> Array:
 
 
 def rounding_error(x: Array, w: Array, group: int) -> Array:
-    """The documented bound of fast precision: each activation is off by at most 1/254 of its group's largest."""
-    return product(group_peaks(x, group) / 254, np.abs(w))
+    """The documented bound of fast precision."""
+    return product(np.minimum(group_peaks(x, 256) / 254, group_peaks(x, group) / 127), np.abs(w))
 
 
 def last_place(y: Array) -> Array:

@@ -153,6 +153,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
+    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {

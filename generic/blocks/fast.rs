@@ -1,10 +1,10 @@
 //! Fast precision: exact integer sums over each group of rounded activations, folded into `f32`.
 //!
-//! With `I` the sum of `(quant - zero) * activation`, and `x` the activations' scale, each sum takes in turn:
+//! With `I` the sum of `(quant - zero) * activation`, and `x` the activations' scale, each sum takes, for each 256 depths:
 //!
-//! - for each group of a one-level format: `I * (scale * x)`, then `min * (x * sum of activations)`;
-//! - for each block of a two-level one: `(sum of sub_scale * I) * (scale * x)`, then
-//!   `(sum of sub_min * sum of activations) * (min * x)`.
+//! - in a one-level format: `span * x`, where `span` has taken for each group `(I * 2⁻ʰ) * scale`, then
+//!   `min * (2⁻ʰ * sum of activations)`;
+//! - in a two-level one: `(sum of sub_scale * I) * (scale * x)`, then `(sum of sub_min * sum of activations) * (min * x)`.
 //!
 //! Each of these is one fused multiply-add. How an ISA gets its integers cannot change them.
 
@@ -13,8 +13,9 @@ use core::mem::offset_of;
 
 use super::Encoded;
 use super::reader::{Cursor, Reader};
+use crate::generic::math::Math;
 use crate::generic::target::Family;
-use crate::generic::tile::{self, Edge, Microkernel, Tiled};
+use crate::generic::tile::{self, Edge, Microkernel, Tiled, opaque};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Group32, Group256, Job};
@@ -34,6 +35,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
+    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {
@@ -105,9 +107,22 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         unsafe {
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
             let mut at = Cursor::<E>::new(job.block);
-            for group in 0..job.depth.div_ceil(Self::GROUP) {
-                by_columns!(one_group(tile, readers, &at, rows, group));
-                at.advance(Self::GROUP);
+            let (groups, mut first) = (job.depth.div_ceil(Self::GROUP), 0);
+            while first < groups {
+                let mut span = [[W::Floats::zero(); VECTORS]; TOKENS];
+                let end = groups.min(first + Encoding::TWO_LEVEL_DEPTH / Self::GROUP);
+                for group in first..opaque(end) {
+                    by_columns!(one_group(span, readers, &at, rows, group));
+                    at.advance(Self::GROUP);
+                }
+                let position = first * Self::GROUP / 32 * size_of::<Group32>() + offset_of!(Group32, scale);
+                for token in 0..W::count(TOKENS) {
+                    let scale = W::broadcast(rows[token].add(position)).bits_as_floats();
+                    for vector in 0..VECTORS {
+                        tile[token][vector] = span[token][vector].mul_add(scale, tile[token][vector]);
+                    }
+                }
+                first = end;
             }
             tile
         }
@@ -128,24 +143,13 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             let (record, half) = (group * Self::GROUP / 32 * size_of::<Group32>(), group * Self::GROUP % 32 / 16);
             let sum = 4 * if Self::GROUP == 32 { 0 } else { 1 + half };
 
+            // Sums start from the bits of a float, so a subtraction both converts and halves them.
+            let starts_last = W::PAIRED_SUMS || E::OCTETS;
             let mut totals = [[W::splat(0); VECTORS]; TOKENS];
-            let mut starts = [W::splat(0); TOKENS];
-            if !W::PAIRED_SUMS {
-                Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
-            }
-            Self::group::<false>(
-                &mut totals,
-                readers,
-                at,
-                0,
-                rows,
-                record + 16 * half,
-                starts,
-                [W::splat(0x0001_0001); VECTORS],
-            );
-            if W::PAIRED_SUMS {
-                Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
-            }
+            let starts = if starts_last { [W::splat(0); TOKENS] } else { Self::biased_offsets(rows, record, sum) };
+            let ones = [W::splat(0x0001_0001); VECTORS];
+            Self::group::<false>(&mut totals, readers, at, 0, rows, record + 16 * half, starts, ones);
+            let starts = if starts_last { Self::biased_offsets(rows, record, sum) } else { [W::splat(0); TOKENS] };
 
             let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
             for vector in 0..VECTORS {
@@ -156,19 +160,33 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 }
             }
             for token in 0..W::count(TOKENS) {
-                let scale = W::broadcast(rows[token].add(record + offset_of!(Group32, scale))).bits_as_floats();
+                let bias = W::broadcast(rows[token].add(record + offset_of!(Group32, bias))).bits_as_floats();
                 let scaled_sum =
                     W::broadcast(rows[token].add(record + offset_of!(Group32, scaled_sums) + sum)).bits_as_floats();
                 for vector in 0..VECTORS {
-                    let total =
-                        if W::PAIRED_SUMS { totals[token][vector].add(starts[token]) } else { totals[token][vector] };
-                    let mut sum = total.to_floats().mul_add(scales[vector].mul(scale), tile[token][vector]);
+                    let total = totals[token][vector].add(starts[token]).bits_as_floats();
+                    let mut sum = total.sub(bias).mul_add(scales[vector], tile[token][vector]);
                     if const { E::ENCODING.has_offset() } {
                         sum = mins[vector].mul_add(scaled_sum, sum);
                     }
                     tile[token][vector] = if W::BY_LANE { W::from_bits(sum).settled().bits_as_floats() } else { sum };
                 }
             }
+        }
+    }
+
+    /// Each token's bias, with the offset of the sum at `sum` added to its bits.
+    #[inline(always)]
+    unsafe fn biased_offsets(rows: &[*const u8; TOKENS], record: usize, sum: usize) -> [W; TOKENS] {
+        // SAFETY: the caller's record is one of the activations' groups.
+        unsafe {
+            let mut starts = [W::splat(0); TOKENS];
+            for token in 0..W::count(TOKENS) {
+                // Compilers would otherwise add before they broadcast, which takes more instructions.
+                starts[token] = W::broadcast(rows[token].add(record + offset_of!(Group32, bias))).settled();
+            }
+            Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+            starts
         }
     }
 

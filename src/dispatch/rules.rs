@@ -2,7 +2,7 @@
 
 use super::{Choice, Dispatcher, Query, Reason};
 use crate::driver::Cover;
-use crate::inventory::{Extractor, Kernel, Order, Role};
+use crate::inventory::{Extractor, Kernel, Order, Role, Summation};
 
 /// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
 const LARGE: usize = 128 * 3 * 5 * 7;
@@ -14,6 +14,7 @@ struct Standing {
     wrong_route: bool,
     rank: core::cmp::Reverse<super::Rank>,
     repeated_gemv: bool,
+    not_one_stream: bool,
     work: u64,
 }
 
@@ -36,6 +37,8 @@ impl Dispatcher {
             Reason::Outranked
         } else if own.repeated_gemv != best.repeated_gemv {
             Reason::RepeatedGemv
+        } else if own.not_one_stream != best.not_one_stream {
+            Reason::NotOneStream
         } else {
             Reason::MoreWork(((own.work - best.work) * 1000 / best.work) as u32)
         }
@@ -63,10 +66,22 @@ impl Dispatcher {
                 wrong_route: choice.extractor.is_some() != extract,
                 rank: core::cmp::Reverse(rank),
                 repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
+                not_one_stream: !self.streams_from_memory(choice, query),
                 work: padded_work(choice.kernel, query),
             };
             (standing, choice)
         })
+    }
+
+    /// Whether blocks that cannot stay in cache are read once, from end to end, which memory serves fastest.
+    /// Other formats need the sums of several panels to keep the pipes busy.
+    fn streams_from_memory(&self, Choice { kernel, extractor, .. }: Choice, query: &Query) -> bool {
+        let bytes = size(query.m) * kernel.packing.block().row_bytes(size(query.k));
+        kernel.summation == Summation::Groups
+            && extractor.is_none()
+            && bytes > self.cpu.caches.plausible().l2 / 4
+            && kernel.tile.features == kernel.packing.panel_width()
+            && kernel.tile.tokens >= size(query.n)
     }
 
     fn repays(&self, extractor: &Extractor, query: &Query) -> bool {

@@ -53,7 +53,9 @@ pub(super) fn cached_features(schedule: &Schedule) -> usize {
         return kernel.tile.features;
     }
     let feature_bytes = schedule.kernel_block().row_bytes(schedule.segment.min(k).max(1));
-    whole_tiles((schedule.caches.l2 / 2).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
+    // The next block of panels is brought in beside it.
+    let share = if packed { 3 } else { 2 };
+    whole_tiles((schedule.caches.l2 / share).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
 }
 
 /// The most whole tiles within `limit`, but at least one.
@@ -80,6 +82,8 @@ pub(super) struct Blocking {
     pub token_blocks: usize,
     /// The tokens that are summed and finished together, while their sums are in the nearest cache.
     pub hot_tokens: usize,
+    /// See [`Upcoming::share`](crate::inventory::Upcoming::share).
+    pub upcoming_share: usize,
     pub scratch: ScratchLayout,
 }
 
@@ -152,12 +156,32 @@ impl Blocking {
         scratch.workspace = scratch.bytes;
         scratch.bytes += gathered.map_or(0, |most| most.bytes);
         let (feature_blocks, token_blocks) = (m.div_ceil(features), n.div_ceil(tokens));
-        Self { features, tokens, feature_blocks, token_blocks, hot_tokens, scratch }
+        Self {
+            features,
+            tokens,
+            feature_blocks,
+            token_blocks,
+            hot_tokens,
+            upcoming_share: upcoming_share(schedule, tokens),
+            scratch,
+        }
     }
 
     pub fn tasks_per_item(&self) -> usize {
         self.feature_blocks * self.token_blocks
     }
+}
+
+/// The bytes of each upcoming panel that each of a task's tokens asks for.
+fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
+    /// A tile that asked for more at once would wait for the core's miss buffers.
+    const MOST: usize = 4 * CACHE_LINE;
+    let Geometry { k, layout, block, .. } = schedule.geometry;
+    // Few tokens keep memory busy by themselves.
+    if !matches!(layout.order, Order::Panels(_)) || tokens <= 2 * schedule.choice.kernel.tile.tokens {
+        return 0;
+    }
+    (layout.panel_width() * block.row_bytes(schedule.segment.min(k))).div_ceil(tokens).min(MOST)
 }
 
 /// Shrinks a task until one product has about `wanted` of them.

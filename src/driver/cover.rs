@@ -73,9 +73,15 @@ impl KernelCall {
     #[inline]
     pub fn covering(kernel: &KernelSpec, tiles: TileEntry, block: Job, weights: Strides) -> impl Iterator<Item = Self> {
         let sums = Strides { row: block.sum_stride, col: kernel.accumulator.size() as isize };
+        let panel = kernel.packing.panel_width();
         Cover::new(kernel, block.features, block.tokens).map(move |Region { features, tokens, tile }| Self {
             entry: tiles(tile),
-            job: Job { features: features.len(), tokens: tokens.len(), ..block },
+            job: Job {
+                features: features.len(),
+                tokens: tokens.len(),
+                upcoming: block.upcoming.from(features.start / panel, tokens.start),
+                ..block
+            },
             offsets: [
                 weights.offset(features.start, 0),
                 tokens.start as isize * block.activation_stride,

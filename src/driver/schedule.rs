@@ -3,7 +3,7 @@
 use super::cover::{Cover, KernelCall};
 use super::{Operands, blocking};
 use crate::dispatch::{Choice, Query};
-use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Strides, TileEntry};
+use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Strides, TileEntry, Upcoming};
 use crate::isa::Caches;
 use crate::{DataType, Engine, Error, Executor, Precision, Result};
 
@@ -133,6 +133,7 @@ impl Direct {
             sum_stride: output.row,
             accumulate: false,
             block: schedule.geometry.block,
+            upcoming: Upcoming::default(),
         };
         let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);
         Some(Self { first: calls.next()?, rest: core::array::from_fn(|_| calls.next()) })

@@ -7,7 +7,7 @@ use super::blocking::Blocking;
 use super::cover::KernelCall;
 use super::{Call, Gather, Geometry, Operands, Schedule, Sums, Unstaged, Wanted};
 use crate::Engine;
-use crate::inventory::{Extraction, Job, Strides};
+use crate::inventory::{Extraction, Job, Strides, Upcoming};
 
 /// The outputs that one thread computes in one go.
 struct Task {
@@ -73,7 +73,7 @@ impl<'a> Worker<'a> {
             for depth in pieces(k, schedule.segment) {
                 let (weights, weight_strides) = self.weights(&task, &depth);
                 let (first_row, stride) = self.activations(&task, &depth);
-                let last = depth.end == k;
+                let (last, upcoming) = (depth.end == k, self.upcoming(&task, &depth));
                 let at_once = if last || self.gather.is_some() { self.blocking.hot_tokens } else { task.tokens.len() };
                 for rows in pieces(task.tokens.len(), at_once) {
                     let block = self.block(&task, &rows);
@@ -90,6 +90,7 @@ impl<'a> Worker<'a> {
                         sum_stride: block.sum_stride,
                         accumulate: depth.start > 0,
                         block: schedule.kernel_block(),
+                        upcoming: upcoming.from(0, rows.start),
                     };
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
                         call.run(Operands { weights, activations, output: block.sums });
@@ -135,6 +136,21 @@ impl<'a> Worker<'a> {
             unsafe { extract(&job, source, ptr::null(), self.scratch) };
         }
         (self.scratch, panels.packed_strides(panels.block(), depth.len()))
+    }
+
+    /// The weights that most likely come after the task's at these depths.
+    fn upcoming(&self, task: &Task, depth: &Range<usize>) -> Upcoming {
+        let Geometry { m, k, layout, weights: strides, block, .. } = self.schedule.geometry;
+        let (feature, depth) = if depth.end < k { (task.features.start, depth.end) } else { (task.features.end, 0) };
+        if feature == m || self.blocking.upcoming_share == 0 {
+            return Upcoming::default();
+        }
+        let address = task.operands.weights.wrapping_offset(strides.offset(feature, depth / usize::from(block.depth)));
+        Upcoming {
+            address: address.addr(),
+            panel_stride: layout.kernel_stride(strides),
+            share: self.blocking.upcoming_share,
+        }
     }
 
     /// The task's activations at these depths, contiguous along the depth, and the stride between tokens.

@@ -25,25 +25,31 @@ named_enum! {
     }
 }
 
-/// 32 activations, each `scale * quant`.
+/// 32 activations, each `scale * 2⁻ʰ * quant`.
 ///
-/// The scale is the largest magnitude over 127, and a quant is the activation times 127 over that magnitude, rounded
-/// to nearest even. The quants are zeros if the magnitude is under 2⁻¹⁰⁰, with a scale of 0, or not finite, with a
-/// scale of NaN.
+/// Each eight groups share the scale of a [`Group256`]. A group's `h` is the most times that its largest magnitude can
+/// be doubled without passing that of all eight, where a magnitude under 2⁻¹⁰⁰ counts as 2⁻¹⁰⁰. It is at most 96.
+/// Kernels take that power of two in for free, where a scale of its own would cost each group a multiplication.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Group32 {
     /// From -127 to 127.
     pub quants: [i8; 32],
-    /// What they count in.
+    /// The same in all eight groups.
     pub scale: f32,
+    /// `1.5 * 2²³ * 2⁻ʰ`. Adding an integer to its bits adds that many times 2⁻ʰ to its value.
+    pub bias: f32,
     /// -8 times the sum of the quants: of all, of the first 16 and of the last 16. A weight's zero point needs these.
     pub offsets: [i32; 3],
-    /// The same three sums times the scale. A weight's min needs these.
+    /// The same three sums times 2⁻ʰ. A weight's min needs these.
     pub scaled_sums: [f32; 3],
 }
 
-/// 256 activations, rounded as a [`Group32`] is.
+/// 256 activations, each `scale * quant`.
+///
+/// The scale is the largest magnitude over 127, and a quant is the activation times 127 over that magnitude, rounded
+/// to nearest even. The quants are zeros if the magnitude is under 2⁻¹⁰⁰, with a scale of 0, or not finite, with a
+/// scale of NaN.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Group256 {

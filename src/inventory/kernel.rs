@@ -46,6 +46,32 @@ pub struct Job {
     pub accumulate: bool,
     /// The weights' block. The job starts at the start of one.
     pub block: Block,
+    /// A hint, which a kernel is free to ignore.
+    pub upcoming: Upcoming,
+}
+
+/// The panels that the next job will read, for this one to bring near while it computes. Otherwise that job's first
+/// tokens would wait for memory, and its later ones leave memory idle.
+///
+/// Each tile asks for its own tokens' share of as many panels as it has. The addresses are never read.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Upcoming {
+    /// The first token's share of the first panel.
+    pub address: usize,
+    /// From one panel to the next.
+    pub panel_stride: isize,
+    /// Each token's share of a panel, in bytes; 0 if there is nothing to ask for.
+    pub share: usize,
+}
+
+impl Upcoming {
+    /// The hint for the part of a job that starts at this panel and token.
+    #[inline(always)]
+    pub(crate) fn from(self, panel: usize, token: usize) -> Self {
+        let address = self.address.wrapping_add_signed(self.panel_stride.wrapping_mul(panel as isize));
+        Self { address: address.wrapping_add(token * self.share), ..self }
+    }
 }
 
 /// The block of outputs that a kernel keeps in registers.

@@ -166,7 +166,7 @@ unsafe fn with_operand<X: Number, Z: Number>(
     Ok(cases)
 }
 
-/// A row for each way in which a group is rounded: as usual, on ties, to zeros, and to NaN.
+/// A row for each way in which a group is rounded: as usual, on ties, to zeros, to NaN, and beside far larger groups.
 fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
     let mut random = Random::new(cols as u64);
     move |row, col| match (row, col % 32) {
@@ -174,6 +174,7 @@ fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
         (1, _) => f64::from(random.byte() / 2) - 63.5,
         (2, _) => random.fraction() * [1e-31, 1e-29, 0.0, 3e38][cols % 4],
         (3, _) if col == cols / 2 => [f64::NAN, f64::INFINITY, f64::NEG_INFINITY][cols % 3],
+        (4, _) => random.fraction() * [1.0, 0.3, 1e-9, 0.0, 1e-30, 1e-40, 1e30][(col / 32 + cols) % 7],
         _ => random.fraction(),
     }
 }
@@ -181,7 +182,7 @@ fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
 /// # Safety
 /// `entry` must be runnable code that writes rows of `X` in this form.
 unsafe fn rows<X: Number>(entry: Entry<Pass>, form: Form) -> Result<usize, Cause> {
-    const ROWS: usize = 4;
+    const ROWS: usize = 5;
     let mut cases = 0;
     for cols in (1..=MAX_COLS).chain([64, 255, 256, 257, 545]) {
         for shape in [padded(ROWS, cols), scattered(ROWS, cols)].into_iter().take(if form.rounds() { 1 } else { 2 }) {
@@ -225,8 +226,8 @@ fn fields(form: Form, row: &[u8]) -> Vec<f32> {
         Form::Groups32 => (row.chunks_exact(size_of::<Group32>()))
             // SAFETY: any bytes of its size are a group.
             .map(|bytes| unsafe { bytes.as_ptr().cast::<Group32>().read_unaligned() })
-            .flat_map(|Group32 { quants, scale, offsets, scaled_sums }| {
-                [all(&quants), all(&[scale]), all(&offsets), all(&scaled_sums)].concat()
+            .flat_map(|Group32 { quants, scale, bias, offsets, scaled_sums }| {
+                [all(&quants), all(&[scale, bias]), all(&offsets), all(&scaled_sums)].concat()
             })
             .collect(),
         Form::Groups256 => (row.chunks_exact(size_of::<Group256>()))
@@ -246,9 +247,9 @@ fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
     let groups = |length: usize, header: fn(f32, &[f32]) -> Vec<f32>| {
         let rounded = Rounded::new(token, length);
         let group = |(index, quants): (usize, &[i32])| {
-            let (quants, scale): (Vec<_>, _) =
+            let (quants, (scale, unit)): (Vec<_>, _) =
                 (quants.iter().map(|&quant| quant as f32).collect(), rounded.scale_at(index * length));
-            [quants.clone(), alloc::vec![scale], header(scale, &quants)].concat()
+            [quants.clone(), alloc::vec![scale], header(unit, &quants)].concat()
         };
         rounded.quants.chunks(length).enumerate().flat_map(group).collect()
     };
@@ -264,8 +265,9 @@ fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
             values.chunks_exact_mut(4).for_each(|quad| quad.swap(1, 2));
             values
         }
-        Form::Groups32 => groups(32, |scale, q| {
-            [sums(q, 32, -8.0), sums(q, 16, -8.0), sums(q, 32, scale), sums(q, 16, scale)].concat()
+        Form::Groups32 => groups(32, |unit, q| {
+            let bias = alloc::vec![1.5 * 2f32.powi(23) * unit];
+            [bias, sums(q, 32, -8.0), sums(q, 16, -8.0), sums(q, 32, unit), sums(q, 16, unit)].concat()
         }),
         Form::Groups256 => groups(256, |_, q| [sums(q, 16, -32.0), sums(q, 16, 1.0), sums(q, 32, 1.0)].concat()),
         Form::F32 | Form::F64 => token.to_vec(),

@@ -46,30 +46,35 @@ fn segment_sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]) -
 pub(super) struct Rounded {
     /// Padded with zeros to whole groups.
     pub quants: Vec<i32>,
-    scales: Vec<f32>,
-    group: usize,
+    /// For each 32 activations: the scale of their 256, and their own power of two.
+    scales: Vec<(f32, f32)>,
 }
 
 impl Rounded {
     pub fn new(token: &[f32], group: usize) -> Self {
-        let (mut quants, mut scales) = (Vec::new(), Vec::new());
-        for values in token.chunks(group) {
-            let magnitude = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
-            if !values.iter().all(|value| value.is_finite()) {
-                scales.push(f32::NAN);
-            } else if magnitude < 2f32.powi(-100) {
-                scales.push(0.0);
-            } else {
-                scales.push(magnitude / 127.0);
-                quants.extend(values.iter().map(|value| (value * (127.0 / magnitude)).round_ties_even() as i32));
+        let magnitude = |values: &[f32]| values.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+        let (mut quants, mut scales, smallest) = (Vec::new(), Vec::new(), 2f32.powi(-100));
+        for span in token.chunks(256) {
+            let (largest, finite) = (magnitude(span), span.iter().all(|value| value.is_finite()));
+            for values in span.chunks(group) {
+                let mut scale = (if finite { 0.0 } else { f32::NAN }, 1.0);
+                if finite && largest >= smallest {
+                    let fits = |&halvings: &i32| magnitude(values).max(smallest) * 2f32.powi(halvings) <= largest;
+                    let factor = 2f32.powi((0..=96).take_while(fits).last().unwrap_or(0));
+                    scale = (largest / 127.0, 1.0 / factor);
+                    let inverse = 127.0 / largest * factor;
+                    quants.extend(values.iter().map(|value| (value * inverse).round_ties_even() as i32));
+                }
+                scales.extend(core::iter::repeat_n(scale, group / 32));
+                quants.resize(scales.len() * 32, 0);
             }
-            quants.resize(scales.len() * group, 0);
         }
-        Self { quants, scales, group }
+        Self { quants, scales }
     }
 
-    pub fn scale_at(&self, depth: usize) -> f32 {
-        self.scales[depth / self.group]
+    /// The scale of the activations at this depth, and their power of two.
+    pub fn scale_at(&self, depth: usize) -> (f32, f32) {
+        self.scales[depth / 32]
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) const ROWS: &[Rows] = &[
     }),
     with_block_formats!(fast_rows! {
         "avx2" for Avx2F16c, built if target_arch = "x86_64": 8 lanes of I32x8<false>, fused true;
-        blocks: 32 x 1, 16 x 5;
+        blocks: 16 x 1, 32 x 1, 16 x 5;
         bytes: 16 x 5;
     }),
     lanewise_rows! {

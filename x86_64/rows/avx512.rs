@@ -7,7 +7,7 @@ use crate::x86_64::avx512::{F32x16, F64x8};
 
 target! {
     Avx512 for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl",
-    built if target_arch = "x86_64", proof Proof::Emulated
+    built if target_arch = "x86_64", proof Proof::Hardware
 }
 
 pub(super) const ROWS: &[Rows] = &[

@@ -9,17 +9,17 @@ use crate::x86_64::words::{Bf16Dot, I32x16};
 
 target! {
     Avx512Vnni for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
-    built if target_arch = "x86_64", proof Proof::Emulated
+    built if target_arch = "x86_64", proof Proof::Hardware
 }
 target! {
     Avx512Bf16 for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16",
-    built if target_arch = "x86_64", proof Proof::Emulated
+    built if target_arch = "x86_64", proof Proof::Hardware
 }
 
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
-        blocks: 64 x 1, 32 x 8;
+        blocks: 16 x 1, 32 x 1, 16 x 8, 32 x 6;
         bytes: 32 x 6;
     }),
     lanewise_rows! {

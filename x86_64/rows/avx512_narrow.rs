@@ -9,7 +9,7 @@ use crate::x86_64::words::I32x16;
 
 target! {
     Avx512Bw for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl",
-    built if target_arch = "x86_64", proof Proof::Emulated
+    built if target_arch = "x86_64", proof Proof::Hardware
 }
 
 pub(super) const ROWS: &[Rows] = &[

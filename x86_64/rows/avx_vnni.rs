@@ -9,13 +9,13 @@ use crate::x86_64::words::I32x8;
 
 target! {
     AvxVnni for Arch::X86_64, enable "avx2,fma,f16c,avxvnni",
-    built if target_arch = "x86_64", proof Proof::Emulated
+    built if target_arch = "x86_64", proof Proof::Hardware
 }
 
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(fast_rows! {
         "avxvnni" for AvxVnni, built if target_arch = "x86_64": 8 lanes of I32x8<true>, fused true;
-        blocks: 32 x 1, 16 x 4;
+        blocks: 16 x 1, 32 x 1, 16 x 4;
         bytes: 16 x 5;
     }),
     lanewise_rows! {

@@ -26,4 +26,5 @@ pub(super) const ALL: &[&[Rows]] = &[
     avx2_routines::ROWS,
     avx512_routines::ROWS,
     avx_vnni::ROWS,
+    &[super::tiers::ROWS],
 ];

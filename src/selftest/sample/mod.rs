@@ -147,20 +147,26 @@ impl Sample {
     fn fast_sum(&self, kernel: &KernelSpec, terms: &[Term], token: &Rounded) -> f32 {
         let fold = self.source.fold_depth();
         let mul_add = |a, b, sum| reference::mul_add(kernel, a, b, sum);
-        let step = |sum: f32, start: usize| {
-            let (mut products, mut activations) = (0, 0);
-            for (term, quant) in terms[start..].iter().zip(&token.quants[start..]).take(fold) {
-                products += term.sub_scale * term.quant * quant;
-                activations += term.sub_min * quant;
-            }
-            let (Term { scale, min, .. }, x) = (terms[start], token.scale_at(start));
-            let sum = mul_add(products as f32, scale * x, sum);
-            match fold {
-                256 => mul_add(activations as f32, min * x, sum),
-                _ => mul_add(min, x * activations as f32, sum),
-            }
+        let integers = |start: usize| {
+            let pairs = terms[start..].iter().zip(&token.quants[start..]).take(fold);
+            let (products, activations) = pairs.fold((0, 0), |(products, activations), (term, quant)| {
+                (products + term.sub_scale * term.quant * quant, activations + term.sub_min * quant)
+            });
+            (products as f32, activations as f32, terms[start].scale, terms[start].min)
         };
-        let segment = |start: usize| (start..terms.len().min(start + PACKED_SEGMENT)).step_by(fold).fold(0.0, step);
+        let add_group = |span: f32, start: usize| {
+            let ((products, activations, scale, min), (_, unit)) = (integers(start), token.scale_at(start));
+            mul_add(min, unit * activations, mul_add(unit * products, scale, span))
+        };
+        let add_span = |sum: f32, start: usize| {
+            let (x, _) = token.scale_at(start);
+            if fold < 256 {
+                return mul_add((start..terms.len().min(start + 256)).step_by(fold).fold(0.0, add_group), x, sum);
+            }
+            let (products, activations, scale, min) = integers(start);
+            mul_add(activations, min * x, mul_add(products, scale * x, sum))
+        };
+        let segment = |start: usize| (start..terms.len().min(start + PACKED_SEGMENT)).step_by(256).fold(0.0, add_span);
         (0..terms.len()).step_by(PACKED_SEGMENT).fold(0.0, |total, start| total + segment(start))
     }
 }

@@ -110,7 +110,8 @@ fn nothing_is_touched_past_a_guard_page() {
     }
 }
 
-/// Each activation is off by at most 1/254 of its group's largest, or by 2⁻⁸ of itself if it is rounded to `bf16`.
+/// Each activation is off by at most 1/254 of the largest among its 256, and in groups of 32 by 1/127 of its group's
+/// largest. One that is rounded to `bf16` is off by 2⁻⁸ of itself.
 #[test]
 fn fast_precision_keeps_its_error_bound() {
     const M: usize = 19;
@@ -120,9 +121,12 @@ fn fast_precision_keeps_its_error_bound() {
     let spiky = |token, depth| fraction(5, token, depth) as f32 as f64 * if depth % 301 == 7 { 64.0 } else { 1.0 };
     for format in sample(narrow_formats().filter(|&format| format.groups().is_some() || format == Format::Bf16)) {
         let ((sample, packed), group) = (weights(format, M, K, 1), Sample::depth_step(format).max(32));
+        let peak = |token, depth: usize, length: usize| {
+            (0..length).map(|at| spiky(token, depth / length * length + at).abs()).fold(0.0, f64::max)
+        };
         let slack = |token, depth: usize| match format {
             Format::Bf16 => spiky(token, depth).abs() / 256.0,
-            _ => (0..group).map(|at| spiky(token, depth / group * group + at).abs()).fold(0.0, f64::max) / 254.0,
+            _ => (peak(token, depth, 256) / 254.0).min(peak(token, depth, group) / 127.0),
         };
         let slacks: Vec<_> = places(N, K).map(|(token, depth)| slack(token, depth)).collect();
         for engine in engines() {
