@@ -18,8 +18,8 @@ pub(crate) trait Source {
     const EDGE: Edge;
     /// The depths that one turn of the loop takes.
     const UNROLL: usize;
-    /// Whether a job is never more than one tile wide.
-    const ONE_ACROSS: bool = false;
+    /// See [`Family::EDGE_VECTORS`].
+    const EDGE_VECTORS: usize = 0;
     const IN_PANELS: bool = true;
 
     /// From one tile's weights to those of the next, for tiles of this many vectors.
@@ -72,7 +72,7 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
     type Vector = V;
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
     const UNROLL: usize = if NARROW { 1 } else { 2 };
-    const ONE_ACROSS: bool = NARROW;
+    const EDGE_VECTORS: usize = if NARROW || V::MASKS { 2 } else { 0 };
     const IN_PANELS: bool = false;
 
     #[inline(always)]
@@ -89,6 +89,7 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
 
 impl<V: Vector> Family for Columns<V> {
     const LANES: usize = V::LANES;
+    const EDGE_VECTORS: usize = <Self as Source>::EDGE_VECTORS;
     type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<Dense<Self, VECTORS, TOKENS>>;
 
     /// There is nothing for such a tile to overlap, so it is made of 16-byte vectors.
@@ -113,7 +114,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     type Sum = V::Scalar;
     const FEATURES: usize = VECTORS * V::LANES;
     const TOKENS: usize = TOKENS;
-    const ONE_ACROSS: bool = S::ONE_ACROSS;
+    const ONE_ACROSS: bool = VECTORS <= S::EDGE_VECTORS;
     const PANELS: usize = if S::IN_PANELS { (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) } else { 0 };
 
     #[inline(always)]
@@ -125,7 +126,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
-            if !S::ONE_ACROSS {
+            if !Self::ONE_ACROSS {
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];

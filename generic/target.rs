@@ -27,6 +27,8 @@ pub(crate) trait Target {
 pub(crate) trait Family {
     /// The features in one vector.
     const LANES: usize;
+    /// Tiles of up to this many vectors are only ever the edge of a wider row, so a job has one across.
+    const EDGE_VECTORS: usize = 0;
     type Body<const VECTORS: usize, const TOKENS: usize>: Body<Job = Job>;
 
     /// The code for a tile that is narrower than one vector, if the family has its own for that.
@@ -38,7 +40,7 @@ pub(crate) trait Family {
 /// A [`TileEntry`](crate::inventory::TileEntry) with a function for each tile up to `VECTORS` by `TOKENS`.
 /// Rows of one family share the functions that they have in common.
 pub(crate) fn tiles<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tile: Tile) -> Entry<Job> {
-    const { assert!(VECTORS <= 8 && TOKENS <= 8) };
+    const { assert!(F::EDGE_VECTORS < VECTORS && VECTORS <= 8 && TOKENS <= 8) };
     macro_rules! by_tokens {
         ($($count:literal)*) => {$(
             if const { $count < TOKENS } && tile.tokens == $count {

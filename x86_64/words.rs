@@ -271,7 +271,7 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
 #[target_feature(enable = "avx512f")]
 fn settled(mut value: __m512i) -> __m512i {
     // SAFETY: it is empty.
-    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
     value
 }
 

@@ -92,11 +92,13 @@ impl Form {
         }
     }
 
-    /// The form that contiguous activations of this type are in.
-    pub(crate) const fn of_contiguous(data: DataType) -> Option<Self> {
+    /// The form that this many contiguous activations of this type are in.
+    pub(crate) const fn of_contiguous(data: DataType, depth: usize) -> Option<Self> {
         match data {
             DataType::F32 => Some(Self::F32),
             DataType::F64 => Some(Self::F64),
+            DataType::U8 if Self::U8Quads.bytes(depth) == depth => Some(Self::U8Quads),
+            DataType::I8 if Self::I8Quads.bytes(depth) == depth => Some(Self::I8Quads),
             _ => None,
         }
     }

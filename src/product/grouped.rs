@@ -83,7 +83,8 @@ impl<'a> Projection<'a> {
         }
         self.epilogue.check(geometry.output_type, (geometry.n, geometry.m), &Batch::SINGLE)?;
         (geometry.precision, geometry.activation_type, geometry.activations) = (precision, x.data, x.strides);
-        geometry.activation_form = Form::of_contiguous(x.data).filter(|_| x.strides.col == x.data.size() as isize);
+        geometry.activation_form =
+            Form::of_contiguous(x.data, geometry.k).filter(|_| x.strides.col == x.data.size() as isize);
         Ok(*geometry)
     }
 

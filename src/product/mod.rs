@@ -157,7 +157,7 @@ impl<'a, T: Float> Product<'a, T> {
         let shape = x.shape();
         let geometry = Geometry {
             activation_type: X::TYPE,
-            activation_form: Form::of_contiguous(X::TYPE).filter(|_| shape.has_contiguous_rows()),
+            activation_form: Form::of_contiguous(X::TYPE, shape.cols).filter(|_| shape.has_contiguous_rows()),
             activations: shape.byte_strides(size_of::<X>()),
             ..self.linear_geometry((shape.rows, shape.cols), weights, &y)?
         };

@@ -37,7 +37,7 @@ impl Orientation {
             block: const { Layout::panels(T::FORMAT).block() },
             packed: false,
             precision: Precision::Exact,
-            activation_form: Form::of_contiguous(T::TYPE).filter(|_| activations.has_contiguous_rows()),
+            activation_form: Form::of_contiguous(T::TYPE, weights.cols).filter(|_| activations.has_contiguous_rows()),
             activation_type: T::TYPE,
             output_type: T::TYPE,
             weights: weights.byte_strides(size_of::<T>()),
