@@ -37,7 +37,7 @@ impl<const VECTORS: usize, const TOKENS: usize> Microkernel for OctetTile<VECTOR
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: bool) {
         // SAFETY: weights and activations are both padded to 32 depths. A job lies within one block of integers, whose
         // header is for other kernels.
         unsafe {

@@ -20,7 +20,8 @@ pub(crate) trait Source {
     const UNROLL: usize;
     /// See [`Family::EDGE_VECTORS`].
     const EDGE_VECTORS: usize = 0;
-    const IN_PANELS: bool = true;
+    /// The bytes of one depth in a panel; 0 if the weights are not in panels.
+    const DEPTH_BYTES: usize;
 
     /// From one tile's weights to those of the next, for tiles of this many vectors.
     fn tile_stride(job: &Job, vectors: usize) -> isize;
@@ -36,6 +37,7 @@ impl<V: Vector> Source for Panels<V> {
     type Vector = V;
     const EDGE: Edge = Edge::Partial;
     const UNROLL: usize = 4;
+    const DEPTH_BYTES: usize = CACHE_LINE;
 
     #[inline(always)]
     fn tile_stride(job: &Job, vectors: usize) -> isize {
@@ -46,14 +48,7 @@ impl<V: Vector> Source for Panels<V> {
     unsafe fn load<const VECTORS: usize>(job: &Job, weights: *const u8, depth: usize, vector: usize) -> V {
         let (panel, within) = (vector * size_of::<V>() / CACHE_LINE, vector * size_of::<V>() % CACHE_LINE);
         // SAFETY: the caller's vector and depth are within the job's panels.
-        unsafe {
-            let line = weights.offset(panel as isize * job.weight_stride).add(depth * CACHE_LINE);
-            // Arm cores follow a single panel by themselves, and hints would take a GEMM's slots and registers.
-            if within == 0 && (!V::BY_LANE || VECTORS * size_of::<V>() > CACHE_LINE) {
-                tile::prefetch_weights::<V>(line, (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE));
-            }
-            V::load(line.add(within).cast())
-        }
+        unsafe { V::load(weights.offset(panel as isize * job.weight_stride).add(depth * CACHE_LINE + within).cast()) }
     }
 }
 
@@ -73,7 +68,7 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
     const UNROLL: usize = if NARROW { 1 } else { 2 };
     const EDGE_VECTORS: usize = if NARROW || V::MASKS { 2 } else { 0 };
-    const IN_PANELS: bool = false;
+    const DEPTH_BYTES: usize = 0;
 
     #[inline(always)]
     fn tile_stride(_: &Job, vectors: usize) -> isize {
@@ -115,7 +110,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     const FEATURES: usize = VECTORS * V::LANES;
     const TOKENS: usize = TOKENS;
     const ONE_ACROSS: bool = VECTORS <= S::EDGE_VECTORS;
-    const PANELS: usize = if S::IN_PANELS { (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) } else { 0 };
+    const PANELS: usize = if S::DEPTH_BYTES > 0 { (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) } else { 0 };
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {
@@ -123,7 +118,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
             if !Self::ONE_ACROSS {
@@ -135,6 +130,10 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let whole = job.depth - job.depth % unroll;
             let mut depth = 0;
             while depth < whole {
+                if fresh {
+                    let lines = unroll * S::DEPTH_BYTES / CACHE_LINE;
+                    tile::prefetch_panels::<V>(job, weights.add(depth * S::DEPTH_BYTES), lines, Self::PANELS);
+                }
                 if V::BY_LANE {
                     Self::steps_by_lane(job, &mut tile, weights, &rows, depth);
                 } else {

@@ -35,7 +35,7 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: bool) {
         // SAFETY: the loops stay within the tile and the job's depth.
         unsafe {
             let mut parts = [[[V::zero(); FEATURES]; TOKENS]; MAX_PARTS];

@@ -14,15 +14,12 @@ use crate::inventory::{Block, Extraction, Job};
 pub(crate) struct Halves<W, const BRAIN: bool>(PhantomData<W>);
 
 impl<W: Words, const BRAIN: bool> Halves<W, BRAIN> {
-    /// The weights of one depth, from feature `first` of a panel on. `panels` are read side by side.
+    /// The weights of one depth, from feature `first` of a panel on.
     #[inline(always)]
-    unsafe fn widen(panel: *const u8, depth: usize, first: usize, panels: usize) -> W::Floats {
+    unsafe fn widen(panel: *const u8, depth: usize, first: usize) -> W::Floats {
         // SAFETY: the caller's depth is within the panel.
         unsafe {
             let line = panel.add(depth / 2 * CACHE_LINE);
-            if first == 0 && depth.is_multiple_of(2) {
-                tile::prefetch_weights::<W::Floats>(line, panels);
-            }
             if !BRAIN {
                 return W::load_f16(panel.add(2 * (depth * Block::PANEL + first)));
             }
@@ -36,6 +33,7 @@ impl<W: Words, const BRAIN: bool> Source for Halves<W, BRAIN> {
     type Vector = W::Floats;
     const EDGE: Edge = Edge::Partial;
     const UNROLL: usize = 4;
+    const DEPTH_BYTES: usize = CACHE_LINE / 2;
 
     #[inline(always)]
     fn tile_stride(job: &Job, vectors: usize) -> isize {
@@ -45,9 +43,8 @@ impl<W: Words, const BRAIN: bool> Source for Halves<W, BRAIN> {
     #[inline(always)]
     unsafe fn load<const VECTORS: usize>(job: &Job, weights: *const u8, depth: usize, vector: usize) -> W::Floats {
         let (panel, first) = (vector * W::LANES / Block::PANEL, vector * W::LANES % Block::PANEL);
-        let panels = (VECTORS * W::LANES).div_ceil(Block::PANEL);
         // SAFETY: the caller's vector and depth are within the job's panels.
-        unsafe { Self::widen(weights.offset(panel as isize * job.weight_stride), depth, first, panels) }
+        unsafe { Self::widen(weights.offset(panel as isize * job.weight_stride), depth, first) }
     }
 }
 
@@ -64,13 +61,14 @@ impl<W: Words, const BRAIN: bool> Body for Halves<W, BRAIN> {
     unsafe fn run(job: &Extraction, source: *const u8, _: *const u8, panels: *mut u8) {
         let mut target = panels.cast::<f32>();
         for panel in 0..job.features.div_ceil(Block::PANEL) {
+            let panel = source.wrapping_offset(job.strides.offset(panel * Block::PANEL, 0));
             for pair in 0..job.depth.div_ceil(2) {
+                tile::prefetch_weights::<W::Floats>(panel.wrapping_add(pair * CACHE_LINE), 1);
                 unrolled!(for W, half in 0..2, of at most [0 1] => {
                     for vector in 0..if half == 0 || 2 * pair + 1 < job.depth { Block::PANEL / W::LANES } else { 0 } {
                         // SAFETY: both sides have this panel and depth.
                         unsafe {
-                            let panel = source.offset(job.strides.offset(panel * Block::PANEL, 0));
-                            Self::widen(panel, 2 * pair + half, vector * W::LANES, 1).store(target);
+                            Self::widen(panel, 2 * pair + half, vector * W::LANES).store(target);
                             target = target.add(W::LANES);
                         }
                     }

@@ -108,7 +108,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
         // SAFETY: weights and activations are both padded to whole words. A job lies within one block of integers,
         // whose header is for other kernels.
         unsafe {
@@ -118,11 +118,17 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
             let runs = if W::BY_LANE { words / 4 } else { 0 };
             for run in 0..runs {
+                if fresh {
+                    tile::prefetch_panels::<W::Floats>(job, weights.add(4 * run * CACHE_LINE), 4, Self::PANELS);
+                }
                 unrolled!(for W, lane in 0..4, of at most [0 1 2 3] => {
                     Self::step(job, &mut tile, weights, &rows, 4 * run + lane, Some(lane));
                 });
             }
             for pair in 2 * runs..words / 2 {
+                if fresh {
+                    tile::prefetch_panels::<W::Floats>(job, weights.add(2 * pair * CACHE_LINE), 2, Self::PANELS);
+                }
                 Self::step(job, &mut tile, weights, &rows, 2 * pair, None);
                 Self::step(job, &mut tile, weights, &rows, 2 * pair + 1, None);
             }
@@ -153,10 +159,6 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                     if token == 0 {
                         let (panel, within) = (vector * size_of::<W>() / CACHE_LINE, vector * size_of::<W>() % CACHE_LINE);
                         let line = weights.offset(panel as isize * job.weight_stride).add(word * CACHE_LINE);
-                        // Arm cores follow a single panel by themselves.
-                        if within == 0 && part == 0 && (!W::Floats::BY_LANE || Self::FEATURES > Block::PANEL) {
-                            tile::prefetch_weights::<W::Floats>(line, Self::FEATURES.div_ceil(Block::PANEL));
-                        }
                         loaded[vector] = D::part(W::load(line.add(within)), part);
                     }
                     if vector == 0 {

@@ -23,9 +23,11 @@ pub(crate) trait Microkernel {
     /// From one tile's weights to those of the next.
     fn tile_stride(job: &Job) -> isize;
 
+    /// The weights are `fresh` in a job's first row of tiles. Later rows find them in the L2 cache, unasked.
+    ///
     /// # Safety
     /// As for [`Body::run`](super::target::Body::run), with the pointers at one of the job's tiles.
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8);
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool);
 }
 
 /// The body that runs a job a row of tiles at a time, so that their activations stay in the nearest cache.
@@ -48,7 +50,7 @@ impl<K: Microkernel> Body for Tiled<K> {
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(job, weights, activations, tile_sums);
+                    K::tile(job, weights, activations, tile_sums, K::TOKENS == 1 || tokens == job.tokens);
                 }
                 if K::ONE_ACROSS || features <= K::FEATURES {
                     break;
@@ -143,6 +145,18 @@ pub(crate) fn prefetch_weights<V: Vector>(line: *const u8, panels: usize) {
     /// What memory delivers in its latency, with room for the bursts in which kernels ask.
     const AHEAD: usize = 8192;
     V::prefetch(line.wrapping_add(AHEAD / panels));
+}
+
+/// Asks for what lies ahead of `lines` lines, from `first` on, in each of a tile's panels.
+#[inline(always)]
+pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, panels: usize) {
+    // Hardware keeps up with eight streams by itself. Arm cores also do with one, where hints would take a GEMM's slots.
+    for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
+        for line in 0..lines {
+            let first = first.wrapping_offset(panel as isize * job.weight_stride);
+            prefetch_weights::<V>(first.wrapping_add(line * CACHE_LINE), panels);
+        }
+    }
 }
 
 /// Asks for a tile's sums before it starts, so that storing them does not wait on memory.

@@ -43,16 +43,16 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
         const { assert!(!W::BY_LANE || VECTORS <= 4) };
         // SAFETY: weights and activations are both padded to whole groups.
         unsafe {
             tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
             let (readers, rows) = (Reader::of_tile(job, weights), tile::rows(job, activations));
             let tile = if const { E::ENCODING.is_two_level() } {
-                Self::two_level(job, &readers, &rows)
+                Self::two_level(job, &readers, &rows, fresh)
             } else {
-                Self::one_level(job, &readers, &rows)
+                Self::one_level(job, &readers, &rows, fresh)
             };
             Edge::Padded.store(job, tile, sums);
         }
@@ -102,6 +102,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         job: &Job,
         readers: &[Reader<W>; VECTORS],
         rows: &[*const u8; TOKENS],
+        fresh: bool,
     ) -> Grid<W::Floats, VECTORS, TOKENS> {
         // SAFETY: the loop stays within the job's groups.
         unsafe {
@@ -112,6 +113,11 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 let mut span = [[W::Floats::zero(); VECTORS]; TOKENS];
                 let end = groups.min(first + Encoding::TWO_LEVEL_DEPTH / Self::GROUP);
                 for group in first..opaque(end) {
+                    if fresh {
+                        for vector in 0..VECTORS {
+                            readers[vector].prefetch(&at, Self::GROUP);
+                        }
+                    }
                     by_columns!(one_group(span, readers, &at, rows, group));
                     at.advance(Self::GROUP);
                 }
@@ -153,7 +159,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
 
             let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
             for vector in 0..VECTORS {
-                readers[vector].prefetch(at, Self::GROUP);
                 scales[vector] = readers[vector].scale(at);
                 if const { E::ENCODING.has_offset() } {
                     mins[vector] = readers[vector].min(at, scales[vector]);
@@ -195,6 +200,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         job: &Job,
         readers: &[Reader<W>; VECTORS],
         rows: &[*const u8; TOKENS],
+        fresh: bool,
     ) -> Grid<W::Floats, VECTORS, TOKENS> {
         // SAFETY: the loops stay within the job's blocks.
         unsafe {
@@ -204,8 +210,10 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 let record = block * size_of::<Group256>();
                 let mut totals = [[W::splat(0); VECTORS]; TOKENS];
                 for pair in 0..E::ENCODING.sub_bytes() / 2 {
-                    for vector in 0..VECTORS {
-                        readers[vector].prefetch(&at, 2 * Self::GROUP);
+                    if fresh {
+                        for vector in 0..VECTORS {
+                            readers[vector].prefetch(&at, 2 * Self::GROUP);
+                        }
                     }
                     by_columns!(scaled_group(totals, readers, &at, rows, record, pair, false));
                     by_columns!(scaled_group(totals, readers, &at, rows, record, pair, true));

@@ -86,9 +86,9 @@ impl Dispatcher {
 
     fn repays(&self, extractor: &Extractor, query: &Query) -> bool {
         let [m, k, n] = [query.m, query.k, query.n].map(size);
-        // Columns differ from panels only in their stride, which costs nothing while they stay in the nearest cache.
+        // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
         let cached = extractor.from.order == Order::Columns
-            && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l1;
+            && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
         n >= extractor.break_even && !cached
     }
 }
