@@ -88,9 +88,3 @@ const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 pub(crate) fn round_to_even(value: f32) -> f32 {
     value + ROUNDER - ROUNDER
 }
-
-/// [`round_to_even`], as an integer.
-#[inline(always)]
-fn integer_bits(value: f32) -> i32 {
-    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
-}

@@ -16,14 +16,14 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     if !matches!(cpu.core, "zen4" | "zen5") || !at_least(query.n, 9) || !at_least(query.m, 17) {
         return None;
     }
-    // Five-bit quants take too many instructions even so.
+    // Five-bit quants take too many instructions even so, and six-bit ones do for many tokens.
     Some(match (query.weights, query.precision) {
         (Format::F16, _) => "avx512_f16_64x6",
         (Format::Bf16, Precision::Exact) => "avx512_bf16_64x6",
         (Format::Q4_0, _) => "avx512vnni_q4_0_32x6",
         (Format::Q8_0, _) => "avx512vnni_q8_0_32x6",
         (Format::Q4_K, _) => "avx512vnni_q4_k_32x6",
-        (Format::Q6_K, _) => "avx512vnni_q6_k_32x6",
+        (Format::Q6_K, _) if !at_least(query.n, 128) => "avx512vnni_q6_k_32x6",
         (Format::NBits4, _) => "avx512vnni_nbits4_32x6",
         (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
         (Format::NBits8, _) => "avx512vnni_nbits8_32x6",

@@ -3,9 +3,8 @@
 use core::array::from_fn;
 
 use super::PackedWeights;
-use super::panels::Lane;
+use super::panels::{Lane, low_bits, spread};
 use crate::inventory::Layout;
-use crate::types::Quants::Bits;
 use crate::{Error, Format, Result};
 
 /// `bytes` must hold exactly the rows.
@@ -47,43 +46,55 @@ fn half(block: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([block[at], block[at + 1]])
 }
 
-/// GGUF's one scheme for small fields: each run of `RUN` bytes gives its lowest `BITS` bits first, then the next.
 #[inline(always)]
-fn fields<const BITS: usize, const RUN: usize, const COUNT: usize>(bytes: &[u8]) -> [u8; COUNT] {
-    let mut fields = [0; COUNT];
-    for (fields, run) in fields.chunks_exact_mut(RUN * 8 / BITS).zip(bytes.as_chunks::<RUN>().0) {
-        for (pass, fields) in fields.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-            *fields = from_fn(|index| run[index] >> (pass * BITS) & ((1 << BITS) - 1));
+fn word(block: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(from_fn(|byte| block[at + byte]))
+}
+
+/// GGUF's one scheme for small fields: each run of `RUN` bytes gives its lowest `BITS` bits first, then the next.
+/// They come out a byte each, four to a word.
+#[inline(always)]
+fn fields<const BITS: usize, const RUN: usize, const QUADS: usize>(bytes: &[u8]) -> [u32; QUADS] {
+    let mut quads = [0; QUADS];
+    for (quads, run) in quads.chunks_exact_mut(2 * RUN / BITS).zip(bytes.as_chunks::<RUN>().0) {
+        for (pass, quads) in quads.chunks_exact_mut(RUN / 4).enumerate() {
+            for (index, quad) in quads.iter_mut().enumerate() {
+                *quad = word(run, 4 * index) >> (pass * BITS) & low_bits(BITS);
+            }
         }
     }
-    fields
+    quads
 }
 
 #[inline(always)]
-fn join<const COUNT: usize>(mut low: [u8; COUNT], high: [u8; COUNT], shift: u32) -> [u8; COUNT] {
+fn join<const QUADS: usize>(mut low: [u32; QUADS], high: [u32; QUADS], shift: u32) -> [u32; QUADS] {
     low.iter_mut().zip(high).for_each(|(low, high)| *low |= high << shift);
     low
+}
+
+/// Writes sub-scales that are stored as 32 more.
+#[inline(always)]
+fn push_centred<const QUADS: usize>(scales: [u32; QUADS], lane: &mut Lane<'_>) {
+    scales.iter().for_each(|quad| lane.push_pairs(&quad.to_le_bytes().map(|scale| scale.wrapping_sub(32))));
 }
 
 #[inline(always)]
 fn q4_0(block: &[u8; 18], lane: &mut Lane<'_>) {
     lane.push(half(block, 0));
-    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[2..]));
+    lane.push_quads(4, &fields::<4, 16, 8>(&block[2..]));
 }
 
 #[inline(always)]
 fn q4_1(block: &[u8; 20], lane: &mut Lane<'_>) {
     lane.push(half(block, 0));
     lane.push(half(block, 2));
-    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[4..]));
+    lane.push_quads(4, &fields::<4, 16, 8>(&block[4..]));
 }
 
 #[inline(always)]
 fn five_bits(bytes: &[u8], lane: &mut Lane<'_>) {
-    // The multiplication copies a byte eight times; the addition carries each copy's own bit to the top of its byte.
-    let spread = |byte: u8| ((u64::from(byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201) + 0x7f7f_7f7f_7f7f_7f7f;
-    let high: [[u8; 8]; 4] = from_fn(|index| (spread(bytes[index]) >> 7 & 0x0101_0101_0101_0101).to_le_bytes());
-    lane.push_quants(Bits(5), &join(fields::<4, 16, 32>(&bytes[4..]), from_fn(|index| high.as_flattened()[index]), 4));
+    let high = from_fn(|quad| spread::<1>(word(bytes, 0) >> (4 * quad)));
+    lane.push_quads(5, &join(fields::<4, 16, 8>(&bytes[4..]), high, 4));
 }
 
 #[inline(always)]
@@ -102,13 +113,13 @@ fn q5_1(block: &[u8; 24], lane: &mut Lane<'_>) {
 #[inline(always)]
 fn q8_0(block: &[u8; 34], lane: &mut Lane<'_>) {
     lane.push(half(block, 0));
-    lane.push_quants(Bits(8), &from_fn::<_, 32, _>(|index| block[2 + index] ^ 0x80));
+    lane.push_quads(8, &from_fn::<_, 8, _>(|quad| word(block, 2 + 4 * quad) ^ 0x8080_8080));
 }
 
 #[inline(always)]
 fn mxfp4(block: &[u8; 17], lane: &mut Lane<'_>) {
     lane.push(block[0]);
-    lane.push_quants(Bits(4), &fields::<4, 16, 32>(&block[1..]));
+    lane.push_quads(4, &fields::<4, 16, 8>(&block[1..]));
 }
 
 /// K-quants subtract their min, and the packed form adds it.
@@ -119,15 +130,15 @@ fn q2_k(block: &[u8; 84], lane: &mut Lane<'_>) {
     lane.push(half(block, 80));
     lane.push(half(block, 82) ^ NEGATE);
     lane.push_pairs(&block[..16]);
-    lane.push_quants(Bits(2), &fields::<2, 32, 256>(&block[16..80]));
+    lane.push_quads(2, &fields::<2, 32, 64>(&block[16..80]));
 }
 
 #[inline(always)]
 fn q3_k(block: &[u8; 110], lane: &mut Lane<'_>) {
-    let scales = join(fields::<4, 8, 16>(&block[96..104]), fields::<2, 4, 16>(&block[104..108]), 4);
+    let scales = join(fields::<4, 8, 4>(&block[96..104]), fields::<2, 4, 4>(&block[104..108]), 4);
     lane.push(half(block, 108));
-    lane.push_pairs(&scales.map(|scale| scale.wrapping_sub(32)));
-    lane.push_quants(Bits(3), &join(fields::<2, 32, 256>(&block[32..96]), fields::<1, 32, 256>(&block[..32]), 2));
+    push_centred(scales, lane);
+    lane.push_quads(3, &join(fields::<2, 32, 64>(&block[32..96]), fields::<1, 32, 64>(&block[..32]), 2));
 }
 
 /// The header of Q4_K and Q5_K, whose twelve bytes hold eight scales and eight mins of 6 bits.
@@ -146,38 +157,39 @@ fn scales_and_mins(block: &[u8], lane: &mut Lane<'_>) {
 #[inline(always)]
 fn q4_k(block: &[u8; 144], lane: &mut Lane<'_>) {
     scales_and_mins(block, lane);
-    lane.push_quants(Bits(4), &fields::<4, 32, 256>(&block[16..]));
+    lane.push_quads(4, &fields::<4, 32, 64>(&block[16..]));
 }
 
 #[inline(always)]
 fn q5_k(block: &[u8; 176], lane: &mut Lane<'_>) {
     scales_and_mins(block, lane);
-    lane.push_quants(Bits(5), &join(fields::<4, 32, 256>(&block[48..]), fields::<1, 32, 256>(&block[16..48]), 4));
+    lane.push_quads(5, &join(fields::<4, 32, 64>(&block[48..]), fields::<1, 32, 64>(&block[16..48]), 4));
 }
 
 #[inline(always)]
 fn q6_k(block: &[u8; 210], lane: &mut Lane<'_>) {
     lane.push(half(block, 208));
     lane.push_pairs(&block[192..208]);
-    lane.push_quants(Bits(6), &join(fields::<4, 64, 256>(&block[..128]), fields::<2, 32, 256>(&block[128..192]), 4));
+    lane.push_quads(6, &join(fields::<4, 64, 64>(&block[..128]), fields::<2, 32, 64>(&block[128..192]), 4));
 }
 
 #[inline(always)]
 fn iq4_xs(block: &[u8; 136], lane: &mut Lane<'_>) {
-    let scales = join(fields::<4, 1, 8>(&block[4..8]), fields::<2, 1, 8>(&block[2..4]), 4);
+    let low = from_fn(|quad| spread::<4>(half(block, 4 + 2 * quad).into()));
+    let scales = join::<2>(low, from_fn(|quad| spread::<2>(block[2 + quad].into())), 4);
     lane.push(half(block, 0));
-    lane.push_pairs(&scales.map(|scale| scale.wrapping_sub(32)));
-    lane.push_quants(Bits(4), &fields::<4, 16, 256>(&block[8..]));
+    push_centred(scales, lane);
+    lane.push_quads(4, &fields::<4, 16, 64>(&block[8..]));
 }
 
 #[inline(always)]
 fn tq1_0(block: &[u8; 54], lane: &mut Lane<'_>) {
     lane.push(half(block, 52));
-    lane.push_quants(Bits(8), &block[..52]);
+    lane.push_bytes(&block[..52]);
 }
 
 #[inline(always)]
 fn tq2_0(block: &[u8; 66], lane: &mut Lane<'_>) {
     lane.push(half(block, 64));
-    lane.push_quants(Bits(2), &fields::<2, 32, 256>(&block[..64]));
+    lane.push_quads(2, &fields::<2, 32, 64>(&block[..64]));
 }

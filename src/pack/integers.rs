@@ -5,7 +5,6 @@ use alloc::vec::Vec;
 use super::{PackedWeights, Source};
 use crate::driver::PACKED_SEGMENT;
 use crate::inventory::{Block, Layout};
-use crate::types::Quants;
 use crate::{DataType, Error, Format, MatRef, Result, Weight};
 
 /// What 8-bit values stand for: `scale * (value - zero_point)`.
@@ -97,7 +96,7 @@ pub(super) fn pack(source: Source, signed: bool, quantization: Quantization<'_>)
         piece.iter_mut().for_each(|weight| *weight ^= flip);
         let sum: i32 = piece.iter().map(|&weight| i32::from(weight as i8)).sum();
         sums[feature] = sums[feature].wrapping_add(sum - zero_point * count as i32);
-        lane.push_quants(Quants::Signed, piece);
+        lane.push_bytes(piece);
     });
 
     let zero_points = quantization.zero_points.iter().map(|zero_point| zero_point + shift);

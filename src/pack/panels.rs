@@ -4,7 +4,23 @@ use core::mem::MaybeUninit;
 
 use super::PackedWeights;
 use crate::inventory::Block;
-use crate::types::Quants;
+
+/// The mask of the low bits of each byte in a word.
+#[inline(always)]
+pub(super) const fn low_bits(bits: usize) -> u32 {
+    0x0101_0101 * ((1 << bits) - 1)
+}
+
+/// A byte for each of the four fields that start `fields`, which have `BITS` bits each.
+#[inline(always)]
+pub(super) fn spread<const BITS: usize>(fields: u32) -> u32 {
+    if BITS == 8 {
+        return fields;
+    }
+    let fields = fields & (u32::MAX >> (32 - 4 * BITS));
+    let halves = (fields | fields << (16 - 2 * BITS)) & (0x0001_0001 * ((1 << (2 * BITS)) - 1));
+    (halves | halves << (8 - BITS)) & low_bits(BITS)
+}
 
 /// One feature's place in a panel. Fields are written in order.
 pub(super) struct Lane<'a> {
@@ -28,17 +44,21 @@ impl Lane<'_> {
         values.as_chunks::<2>().0.iter().for_each(|&pair| self.push(pair));
     }
 
-    /// Writes quants that are given a byte each, in depth order: a multiple of 32, or of 16 if the bits are even.
+    /// Writes quants that are whole bytes, a multiple of 32 of them.
     #[inline(always)]
-    pub fn push_quants(&mut self, layout: Quants, quants: &[u8]) {
-        const LOW_BIT: u32 = 0x0101_0101;
-        let (quads, _) = quants.as_chunks::<4>();
+    pub fn push_bytes(&mut self, quants: &[u8]) {
+        quants.as_chunks::<4>().0.iter().for_each(|&quad| self.push(quad));
+    }
+
+    /// Writes quants of this many bits, given a byte each in depth order: a multiple of 32, or of 16 if the bits are even.
+    #[inline(always)]
+    pub fn push_quads(&mut self, bits: usize, quads: &[u32]) {
         // A word of `bits` bits from each of the quads in turn, starting at their bit `from`.
-        let merge = |quads: &[[u8; 4]], from: usize, bits: usize| {
-            let field = |quad: &[u8; 4]| u32::from_le_bytes(*quad) >> from & (LOW_BIT * ((1 << bits) - 1));
+        let merge = |quads: &[u32], from: usize, bits: usize| {
+            let field = |quad: &u32| quad >> from & low_bits(bits);
             quads.iter().enumerate().fold(0, |word, (index, quad)| word | field(quad) << (index * bits))
         };
-        match if let Quants::Bits(bits) = layout { usize::from(bits) } else { layout.bytes(8) } {
+        match bits {
             6 => {
                 for quads in quads.chunks_exact(4) {
                     for word in 0..3 {
@@ -46,13 +66,13 @@ impl Lane<'_> {
                     }
                 }
             }
-            bits @ (3 | 5) => {
+            3 | 5 => {
                 for quads in quads.chunks_exact(8) {
                     quads.chunks_exact(8 / (bits - 1)).for_each(|quads| self.push(merge(quads, 0, bits - 1)));
                     self.push(merge(quads, bits - 1, 1));
                 }
             }
-            bits => quads.chunks_exact(8 / bits).for_each(|quads| self.push(merge(quads, 0, bits))),
+            _ => quads.chunks_exact(8 / bits).for_each(|quads| self.push(merge(quads, 0, bits))),
         }
     }
 }

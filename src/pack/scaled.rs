@@ -2,11 +2,10 @@
 
 use half::{bf16, f16};
 
-use super::panels::Lane;
+use super::panels::{Lane, spread};
 use super::{PackedWeights, Source};
 use crate::driver::PACKED_SEGMENT;
 use crate::inventory::{Block, Layout};
-use crate::types::Quants;
 use crate::{Error, Format, MatRef, Result};
 
 /// An array of scales. `f16` ones stay `f16` when packed.
@@ -116,11 +115,11 @@ impl NBits<'_> {
                 ZeroPoints::Floats(values) => values.push(feature * blocks + block, lane),
             }
             let count = step.min((self.depth - start).next_multiple_of(Block::STEP));
-            for bytes in
-                self.quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8].chunks_exact(2 * BITS)
-            {
-                let quants: [u8; 16] = core::array::from_fn(|index| field(bytes, index));
-                lane.push_quants(Quants::Bits(BITS as u8), &quants);
+            let bytes = &self.quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8];
+            for word in bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)) {
+                let quads: [u32; 4] =
+                    core::array::from_fn(|quad| spread::<BITS>(word.wrapping_shr((4 * BITS * quad) as u32)));
+                lane.push_quads(BITS, &quads[..8 / BITS]);
             }
         })
     }
@@ -183,7 +182,7 @@ impl PackedWeights {
                 let mut piece = [0u8; Block::STEP];
                 // SAFETY: the codes are bytes.
                 unsafe { source.read(feature, start, &mut piece) };
-                lane.push_quants(Quants::Fp8, &piece);
+                lane.push_bytes(&piece);
             }
         }))
     }
