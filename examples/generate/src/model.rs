@@ -67,14 +67,21 @@ impl Model {
                 down: tensors.matrix(&name("ffn_down", "mlp.down_proj"))?,
             })
         });
-        Ok(Self {
+        let model = Self {
             embeddings: tensors.matrix(&either("token_embd", "model.embed_tokens"))?,
             layers: layers.collect::<Result<_>>()?,
             final_norm: tensors.vector(&either("output_norm", "model.norm"))?,
             // Conversion to GGUF reorders the rows of queries and keys.
             pairing: if file.is_gguf() { Pairing::Adjacent } else { Pairing::Halves },
             config,
-        })
+        };
+        let (Config { num_attention_heads, num_key_value_heads, .. }, first) = (&model.config, &model.layers[0]);
+        ensure!(
+            first.query.features().checked_mul(*num_key_value_heads)
+                == first.key.features().checked_mul(*num_attention_heads),
+            "the numbers of heads in config.json do not fit the weights"
+        );
+        Ok(model)
     }
 }
 
