@@ -3,8 +3,8 @@
 use alloc::vec::Vec;
 use core::marker::PhantomData;
 
-use super::Channels;
 use super::channelwise::LINE;
+use super::{Channels, winograd};
 use crate::buffer::{self, Buffer};
 use crate::pack::IntegerTerms;
 use crate::{Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
@@ -127,6 +127,8 @@ impl<'a, T: Weight> Source<'a, T> {
 pub(super) enum Bank {
     /// The weights of each group's product.
     Dense(Vec<PackedWeights>),
+    /// For each group, the transformed weights of each of Winograd's matrices in turn.
+    Winograd(Vec<PackedWeights>),
     /// For each tap a row of `f32`s, one for each output channel. Rows are `stride` bytes apart.
     Depthwise { weights: Buffer, stride: usize, taps: usize },
 }
@@ -137,6 +139,25 @@ impl Bank {
             true => source.depthwise(taps, |_, weight| weight),
             false => source.dense(taps, |_, rows| PackedWeights::new(rows)).map(Self::Dense),
         }
+    }
+
+    /// The filters must have 3 x 3 taps.
+    pub fn of_transforms(source: &Source<'_, f32>) -> Result<Self> {
+        let (inputs, padded) = (source.inputs, source.outputs.next_multiple_of(winograd::PANEL));
+        let mut rows = buffer::zeros::<f32>(winograd::MATRICES * padded * inputs)?;
+        let pack_group = |group| {
+            for output in 0..source.outputs {
+                let filter: Vec<_> = source.filter(group, output, &source.all_taps()).collect();
+                for input in 0..inputs {
+                    let taps = [0, 1, 2].map(|row| [0, 1, 2].map(|col| filter[(3 * row + col) * inputs + input]));
+                    for (matrix, &weight) in winograd::transform(taps).as_flattened().iter().enumerate() {
+                        rows[(matrix * padded + output) * inputs + input] = weight;
+                    }
+                }
+            }
+            PackedWeights::new(MatRef::row_major(&rows, winograd::MATRICES * padded, inputs)?)
+        };
+        (0..source.groups).map(pack_group).collect::<Result<_>>().map(Self::Winograd)
     }
 
     /// Also gives the terms of all groups together. The weights must be bytes.
@@ -173,14 +194,14 @@ impl Bank {
     /// The products in one output's sum.
     pub fn depth(&self) -> usize {
         match self {
-            Self::Dense(groups) => groups[0].depth(),
+            Self::Dense(groups) | Self::Winograd(groups) => groups[0].depth(),
             Self::Depthwise { taps, .. } => *taps,
         }
     }
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Dense(groups) => groups.iter().map(PackedWeights::bytes).sum(),
+            Self::Dense(groups) | Self::Winograd(groups) => groups.iter().map(PackedWeights::bytes).sum(),
             Self::Depthwise { weights, .. } => weights.len(),
         }
     }

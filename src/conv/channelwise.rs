@@ -5,10 +5,11 @@
 use core::ops::Range;
 use core::ptr;
 
-use super::Layer;
-use super::image::{self, Images};
+use super::image::Images;
 use super::sink::Block;
 use super::slide::{self, Area, Slide, Span};
+use super::tasks::{Blocks, Crew, even};
+use super::{Layer, planes};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
 use crate::inventory::{Operation, Pass, Strides, Sweep};
@@ -18,12 +19,12 @@ use crate::{DataType, Error, Executor, Result};
 const FLOAT: usize = size_of::<f32>();
 /// The channels of the widest vector.
 pub(super) const LINE: usize = CACHE_LINE / FLOAT;
-/// The sums that are finished together, while they are in the nearest cache.
-const BLOCK_BYTES: usize = 16 << 10;
-const MAX_SLAB_BYTES: usize = 4 << 20;
+/// The sums that are finished together, while they are in cache.
+const BLOCK_BYTES: usize = 64 << 10;
+const MAX_SLAB_BYTES: usize = 5 << 20;
+const MAX_SUM_BYTES: usize = 1 << 19;
 /// The taps that take a few microseconds.
 const TAPS_PER_THREAD: usize = 1 << 17;
-const TASKS_PER_THREAD: usize = 4;
 
 /// What is made of each window.
 #[derive(Clone, Copy)]
@@ -71,53 +72,55 @@ pub(super) unsafe fn run(
     executor: Option<&dyn Executor>,
     seats: &mut Seats,
 ) -> Result<()> {
-    let (sizes, [down, across]) = (layer.sink.y.sizes, layer.slides);
-    let taps = [down, across].map(|slide| slide.taps.min(slide.input));
-    let work =
-        [sizes.images, sizes.channels, sizes.area(), taps[0], taps[1]].into_iter().fold(1, usize::saturating_mul);
-    let threads = executor.map_or(1, |executor| executor.threads().min(work / TAPS_PER_THREAD).max(1));
+    let (sizes, taps) = (layer.sink.y.sizes, layer.slides.map(|slide| slide.taps.min(slide.input)));
+    let crew = Crew::new(executor, &[sizes.images, sizes.channels, sizes.area(), taps[0], taps[1]], TAPS_PER_THREAD);
+    if let Some(route) = planes::Route::new(layer, &fold) {
+        // SAFETY: the caller's promises are the same.
+        return unsafe { route.run(crew, seats) };
+    }
 
     let multiplier = (sizes.channels / layer.x.sizes.channels).max(1);
-    let mut this = Channelwise { layer, fold, multiplier, extent: Extent { pixels: sizes.pixels, channels: 1 } };
-    this.choose_extent(if threads > 1 { threads * TASKS_PER_THREAD } else { 1 })?;
-    let (tasks, sum_bytes) = (this.tasks(), this.sum_bytes());
-    seats.run(executor, threads.min(tasks), tasks, sum_bytes + this.slab_bytes(), &|scratch, claimed| {
-        // SAFETY: the scratch is this thread's alone, and each task is claimed once.
-        claimed.for_each(|task| unsafe { this.run(task, scratch, scratch.wrapping_add(sum_bytes)) });
+    let mut this = Channelwise { layer, fold, multiplier, extent: Extent::cached(layer) };
+    this.shrink(crew)?;
+    let sum_bytes = this.sum_bytes();
+    crew.run(seats, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
+        // SAFETY: the block and the scratch are this thread's alone.
+        unsafe { this.run(block, scratch, scratch.wrapping_add(sum_bytes)) }
     })
 }
 
-/// The size of even pieces of `total` that are no larger than `limit`, which is at least 1.
-fn even(total: usize, limit: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit))
+impl Extent {
+    /// Blocks that suit the caches, and are long on the side along which memory is contiguous.
+    fn cached(layer: &Layer<'_>) -> Self {
+        /// With fewer rows, the sides of an image would be single pixels, and slabs would be mostly overlap.
+        const ROWS: usize = 8;
+        /// With fewer contiguous channels, a block would be many short streams.
+        const CHANNELS: usize = 512;
+        let (sizes, [down, across], block) = (layer.sink.y.sizes, layer.slides, BLOCK_BYTES / FLOAT);
+        let cols = even(sizes.pixels[1], block / ROWS / LINE);
+        let rows = even(sizes.pixels[0], ROWS.max(block / 4 / LINE / cols));
+        let channels = match layer.x.has_contiguous_channels() {
+            true => (block / (rows * cols)).max(CHANNELS),
+            // Both slabs stay in the nearest cache, if they can.
+            false => block / 4 / down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).max(rows * cols),
+        };
+        Self {
+            pixels: [rows, cols],
+            channels: even(sizes.channels, channels.max(LINE)).next_multiple_of(LINE).min(sizes.channels),
+        }
+    }
 }
 
 impl Channelwise<'_> {
-    fn choose_extent(&mut self, tasks: usize) -> Result<()> {
-        /// Fewer rows than this would read most of their input again as the next block's.
-        const ROWS: usize = 4;
-        /// Fewer columns than this would be mostly edges.
-        const COLS: usize = 16;
-        let (x, sizes, block) = (&self.layer.x, self.layer.sink.y.sizes, BLOCK_BYTES / FLOAT);
-        let [height, width] = sizes.pixels;
-        // Blocks follow the side along which memory is contiguous.
-        self.extent = if x.has_contiguous_channels() {
-            let channels = even(sizes.channels, block / ROWS).next_multiple_of(LINE).min(sizes.channels);
-            let cols = even(width, (block / channels).max(COLS));
-            Extent { pixels: [even(height, (block / channels / cols).max(1)), cols], channels }
-        } else {
-            let cols = even(width, block / LINE);
-            let rows = even(height, (2 * block / LINE / cols).max(2 * ROWS));
-            let pixels =
-                self.layer.slides[0].longest_reach(rows).saturating_mul(self.layer.slides[1].longest_reach(cols));
-            let channels = (block / LINE / pixels.max(rows * cols)).max(1) * LINE;
-            Extent { pixels: [rows, cols], channels: channels.min(sizes.channels) }
-        };
-
+    /// Until a block fits in scratch, and there are enough for the threads.
+    fn shrink(&mut self, crew: Crew<'_>) -> Result<()> {
         loop {
-            let (is_too_large, is_too_few) = (self.slab_bytes() > MAX_SLAB_BYTES, self.tasks() < tasks);
+            let is_too_large = self.slab_bytes() > MAX_SLAB_BYTES || self.sum_bytes() > MAX_SUM_BYTES;
+            let is_wanted = is_too_large || crew.wants_more(&self.blocks());
             match &mut self.extent {
-                _ if !is_too_large && !is_too_few => return Ok(()),
+                _ if !is_wanted => return Ok(()),
+                // Threads that shared pixels would each fetch the other's lines.
+                Extent { pixels: [rows @ (7..), _], .. } => *rows = rows.div_ceil(2),
                 Extent { channels, .. } if *channels > 4 * LINE => *channels = (*channels / 2).next_multiple_of(LINE),
                 Extent { pixels: [length @ (2..), _] | [_, length @ (2..)], .. } => *length = length.div_ceil(2),
                 _ if !is_too_large => return Ok(()),
@@ -133,9 +136,15 @@ impl Channelwise<'_> {
         has_taps && (x.data != DataType::F32 || is_scattered)
     }
 
+    /// Whether the input is bytes that are turned before they are widened.
+    fn turns_bytes(&self) -> bool {
+        self.layer.x.data.is_byte() && !self.layer.x.has_contiguous_channels() && self.multiplier == 1
+    }
+
     fn slab_bytes(&self) -> usize {
         let [rows, cols] = [0, 1].map(|axis| self.layer.slides[axis].longest_reach(self.extent.pixels[axis]));
-        [rows, cols, self.extent.channels, FLOAT].into_iter().fold(self.needs_slab().into(), usize::saturating_mul)
+        let sizes = [rows, cols, self.extent.channels, FLOAT + usize::from(self.turns_bytes())];
+        sizes.into_iter().fold(self.needs_slab().into(), usize::saturating_mul)
     }
 
     fn sum_bytes(&self) -> usize {
@@ -143,29 +152,19 @@ impl Channelwise<'_> {
         if self.layer.sink.holds_sums() { 0 } else { (rows * cols * channels * FLOAT).next_multiple_of(CACHE_LINE) }
     }
 
-    /// The blocks along the columns, the rows and the channels, with their sizes and totals. The first vary fastest.
-    fn cuts(&self) -> [(usize, usize); 3] {
+    fn blocks(&self) -> Blocks<4> {
         let (Extent { pixels, channels }, sizes) = (self.extent, self.layer.sink.y.sizes);
-        [(pixels[1], sizes.pixels[1]), (pixels[0], sizes.pixels[0]), (channels, sizes.channels)]
+        Blocks([
+            (sizes.pixels[1], pixels[1]),
+            (sizes.pixels[0], pixels[0]),
+            (sizes.channels, channels),
+            (sizes.images, 1),
+        ])
     }
 
-    fn tasks(&self) -> usize {
-        self.cuts()
-            .into_iter()
-            .fold(self.layer.sink.y.sizes.images, |tasks, (size, total)| tasks * total.div_ceil(size))
-    }
-
-    unsafe fn run(&self, mut task: usize, sums: *mut u8, slab: *mut u8) {
-        let [cols, rows, channels] = self.cuts().map(|(size, total)| {
-            let start = task % total.div_ceil(size) * size;
-            task /= total.div_ceil(size);
-            start..total.min(start + size)
-        });
-        let (image, area, sink) = (task, [rows, cols], &self.layer.sink);
-        let y = match sink.holds_sums() {
-            true => sink.y.from(image, channels.start),
-            false => sink.y.slab(sums, DataType::F32, &area, channels.len()),
-        };
+    unsafe fn run(&self, [cols, rows, channels, images]: [Range<usize>; 4], sums: *mut u8, slab: *mut u8) {
+        let (image, area, sink) = (images.start, [rows, cols], &self.layer.sink);
+        let y = sink.place_for_sums(image, &channels, &area, sums);
         // SAFETY: the task lies within the output, and scratch has room for the slab and the sums of any.
         unsafe {
             let x = self.input(image, &channels, &area, slab);
@@ -176,8 +175,7 @@ impl Channelwise<'_> {
             if integers.is_some() {
                 to_integers(&y, &area, channels.len());
             }
-            let sums = y.at(0, 0, [area[0].start, area[1].start]);
-            sink.finish(&Block { image, channels, sums, strides: y.pixel_strides, integers }, &area);
+            sink.finish(&Block::ended(image, channels, &y, &area, integers), &area);
         }
     }
 
@@ -189,21 +187,25 @@ impl Channelwise<'_> {
         }
         let reach = [0, 1].map(|axis| layer.slides[axis].reach(&area[axis]));
         let slab = layer.x.slab(memory, DataType::F32, &reach, channels.len());
+        let (engine, is_byte) = (layer.sink.finisher.engine, layer.x.data.is_byte());
+        let widen = engine.routine(if is_byte { Operation::Dequantize } else { Operation::Copy }, layer.x.data);
+        // Less their zero point, bytes are 0 in the padding.
+        let quantization = [1.0, layer.zero_point as f32];
         for offset in 0..multiplier.min(channels.len()) {
-            let x = layer.x.from(image, (channels.start + offset) / multiplier);
+            let mut x = layer.x.from(image, (channels.start + offset) / multiplier);
+            if self.turns_bytes() {
+                let floats = reach[0].len() * reach[1].len() * channels.len() * FLOAT;
+                let turned = x.slab(memory.wrapping_add(floats), x.data, &reach, channels.len());
+                // SAFETY: the reach lies within the image, and its bytes have room after its floats.
+                unsafe { x.copy_to(engine, &turned, &reach) };
+                x = turned;
+            }
             let output = Strides { col: (multiplier * FLOAT) as isize, ..slab.by_pixel() };
             let ((runs, rows), cols) = (x.runs(&reach), (channels.len() - offset).div_ceil(multiplier));
             let pass = Pass { rows, cols, input: x.by_pixel(), output, ..Pass::default() };
             for first in runs {
-                let (from, to) = (x.at(0, 0, first), slab.at(0, offset, first));
                 // SAFETY: the run lies within the image and the slab.
-                unsafe {
-                    match x.data {
-                        DataType::F32 => image::copy(layer.sink.finisher.engine, x.data, &pass, from, to),
-                        DataType::I8 => widen::<i8>(&pass, from, to, layer.zero_point),
-                        _ => widen::<u8>(&pass, from, to, layer.zero_point),
-                    }
-                }
+                unsafe { widen(&pass, x.at(0, 0, first), quantization.as_ptr().cast(), slab.at(0, offset, first)) };
             }
         }
         slab
@@ -219,7 +221,8 @@ impl Channelwise<'_> {
             input: x.steps([down.stride, across.stride]),
             tap: x.steps([down.dilation, across.dilation]),
             output: y.pixel_strides,
-            ..Sweep::default()
+            weights: Strides::default(),
+            ending: self.layer.sink.ending(channels.start),
         };
         let (operation, weights) = match self.fold {
             Fold::Weighted { weights, stride, .. } => {
@@ -229,35 +232,14 @@ impl Channelwise<'_> {
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
             Fold::Average(counted) => {
-                job.divisor = [0, 1].map(|axis| counted[axis].taps_of(first[axis]).len() as f32).iter().product();
+                job.ending.divisor =
+                    [0, 1].map(|axis| counted[axis].taps_of(first[axis]).len() as f32).iter().product();
                 (Operation::AveragePool, ptr::null())
             }
         };
         let (input, output) = (x.at(0, 0, [rows.first_input, cols.first_input]), y.at(0, 0, first));
         // SAFETY: the spans' taps lie within the input, and their outputs within the task.
         unsafe { self.layer.sink.finisher.engine.routine(operation, DataType::F32)(&job, input, weights, output) }
-    }
-}
-
-/// Copies bytes as `f32`s less their zero point, which makes padding 0.
-unsafe fn widen<T: Into<i32>>(pass: &Pass, from: *const u8, to: *mut u8, zero_point: i32) {
-    for row in 0..pass.rows {
-        let copy_with = |input: isize, output: isize| {
-            for col in 0..pass.cols as isize {
-                // SAFETY: the caller has both matrices.
-                unsafe {
-                    let value = from.offset(pass.input.offset(row, 0) + col * input).cast::<T>().read().into();
-                    to.offset(pass.output.offset(row, 0) + col * output)
-                        .cast::<f32>()
-                        .write((value - zero_point) as f32);
-                }
-            }
-        };
-        // Twice, so that the usual strides are constants that the loop vectorises on.
-        match (pass.input.col, pass.output.col as usize) {
-            (1, FLOAT) => copy_with(1, FLOAT as isize),
-            _ => copy_with(pass.input.col, pass.output.col),
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::sink::Block;
 use crate::driver::{self, Call, Gather, Geometry, Operands, Sums};
 use crate::inventory::{Form, Strides};
 use crate::product::Integers;
-use crate::{Executor, PackedWeights, Precision, Quantization, Result, Scratch};
+use crate::{DataType, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
 
 struct Dense<'a> {
     layer: &'a Layer<'a>,
@@ -19,6 +19,25 @@ struct Dense<'a> {
 
 // SAFETY: only the token sums of `integers` are not `Sync`, and each block gets its own.
 unsafe impl Sync for Dense<'_> {}
+
+/// A product of `f32`s on these weights, with no tokens yet.
+pub(super) fn geometry(weights: &PackedWeights) -> Geometry {
+    Geometry {
+        m: weights.features(),
+        k: weights.depth(),
+        n: 0,
+        layout: weights.layout(),
+        block: weights.block(),
+        packed: true,
+        precision: Precision::Exact,
+        activation_type: DataType::F32,
+        activation_form: None,
+        output_type: DataType::F32,
+        weights: weights.strides(),
+        activations: Strides::default(),
+        output: Strides::default(),
+    }
+}
 
 /// # Safety
 /// The layer must fit the filters of these groups, and `terms` must be theirs and have been checked against it.
@@ -32,19 +51,13 @@ pub(super) unsafe fn run(
     let (x, y, finisher, weights) = (&layer.x, &layer.sink.y, layer.sink.finisher, &groups[0]);
     let is_matrix = terms.is_none() && layer.is_pointwise() && x.has_contiguous_channels() && x.has_even_pixels();
     let geometry = Geometry {
-        m: weights.features(),
-        k: weights.depth(),
         n: y.sizes.area(),
-        layout: weights.layout(),
-        block: weights.block(),
-        packed: true,
-        precision: Precision::Exact,
         activation_type: x.data,
         activation_form: is_matrix.then_some(Form::F32),
         output_type: y.data,
-        weights: weights.strides(),
         activations: if is_matrix { x.by_pixel() } else { Strides::default() },
         output: y.by_pixel(),
+        ..geometry(weights)
     };
     let (schedule, seats) = scratch.schedule(finisher.engine, &geometry)?;
     let kernel = schedule.choice.kernel;
@@ -93,7 +106,7 @@ impl Call for Dense<'_> {
         }
         let width = self.layer.slides[1].output as isize;
         let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };
-        let sums = Block { image, channels, sums: block.sums, strides, integers };
+        let sums = Block { image, channels, sums: block.sums, strides, integers, is_ended: false };
         // SAFETY: the driver vouches for the block.
         unsafe { self.layer.sink.finish_pixels(sums, block.tokens.clone()) }
     }

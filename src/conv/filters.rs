@@ -7,7 +7,7 @@ use super::bank::{Bank, Source};
 use super::image::Sizes;
 use super::phases::Phases;
 use super::slide::Slide;
-use super::{Channels, Window};
+use super::{Channels, Window, winograd};
 use crate::pack::IntegerTerms;
 use crate::product::Integers;
 use crate::{DataType, Error, Quantization, Result, TensorRef, Weight};
@@ -51,6 +51,23 @@ impl Filters {
         let source = Source::new(&weights, groups, false)?;
         let mut filters = Self::without_banks(&source, window)?;
         filters.banks.push(Bank::of_floats(&source, &source.all_taps())?);
+        Ok(filters)
+    }
+
+    /// [`Filters::new`], with Winograd's F(2 x 2, 3 x 3) where it applies: to 3 x 3 taps with no stride and no
+    /// dilation, and from 16 to 4,095 channels in a group on both sides.
+    ///
+    /// Such filters take 4/9 of the multiplications and 16/9 of the memory. Their results still depend on neither
+    /// layout, threads nor CPU, but they round otherwise: an output's error is relative to the largest inputs of its
+    /// window, even where their weights are 0, and an infinite input gives NaN.
+    pub fn winograd(weights: TensorRef<'_, f32>, groups: usize, window: Window) -> Result<Self> {
+        let source = Source::new(&weights, groups, false)?;
+        let is_small = source.taps == [3, 3] && [0, 1].iter().all(|&axis| window.steps(axis) == (1, 1));
+        if !is_small || ![source.inputs, source.outputs].iter().all(|channels| winograd::CHANNELS.contains(channels)) {
+            return Self::new(weights, groups, window);
+        }
+        let mut filters = Self::without_banks(&source, window)?;
+        filters.banks.push(Bank::of_transforms(&source)?);
         Ok(filters)
     }
 

@@ -174,33 +174,73 @@ impl Images {
     /// The area and the slab's channels must lie within the image, and the slab must have been made for that area.
     pub unsafe fn copy_to(&self, engine: &Engine, slab: &Self, area: &Area) {
         let (runs, rows) = self.runs(area);
-        let (cols, input, output) = (slab.sizes.channels, self.by_pixel(), slab.by_pixel());
+        let (channels, input, output) = (slab.sizes.channels, self.by_pixel(), slab.by_pixel());
+        // Too few channels to turn in vectors go one by one, so that the long side is the inner loop.
+        let (cols, output) = if channels < SQUARE { (1, Strides { col: 0, ..output }) } else { (channels, output) };
+        let pass = Pass { rows, cols, input, output, ..Pass::default() };
         for first in runs {
-            let pass = Pass { rows, cols, input, output, ..Pass::default() };
-            // SAFETY: the run lies within both.
-            unsafe { copy(engine, self.data, &pass, self.at(0, 0, first), slab.at(0, 0, first)) };
+            for channel in (0..channels).step_by(cols) {
+                // SAFETY: the run lies within both.
+                unsafe { copy(engine, self.data, &pass, self.at(0, channel, first), slab.at(0, channel, first)) };
+            }
         }
     }
 }
 
-/// Copies a matrix of `f32`s or bytes between any strides.
+/// Copies a matrix between any strides.
 ///
 /// # Safety
 /// Both matrices must be valid for the pass, which must not be empty, and they must not overlap.
 pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *const u8, to: *mut u8) {
-    // SAFETY: the loops stay within the pass.
+    let bits = match data.size() {
+        1 => DataType::U8,
+        2 => DataType::F16,
+        _ => DataType::F32,
+    };
+    let (input, output) = (pass.input, pass.output);
+    // SAFETY: the caller's promises are the same.
     unsafe {
-        if !data.is_byte() {
-            return engine.routine(Operation::Copy, data)(pass, from, ptr::null(), to);
-        }
-        for row in 0..pass.rows {
-            let (from, to) = (from.offset(pass.input.offset(row, 0)), to.offset(pass.output.offset(row, 0)));
-            if (pass.input.col, pass.output.col) == (1, 1) {
-                from.copy_to_nonoverlapping(to, pass.cols);
-                continue;
+        match (input, output) {
+            _ if !data.is_byte() || pass.rows.min(pass.cols) < SQUARE => {}
+            (Strides { row: 1, .. }, Strides { col: 1, .. }) => {
+                return turn_bytes([pass.cols, pass.rows], (from, input.col), (to, output.row));
             }
-            for col in 0..pass.cols as isize {
-                to.offset(col * pass.output.col).write(from.offset(col * pass.input.col).read());
+            (Strides { col: 1, .. }, Strides { row: 1, .. }) => {
+                return turn_bytes([pass.rows, pass.cols], (from, input.row), (to, output.col));
+            }
+            _ => {}
+        }
+        engine.routine(Operation::Copy, bits)(pass, from, ptr::null(), to);
+    }
+}
+
+/// The bytes of a word.
+const SQUARE: usize = size_of::<u64>();
+
+/// Transposes bytes between two matrices of contiguous rows, each with its stride. The source has these sizes.
+unsafe fn turn_bytes([rows, cols]: [usize; 2], from: (*const u8, isize), to: (*mut u8, isize)) {
+    // A last square is moved back to overlap the one before.
+    let starts = |length: usize| (0..length).step_by(SQUARE).map(move |start| start.min(length - SQUARE));
+    for top in starts(rows) {
+        for left in starts(cols) {
+            let mut words: [u64; SQUARE] = core::array::from_fn(|row| {
+                // SAFETY: the square lies within the source.
+                u64::from_le_bytes(unsafe {
+                    from.0.offset((top + row) as isize * from.1).add(left).cast::<[u8; SQUARE]>().read()
+                })
+            });
+            // Each round exchanges the two off-diagonal quarters of ever larger squares.
+            for (side, mask) in [(1, 0x00ff_00ff_00ff_00ff), (2, 0x0000_ffff_0000_ffff), (4, 0xffff_ffff)] {
+                for pair in 0..SQUARE / 2 {
+                    let upper = pair + pair / side * side;
+                    let difference = (words[upper] >> (8 * side) ^ words[upper + side]) & mask;
+                    words[upper] ^= difference << (8 * side);
+                    words[upper + side] ^= difference;
+                }
+            }
+            for (col, word) in (left..).zip(words) {
+                // SAFETY: its transpose lies within the target.
+                unsafe { to.0.offset(col as isize * to.1).add(top).cast::<[u8; SQUARE]>().write(word.to_le_bytes()) };
             }
         }
     }

@@ -1,11 +1,12 @@
 //! Convolution and pooling.
 //!
-//! ```text
-//! filters.rs, bank.rs      pack once                 window.rs, slide.rs    where windows lie
-//! dense.rs, patches.rs     pixels as tokens          planar.rs              pixels as features
-//! channelwise.rs           depthwise and pooling     phases.rs              transposed convolution
-//! image.rs                 inputs of any layout      sink.rs                the epilogue, into any layout
-//! ```
+//! | Step | Files |
+//! | --- | --- |
+//! | pack once | `filters`, `bank` |
+//! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
+//! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
+//! | or in blocks of their own | `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | read and write any layout | `image`, `sink` |
 
 mod bank;
 mod channelwise;
@@ -14,11 +15,14 @@ mod filters;
 mod image;
 mod patches;
 mod phases;
-mod planar;
+mod planes;
+mod pointwise;
 mod pooling;
 mod sink;
 mod slide;
+mod tasks;
 mod window;
+mod winograd;
 
 pub use self::filters::Filters;
 pub use self::pooling::Pooling;
@@ -31,6 +35,7 @@ use self::image::Images;
 use self::sink::Sink;
 use self::slide::Slide;
 use crate::context::Context;
+use crate::product::Lead;
 use crate::{Element, Executor, Product, Quantization, Result, Scratch, TensorMut, TensorRef};
 
 impl Product<'_, f32> {
@@ -76,13 +81,14 @@ impl Product<'_, f32> {
 unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images) -> Result<()> {
     let (slides, sizes) = filters.slides(&x.sizes)?;
     sizes.check_output(&y.sizes)?;
-    let (finisher, Context { executor, scratch, .. }) =
+    let (mut finisher, Context { executor, scratch, .. }) =
         product.finisher(y.data, sizes.as_matrices(filters.layout()))?;
     let zero_point = filters.check_types(x.data, finisher.input, y.data)?;
     if sizes.is_empty() {
         return Ok(());
     }
-    let layer = Layer { x, slides, zero_point, sink: Sink::new(&finisher, y, filters.layout()) };
+    let lead = if x.data.is_byte() { Lead::default() } else { finisher.take_lead(filters.layout() == Channels::Last) };
+    let layer = Layer { x, slides, zero_point, sink: Sink::new(&finisher, lead, y, filters.layout()) };
     // SAFETY: the images have the filters' channels, types and slides.
     Scratch::with(scratch, |scratch| unsafe {
         if finisher.wants_zeros {
@@ -132,10 +138,11 @@ impl Layer<'_> {
         // SAFETY: the caller's promises are the same.
         unsafe {
             match bank {
-                Some(Bank::Dense(groups)) if planar::suits(self, &groups[0]) => {
-                    planar::run(self, groups, executor, scratch)
+                Some(Bank::Dense(groups)) if pointwise::suits(self, &groups[0]) => {
+                    pointwise::run(self, groups, executor, scratch)
                 }
                 Some(Bank::Dense(groups)) => dense::run(self, groups, terms, executor, scratch),
+                Some(Bank::Winograd(groups)) => winograd::run(self, groups, executor, scratch),
                 Some(Bank::Depthwise { weights, stride, .. }) => {
                     // The zero points are taken off before these sums are made.
                     let input =

@@ -9,18 +9,20 @@ use super::Layer;
 use super::image::{self, Images};
 use super::slide::{self, Area, Span};
 use crate::buffer::CACHE_LINE;
-use crate::driver::{Capacity, Gather, PACKED_SEGMENT, Unstaged, Wanted};
+use crate::driver::{Capacity, Gather, PACKED_SEGMENT, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, Pass, Strides};
 use crate::product::{TokenSums, byte_sum};
 
 /// The patches that are gathered together.
-const PATCH_BYTES: usize = 128 << 10;
+const PATCH_BYTES: usize = 256 << 10;
 /// The input of a task, which should stay in the L2 cache beside its weights.
 const BAND_BYTES: usize = 256 << 10;
 /// Past this, patches are gathered straight from the image, whatever its strides.
 const MAX_BAND_BYTES: usize = 2 << 20;
 /// Each task reads its weights afresh, which takes a few hundred tokens to repay.
 const TASK_TOKENS: Range<usize> = 256..4096;
+/// Fewer pixels than this would be turned one element at a time.
+const LEAST_TOKENS: usize = 28;
 /// Forms of bytes are padded to runs of this length.
 const BYTE_RUN: usize = 32;
 
@@ -67,9 +69,8 @@ impl<'a> Patches<'a> {
         }
         let task_tokens = task_tokens.next_multiple_of(kernel.tile.tokens);
 
-        // An odd number of lines, so that patches do not compete for the same cache sets.
         let row_bytes = form.bytes((down.taps * across.taps * channels).min(PACKED_SEGMENT));
-        let stride = (row_bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        let stride = staged_stride(row_bytes);
         let tokens = whole_tiles(PATCH_BYTES / stride).min(task_tokens);
         let mut bytes = tokens * stride;
         let mut part = |is_needed: bool, size: usize| {
@@ -81,7 +82,13 @@ impl<'a> Patches<'a> {
         let token_sums = part(sums_tokens, task_tokens * size_of::<i32>());
         let band_bytes = band_bytes(task_tokens);
         let band = part(!x.has_contiguous_channels() && band_bytes <= MAX_BAND_BYTES, band_bytes);
-        let capacity = Capacity { task_tokens, tokens, bytes };
+        // The fewer the features, the more pixels are finished together, and turning them wants many.
+        let task_features = match (layer.sink.y.has_contiguous_channels(), layer.is_pointwise()) {
+            (true, _) => usize::MAX,
+            (false, true) => 64,
+            (false, false) => 128,
+        };
+        let capacity = Capacity { task_features, least_tokens: LEAST_TOKENS, task_tokens, tokens, bytes };
         Self { layer, groups, channels, form, capacity, stride, unstaged, token_sums, band }
     }
 

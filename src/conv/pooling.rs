@@ -8,6 +8,7 @@ use super::sink::Sink;
 use super::slide::Slide;
 use super::{Channels, Layer, Window};
 use crate::context::{Context, context_methods};
+use crate::product::Lead;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
 
 /// The options of one pooling, over each channel on its own.
@@ -116,7 +117,7 @@ impl<'a> Pooling<'a> {
         if sizes.is_empty() {
             return Ok(());
         }
-        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, y, layout) };
+        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, Lead::default(), y, layout) };
         // SAFETY: the output has the input's channels, and the slides' pixels.
         Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })
     }

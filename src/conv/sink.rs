@@ -1,14 +1,19 @@
 //! The way from sums, through the epilogue, to images of any layout.
 
+use core::mem::MaybeUninit;
 use core::ops::Range;
+use core::ptr;
 
 use super::Channels;
 use super::image::{self, Images};
 use super::slide::{self, Area};
+use super::tasks::even;
 use crate::DataType;
 use crate::driver::Sums;
-use crate::inventory::{Pass, Strides};
-use crate::product::{Finisher, Integers};
+use crate::inventory::{Ending, Operation, Pass, Strides};
+use crate::product::{Finisher, Integers, Lead};
+
+const FLOAT: isize = size_of::<f32>() as isize;
 
 /// The sums of some pixels and channels of one image: a row for each pixel, of contiguous channels.
 pub(super) struct Block<'a> {
@@ -18,6 +23,22 @@ pub(super) struct Block<'a> {
     pub strides: Strides,
     /// Present if the sums are integers.
     pub integers: Option<Integers<'a>>,
+    /// Whether the sink's [ending](Sink::ending) has been applied.
+    pub is_ended: bool,
+}
+
+impl<'a> Block<'a> {
+    /// The sums that a routine has left in their [place](Sink::place_for_sums).
+    pub fn ended(
+        image: usize,
+        channels: Range<usize>,
+        place: &Images,
+        area: &Area,
+        integers: Option<Integers<'a>>,
+    ) -> Self {
+        let sums = place.at(0, 0, [area[0].start, area[1].start]);
+        Self { image, channels, sums, strides: place.pixel_strides, integers, is_ended: true }
+    }
 }
 
 /// The output, or the part of it that one phase of a transposed convolution makes.
@@ -25,14 +46,16 @@ pub(super) struct Block<'a> {
 pub(super) struct Sink<'a> {
     pub finisher: &'a Finisher<'a>,
     pub y: Images,
+    /// The steps that come before the finisher's.
+    lead: Lead<'a>,
     layout: Channels,
     /// Among all of an image's pixels: the number of the first, and the steps to the next row and column.
     numbers: (usize, [usize; 2]),
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(finisher: &'a Finisher<'a>, y: Images, layout: Channels) -> Self {
-        Self { finisher, y, layout, numbers: (0, [y.sizes.pixels[1], 1]) }
+    pub fn new(finisher: &'a Finisher<'a>, lead: Lead<'a>, y: Images, layout: Channels) -> Self {
+        Self { finisher, y, lead, layout, numbers: (0, [y.sizes.pixels[1], 1]) }
     }
 
     /// The sink of every `step`th pixel from `first` on.
@@ -50,6 +73,40 @@ impl<'a> Sink<'a> {
     /// Whether sums can be kept where their outputs will be.
     pub fn holds_sums(&self) -> bool {
         self.y.data.size() == size_of::<f32>() && self.y.has_contiguous_channels() && !self.finisher.reads_output()
+    }
+
+    /// An image for the sums of an area, whose first channel is the first of these: the output, or else a slab.
+    pub fn place_for_sums(&self, image: usize, channels: &Range<usize>, area: &Area, slab: *mut u8) -> Images {
+        match self.holds_sums() {
+            true => self.y.from(image, channels.start),
+            false => self.y.slab(slab, DataType::F32, area, channels.len()),
+        }
+    }
+
+    /// The first steps of the epilogue, for a routine whose first channel is this one.
+    pub fn ending(&self, channel: usize) -> Ending {
+        let bias = self.lead.bias.map_or(ptr::null(), |bias| bias[channel..].as_ptr());
+        Ending { bias, bounds: self.lead.bounds.unwrap_or(Ending::NONE.bounds), ..Ending::NONE }
+    }
+
+    /// Applies the ending in place. `biases` has the strides of the channels among the sums' rows and columns.
+    unsafe fn end(&self, channel: usize, sums: (*mut u8, isize), [rows, cols]: [usize; 2], biases: Strides) {
+        let (bias, operand) = match self.lead {
+            Lead { bias: Some(bias), .. } => (&bias[channel..], biases),
+            Lead { bounds: Some(_), .. } => (&[0.0][..], Strides::default()),
+            _ => return,
+        };
+        let (strides, scalars) = (Strides { row: sums.1, col: FLOAT }, self.ending(channel).bounds.map(f64::from));
+        let pass = Pass { rows, cols, input: strides, operand, output: strides, scalars };
+        // SAFETY: the caller vouches for the sums, and the bias was checked against the output.
+        unsafe {
+            self.finisher.engine.routine(Operation::AddClamp, DataType::F32)(
+                &pass,
+                sums.0,
+                bias.as_ptr().cast(),
+                sums.0,
+            )
+        }
     }
 
     /// [`Sink::finish`] for a run of pixels, counted row by row.
@@ -91,20 +148,64 @@ impl<'a> Sink<'a> {
 
     unsafe fn finish_run(&self, block: &Block<'_>, sums: *mut u8, first: [usize; 2], pixels: Range<usize>) {
         let (item, channels, strides) = (block.image, block.channels.clone(), self.y.by_pixel());
-        let output = self.y.at(item, channels.start, first);
-        let is_turned = !self.y.has_contiguous_channels() && strides.row == size_of::<f32>() as isize;
+        let (output, sums) = (self.y.at(item, channels.start, first), (sums, block.strides.col));
+        let is_turned = !self.y.has_contiguous_channels() && strides.row == self.y.data.size() as isize;
         // SAFETY: the caller vouches for the sums and the output.
         unsafe {
-            // An epilogue is fastest along the output's own rows, above all with a residual.
-            if is_turned && self.y.data == DataType::F32 && block.integers.is_none() && !self.finisher.reads_output() {
-                let input = Strides { row: block.strides.col, col: size_of::<f32>() as isize };
-                let pass = Pass { rows: pixels.len(), cols: channels.len(), input, output: strides, ..Pass::default() };
-                image::copy(self.finisher.engine, DataType::F32, &pass, sums, output);
-                let (tokens, features, sum_stride) = (channels, pixels, strides.col);
-                return self.finish_by_channel(&Sums::new(item, tokens, features, (output, sum_stride), output));
+            if !block.is_ended {
+                self.end(channels.start, sums, [pixels.len(), channels.len()], Strides { row: 0, col: FLOAT });
             }
-            let sums = Sums::new(item, pixels, channels, (sums, block.strides.col), output);
-            self.finisher.finish(&sums, strides, self.layout == Channels::Last, block.integers);
+            let sums = Sums::new(item, pixels, channels, sums, output);
+            if !is_turned || self.finisher.reads_output() {
+                self.finisher.finish(&sums, strides, self.layout == Channels::Last, block.integers);
+            } else if self.y.data == DataType::F32 && block.integers.is_none() {
+                self.turn_and_finish(sums);
+            } else {
+                self.finish_and_turn(&sums, block.integers);
+            }
+        }
+    }
+
+    /// An epilogue is fastest along the output's own rows, above all with a residual.
+    unsafe fn turn_and_finish(&self, Sums { item, tokens, features, sums, sum_stride, output, .. }: Sums) {
+        let (input, strides) = (Strides { row: sum_stride, col: FLOAT }, self.y.by_pixel());
+        let pass = Pass { rows: tokens.len(), cols: features.len(), input, output: strides, ..Pass::default() };
+        // SAFETY: the caller vouches for the sums and the output.
+        unsafe {
+            image::copy(self.finisher.engine, DataType::F32, &pass, sums, output);
+            self.finish_by_channel(&Sums::new(item, features, tokens, (output, strides.col), output), true);
+        }
+    }
+
+    /// Conversions want contiguous rows on both sides, so their results wait on the stack to be turned.
+    unsafe fn finish_and_turn(&self, block: &Sums, integers: Option<Integers<'_>>) {
+        const PIXELS: usize = 32;
+        const CHANNELS: usize = 128;
+        let mut results = MaybeUninit::<[[f32; CHANNELS]; PIXELS]>::uninit();
+        let (results, size, output) = (results.as_mut_ptr().cast(), self.y.data.size() as isize, self.y.by_pixel());
+        let (input, sums) =
+            (Strides { row: CHANNELS as isize * size, col: size }, Strides { row: block.sum_stride, col: FLOAT });
+        let pieces = |all: &Range<usize>, most| {
+            let (all, size) = (all.clone(), even(all.len(), most).next_multiple_of(16));
+            all.clone().step_by(size).map(move |start| (start - all.start, start..all.end.min(start + size)))
+        };
+        for (row, pixels) in pieces(&block.tokens, PIXELS) {
+            for (col, channels) in pieces(&block.features, CHANNELS) {
+                let pass = Pass { rows: pixels.len(), cols: channels.len(), input, output, ..Pass::default() };
+                let first = block.sums.wrapping_offset(sums.offset(row, col));
+                let piece = Sums::new(block.item, pixels.clone(), channels, (first, sums.row), results);
+                // SAFETY: the piece lies within the block, and fits the buffer.
+                unsafe {
+                    self.finisher.finish(&piece, input, self.layout == Channels::Last, integers);
+                    image::copy(
+                        self.finisher.engine,
+                        self.y.data,
+                        &pass,
+                        results,
+                        block.output.offset(output.offset(row, col)),
+                    );
+                }
+            }
         }
     }
 
@@ -112,8 +213,14 @@ impl<'a> Sink<'a> {
     ///
     /// # Safety
     /// As for [`Call::finish`](crate::driver::Call::finish).
-    pub unsafe fn finish_by_channel(&self, sums: &Sums) {
+    pub unsafe fn finish_by_channel(&self, block: &Sums, is_ended: bool) {
         // SAFETY: the caller's promises are the same.
-        unsafe { self.finisher.finish(sums, self.y.by_pixel().transposed(), self.layout == Channels::First, None) }
+        unsafe {
+            if !is_ended {
+                let sizes = [block.tokens.len(), block.features.len()];
+                self.end(block.tokens.start, (block.sums, block.sum_stride), sizes, Strides { row: FLOAT, col: 0 });
+            }
+            self.finisher.finish(block, self.y.by_pixel().transposed(), self.layout == Channels::First, None);
+        }
     }
 }

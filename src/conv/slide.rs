@@ -37,6 +37,11 @@ impl Slide {
         (self.taps, self.before, self.input) == (1, 0, self.output) && (self.stride == 1 || self.output == 1)
     }
 
+    /// Whether the padding takes no tap of any window.
+    pub fn has_whole_windows(&self) -> bool {
+        [0, self.output - 1].into_iter().all(|output| self.taps_of(output).len() == self.taps)
+    }
+
     /// The inputs from a window's first tap to its last.
     fn extent(&self) -> usize {
         self.taps.saturating_sub(1) * self.dilation + 1

@@ -69,7 +69,7 @@ fn even_blocks(total: usize, limit: usize, tile: usize) -> usize {
 }
 
 /// The stride of staged rows: an odd number of cache lines, so that rows do not compete for the same cache sets.
-fn staged_stride(bytes: usize) -> usize {
+pub(crate) fn staged_stride(bytes: usize) -> usize {
     (bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE
 }
 
@@ -119,6 +119,7 @@ impl Blocking {
 
         // Wider blocks would not leave room for even one tile of tokens among the hot sums.
         let widest = schedule.caches.l2 / 8 / (tile.tokens * sum_size);
+        let widest = gathered.map_or(widest, |most| most.task_features.min(widest));
         let mut features = even_blocks(m, cached_features(schedule).min(widest), tile.features);
         let mut tokens = n.next_multiple_of(tile.tokens);
         let mut window = 0;
@@ -134,7 +135,9 @@ impl Blocking {
         tokens = even_blocks(n, gathered.map_or(tokens, |most| most.task_tokens.min(tokens)), tile.tokens);
         if threads > 1 {
             let wanted = (threads * TASKS_PER_THREAD).div_ceil(call.items());
+            let least = gathered.map_or(0, |most| most.least_tokens.next_multiple_of(tile.tokens).min(tokens));
             (features, tokens) = split_for_threads(schedule, Tile { features, tokens }, wanted);
+            tokens = tokens.max(least);
         }
 
         let hot_tokens = match call.is_plain() && !stage_sums {
@@ -173,7 +176,7 @@ impl Blocking {
 }
 
 /// The bytes of each upcoming panel that each of a task's tokens asks for.
-fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
+pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
     /// A tile that asked for more at once would wait for the core's miss buffers.
     const MOST: usize = 4 * CACHE_LINE;
     let Geometry { k, layout, block, .. } = schedule.geometry;

@@ -5,6 +5,10 @@ use core::ops::Range;
 /// What a [`Gather`] can make at once.
 #[derive(Clone, Copy)]
 pub(crate) struct Capacity {
+    /// The most features in a task, unless a tile has more.
+    pub task_features: usize,
+    /// Threads do not cut a task into fewer tokens than this.
+    pub least_tokens: usize,
     /// The most tokens in a task: whole tiles.
     pub task_tokens: usize,
     /// The most tokens that are wanted together: whole tiles.

@@ -20,7 +20,7 @@ mod worker;
 
 use core::ops::Range;
 
-pub(crate) use blocking::PACKED_SEGMENT;
+pub(crate) use blocking::{PACKED_SEGMENT, staged_stride};
 pub(crate) use cover::Cover;
 pub(crate) use gather::{Capacity, Gather, Wanted};
 pub(crate) use schedule::{Geometry, Schedule};
@@ -29,7 +29,9 @@ pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;
 
 use self::blocking::Blocking;
+use self::cover::KernelCall;
 use self::worker::Worker;
+use crate::inventory::{Job, Upcoming};
 use crate::{Engine, Executor, Result};
 
 /// The first elements of one product's three matrices.
@@ -122,4 +124,38 @@ pub(crate) unsafe fn run(
         // SAFETY: the scratch is this worker's alone, and each task is claimed once.
         claimed.for_each(|task| unsafe { worker.run(task) });
     })
+}
+
+impl Schedule {
+    /// Multiplies a block that is no larger than the geometry, on this thread, for callers whose blocks suit the caches.
+    /// The weights of the `next` block are brought near meanwhile.
+    ///
+    /// # Safety
+    /// The kernel must read both inputs where they lie, and keep its sums in the output. The operands must be valid for
+    /// the block, which must not be empty.
+    pub(crate) unsafe fn multiply(&self, features: usize, tokens: usize, operands: Operands, next: *const u8) {
+        let (Geometry { k, layout, block, weights, activations, output, .. }, kernel) =
+            (self.geometry, self.choice.kernel);
+        let share = if k <= self.segment { blocking::upcoming_share(self, tokens) } else { 0 };
+        for start in (0..k).step_by(self.segment) {
+            let job = Job {
+                depth: self.segment.min(k - start),
+                features,
+                tokens,
+                weight_stride: layout.kernel_stride(weights),
+                activation_stride: activations.row,
+                sum_stride: output.row,
+                accumulate: start > 0,
+                block,
+                upcoming: Upcoming { address: next.addr(), panel_stride: layout.kernel_stride(weights), share },
+            };
+            let segment = Operands {
+                weights: operands.weights.wrapping_offset(weights.offset(0, start / usize::from(block.depth))),
+                activations: operands.activations.wrapping_add(kernel.activations.bytes(start)),
+                ..operands
+            };
+            // SAFETY: the segment lies within the block.
+            KernelCall::covering(kernel, self.tiles, job, weights).for_each(|call| unsafe { call.run(segment) });
+        }
+    }
 }

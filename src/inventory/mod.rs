@@ -22,7 +22,7 @@ pub use layout::{Layout, Order, Strides};
 pub(crate) use routine::RoutineJob;
 pub use routine::{Code, Normalize, Operation, Pass, Rotate, Routine, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
-pub use window::Sweep;
+pub use window::{Ending, Planes, Sweep, Winograd};
 
 use crate::dispatch::Tier;
 use crate::error::find_named;

@@ -1,7 +1,7 @@
 //! Vector routines, and their contract.
 
 use super::row::impl_spec;
-use super::{Attend, Entry, Proof, Row, Strides, Sweep};
+use super::{Attend, Entry, Planes, Proof, Row, Strides, Sweep, Winograd};
 use crate::DataType;
 use crate::isa::IsaSet;
 use crate::types::named_enum;
@@ -94,6 +94,18 @@ named_enum! {
         MaxPool = "max-pool",
         /// — a [`Sweep`]: each window's sum, from zero, over the divisor.
         AveragePool = "average-pool",
+        /// — the same chains on [`Planes`].
+        DepthwisePlanes = "depthwise-planes",
+        /// — the same maxima on [`Planes`].
+        MaxPoolPlanes = "max-pool-planes",
+        /// — the same averages on [`Planes`].
+        AveragePoolPlanes = "average-pool-planes",
+        /// — a [`Winograd`] from 4 x 4 pixels: `a - c`, `b + c`, `c - b` and `b - d` of each column, then of each row.
+        WinogradInput = "winograd-input",
+        /// — a [`Winograd`] to 2 x 2 pixels: `a + b + c` and `b - c - d` of each column, then of each row.
+        WinogradOutput = "winograd-output",
+        /// — `x + y` held between `a` and `b`, where `y` is the same for a whole row, or else one contiguous row for all.
+        AddClamp = "add-clamp",
         /// — each row as [`Form::Bf16Pairs`](super::Form::Bf16Pairs).
         ToBf16Pairs = "to-bf16-pairs",
         /// — each row, with any strides, as [`Form::U8Quads`](super::Form::U8Quads).
@@ -209,4 +221,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Normalize, Pass, Rotate, Sweep);
+routine_jobs!(Attend, Normalize, Pass, Rotate, Planes, Sweep, Winograd);

@@ -1,13 +1,34 @@
-//! The contract of routines that slide a window over each channel on its own.
+//! The contracts of the routines that serve convolution and pooling. The rules of a [`Job`](super::Job) hold for all,
+//! and no output overlaps an input.
 
 use super::Strides;
+use crate::buffer::CACHE_LINE;
 
-/// One call of a depthwise convolution or a pooling, whose pointers are the input, the weights and the output.
+/// The `f32`s of the widest vector.
+const LINE: usize = CACHE_LINE / size_of::<f32>();
+
+/// What happens to a window's value before it is stored.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Ending {
+    /// For convolution: what is added to each channel, unless it is null.
+    pub bias: *const f32,
+    /// For convolution: the least and the greatest value after that. NaN stays NaN.
+    pub bounds: [f32; 2],
+    /// For an average: what its sum is divided by.
+    pub divisor: f32,
+}
+
+impl Ending {
+    /// It changes nothing.
+    pub const NONE: Self = Self { bias: core::ptr::null(), bounds: [f32::NEG_INFINITY, f32::INFINITY], divisor: 1.0 };
+}
+
+/// Windows over images whose channels are contiguous. Its pointers are the input, the weights and the output.
 ///
 /// For each pixel and channel, the routine folds the window's taps in row-major order. Every tap lies within the
-/// input: callers cut an image into rectangles whose windows lose the same taps to the padding. Channels are contiguous
-/// in all three operands, and the output overlaps neither of the others. The rules of a [`Job`](super::Job) hold too.
-#[derive(Clone, Copy, Debug, Default)]
+/// input: callers cut an image into rectangles whose windows lose the same taps to the padding.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Sweep {
     /// The rows and columns of the output, at least 1 each.
@@ -20,10 +41,93 @@ pub struct Sweep {
     pub input: Strides,
     /// From one tap of a window to the next.
     pub tap: Strides,
-    /// From one tap's weights to the next's. Pooling has none.
+    /// From one tap's weights, which are contiguous too, to the next's. Pooling has none.
     pub weights: Strides,
     /// From one pixel of the output to the next.
     pub output: Strides,
-    /// What an average divides its sum by.
-    pub divisor: f32,
+    /// The last step.
+    pub ending: Ending,
+}
+
+/// Windows over images whose rows are contiguous. Its pointers are the input, the weights and the output.
+///
+/// It folds as a [`Sweep`] does, with padding that changes no result. Each pair is for rows, then columns.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Planes {
+    /// At least 1.
+    pub channels: usize,
+    /// The pixels of the input, at least 1 each way.
+    pub input_size: [usize; 2],
+    /// The pixels of the output, at least 1 each way.
+    pub output_size: [usize; 2],
+    /// At least 1 each way.
+    pub taps: [usize; 2],
+    /// From one window to the next: 1 or 2 along a row.
+    pub strides: [usize; 2],
+    /// From one tap to the next.
+    pub dilations: [usize; 2],
+    /// The padding before the first window's first input. Only that of rows may be negative.
+    pub before: [isize; 2],
+    /// From one channel of the input to the next, and from one row to the next.
+    pub input: Strides,
+    /// The same for the output.
+    pub output: Strides,
+    /// From one tap's weights, one for each channel, to the next's. Pooling has none.
+    pub weight_stride: isize,
+    /// The last step.
+    pub ending: Ending,
+    /// The routine's own [`Planes::scratch_bytes`], on a cache line.
+    pub scratch: *mut u8,
+}
+
+impl Planes {
+    /// The routine copies a plane to scratch, each row as its even columns and then its odd ones if the stride is 2.
+    /// This gives the `f32`s before the first such run, and those from each to the next, which hold the padding.
+    #[inline(always)]
+    pub(crate) fn margin_and_pitch(&self) -> (usize, usize) {
+        let halve = |length: usize| (length + self.strides[1] - 1) >> (self.strides[1] - 1);
+        let (before, extent) = (self.before[1] as usize, (self.taps[1] - 1) * self.dilations[1] + 1);
+        let reach = self.output_size[1] - 1 + halve(extent.saturating_sub(before));
+        (
+            halve(before).next_multiple_of(LINE),
+            reach.max(halve(before) + halve(self.input_size[1])).next_multiple_of(LINE),
+        )
+    }
+
+    /// The rows that its windows cover, padding included.
+    #[inline(always)]
+    pub(crate) fn padded_rows(&self) -> usize {
+        (self.output_size[0] - 1) * self.strides[0] + (self.taps[0] - 1) * self.dilations[0] + 1
+    }
+
+    /// The scratch that it needs. It saturates.
+    pub fn scratch_bytes(&self) -> usize {
+        let (margin, pitch) = self.margin_and_pitch();
+        let runs = self.padded_rows().saturating_mul(self.strides[1]);
+        runs.saturating_mul(pitch).saturating_add(margin + LINE).saturating_mul(size_of::<f32>())
+    }
+}
+
+/// One of the two transforms of Winograd's F(2 x 2, 3 x 3), between tiles of an image and 16 matrices.
+///
+/// Its pointers are the source, null and the target. An image's is that of its pixel (0, 0), though only the pixels
+/// of these tiles need exist. Each matrix has a row for each tile, in row-major order. Channels are contiguous in both.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Winograd {
+    /// The rows and columns of tiles, which are two pixels apart.
+    pub tiles: [usize; 2],
+    /// The first tile's first pixel.
+    pub corner: [isize; 2],
+    /// The image's rows and columns. Pixels outside them are read as zeros, and are not written.
+    pub size: [usize; 2],
+    /// At least 1.
+    pub channels: usize,
+    /// From one pixel to the next.
+    pub image: Strides,
+    /// From one matrix to the next, and from one tile to the next.
+    pub matrices: Strides,
+    /// The last step of the output's transform.
+    pub ending: Ending,
 }

@@ -23,6 +23,13 @@ pub(crate) struct Finisher<'a> {
     store: DataType,
 }
 
+/// The first steps of an epilogue, which an operator can apply while its sums are in registers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lead<'a> {
+    pub bias: Option<&'a [f32]>,
+    pub bounds: Option<[f32; 2]>,
+}
+
 impl<'a> Product<'a, f32> {
     /// A plain product that runs where another call does.
     pub(crate) fn within(context: Context<'a>) -> Self {
@@ -48,7 +55,7 @@ impl<'a> Product<'a, f32> {
     }
 }
 
-impl Finisher<'_> {
+impl<'a> Finisher<'a> {
     /// Whether it needs the output's old values.
     pub fn reads_output(&self) -> bool {
         self.epilogue.beta != 0.0
@@ -64,12 +71,35 @@ impl Finisher<'_> {
         })
     }
 
+    /// Takes away a first step that adds a value to each column, or else to each row, and a clamp that comes next.
+    /// The caller must apply them to its float sums.
+    pub fn take_lead(&mut self, by_column: bool) -> Lead<'a> {
+        let mut lead = Lead::default();
+        if self.epilogue.alpha != 1.0 || self.reads_output() {
+            return lead;
+        }
+        (lead.bias, self.epilogue.steps) = match self.epilogue.steps {
+            [Step::Add(Operand::PerColumn(bias)), rest @ ..] if by_column => (Some(*bias), rest),
+            [Step::Add(Operand::PerRow(bias)), rest @ ..] if !by_column => (Some(*bias), rest),
+            all => (None, all),
+        };
+        (lead.bounds, self.epilogue.steps) = match self.epilogue.steps {
+            [Step::Clamp { min, max }, rest @ ..] => (Some([*min, *max]), rest),
+            [Step::Relu, rest @ ..] => (Some([0.0, f32::INFINITY]), rest),
+            all => (None, all),
+        };
+        lead
+    }
+
     /// Applies it to a block whose outputs have these strides, from token to token and from feature to feature.
     ///
     /// # Safety
     /// As for [`Call::finish`]. If the sums are `integers` whose weights have zero points, those must hold the
     /// tokens' sums.
     pub unsafe fn finish(&self, block: &Sums, output: Strides, rows_are_tokens: bool, integers: Option<Integers<'_>>) {
+        if block.sums == block.output && integers.is_none() && self.epilogue.passes() == 0 {
+            return;
+        }
         let orientation = if rows_are_tokens { Orientation::RowsAreTokens } else { Orientation::RowsAreFeatures };
         let geometry = &Geometry { output_type: self.store, output, ..NO_INPUTS };
         let Self { engine, epilogue, ref batch, .. } = *self;

@@ -15,7 +15,7 @@ pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
 use self::epilogue::Epilogue;
-pub(crate) use self::finisher::Finisher;
+pub(crate) use self::finisher::{Finisher, Lead};
 pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
 use crate::context::{Context, context_methods};

@@ -30,6 +30,7 @@ mod rowwise;
 mod sample;
 mod weights;
 mod window;
+mod winograd;
 
 use alloc::string::String;
 use core::fmt;
@@ -67,7 +68,12 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     check(engine, routine, |code| unsafe {
         match (code, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
-            (Code::Sweep(entry), _) => window::check(routine, entry),
+            (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
+            (Code::Planes(entry), _) => window::check_planes(routine, entry),
+            (Code::Winograd(entry), _) => winograd::check(routine, entry),
+            (Code::Pass(entry), _) if routine.operation == crate::inventory::Operation::AddClamp => {
+                window::check_add_clamp(entry)
+            }
             (Code::Normalize(entry), _) => rowwise::check_norm(routine.operation, entry),
             (Code::Rotate(entry), _) => rowwise::check_rotary(routine.operation, entry),
             (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),

@@ -1,16 +1,19 @@
-//! The cases of a routine that slides a window.
+//! The cases of the routines that slide a window, and of their ending.
+
+use alloc::vec::Vec;
 
 use super::Cause;
 use super::matrix::{Matrix, padded, seeded};
 use super::routine::MAX_COLS;
-use crate::inventory::{Entry, Operation, RoutineSpec, Strides, Sweep};
+use crate::Shape;
+use crate::buffer::Buffer;
+use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Strides, Sweep};
 
-/// Rows and columns: single pixels, a strip that is tiled downwards, and whole and overlapping tiles.
-const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 1], [1, 8], [2, 7]];
+/// Rows and columns: single pixels, a strip that is tiled downwards, and whole, wider and overlapping tiles.
+const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 1], [1, 9], [5, 7]];
 const TAPS: [[usize; 2]; 6] = [[0, 0], [1, 1], [3, 3], [2, 5], [3, 2], [1, 7]];
 /// Strides and dilations.
 const STEPS: [[usize; 2]; 3] = [[1, 1], [2, 1], [2, 2]];
-const DIVISOR: f32 = 7.0;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -21,69 +24,180 @@ struct Case {
     channels: usize,
 }
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Sweep>) -> Result<usize, Cause> {
-    let mut cases = 0;
-    for pixels in PIXELS {
-        for taps in TAPS {
-            for [stride, dilation] in STEPS {
-                // Every length of a tail comes up, after no whole tile and after several.
-                for channels in [1 + cases / 2 % MAX_COLS, 2 * MAX_COLS + cases / 2 % 16] {
-                    // SAFETY: the caller vouches for the entry.
-                    unsafe { run(routine, entry, Case { pixels, taps, stride, dilation, channels })? };
-                    cases += 1;
-                }
+impl Case {
+    /// Every length of a tail comes up among their channels, after no whole tile and after several.
+    fn all() -> impl Iterator<Item = Self> {
+        let windows = TAPS.into_iter().flat_map(|taps| STEPS.map(|steps| (taps, steps)));
+        let shapes = PIXELS.into_iter().flat_map(move |pixels| windows.clone().map(move |window| (pixels, window)));
+        shapes.enumerate().flat_map(|(index, (pixels, (taps, [stride, dilation])))| {
+            [1 + index % MAX_COLS, 4 * MAX_COLS + index % 16].map(|channels| Self {
+                pixels,
+                taps,
+                stride,
+                dilation,
+                channels,
+            })
+        })
+    }
+
+    /// The rows and columns that its windows cover.
+    fn reach(&self) -> [usize; 2] {
+        [0, 1].map(|axis| (self.pixels[axis] - 1) * self.stride + self.taps[axis].saturating_sub(1) * self.dilation + 1)
+    }
+
+    /// An output, where `x` gives the input at a row and a column of the reach unless that is padding.
+    fn expected(
+        &self,
+        routine: &RoutineSpec,
+        (weights, bias): (&Matrix<f32>, &Bias),
+        [row, col, channel]: [usize; 3],
+        x: impl Fn(usize, usize) -> Option<f32>,
+    ) -> f32 {
+        let window = (0..self.taps[0] * self.taps[1]).filter_map(|tap| {
+            let (down, across) = (tap / self.taps[1] * self.dilation, tap % self.taps[1] * self.dilation);
+            Some((x(row * self.stride + down, col * self.stride + across)?, weights.at(tap, channel)))
+        });
+        let step = |sum, (x, weight): (f32, f32)| {
+            if routine.needs.is_empty() { x * weight + sum } else { x.mul_add(weight, sum) }
+        };
+        match routine.operation {
+            Operation::Depthwise | Operation::DepthwisePlanes => bias.end(window.fold(0.0, step), channel),
+            Operation::AveragePool | Operation::AveragePoolPlanes => {
+                window.fold(0.0, |sum, (x, _)| sum + x) / Bias::DIVISOR
             }
+            _ => window.fold(f32::NEG_INFINITY, |max, (x, _)| if x > max || x.is_nan() { x } else { max }),
         }
     }
-    Ok(cases)
+
+    fn weights(&self) -> crate::Result<Matrix<f32>> {
+        let mut values = seeded(1);
+        Matrix::input(padded(self.taps[0] * self.taps[1], self.channels), |_, _| values.next().unwrap_or_default())
+    }
+}
+
+/// An ending, with a bias unless the channels are a multiple of 3.
+pub(super) struct Bias(Option<Vec<f32>>);
+
+impl Bias {
+    const BOUNDS: [f32; 2] = [-1.5, 2.0];
+    const DIVISOR: f32 = 7.0;
+
+    pub fn new(channels: usize) -> Self {
+        Self((!channels.is_multiple_of(3)).then(|| seeded(2).take(channels).collect()))
+    }
+
+    pub fn ending(&self) -> Ending {
+        let bias = self.0.as_ref().map_or(core::ptr::null(), Vec::as_ptr);
+        Ending { bias, bounds: Self::BOUNDS, divisor: Self::DIVISOR }
+    }
+
+    pub fn end(&self, sum: f32, channel: usize) -> f32 {
+        (sum + self.0.as_ref().map_or(0.0, |bias| bias[channel])).clamp(Self::BOUNDS[0], Self::BOUNDS[1])
+    }
+}
+
+/// Seeded values, of which a few are not finite.
+pub(super) fn input(rows: usize, cols: usize) -> crate::Result<Matrix<f32>> {
+    const SPECIAL: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+    let mut values = (1..).zip(seeded(cols as u64));
+    Matrix::input(padded(rows, cols), |_, _| match values.next().unwrap_or_default() {
+        (index, _) if index % 97 == 0 => SPECIAL[index % SPECIAL.len()],
+        (_, value) => value,
+    })
 }
 
 /// The strides of a grid of this width, whose cells are the rows of a matrix.
-fn grid(matrix: &Matrix<f32>, width: usize, step: usize) -> Strides {
+pub(super) fn grid(matrix: &Matrix<f32>, width: usize, step: usize) -> Strides {
     let col = matrix.strides().row * step as isize;
     Strides { row: col * width as isize, col }
 }
 
 /// # Safety
-/// As for [`check`].
-unsafe fn run(routine: &RoutineSpec, entry: Entry<Sweep>, case: Case) -> Result<(), Cause> {
-    const SPECIAL: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
-    let Case { pixels, taps, stride, dilation, channels } = case;
-    let [height, width] = [0, 1].map(|axis| (pixels[axis] - 1) * stride + taps[axis].saturating_sub(1) * dilation + 1);
-    let mut values = (0..).zip(seeded::<f32>(channels as u64));
-    let mut value = |_, _| match values.next().unwrap_or_default() {
-        (index, _) if index % 97 == 0 => SPECIAL[index % SPECIAL.len()],
-        (_, value) => value,
-    };
-    let mut x = Matrix::input(padded(height * width, channels), &mut value)?;
-    let mut weights = Matrix::input(padded(taps[0] * taps[1], channels), &mut value)?;
-    let mut y = Matrix::output(padded(pixels[0] * pixels[1], channels))?;
-    let job = Sweep {
-        pixels,
-        channels,
-        taps,
-        input: grid(&x, width, stride),
-        tap: grid(&x, width, dilation),
-        weights: grid(&weights, taps[1], 1),
-        output: grid(&y, pixels[1], 1),
-        divisor: DIVISOR,
-    };
-    // SAFETY: the matrices have the job's pixels, taps and channels.
-    unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
+/// `entry` must be the routine's code, and this CPU must be able to run it.
+pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> Result<usize, Cause> {
+    for case @ Case { pixels, taps, channels, .. } in Case::all() {
+        let ([height, width], mut weights, bias) = (case.reach(), case.weights()?, Bias::new(channels));
+        let (mut x, mut y) =
+            (input(height * width, channels)?, Matrix::output(padded(pixels[0] * pixels[1], channels))?);
+        let job = Sweep {
+            pixels,
+            channels,
+            taps,
+            input: grid(&x, width, case.stride),
+            tap: grid(&x, width, case.dilation),
+            weights: grid(&weights, taps[1], 1),
+            output: grid(&y, pixels[1], 1),
+            ending: bias.ending(),
+        };
+        // SAFETY: the matrices have the job's pixels, taps and channels.
+        unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
+        y.verify(format_args!("{case:?}"), |pixel, channel| {
+            let place = [pixel / pixels[1], pixel % pixels[1], channel];
+            case.expected(routine, (&weights, &bias), place, |row, col| Some(x.at(row * width + col, channel)))
+        })?;
+    }
+    Ok(Case::all().count())
+}
 
-    y.verify(format_args!("{case:?}"), |pixel, channel| {
-        let window = (0..taps[0] * taps[1]).map(|tap| {
-            let row = pixel / pixels[1] * stride + tap / taps[1] * dilation;
-            let col = pixel % pixels[1] * stride + tap % taps[1] * dilation;
-            (x.at(row * width + col, channel), weights.at(tap, channel))
-        });
-        match routine.operation {
-            Operation::Depthwise if routine.needs.is_empty() => window.fold(0.0, |sum, (x, weight)| x * weight + sum),
-            Operation::Depthwise => window.fold(0.0, |sum, (x, weight)| x.mul_add(weight, sum)),
-            Operation::AveragePool => window.fold(0.0, |sum, (x, _)| sum + x) / DIVISOR,
-            _ => window.fold(f32::NEG_INFINITY, |max, (x, _)| if x > max || x.is_nan() { x } else { max }),
-        }
-    })
+/// # Safety
+/// As for [`check_sweep`].
+pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -> Result<usize, Cause> {
+    // Vectors run along the columns here, so those take the lengths of the channels.
+    let turn = |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
+    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn);
+    for case @ Case { pixels, taps, channels, .. } in cases() {
+        let before = [pixels[1] % 3, pixels[1] % 4];
+        let size @ [height, width] =
+            [0, 1].map(|axis| case.reach()[axis].saturating_sub(before[axis] + pixels[0] % 2).max(1));
+        let (mut weights, bias) = (case.weights()?, Bias::new(channels));
+        let (mut x, mut y) =
+            (input(channels * height, width)?, Matrix::output(padded(channels * pixels[0], pixels[1]))?);
+        let mut job = Planes {
+            channels,
+            input_size: size,
+            output_size: pixels,
+            taps,
+            strides: [case.stride; 2],
+            dilations: [case.dilation; 2],
+            before: before.map(|pixels| pixels as isize),
+            input: grid(&x, height, 1),
+            output: grid(&y, pixels[0], 1),
+            weight_stride: weights.strides().row,
+            ending: bias.ending(),
+            scratch: core::ptr::null_mut(),
+        };
+        let mut scratch = Buffer::new(job.scratch_bytes())?;
+        scratch.as_uninit().fill(core::mem::MaybeUninit::new(0xff));
+        job.scratch = scratch.as_mut_ptr();
+        // SAFETY: the matrices have the job's planes and taps, and the scratch is as large as it says.
+        unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
+        y.verify(format_args!("{case:?}"), |row, col| {
+            let channel = row / pixels[0];
+            case.expected(routine, (&weights, &bias), [row % pixels[0], col, channel], |row, col| {
+                let (row, col) = (row.wrapping_sub(before[0]), col.wrapping_sub(before[1]));
+                (row < height && col < width).then(|| x.at(channel * height + row, col))
+            })
+        })?;
+    }
+    Ok(cases().count())
+}
+
+/// # Safety
+/// As for [`check_sweep`].
+pub(super) unsafe fn check_add_clamp(entry: Entry<Pass>) -> Result<usize, Cause> {
+    const ROWS: usize = 3;
+    let cases = || {
+        (1..=4 * MAX_COLS)
+            .flat_map(|cols| [(0, 0), (0, 1), (1, 0)].map(|(row, col)| Shape::strided(ROWS, cols, row, col)))
+    };
+    for shape @ Shape { cols, .. } in cases() {
+        let (mut x, mut bias) = (input(ROWS, cols)?, Matrix::input(shape, |row, col| (row + col) as f32 / 64.0)?);
+        let (mut y, scalars) = (Matrix::output(padded(ROWS, cols))?, Bias::BOUNDS.map(f64::from));
+        let operand = Strides { col: shape.col_stride * size_of::<f32>() as isize, ..bias.strides() };
+        let pass = Pass { rows: ROWS, cols, input: x.strides(), operand, output: y.strides(), scalars };
+        // SAFETY: all three matrices have the pass's sizes and strides.
+        unsafe { entry(&pass, x.origin(), bias.origin(), y.origin()) };
+        y.verify(format_args!("{shape:?}"), |row, col| Bias(None).end(x.at(row, col) + bias.at(row, col), 0))?;
+    }
+    Ok(cases().count())
 }

@@ -76,6 +76,15 @@ impl Frame {
         })
     }
 
+    pub fn any_planes() -> impl Strategy<Value = Self> {
+        (Way::any(), Way::any(), 0..80usize, any::<bool>()).prop_map(|(down, across, wider, is_small)| {
+            let ways = [down, Way { input: across.input + wider, stride: across.stride.min(2), ..across }];
+            let ways =
+                ways.map(|way| if is_small { Way { taps: 3, dilation: 1, input: way.input + 2, ..way } } else { way });
+            Self { layout: Channels::First, rank: 2, ways }
+        })
+    }
+
     pub fn list(&self, entry: impl Fn(&Way) -> usize) -> Vec<usize> {
         self.ways[2 - self.rank..].iter().map(entry).collect()
     }
@@ -98,6 +107,7 @@ pub struct Case {
     pub outputs: usize,
     /// Present if it is transposed.
     pub output_padding: Option<[usize; 2]>,
+    pub winograd: bool,
     pub x: Storage,
     pub y: Storage,
 }
@@ -110,7 +120,17 @@ pub fn whole(seed: usize, [a, b, c, d]: Index, range: u64) -> f64 {
 impl Case {
     pub fn new(frame: Frame, groups: usize, inputs: usize, outputs: usize) -> Self {
         let storage = Storage::dense(frame.layout);
-        Self { frame, images: 1, groups, inputs, outputs, output_padding: None, x: storage, y: storage }
+        Self {
+            frame,
+            images: 1,
+            groups,
+            inputs,
+            outputs,
+            output_padding: None,
+            winograd: false,
+            x: storage,
+            y: storage,
+        }
     }
 
     pub fn any() -> impl Strategy<Value = Self> {
@@ -128,6 +148,25 @@ impl Case {
                 ..Self::new(frame, channels.0, channels.1, channels.2)
             },
         )
+    }
+
+    pub fn any_winograd() -> impl Strategy<Value = Self> {
+        (Self::any(), 1..3usize, 16..36usize, 16..80usize).prop_map(|(case, groups, inputs, outputs)| {
+            let ways = case.frame.ways.map(|way| Way {
+                taps: 3,
+                stride: 1,
+                dilation: 1,
+                input: way.input.clamp(3, 20),
+                ..way
+            });
+            Self { frame: Frame { rank: 2, ways, ..case.frame }, groups, inputs, outputs, winograd: true, ..case }
+        })
+    }
+
+    /// Depthwise, with rows that are contiguous and of a few vectors.
+    pub fn any_planes() -> impl Strategy<Value = Self> {
+        (Frame::any_planes(), 1..3usize, 1..5usize)
+            .prop_map(|(frame, images, groups)| Self { images, ..Self::new(frame, groups, 1, 1) })
     }
 
     /// The padding is cut until some output is left.
@@ -165,6 +204,7 @@ impl Case {
         let (weights, window) = (self.weights(value), self.frame.window());
         let weights = weights.view(Channels::First, self.frame.rank);
         match self.output_padding {
+            None if self.winograd => Filters::winograd(weights, self.groups, window).unwrap(),
             None => Filters::new(weights, self.groups, window).unwrap(),
             Some(extra) => Filters::transposed(weights, self.groups, window, &extra[2 - self.frame.rank..]).unwrap(),
         }

@@ -97,8 +97,32 @@ proptest! {
     }
 
     #[test]
+    fn planes_match_the_definition(case in Case::any_planes(), engine in any_engine(), steps in 0..=3usize) {
+        check_floats::<f32>(&case, engine, steps, 0.0);
+    }
+
+    #[test]
     fn integers_match_the_definition(case in Case::any(), engine in any_engine(), kind in 0..3, centred: bool) {
         [check_integers::<u8, i8>, check_integers::<i8, i8>, check_integers::<u8, u8>][kind as usize](&case, engine, centred);
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(60))]
+
+    #[test]
+    fn winograd_matches_the_definition(case in Case::any_winograd(), engine in any_engine(), steps in 0..=3usize, beta in 0..=1u8) {
+        check_floats::<f32>(&case, engine, steps, beta.into());
+    }
+}
+
+#[test]
+fn winograd_layers_of_many_blocks_match_the_definition() {
+    for (layout, (height, width, inputs)) in
+        sample(itertools::iproduct!(LAYOUTS, [(31, 30, 16), (3, 131, 17), (3, 4, 1100)]))
+    {
+        let frame = Frame { layout, rank: 2, ways: [height, width].map(|input| Way::new(input, 3, 1, 1)) };
+        check_floats::<f32>(&Case { winograd: true, ..Case::new(frame, 1, inputs, 70) }, engine(), 3, 0.0);
     }
 }
 
@@ -118,7 +142,7 @@ fn layers_of_many_blocks_match_the_definition() {
             Case::new(square(48, 1, 1, 0), 2, 20, 50),
             Case::new(square(8, 1, 1, 0), 1, 1100, 21),
             // Depthwise: blocks along each side, and more taps than `f32` sums exactly.
-            Case::new(square(50, 3, 1, 1), 37, 1, 1),
+            Case::new(square(90, 3, 1, 1), 19, 1, 1),
             Case::new(square(9, 5, 2, 2), 1100, 1, 1),
             Case::new(long(Way::new(700, 7, 1, 3)), 9, 1, 3),
             Case::new(square(18, 17, 1, 2), 3, 1, 1),

@@ -89,6 +89,12 @@ proptest! {
     }
 
     #[test]
+    fn planes_match_the_definition(case in any_case(), frame in Frame::any_planes(), engine in 0..engines().len()) {
+        let case = Case { frame, channels: 3, storage: [Storage::dense(frame.layout); 2], ..case };
+        case.check::<f32>(case.pooling().engine(&engines()[engine]));
+    }
+
+    #[test]
     fn bytes_match_the_definition(case in any_case(), signed: bool) {
         let case = Case { kind: Kind::Max, ..case };
         if signed { case.check::<i8>(case.pooling()) } else { case.check::<u8>(case.pooling()) }

@@ -4,7 +4,7 @@ use millstone::dispatch::Query;
 use millstone::{Channels, Engine, Format, Product};
 
 use super::case::{Case, Frame, Way, whole};
-use super::tensor::{Index, assert_elements};
+use super::tensor::{Index, assert_elements, indices};
 use crate::support::{Spawner, engines, sample};
 
 fn fraction(seed: usize) -> impl Fn(Index) -> f64 + Copy {
@@ -29,10 +29,14 @@ const LAYERS: [(Way, usize, usize, usize); 5] = [
     (Way::new(40, 5, 2, 2), 20, 1, 2),
 ];
 
+const LARGE: (Way, usize, usize, usize) = (Way::new(19, 3, 1, 1), 1, 70, 80);
+
 #[test]
 fn layouts_threads_and_cpus_give_the_same_bits() {
-    for (way, groups, inputs, outputs) in sample(LAYERS) {
-        let case = |layout| Case::new(Frame::square(layout, way), groups, inputs, outputs);
+    for (winograd, (way, groups, inputs, outputs)) in
+        sample(LAYERS.map(|layer| (false, layer)).into_iter().chain([(true, LARGE)]))
+    {
+        let case = |layout| Case { winograd, ..Case::new(Frame::square(layout, way), groups, inputs, outputs) };
         for engine in engines() {
             let model = engines().iter().find(|model| is_fused(model) == is_fused(engine)).unwrap();
             let expected = run(&case(Channels::Last), model, &Spawner::new(1));
@@ -59,6 +63,19 @@ fn a_sum_is_one_chain_through_the_taps_and_then_the_channels() {
         };
         assert_elements(case.y_sizes(), &run(&case, engine, &Spawner::new(1)), chain, &case);
     }
+}
+
+#[test]
+fn winograd_is_about_as_accurate_as_windows() {
+    let case = Case::new(Frame::square(Channels::Last, Way::new(8, 3, 1, 1)), 1, 64, 16);
+    let error = |winograd| {
+        let found = run(&Case { winograd, ..case }, &engines()[0], &Spawner::new(1));
+        let errors =
+            indices(case.y_sizes()).zip(found).map(|(index, found)| found - case.sum(index, fraction(1), fraction(2)));
+        errors.map(|error| error * error).sum::<f64>().sqrt()
+    };
+    let ratio = error(true) / error(false);
+    assert!(ratio != 1.0 && ratio < 1.5, "{ratio}");
 }
 
 #[test]

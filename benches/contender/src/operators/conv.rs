@@ -1,4 +1,4 @@
-//! Convolution and pooling.
+//! Convolution and pooling. With `WINOGRAD` in the environment, filters are packed by [`Filters::winograd`].
 
 use millstone::{Channels, Element, Filters, Pool, Pooling, Product, Quantization, Step, TensorMut, TensorRef, Window};
 
@@ -36,7 +36,8 @@ fn product<'a>(pool: Option<&'a Pool>) -> Product<'a> {
 
 fn floats(operator: &'static Operator, window: Window, pool: Option<&'static Pool>) -> Job {
     let [x, weights, bias] = &operator.inputs;
-    let filters = Filters::new(view(weights), operator.setting("groups") as usize, window).unwrap();
+    let pack = if std::env::var_os("WINOGRAD").is_some() { Filters::winograd } else { Filters::new };
+    let filters = pack(view(weights), operator.setting("groups") as usize, window).unwrap();
     let mut steps = vec![Step::Add(filters.layout().per_channel(bias.elements()))];
     steps.extend(operator.flag("relu").then_some(Step::Relu));
     steps.extend(operator.flag("relu6").then_some(Step::Clamp { min: 0.0, max: 6.0 }));

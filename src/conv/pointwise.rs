@@ -2,17 +2,18 @@
 //!
 //! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
 
-use super::{Layer, image};
-use crate::buffer::CACHE_LINE;
-use crate::driver::{self, Call, Capacity, Gather, Geometry, Operands, Sums, Wanted};
+use super::{Layer, dense, image};
+use crate::driver::{self, Call, Capacity, Gather, Geometry, Operands, Sums, Wanted, staged_stride};
 use crate::inventory::{KernelSpec, Layout, Order, Pass, Strides};
-use crate::{DataType, Executor, Format, PackedWeights, Precision, Result, Scratch};
+use crate::{DataType, Executor, Format, PackedWeights, Result, Scratch};
 
 const PANELS: Layout = Layout::panels(Format::F32);
 const PANEL: usize = PANELS.panel_width();
+/// Few enough that they stay near while all filters pass over them.
+const TASK_PIXELS: usize = 256;
 const MAX_FILTER_BYTES: usize = 3 << 20;
 
-struct Planar<'a> {
+struct Pointwise<'a> {
     layer: &'a Layer<'a>,
     groups: &'a [PackedWeights],
     /// From one filter's row to the next.
@@ -22,7 +23,7 @@ struct Planar<'a> {
 }
 
 fn row_stride(weights: &PackedWeights) -> usize {
-    ((weights.depth() * size_of::<f32>()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
+    staged_stride(weights.depth() * size_of::<f32>())
 }
 
 /// Whether this route can serve a layer, and is the faster one.
@@ -50,28 +51,21 @@ pub(super) unsafe fn run(
     let (y, engine, weights) = (&layer.sink.y, layer.sink.finisher.engine, &groups[0]);
     let geometry = Geometry {
         m: y.sizes.area(),
-        k: weights.depth(),
         n: weights.features(),
         layout: Layout { order: Order::Columns, ..PANELS },
-        block: PANELS.block(),
-        // For the segments of packed weights.
-        packed: true,
-        precision: Precision::Exact,
-        activation_type: DataType::F32,
-        activation_form: None,
         output_type: y.data,
         weights: layer.x.by_pixel(),
-        activations: Strides::default(),
         output: y.by_pixel().transposed(),
+        ..dense::geometry(weights)
     };
     let (schedule, seats) = scratch.schedule(engine, &geometry)?;
     let (stride, tile) = (row_stride(weights), schedule.choice.kernel.tile.tokens);
     let filters = (MAX_FILTER_BYTES / stride / tile * tile).min(geometry.n.next_multiple_of(tile));
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
-    unsafe { driver::run(engine, schedule, &Planar { layer, groups, stride, filters }, executor, seats) }
+    unsafe { driver::run(engine, schedule, &Pointwise { layer, groups, stride, filters }, executor, seats) }
 }
 
-impl Call for Planar<'_> {
+impl Call for Pointwise<'_> {
     fn items(&self) -> usize {
         self.layer.x.sizes.images * self.groups.len()
     }
@@ -104,13 +98,19 @@ impl Call for Planar<'_> {
         let tokens = first + block.tokens.start..first + block.tokens.end;
         let sums = Sums { item: image, tokens, features: block.features.clone(), ..*block };
         // SAFETY: the driver vouches for the block.
-        unsafe { self.layer.sink.finish_by_channel(&sums) }
+        unsafe { self.layer.sink.finish_by_channel(&sums, false) }
     }
 }
 
-impl Gather for Planar<'_> {
+impl Gather for Pointwise<'_> {
     fn capacity(&self) -> Capacity {
-        Capacity { task_tokens: self.filters, tokens: self.filters, bytes: self.filters * self.stride }
+        Capacity {
+            task_features: TASK_PIXELS,
+            least_tokens: 1,
+            task_tokens: self.filters,
+            tokens: self.filters,
+            bytes: self.filters * self.stride,
+        }
     }
 
     /// Turns all of a task's filters from panels into rows, once for all its pixels.

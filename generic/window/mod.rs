@@ -1,0 +1,57 @@
+//! The routines of convolution and pooling.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+pub(crate) mod add_clamp;
+pub(crate) mod fold;
+pub(crate) mod planes;
+pub(crate) mod sweep;
+pub(crate) mod winograd;
+
+/// The rows of one target.
+macro_rules! window_rows {
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty) => {{
+        #[cfg($built)]
+        use $crate::generic::window::{add_clamp::AddClamp, fold::*, planes::AlongRows, sweep::AcrossChannels, winograd::Transform};
+        use $crate::inventory::{Routine, Rows};
+
+        macro_rules! named {
+            ($name:literal, $operation:ident, $job:ident, $body:ty) => {
+                routine!(concat!($prefix, "_", $name), for $target, built if $built: $operation of F32, $job => $body)
+            };
+        }
+
+        const ROUTINES: &[Routine] = &[
+            named!("depthwise", Depthwise, Sweep, AcrossChannels<$vector, Weighted>),
+            named!("max_pool", MaxPool, Sweep, AcrossChannels<$vector, Maximum>),
+            named!("average_pool", AveragePool, Sweep, AcrossChannels<$vector, Average>),
+            named!("depthwise_planes", DepthwisePlanes, Planes, AlongRows<$vector, Weighted>),
+            named!("max_pool_planes", MaxPoolPlanes, Planes, AlongRows<$vector, Maximum>),
+            named!("average_pool_planes", AveragePoolPlanes, Planes, AlongRows<$vector, Average>),
+            named!("winograd_input", WinogradInput, Winograd, Transform<$vector, false>),
+            named!("winograd_output", WinogradOutput, Winograd, Transform<$vector, true>),
+            named!("add_clamp", AddClamp, Pass, AddClamp<$vector>),
+        ];
+        Rows { routines: ROUTINES, ..Rows::NONE }
+    }};
+}
+
+/// The portable rows, in a module of their own so that they compile beside the others.
+pub(super) mod portable {
+    use super::planes::Unzip;
+    use crate::generic::portable::Lanes;
+    use crate::inventory::{Proof, Rows};
+    use crate::isa::Arch;
+
+    target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
+
+    pub(in crate::generic) const ROWS: Rows = window_rows!("generic_f32" for Portable, built if all(): Lanes<f32, 4>);
+
+    impl Unzip for Lanes<f32, 4> {
+        #[inline(always)]
+        fn unzip(self, Self([e, f, g, h]): Self) -> [Self; 2] {
+            let [a, b, c, d] = self.0;
+            [Self([a, c, e, g]), Self([b, d, f, h])]
+        }
+    }
+}

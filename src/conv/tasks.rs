@@ -1,0 +1,67 @@
+//! How the routes that need no product driver cut their work, and share it among threads.
+
+use core::ops::Range;
+
+use crate::driver::Seats;
+use crate::{Executor, Result};
+
+/// The fewest with which a slow thread can leave some of its work to others.
+const TASKS_PER_THREAD: usize = 2;
+
+/// The size of even pieces of `total` that are no larger than `limit`, or than 1.
+pub(super) fn even(total: usize, limit: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit.max(1)))
+}
+
+/// The threads that some work repays.
+#[derive(Clone, Copy)]
+pub(super) struct Crew<'a> {
+    executor: Option<&'a dyn Executor>,
+    threads: usize,
+}
+
+impl<'a> Crew<'a> {
+    /// The work is the product of its factors, and a `share` of it takes a few microseconds.
+    pub fn new(executor: Option<&'a dyn Executor>, work: &[usize], share: usize) -> Self {
+        let shares = work.iter().copied().fold(1, usize::saturating_mul) / share;
+        Self { executor, threads: executor.map_or(1, |executor| executor.threads().min(shares).max(1)) }
+    }
+
+    /// Whether it would rather have smaller blocks.
+    pub fn wants_more<const N: usize>(&self, blocks: &Blocks<N>) -> bool {
+        self.threads > 1 && blocks.count() < self.threads * TASKS_PER_THREAD
+    }
+
+    /// Has each block done once, with `bytes` of scratch. A thread keeps its `State` from block to block.
+    pub fn run<State: Default, const N: usize>(
+        &self,
+        seats: &mut Seats,
+        blocks: Blocks<N>,
+        bytes: usize,
+        work: impl Fn([Range<usize>; N], *mut u8, &mut State) + Sync,
+    ) -> Result<()> {
+        let tasks = blocks.count();
+        seats.run(self.executor, self.threads.min(tasks), tasks, bytes, &|scratch, claimed| {
+            let mut state = State::default();
+            claimed.for_each(|task| work(blocks.get(task), scratch, &mut state));
+        })
+    }
+}
+
+/// For each side of some work: its length, and that of a block. Blocks go along the first side first.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks<const N: usize>(pub [(usize, usize); N]);
+
+impl<const N: usize> Blocks<N> {
+    fn count(&self) -> usize {
+        self.0.iter().map(|&(total, size)| total.div_ceil(size)).product()
+    }
+
+    fn get(&self, mut index: usize) -> [Range<usize>; N] {
+        self.0.map(|(total, size)| {
+            let start = index % total.div_ceil(size) * size;
+            index /= total.div_ceil(size);
+            start..total.min(start + size)
+        })
+    }
+}
