@@ -1,5 +1,8 @@
 //! Tests of the whole process: its environment, its limits and its allocator. They run in turn on the main thread.
 
+#[path = "process/transformer.rs"]
+mod transformer;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -59,6 +62,7 @@ fn main() {
         preallocated_scratch_never_allocates,
         live_memory_stays_within_the_bound,
         warmed_up_narrow_calls_do_not_allocate,
+        transformer::a_warmed_up_layer_does_not_allocate,
         narrow_scratch_stays_within_the_bound
     );
 }

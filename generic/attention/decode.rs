@@ -2,13 +2,14 @@
 //!
 //! A score is summed in 16 lanes, however many registers that takes, so all instruction sets give the same bits.
 
+use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
+use super::ahead::Ahead;
 use super::cache::{Cached, LoadHalves};
 use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
-use crate::buffer::CACHE_LINE;
-use crate::generic::math::{Math, exp_nonpositive};
+use crate::generic::math::{Math, exp2_nonpositive};
 use crate::generic::target::Body;
 use crate::inventory::{Attend, Phase};
 
@@ -16,9 +17,6 @@ const LANES: usize = Attend::LANES;
 
 /// The vectors of sums that a tile has for each query.
 const WIDTH: usize = 4;
-
-/// How many rows ahead the cache is asked for.
-const AHEAD: isize = 32;
 
 /// One query's work on a block.
 #[repr(C, align(64))]
@@ -75,9 +73,12 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         const { assert!(QUERIES <= 4) };
         let mut rows = MaybeUninit::<[Row; Attend::FEW_QUERIES]>::uninit();
         let rows = rows.as_mut_ptr().cast::<Row>();
+        let passes = job.queries.div_ceil(QUERIES);
+        let (next_values, next_keys) =
+            (&mut Ahead::new(job.upcoming[0], passes), &mut Ahead::new(job.upcoming[1], passes));
         // SAFETY: each query has a row and a state, and each step reads only what the one before wrote.
         unsafe {
-            by_queries!(job, first, N => Self::score::<N>(job, keys, job.query_data.add(first * job.key_size), rows.add(first)));
+            by_queries!(job, first, N => Self::score::<N>(job, keys, job.query_data.add(first * job.key_size), rows.add(first), next_values));
             for query in 0..job.queries {
                 weigh::<V>(job, query, rows.add(query), state.add(query * job.record()));
             }
@@ -85,24 +86,24 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
                 for query in 0..job.queries {
                     for vector in 0..job.value_size / V::LANES {
                         let state = state.add(query * job.record());
-                        Self::sum::<1, 1, true>(job, values, vector * V::LANES, rows.add(query), state);
+                        Self::sum::<1, 1, true>(job, values, vector * V::LANES, rows.add(query), state, next_keys);
                     }
                 }
             } else {
-                by_queries!(job, first, N => Self::sums::<N>(job, values, rows.add(first), state.add(first * job.record())));
+                by_queries!(job, first, N => Self::sums::<N>(job, values, rows.add(first), state.add(first * job.record()), next_keys));
             }
         }
     }
 
-    /// Asks for the line that lies as far into a later row.
-    #[inline(always)]
-    fn prefetch(element: *const T, stride: isize) {
-        V::prefetch(element.cast::<u8>().wrapping_offset(stride.wrapping_mul(AHEAD)));
-    }
-
     /// The quads of `N` queries, for whole vectors of keys. Past the block's end its last key repeats.
     #[inline(always)]
-    unsafe fn score<const N: usize>(job: &Attend, keys: *const T, queries: *const f32, rows: *mut Row) {
+    unsafe fn score<const N: usize>(
+        job: &Attend,
+        keys: *const T,
+        queries: *const f32,
+        rows: *mut Row,
+        ahead: &mut Ahead,
+    ) {
         let (parts, tile_keys) = (LANES / V::LANES, V::LANES / WIDTH);
         let (mut next, mut left) = (keys, job.keys);
         for tile in 0..job.keys.next_multiple_of(V::LANES) / tile_keys {
@@ -118,12 +119,11 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
                 let mut sums = [[V::zero(); WIDTH]; N];
                 core::hint::assert_unchecked(job.key_size >= LANES);
                 for step in 0..job.key_size / LANES {
+                    ahead.step::<V>(WIDTH * V::LANES * size_of::<T>());
                     for index in 0..WIDTH {
                         let depth = step * LANES + index % parts * V::LANES;
                         let from = sources[index / parts].add(depth);
-                        if index % parts == 0 {
-                            Self::prefetch(from, job.key_stride);
-                        }
+
                         let key = T::load::<W>(from);
                         for query in 0..N {
                             let factor = V::load(queries.add(query * job.key_size + depth));
@@ -141,20 +141,26 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
 
     /// Adds the weighted values to the sums of `N` queries.
     #[inline(always)]
-    unsafe fn sums<const N: usize>(job: &Attend, values: *const T, rows: *const Row, state: *mut f32) {
+    unsafe fn sums<const N: usize>(
+        job: &Attend,
+        values: *const T,
+        rows: *const Row,
+        state: *mut f32,
+        ahead: &mut Ahead,
+    ) {
         let mut first = 0;
         // SAFETY: each tile lies within the values' size, which is a multiple of 16.
         unsafe {
             while first + WIDTH * V::LANES <= job.value_size {
-                Self::sum::<N, WIDTH, false>(job, values, first, rows, state);
+                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, ahead);
                 first += WIDTH * V::LANES;
             }
             if const { WIDTH * V::LANES > LANES } && first + 2 * V::LANES <= job.value_size {
-                Self::sum::<N, 2, false>(job, values, first, rows, state);
+                Self::sum::<N, 2, false>(job, values, first, rows, state, ahead);
                 first += 2 * V::LANES;
             }
             if const { V::LANES == LANES } && first < job.value_size {
-                Self::sum::<N, 1, false>(job, values, first, rows, state);
+                Self::sum::<N, 1, false>(job, values, first, rows, state, ahead);
             }
         }
     }
@@ -167,6 +173,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         first: usize,
         rows: *const Row,
         state: *mut f32,
+        ahead: &mut Ahead,
     ) {
         // SAFETY: the caller's tile lies within the values' size.
         unsafe {
@@ -180,11 +187,9 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
             }
             let mut values = values.add(first);
             for key in 0..job.keys {
+                ahead.step::<V>(VECTORS * V::LANES * size_of::<T>());
                 let mut weights = [V::zero(); N];
                 for vector in 0..VECTORS {
-                    if (vector * V::LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
-                        Self::prefetch(values.add(vector * V::LANES), job.value_stride);
-                    }
                     let value = T::load::<W>(values.add(vector * V::LANES));
                     for query in 0..N {
                         if vector == 0 {
@@ -233,7 +238,7 @@ unsafe fn weigh<V: Math>(job: &Attend, query: usize, row: *mut Row, state: *mut 
         let before = V::load(state);
         let mut greatest = before;
         for vector in 0..vectors {
-            let mut score = fold::from_quads(*quads.add(vector)).mul(V::splat(job.scale));
+            let mut score = fold::from_quads(*quads.add(vector)).mul(V::splat(job.scale * LOG2_E));
             if job.cap != 0.0 {
                 score = capped(job, score);
             }
@@ -254,14 +259,14 @@ unsafe fn weigh<V: Math>(job: &Attend, query: usize, row: *mut Row, state: *mut 
             greatest = before;
         } else {
             greatest = V::splat(greatest.max_lane());
-            decay = exp_nonpositive(before.sub(greatest));
+            decay = exp2_nonpositive(before.sub(greatest));
         }
         decay.store((&raw mut (*row).decay).cast());
         for part in 0..parts {
             let totals = state.add(LANES + part * V::LANES);
             let (mut total, mut vector) = (V::load(totals).mul(decay), part);
             while vector < vectors {
-                let weight = exp_nonpositive(weights.add(vector).read().sub(greatest));
+                let weight = exp2_nonpositive(weights.add(vector).read().sub(greatest));
                 weights.add(vector).write(weight);
                 total = total.add(weight);
                 vector += parts;
@@ -288,7 +293,7 @@ unsafe fn finish<V: Math>(job: &Attend, state: *mut f32) {
             // Each piece's factor takes the place of its greatest score.
             for piece in 0..job.pieces {
                 let state = state.add(piece * stride);
-                let factor = exp_nonpositive(V::load(state).sub(greatest));
+                let factor = exp2_nonpositive(V::load(state).sub(greatest));
                 total = factor.mul_add(V::splat(fold::total::<V>(state.add(LANES))), total);
                 factor.store(state);
             }

@@ -2,19 +2,24 @@
 //!
 //! A hidden key has a score of minus infinity and a weight of exactly 0, so it changes no bit whether it is skipped or
 //! not. That leaves each instruction set free to choose its own tiles.
+//!
+//! Scores are kept times log₂ e, since powers of two are the cheapest.
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 #[macro_use]
 mod declare;
 
+mod ahead;
 pub(crate) mod cache;
 pub(crate) mod decode;
 mod fold;
 pub(crate) mod portable;
 pub(crate) mod prefill;
 
-use super::math::{Math, exp_nonpositive};
+use core::f32::consts::LOG2_E;
+
+use super::math::{Math, tanh};
 use crate::inventory::Attend;
 
 /// The greatest score of no keys. It is finite, so that hidden scores less it are not NaN.
@@ -23,15 +28,16 @@ const NO_SCORE: f32 = f32::MIN;
 /// `cap * tanh(score / cap)`.
 #[inline(always)]
 fn capped<V: Math>(job: &Attend, score: V) -> V {
-    let e = exp_nonpositive(score.abs().mul(score.constant(-2.0 / job.cap)));
-    let one = score.constant(1.0);
-    one.sub(e).div(one.add(e)).mul(score.constant(job.cap)).xor(score.xor(score.abs()))
+    let cap = (job.cap * LOG2_E).min(f32::MAX);
+    tanh(score.mul(score.constant(1.0 / cap))).mul(score.constant(cap))
 }
 
 /// Adds a bias, whose minus infinity hides even a score that is NaN.
 #[inline(always)]
 fn biased<V: Math>(score: V, bias: V) -> V {
-    V::select(bias.equal(bias.constant(f32::NEG_INFINITY)), bias, score.add(bias))
+    // Masks often hold the least float, which must not overflow.
+    let sum = bias.at_least(bias.constant(f32::MIN / 2.0)).mul_add(bias.constant(LOG2_E), score);
+    V::select(bias.equal(bias.constant(f32::NEG_INFINITY)), bias, sum)
 }
 
 /// Hides the scores whose key is not from `first` up to `end`.

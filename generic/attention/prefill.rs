@@ -1,11 +1,13 @@
 //! Many queries. Vectors run across them, so the softmax needs no shuffles, and keys and values are broadcast from
 //! where they lie.
 
+use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
+use super::ahead::Shares;
 use super::{NO_SCORE, Watch, biased, capped, normalizer, within};
-use crate::generic::math::{Math, exp_nonpositive};
+use crate::generic::math::{Math, exp2_nonpositive};
 use crate::generic::target::Body;
 use crate::generic::tile::opaque;
 use crate::inventory::{Attend, Phase};
@@ -43,10 +45,11 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
             let lanes = V::LANES.min(job.queries - first);
             // SAFETY: all rows are padded to whole vectors.
             unsafe {
-                let scale = V::splat(job.scale);
+                let scale = V::splat(job.scale * LOG2_E);
                 for row in 0..job.key_size {
                     let queries = job.query_data.add(row * STRIDE + first);
-                    V::load_first(queries, lanes).mul(scale).store(queries);
+                    let loaded = if lanes == V::LANES { V::load(queries) } else { V::load_first(queries, lanes) };
+                    loaded.mul(scale).store(queries);
                 }
                 V::splat(NO_SCORE).store(state.add(first));
                 for row in 1..Attend::HEADER_ROWS + job.value_size {
@@ -61,6 +64,11 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
         const { assert!(VECTORS <= 3 && ROWS <= TALLEST) };
         let mut scores = MaybeUninit::<[[V; VECTORS]; Attend::KEYS + TALLEST]>::uninit();
         let scores = scores.as_mut_ptr().cast::<V>();
+        let strips = job.queries.div_ceil(VECTORS * V::LANES);
+        let ahead = &mut [
+            Shares::new(job.upcoming[0], strips * job.keys.div_ceil(ROWS)),
+            Shares::new(job.upcoming[1], strips * (job.value_size / ROWS)),
+        ];
         let mut first = 0;
         while first < job.queries {
             let left = (job.queries - first).div_ceil(V::LANES);
@@ -70,10 +78,10 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
             unsafe {
                 match vectors {
                     3 if const { VECTORS == 3 } => {
-                        Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values)
+                        Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values, ahead)
                     }
-                    2 => Strip::<V, 2>::new(job, first, state, scores).run::<ROWS>(keys, values),
-                    _ => Strip::<V, 1>::new(job, first, state, scores).run::<TALLEST>(keys, values),
+                    2 => Strip::<V, 2>::new(job, first, state, scores).run::<ROWS>(keys, values, ahead),
+                    _ => Strip::<V, 1>::new(job, first, state, scores).run::<TALLEST>(keys, values, ahead),
                 }
             }
             first += vectors * V::LANES;
@@ -124,7 +132,7 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
     }
 
     #[inline(always)]
-    unsafe fn run<const ROWS: usize>(&self, keys: *const u8, values: *const u8) {
+    unsafe fn run<const ROWS: usize>(&self, keys: *const u8, values: *const u8, ahead: &mut [Shares; 2]) {
         if self.keys == 0 {
             return;
         }
@@ -134,12 +142,14 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
             let keys = keys.offset(self.first_key as isize * job.key_stride);
             let values = values.offset(self.first_key as isize * job.value_stride);
             for tile in 0..self.keys.div_ceil(ROWS) {
+                ahead[0].take::<V>();
                 self.score::<ROWS>(keys, tile * ROWS);
             }
             self.adjust();
             let decay = self.weigh();
             let tiles = if job.skips_zeros { 0 } else { job.value_size / ROWS };
             for tile in 0..tiles {
+                ahead[1].take::<V>();
                 self.sum::<ROWS, false>(values, tile * ROWS, decay);
             }
             for element in tiles * ROWS..job.value_size {
@@ -248,13 +258,13 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                 }
             }
             for vector in 0..N {
-                decay[vector] = exp_nonpositive(before[vector].sub(greatest[vector]));
+                decay[vector] = exp2_nonpositive(before[vector].sub(greatest[vector]));
                 totals[vector] = totals[vector].mul(decay[vector]);
             }
             for key in 0..self.keys {
                 let scores = &mut *self.scores.add(key);
                 for vector in 0..N {
-                    scores[vector] = exp_nonpositive(scores[vector].sub(greatest[vector]));
+                    scores[vector] = exp2_nonpositive(scores[vector].sub(greatest[vector]));
                     totals[vector] = totals[vector].add(scores[vector]);
                 }
             }
@@ -271,12 +281,7 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
         unsafe {
             let sums = self.state.add((Attend::HEADER_ROWS + first) * STRIDE);
             let mut tile = [[V::zero(); N]; ROWS];
-            for row in 0..ROWS {
-                tile[row] = Self::load(sums.add(row * STRIDE));
-                for vector in 0..N {
-                    tile[row][vector] = tile[row][vector].mul(decay[vector]).settled();
-                }
-            }
+
             let mut values = values.cast::<f32>().add(first);
             for key in 0..self.keys {
                 let weights = Self::load(self.scores.add(key).cast());
@@ -291,7 +296,10 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                 values = values.wrapping_byte_offset(self.job.value_stride);
             }
             for row in 0..ROWS {
-                Self::store(tile[row], sums.add(row * STRIDE));
+                for vector in 0..N {
+                    let sum = sums.add(row * STRIDE + vector * V::LANES);
+                    V::load(sum).mul_add(decay[vector], tile[row][vector]).store(sum);
+                }
             }
         }
     }

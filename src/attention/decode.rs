@@ -14,6 +14,9 @@ use crate::{DataType, Executor, Result, Scratch};
 /// Shorter pieces would not repay starting and merging them.
 const SHORTEST_PIECE: usize = 256;
 
+/// A block of keys, its values and what is prefetched should all fit the L1 cache.
+const BLOCK_BYTES: usize = 8 << 10;
+
 /// With this many heads for each thread, no head needs to be shared.
 const HEADS_PER_THREAD: usize = 8;
 
@@ -134,6 +137,8 @@ impl<'a> Worker<'a> {
         let walk = Walk {
             problem,
             entry: problem.engine.routine(Operation::Decode, data),
+            block: 1 << (BLOCK_BYTES / (layout.sizes[0] * data.size())).clamp(Attend::LANES, Attend::KEYS).ilog2(),
+            prefetches: true,
             staged: [0, 1].map(|side| Some(Matrix::floats(at(layout.staged?[side]), layout.sizes[side]))),
             bias_rows: at(layout.bias),
             bias_columns: None,

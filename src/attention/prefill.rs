@@ -2,7 +2,7 @@
 
 use super::Parts;
 use super::problem::Problem;
-use super::rows::{Heads, Matrix, Queries};
+use super::rows::{Matrix, Queries};
 use super::walk::Walk;
 use crate::driver::Seats;
 use crate::inventory::{Attend, Operation};
@@ -10,6 +10,9 @@ use crate::{DataType, Executor, Result};
 
 /// The queries of a full tile, on every instruction set a multiple of them.
 const STRIP: usize = 48;
+
+/// This many keys and values stay in the L2 cache from one task to the next.
+const SHORT: usize = 256;
 
 /// Enough tasks that the last one holds nobody up for long.
 const TASKS_PER_THREAD: usize = 4;
@@ -27,14 +30,8 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(problem: &Problem<'_>, block: usize) -> Self {
+    fn new(problem: &Problem<'_>, block: usize, in_place: bool) -> Self {
         let ([key_size, value_size], mut parts) = (problem.sizes(), Parts::default());
-        let in_place = |cache: &Heads| {
-            let (rows, size) = (cache.head(0, 0), cache.dims[3] * size_of::<f32>());
-            // Rows that lie far apart share few cache sets, so a copy pays if several tiles will read it.
-            let stays_cached = rows.strides.row.unsigned_abs() <= size || block.min(problem.rows) <= STRIP;
-            rows.data == DataType::F32 && rows.has_contiguous_rows() && stays_cached
-        };
         Self {
             positions: parts.add(Attend::QUERIES),
             queries: parts.add(key_size * Attend::QUERIES),
@@ -42,7 +39,7 @@ impl Layout {
             rows: parts.add(block * key_size.max(value_size).max(Attend::KEYS)),
             bias: parts.add(if problem.mask.is_some() { Attend::KEYS * Attend::QUERIES } else { 0 }),
             staged: [&problem.keys, &problem.values]
-                .map(|cache| (!in_place(cache)).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
+                .map(|cache| (!in_place).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
             bytes: parts.bytes(),
         }
     }
@@ -53,14 +50,28 @@ impl Layout {
 pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
     let threads = problem.useful_threads(executor);
     let wanted = if threads > 1 { (threads * TASKS_PER_THREAD).div_ceil(problem.heads) } else { 1 };
-    let block = problem.rows.div_ceil(wanted.max(problem.rows.div_ceil(Attend::QUERIES))).next_multiple_of(STRIP);
-    let (blocks, layout) = (problem.rows.div_ceil(block), Layout::new(problem, block));
+    let (caches, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
+    // Rows that lie far apart share few cache sets, so a copy pays if there are many and several strips will read it.
+    let in_place = caches.iter().all(|cache| {
+        let rows = cache.head(0, 0);
+        let close = rows.strides.row.unsigned_abs() <= cache.dims[3] * size_of::<f32>();
+        rows.data == DataType::F32 && rows.has_contiguous_rows() && (close || short || problem.rows <= STRIP)
+    });
+    // Several strips share the cost of fetching a block of keys, but one keeps its gathered queries in the L1 cache.
+    let most = if in_place && short && problem.group > 1 { STRIP } else { Attend::QUERIES };
+    let even = problem.rows.div_ceil(wanted.max(problem.rows.div_ceil(most)));
+    let block = if even <= 2 * Attend::LANES { 2 * Attend::LANES } else { even.next_multiple_of(STRIP) };
+    let (blocks, layout) = (problem.rows.div_ceil(block), Layout::new(problem, block, in_place));
     let tasks = problem.heads * blocks;
+
     seats.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
         let at = |offset: usize| scratch.cast::<f32>().wrapping_add(offset);
         let walk = Walk {
             problem,
             entry: problem.engine.routine(Operation::Prefill, DataType::F32),
+            block: Attend::KEYS,
+
+            prefetches: !short,
             staged: [0, 1].map(|side| Some(Matrix::floats(at(layout.staged[side]?), problem.sizes()[side]))),
             bias_rows: at(layout.rows),
             bias_columns: Some(Matrix::floats(at(layout.bias), Attend::QUERIES)),
@@ -78,16 +89,13 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
 unsafe fn attend(walk: &Walk<'_>, queries: &Queries, layout: &Layout, scratch: *mut f32) {
     let (problem, count) = (walk.problem, queries.rows.len());
     let (engine, [key_size, value_size]) = (problem.engine, problem.sizes());
-    // Rows of `f32` at one stride are transposed where they lie.
-    let whole =
-        |tensor: &Heads| tensor.runs(queries).next().filter(|run| run.rows == count && tensor.data == DataType::F32);
     // SAFETY: scratch has this layout, and the tensors have these queries.
     unsafe {
         let (rows, state) = (scratch.add(layout.rows), scratch.add(layout.state));
         let mut job = problem.job(queries, problem.sizes(), scratch.add(layout.queries), scratch.add(layout.positions));
         loop {
-            let source = match whole(&problem.queries) {
-                Some(run) if count >= Attend::LANES => run.matrix,
+            let source = match problem.queries.as_floats(queries) {
+                Some(rows) if count >= Attend::LANES => rows,
                 _ => {
                     // Fewer rows than a vector has lanes would be transposed one element at a time.
                     rows.add(count * key_size).write_bytes(0, Attend::LANES.saturating_sub(count) * key_size);
@@ -106,8 +114,8 @@ unsafe fn attend(walk: &Walk<'_>, queries: &Queries, layout: &Layout, scratch: *
         }
 
         let results = Matrix::floats(state.add(Attend::HEADER_ROWS * Attend::QUERIES), Attend::QUERIES).transposed();
-        if let Some(run) = whole(&problem.output) {
-            results.copy_to(engine, run.matrix, count, value_size);
+        if let Some(output) = problem.output.as_floats(queries) {
+            results.copy_to(engine, output, count, value_size);
         } else {
             results.copy_to(engine, Matrix::floats(rows, value_size), count, value_size);
             problem.output.scatter(engine, queries, Matrix::floats(rows, value_size));

@@ -23,7 +23,8 @@ pub(super) struct Problem<'a> {
     pub heads: usize,
     /// The queries of each, over all its query heads.
     pub rows: usize,
-    group: usize,
+    /// The query heads for each head of the cache.
+    pub group: usize,
     scale: f32,
     cap: f32,
     /// The first token sees the keys from the first of these up to the second. Wide, so that nothing overflows.
@@ -132,6 +133,7 @@ impl<'a> Problem<'a> {
             value_size: sizes[1],
             key_stride: 0,
             value_stride: 0,
+            upcoming: Default::default(),
             query_data,
             positions,
             reach: [0.0; 2],

@@ -3,7 +3,7 @@
 use core::ops::Range;
 use core::ptr;
 
-use crate::inventory::{Attend, Operation, Pass, Strides};
+use crate::inventory::{Attend, NextRows, Operation, Pass, Strides};
 use crate::tensor::{Axes, MAX_RANK};
 use crate::{DataType, Engine, Error, Result};
 
@@ -37,6 +37,13 @@ impl Matrix {
 
     pub fn has_contiguous_rows(self) -> bool {
         self.strides.col == self.data.size() as isize
+    }
+
+    /// Its first rows, to be prefetched if they are contiguous.
+    pub fn upcoming(self, rows: usize, cols: usize) -> NextRows {
+        let Self { origin, strides, data } = self;
+        let (stride, row_bytes) = if self.has_contiguous_rows() { (strides.row, cols * data.size()) } else { (0, 0) };
+        NextRows { origin, stride, rows, row_bytes }
     }
 
     /// Copies to a matrix of another type, of which two at least one is `f32`. Bytes are booleans, and become a bias.
@@ -105,6 +112,12 @@ impl Heads {
             }
             Run { matrix, first: row, step, rows: if step == 1 { rows } else { (rows - row).div_ceil(step) } }
         })
+    }
+
+    /// The rows of these queries, if they are one matrix of `f32` and so can be transposed where they lie.
+    pub fn as_floats(&self, queries: &Queries) -> Option<Matrix> {
+        let whole = self.runs(queries).next().filter(|run| run.rows == queries.rows.len());
+        whole.filter(|_| self.data == DataType::F32).map(|run| run.matrix)
     }
 
     /// Whether all these queries have the same row.

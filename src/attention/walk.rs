@@ -6,12 +6,15 @@ use core::ptr;
 use super::mask::{self, Effect};
 use super::problem::Problem;
 use super::rows::{Heads, Matrix, Queries};
-use crate::inventory::{Attend, Entry, Phase};
+use crate::inventory::{Attend, Entry, NextRows, Phase};
 
 /// One thread's way through the keys of some queries.
 pub(super) struct Walk<'a> {
     pub problem: &'a Problem<'a>,
     pub entry: Entry<Attend>,
+    /// The keys of a block: a power of two, up to [`Attend::KEYS`].
+    pub block: usize,
+    pub prefetches: bool,
     /// Where blocks of keys and of values are brought into the routine's form, unless it reads them where they lie.
     pub staged: [Option<Matrix>; 2],
     /// Room for a row of [`Attend::KEYS`] for each query, with their padding.
@@ -35,8 +38,11 @@ impl Walk<'_> {
             job.phase = Phase::Block;
             let mut start = keys.start;
             while start < keys.end {
-                let mut block = start..keys.end.min((start + 1).next_multiple_of(Attend::KEYS));
+                let mut block = start..keys.end.min((start | (self.block - 1)) + 1);
                 start = block.end;
+                if self.prefetches {
+                    job.upcoming = self.upcoming(cache, &block);
+                }
                 if let Some(mask) = &problem.mask {
                     block = self.apply(mask, job, queries, block);
                 }
@@ -56,6 +62,16 @@ impl Walk<'_> {
         // SAFETY: the caller's promise is the same.
         unsafe { (self.entry)(job, ptr::null(), ptr::null(), state.cast()) };
         job.finite.get()
+    }
+
+    /// What is read soonest after a block's keys: its values, and then the next block's keys.
+    fn upcoming(&self, cache: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
+        let rows = |side: usize, first: usize| {
+            let rows = self.block.min(self.problem.keys.dims[2] - first);
+            cache[side].from(first, 0).upcoming(rows, self.problem.sizes()[side])
+        };
+        // Staged values have been read before the job starts.
+        [rows(1, if self.staged[1].is_some() { block.end } else { block.start }), rows(0, block.end)]
     }
 
     unsafe fn take_in(&self, job: &mut Attend, cache: [Matrix; 2], token: usize, block: Range<usize>, state: *mut f32) {
@@ -93,6 +109,12 @@ impl Walk<'_> {
                 Effect::Mixed => job.bias = self.bias_rows,
             }
             let columns = self.bias_columns.filter(|_| !job.shared_bias);
+            let direct = mask.as_floats(queries).filter(|_| queries.rows.len().is_multiple_of(Attend::LANES));
+            if let (Some(columns), Some(rows)) = (columns, direct) {
+                rows.from(0, block.start).transposed().copy_to(engine, columns, block.len(), queries.rows.len());
+                job.bias = columns.origin.cast();
+                return block;
+            }
             let padded = queries.rows.len().next_multiple_of(if columns.is_some() { Attend::LANES } else { 1 });
             let unwritten = if block.len() < Attend::KEYS { 0 } else { queries.rows.len() };
             self.bias_rows.add(unwritten * Attend::KEYS).write_bytes(0, (padded - unwritten) * Attend::KEYS);

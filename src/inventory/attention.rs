@@ -14,6 +14,20 @@ pub enum Phase {
     Finish,
 }
 
+/// Rows that a routine may prefetch, but never reads.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct NextRows {
+    /// The first row.
+    pub origin: *const u8,
+    /// Bytes from one row to the next.
+    pub stride: isize,
+    /// At most [`Attend::KEYS`].
+    pub rows: usize,
+    /// The length of each.
+    pub row_bytes: usize,
+}
+
 /// One call of an attention routine, whose pointers are a block of keys, their values, and the state of some queries.
 ///
 /// A query's state is its greatest score so far, the total of its weights, and its weighted sum of values. Keys and
@@ -47,6 +61,8 @@ pub struct Attend {
     pub key_stride: isize,
     /// Bytes from one value to the next.
     pub value_stride: isize,
+    /// What to ask for while scoring keys, and while summing values.
+    pub upcoming: [NextRows; 2],
     /// The queries. Prefill scales them where they lie as it starts.
     pub query_data: *mut f32,
     /// A whole number for each query, in rising order.

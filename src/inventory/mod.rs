@@ -14,7 +14,7 @@ mod window;
 
 use alloc::vec::Vec;
 
-pub use attention::{Attend, Phase};
+pub use attention::{Attend, NextRows, Phase};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};

@@ -28,7 +28,7 @@ const CLASSES: usize = 8;
 /// Bands are multiples of this many features, which whole panels and most tiles fill.
 const BAND: usize = 64;
 
-/// Each band gathers its activations again, so there are fewer tasks than a product has.
+/// Half as many where each task would gather the activations of all experts again.
 const TASKS_PER_THREAD: usize = 4;
 
 fn class(tokens: usize) -> usize {
@@ -86,7 +86,12 @@ pub(crate) unsafe fn run_routed(
     }
 
     let group = Group { engine, routes, sorted, input };
-    let (wanted, mut tasks) = (if threads > 1 { threads * TASKS_PER_THREAD } else { 1 }, 0);
+    let per_thread = if count > group.sorted.experts() && members.iter().any(|member| group.adds_up(member)) {
+        TASKS_PER_THREAD / 2
+    } else {
+        TASKS_PER_THREAD
+    };
+    let (wanted, mut tasks) = (if threads > 1 { threads * per_thread } else { 1 }, 0);
     for (member, part) in members.iter().zip(parts.iter_mut().flatten()) {
         let (m, tasks_per_band) = (member.geometry.m, if group.adds_up(member) { 1 } else { group.sorted.experts() });
         part.band = m.div_ceil(wanted.div_ceil(tasks_per_band * members.len())).max(1).next_multiple_of(BAND);
