@@ -1,40 +1,31 @@
-//! Routines that change the type of each element. Most are plain loops over a chunk, which compilers vectorise well.
+//! Routines that change the type of each element. The commonest cases are written in vectors, and the others as plain
+//! loops, which compilers vectorise well enough.
 
 use core::marker::PhantomData;
-use core::mem::MaybeUninit;
 
 use half::f16;
 
 use super::ROUNDER;
+use super::math::{Interleave, Math};
 use super::target::Body;
 use super::vector::Vector;
 use super::words::Words;
-use crate::inventory::Pass;
-
-/// The elements that are converted at once.
-const CHUNK: usize = 16;
+use crate::inventory::{Pass, Strides};
 
 /// The arithmetic of one conversion.
 pub(crate) trait Conversion {
     type From: Copy;
-    type To: Copy;
+    type To;
     /// Of the operand, if there is one.
     type Operand: Copy + Default;
+    /// The elements of a [chunk](Conversion::chunk), or 0 if it has none.
+    const CHUNK: usize = 0;
 
     fn one(x: Self::From, y: Self::Operand, scalars: [f64; 2]) -> Self::To;
 
-    /// Converts a chunk. All of it is read before any is written.
+    /// Converts a chunk of contiguous elements that share their operand.
     #[inline(always)]
-    unsafe fn chunk(from: *const Self::From, y: [Self::Operand; CHUNK], scalars: [f64; 2], to: *mut Self::To) {
-        // SAFETY: the caller has a chunk on both sides.
-        unsafe {
-            let (x, mut results) = (from.cast::<[Self::From; CHUNK]>().read(), [MaybeUninit::uninit(); CHUNK]);
-            for index in 0..CHUNK {
-                results[index] = MaybeUninit::new(Self::one(x[index], y[index], scalars));
-            }
-            to.cast::<[MaybeUninit<Self::To>; CHUNK]>().write(results);
-        }
-    }
+    unsafe fn chunk(_from: *const Self::From, _y: Self::Operand, _scalars: [f64; 2], _to: *mut Self::To) {}
 }
 
 /// A conversion over a block.
@@ -47,23 +38,35 @@ impl<C: Conversion> Body for Convert<C> {
     unsafe fn run(pass: &Pass, input: *const u8, operand: *const u8, output: *mut u8) {
         let unit = [size_of::<C::From>(), size_of::<C::Operand>(), size_of::<C::To>()].map(|size| size as isize);
         let strides = [pass.input.col, if unit[1] == 0 { 0 } else { pass.operand.col }, pass.output.col];
-        let ((rows, cols), scalars) = (pass.flattened(strides), pass.scalars);
-        for row in 0..rows as isize {
-            // SAFETY: the pass has these rows. Each arm makes constants of what it can.
+        let ((rows, cols), scalars, sharing) = (pass.flattened(strides), pass.scalars, [unit[0], 0, unit[2]]);
+        let row_of = |row: usize| {
+            let at = |origin: *const u8, strides: Strides| origin.wrapping_offset(strides.offset(row, 0));
+            [at(input, pass.input), at(operand, pass.operand), at(output, pass.output)]
+        };
+        // Apart from the other arms, whose set-up would take longer than a short row does.
+        if strides == sharing && C::CHUNK > 0 && cols >= C::CHUNK {
+            for row in 0..rows {
+                let [x, y, out] = row_of(row);
+                // SAFETY: the pass has this row.
+                unsafe { Self::chunks(x.cast(), Self::operand(y), scalars, out.cast_mut().cast(), cols) }
+            }
+            return;
+        }
+        for row in 0..rows {
+            let [x, y, out] = row_of(row);
+            let in_place = unit[0] == unit[2] && x == out;
+            // SAFETY: the pass has this row. Each arm makes constants of what it can, for the loop to vectorise on.
             unsafe {
-                let x = input.offset(row * pass.input.row).cast();
-                let y = operand.wrapping_offset(row * pass.operand.row).cast();
-                let out = output.offset(row * pass.output.row).cast();
-                let done = if strides == [unit[0], 0, unit[2]] {
-                    Self::chunks::<true>(x, y, scalars, out, cols)
+                if strides == unit && in_place {
+                    Self::elements([out, y, out], unit, scalars, cols);
                 } else if strides == unit {
-                    Self::chunks::<false>(x, y, scalars, out, cols)
+                    Self::elements([x, y, out], unit, scalars, cols);
+                } else if strides == sharing && in_place {
+                    Self::elements([out, y, out], sharing, scalars, cols);
+                } else if strides == sharing {
+                    Self::elements([x, y, out], sharing, scalars, cols);
                 } else {
-                    0
-                };
-                for col in done as isize..cols as isize {
-                    let y = Self::operand(y.wrapping_byte_offset(col * strides[1]));
-                    out.byte_offset(col * strides[2]).write(C::one(x.byte_offset(col * strides[0]).read(), y, scalars));
+                    Self::elements([x, y, out], strides, scalars, cols);
                 }
             }
         }
@@ -72,74 +75,85 @@ impl<C: Conversion> Body for Convert<C> {
 
 impl<C: Conversion> Convert<C> {
     #[inline(always)]
-    unsafe fn operand(y: *const C::Operand) -> C::Operand {
+    unsafe fn operand(y: *const u8) -> C::Operand {
         // SAFETY: the caller has an operand there, if the conversion takes one.
-        if size_of::<C::Operand>() == 0 { C::Operand::default() } else { unsafe { y.read() } }
+        if size_of::<C::Operand>() == 0 { C::Operand::default() } else { unsafe { y.cast::<C::Operand>().read() } }
     }
 
-    /// Converts the start of a contiguous row, and returns how many. Its operand is contiguous too, unless `SHARED`.
+    /// The last chunk overlaps the one before it. Only conversions that change size have chunks, so none is in place.
     #[inline(always)]
-    unsafe fn chunks<const SHARED: bool>(
-        x: *const C::From,
-        y: *const C::Operand,
-        scalars: [f64; 2],
-        out: *mut C::To,
-        cols: usize,
-    ) -> usize {
-        // The last chunk overlaps the one before it, unless that has overwritten its input.
-        let in_place = x.addr() == out.addr() || y.addr() == out.addr();
-        let end = if in_place || cols < CHUNK { cols - cols % CHUNK } else { cols };
+    unsafe fn chunks(x: *const C::From, y: C::Operand, scalars: [f64; 2], out: *mut C::To, cols: usize) {
+        const { assert!(C::CHUNK == 0 || size_of::<C::From>() != size_of::<C::To>()) };
+        let (mut col, last) = (0, cols - C::CHUNK);
         // SAFETY: each chunk lies within the caller's rows.
         unsafe {
-            let shared = [Self::operand(y); CHUNK];
-            for chunk in 0..end.div_ceil(CHUNK) {
-                let col = (chunk * CHUNK).min(end - CHUNK);
-                let y = if SHARED { shared } else { y.add(col).cast::<[C::Operand; CHUNK]>().read() };
+            while col + C::CHUNK < last {
+                C::chunk(x.add(col), y, scalars, out.add(col));
+                C::chunk(x.add(col + C::CHUNK), y, scalars, out.add(col + C::CHUNK));
+                col += 2 * C::CHUNK;
+            }
+            if col < last {
                 C::chunk(x.add(col), y, scalars, out.add(col));
             }
+            C::chunk(x.add(last), y, scalars, out.add(last));
         }
-        end
-    }
-}
-
-pub(crate) struct WidenF16<W>(PhantomData<W>);
-
-impl<W: Words> Conversion for WidenF16<W> {
-    type From = f16;
-    type To = f32;
-    type Operand = ();
-
-    #[inline(always)]
-    fn one(x: f16, (): (), _: [f64; 2]) -> f32 {
-        x.to_f32_const()
     }
 
     #[inline(always)]
-    unsafe fn chunk(from: *const f16, _: [(); CHUNK], _: [f64; 2], to: *mut f32) {
-        for vector in 0..CHUNK / W::LANES {
-            // SAFETY: the caller has a chunk on both sides.
-            unsafe { W::load_f16(from.add(vector * W::LANES).cast()).store(to.add(vector * W::LANES)) }
+    unsafe fn elements([x, y, out]: [*const u8; 3], strides: [isize; 3], scalars: [f64; 2], cols: usize) {
+        // SAFETY: the caller's rows have these columns, and at least one.
+        unsafe {
+            let shared = Self::operand(y);
+            for col in 0..cols as isize {
+                let y = if strides[1] == 0 { shared } else { Self::operand(y.offset(col * strides[1])) };
+                let value = C::one(x.offset(col * strides[0]).cast::<C::From>().read(), y, scalars);
+                out.offset(col * strides[2]).cast_mut().cast::<C::To>().write(value);
+            }
         }
     }
 }
 
-pub(crate) struct NarrowF16<W>(PhantomData<W>);
+/// A scale and a zero point. As an array it would be read as one wide word, and halve the lanes of its loops.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Affine {
+    pub scale: f32,
+    pub zero: f32,
+}
 
-impl<W: Words> Conversion for NarrowF16<W> {
-    type From = f32;
-    type To = f16;
-    type Operand = ();
-
+impl Affine {
     #[inline(always)]
-    fn one(x: f32, (): (), _: [f64; 2]) -> f16 {
-        f16::from_f32_const(x)
+    fn of([scale, zero]: [f64; 2]) -> Self {
+        Self { scale: scale as f32, zero: zero as f32 }
+    }
+
+    /// The low byte of `round(x / scale) + zero`, saturated to the 256 values from `low`.
+    #[inline(always)]
+    fn quantize(self, x: f32, low: f32) -> u8 {
+        let steps = x / self.scale;
+        let steps = if steps.is_nan() { 0.0 } else { steps.max(low - self.zero).min(low + 255.0 - self.zero) };
+        (steps + ROUNDER + self.zero).to_bits() as u8
     }
 
     #[inline(always)]
-    unsafe fn chunk(from: *const f32, _: [(); CHUNK], _: [f64; 2], to: *mut f16) {
-        for vector in 0..CHUNK / W::LANES {
-            // SAFETY: the caller has a chunk on both sides.
-            unsafe { W::store_f16(W::Floats::load(from.add(vector * W::LANES)), to.add(vector * W::LANES).cast()) }
+    unsafe fn quantize_vector<W: Words<Floats: Math>>(self, from: *const f32, low: f32, to: *mut u8) {
+        // SAFETY: the caller has a vector's elements on both sides.
+        unsafe {
+            let steps = W::Floats::load(from).div(Vector::splat(self.scale));
+            let steps = Math::select(steps.equal(steps), steps, Vector::zero());
+            let steps = steps.at_least(Vector::splat(low - self.zero)).at_most(Vector::splat(low + 255.0 - self.zero));
+            let zero = W::splat((self.zero + ROUNDER).to_bits() as i32);
+            W::from_bits(steps.add(Vector::splat(ROUNDER))).add(zero).store_bytes(to);
+        }
+    }
+
+    /// The bytes stand for the 256 values from `low`.
+    #[inline(always)]
+    unsafe fn dequantize_vector<W: Words<Floats: Math>>(self, from: *const u8, low: f32, to: *mut f32) {
+        // SAFETY: the caller has a vector's elements on both sides.
+        unsafe {
+            let above_low = W::load_bytes(from).xor(W::splat(-low as i32)).to_floats();
+            above_low.sub(Vector::splat(self.zero - low)).mul(Vector::splat(self.scale)).store(to);
         }
     }
 }
@@ -151,42 +165,75 @@ pub(super) fn bf16_bits(x: f32) -> u16 {
     (if x.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) } >> 16) as u16
 }
 
-/// The low byte of `round(x / scale) + zero`, saturated to the 256 values from `low`.
+/// [`bf16_bits`], in the upper half of each lane.
 #[inline(always)]
-fn quantize(x: f32, [scale, zero]: [f32; 2], low: f32) -> u8 {
-    let (steps, least, most) = (x / scale, low - zero, low + 255.0 - zero);
-    let steps = if steps.is_nan() { 0.0 } else { steps };
-    let steps = if steps < least { least } else { steps };
-    let steps = if steps > most { most } else { steps };
-    (steps + ROUNDER + zero).to_bits() as u8
+fn upper_bf16<W: Words<Floats: Math>>(x: W::Floats) -> W {
+    let bits = W::from_bits(x);
+    let (rounded, quiet) = (bits.add(bits.constant(0x7fff)).add(bits.shr(16).masked(1)), bits.or(bits.constant(1 << 22)));
+    W::from_bits(Math::select(x.equal(x), rounded.bits_as_floats(), quiet.bits_as_floats()))
 }
 
+/// Declares conversions. Those on words have a chunk of some vectors, unless the words are slower than plain loops.
 macro_rules! conversions {
-    ($($name:ident($x:ident: $from:ty, $y:tt: $operand:ty, $scalars:tt) -> $to:ty = $value:expr;)*) => {$(
-        pub(crate) struct $name;
+    ($(
+        $name:ident$(<$words:ident>)?($x:ident: $from:ty, $y:tt: $operand:ty, $scalars:tt) -> $to:ty = $value:expr
+        $(, $vectors:literal vectors($source:ident, $target:ident) $chunk:block)?;
+    )*) => {$(
+        pub(crate) struct $name$(<$words>(PhantomData<$words>))?;
 
-        impl Conversion for $name {
+        impl$(<$words: Words<Floats: Interleave>>)? Conversion for $name$(<$words>)? {
             type From = $from;
             type To = $to;
             type Operand = $operand;
+            $(const CHUNK: usize = if $words::EMULATED { 0 } else { $vectors * $words::LANES };)?
 
             #[inline(always)]
             fn one($x: $from, $y: $operand, $scalars: [f64; 2]) -> $to {
                 $value
             }
+
+            $(#[inline(always)]
+            unsafe fn chunk($source: *const $from, $y: $operand, $scalars: [f64; 2], $target: *mut $to) {
+                // SAFETY: the caller has a chunk on both sides, and each body takes just that.
+                unsafe { $chunk }
+            })?
         }
     )*};
 }
 
 conversions! {
-    WidenBf16(x: u16, _: (), _) -> f32 = f32::from_bits(u32::from(x) << 16);
-    NarrowBf16(x: f32, _: (), _) -> u16 = bf16_bits(x);
-    NarrowI8(x: f32, _: (), [a, b]) -> u8 = quantize(x, [a as f32, b as f32], -128.0);
-    NarrowU8(x: f32, _: (), [a, b]) -> u8 = quantize(x, [a as f32, b as f32], 0.0);
-    QuantizeI8(x: f32, y: [f32; 2], _) -> u8 = quantize(x, y, -128.0);
-    QuantizeU8(x: f32, y: [f32; 2], _) -> u8 = quantize(x, y, 0.0);
-    DequantizeI8(x: i8, [scale, zero]: [f32; 2], _) -> f32 = (f32::from(x) - zero) * scale;
-    DequantizeU8(x: u8, [scale, zero]: [f32; 2], _) -> f32 = (f32::from(x) - zero) * scale;
+    WidenF16<W>(x: f16, _: (), _) -> f32 = x.to_f32_const(), 1 vectors(from, to) { W::load_f16(from.cast()).store(to) };
+    NarrowF16<W>(x: f32, _: (), _) -> f16 = f16::from_f32_const(x), 1 vectors(from, to) {
+        W::store_f16(Vector::load(from), to.cast())
+    };
+    WidenBf16<W>(x: u16, _: (), _) -> f32 = f32::from_bits(u32::from(x) << 16), 2 vectors(from, to) {
+        let pairs = W::load(from.cast());
+        let [lower, upper] = pairs.shl(16).bits_as_floats().interleave(pairs.masked(0xffff_0000).bits_as_floats());
+        lower.store(to);
+        upper.store(to.add(W::LANES))
+    };
+    NarrowBf16<W>(x: f32, _: (), _) -> u16 = bf16_bits(x), 2 vectors(from, to) {
+        let [even, odd] = W::Floats::load(from).deinterleave(Vector::load(from.add(W::LANES)));
+        upper_bf16::<W>(even).shr(16).or(upper_bf16::<W>(odd).masked(0xffff_0000)).store(to.cast())
+    };
+    NarrowI8<W>(x: f32, _: (), scalars) -> u8 = Affine::of(scalars).quantize(x, -128.0), 1 vectors(from, to) {
+        Affine::of(scalars).quantize_vector::<W>(from, -128.0, to)
+    };
+    NarrowU8<W>(x: f32, _: (), scalars) -> u8 = Affine::of(scalars).quantize(x, 0.0), 1 vectors(from, to) {
+        Affine::of(scalars).quantize_vector::<W>(from, 0.0, to)
+    };
+    QuantizeI8<W>(x: f32, y: Affine, _) -> u8 = y.quantize(x, -128.0), 1 vectors(from, to) {
+        y.quantize_vector::<W>(from, -128.0, to)
+    };
+    QuantizeU8<W>(x: f32, y: Affine, _) -> u8 = y.quantize(x, 0.0), 1 vectors(from, to) {
+        y.quantize_vector::<W>(from, 0.0, to)
+    };
+    DequantizeI8<W>(x: i8, y: Affine, _) -> f32 = (f32::from(x) - y.zero) * y.scale, 1 vectors(from, to) {
+        y.dequantize_vector::<W>(from.cast(), -128.0, to)
+    };
+    DequantizeU8<W>(x: u8, y: Affine, _) -> f32 = (f32::from(x) - y.zero) * y.scale, 1 vectors(from, to) {
+        y.dequantize_vector::<W>(from, 0.0, to)
+    };
     CopyBytes(x: u8, _: (), _) -> u8 = x;
     CopyHalves(x: u16, _: (), _) -> u16 = x;
     Offset(x: i32, y: i32, [a, _]) -> i32 = x.wrapping_add(y.wrapping_mul(a as i32));

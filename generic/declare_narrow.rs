@@ -107,11 +107,11 @@ macro_rules! exact_rows {
         ];
         const ROUTINES: &[Routine] = &[
             pass!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
-            pass!("bf16_widen", Widen, Bf16, Convert<convert::WidenBf16>),
+            pass!("bf16_widen", Widen, Bf16, Convert<convert::WidenBf16<$words>>),
             pass!("f16_narrow", Narrow, F16, Convert<convert::NarrowF16<$words>>),
-            pass!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16>),
-            pass!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8>),
-            pass!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8>),
+            pass!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16<$words>>),
+            pass!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8<$words>>),
+            pass!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8<$words>>),
             pass!("i32_offset", Offset, I32, Convert<convert::Offset>),
             pass!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
             pass!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs, 32>),

@@ -58,12 +58,13 @@ impl<const N: usize> Math for Lanes<f32, N> {
     }
 }
 
-impl Interleave for Lanes<f32, 4> {
+impl<const N: usize> Interleave for Lanes<f32, N> {
     #[inline(always)]
     fn deinterleave(self, next: Self) -> [Self; 2] {
-        from_fn(|odd| Self([self.0[odd], self.0[2 + odd], next.0[odd], next.0[2 + odd]]))
+        from_fn(|odd| Self(from_fn(|lane| [self, next][2 * lane / N].0[2 * lane % N + odd])))
     }
 
+    /// All its lanes are one group.
     #[inline(always)]
     fn interleave(self, odd: Self) -> [Self; 2] {
         self.zip(odd)

@@ -24,6 +24,8 @@ impl<V: Math> Values<V> for Deviations {
 /// One row of outputs.
 struct Normalized<const CENTRED: bool> {
     x: *const f32,
+    /// A row to fetch meanwhile.
+    upcoming: *const f32,
     mean: f32,
     factor: f32,
     /// What the rest of the mean adds to a normalised value.
@@ -35,6 +37,7 @@ struct Normalized<const CENTRED: bool> {
 impl<V: Math, const CENTRED: bool> Values<V> for Normalized<CENTRED> {
     #[inline(always)]
     unsafe fn at(&self, span: Span) -> V {
+        span.prefetch::<V>(self.upcoming);
         // SAFETY: the caller's columns are those of all three rows.
         unsafe {
             let (x, factor) = (span.load::<V>(self.x), V::splat(self.factor));
@@ -89,7 +92,7 @@ impl<V: Math, const CENTRED: bool> Body for Norm<V, CENTRED> {
                 for row in 0..rows {
                     let (x, mean, factor) = (group.input(row), means[row], factors[row]);
                     let values =
-                        Normalized::<CENTRED> { x, mean, factor, correction: -rests[row] * factor, scale, bias };
+                        Normalized::<CENTRED> { x, upcoming: group.input(row + rows), mean, factor, correction: -rests[row] * factor, scale, bias };
                     walk::write::<V, _>(&values, group.output(row), cols);
                 }
             }

@@ -1,9 +1,9 @@
 //! Softmax and its logarithm, in three phases: the greatest value, the sum of exponentials, and the outputs.
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 
-use super::walk::{self, Group, Reduction, Span, Stored, Sum, Values};
-use crate::buffer::CACHE_LINE;
+use super::walk::{self, Group, Reduction, SHORT, Span, Stored, Sum, Values, WIDEST};
 use crate::generic::math::{Math, exp_nonpositive};
 use crate::generic::target::Body;
 use crate::inventory::Pass;
@@ -25,27 +25,37 @@ impl Reduction for Greatest {
     }
 }
 
+/// A row of exponentials. If it is `PADDED` it has room for whole vectors, whose loads need not wait for masked stores
+/// to reach the cache.
+#[derive(Clone, Copy)]
+struct Kept<const PADDED: bool>(*mut f32);
+
+impl<const PADDED: bool> Kept<PADDED> {
+    #[inline(always)]
+    fn span(span: Span) -> Span {
+        if PADDED { Span::whole(span.col) } else { span }
+    }
+}
+
 /// The exponentials of a row less its greatest value.
-struct Exponentials {
+struct Exponentials<const PADDED: bool> {
     x: *const f32,
     greatest: f32,
     /// Where they are kept as they are read.
-    kept: Option<*mut f32>,
+    kept: Option<Kept<PADDED>>,
     /// A row to fetch meanwhile, since this is the only phase that does not wait on memory.
     upcoming: *const f32,
 }
 
-impl<V: Math> Values<V> for Exponentials {
+impl<V: Math, const PADDED: bool> Values<V> for Exponentials<PADDED> {
     #[inline(always)]
     unsafe fn at(&self, span: Span) -> V {
-        for line in 0..size_of::<V>() / CACHE_LINE {
-            V::prefetch(self.upcoming.wrapping_add(span.col).wrapping_byte_add(line * CACHE_LINE).cast());
-        }
+        span.prefetch::<V>(self.upcoming);
         // SAFETY: the caller's columns are those of both rows.
         unsafe {
             let values = exp_nonpositive(span.load::<V>(self.x).sub(V::splat(self.greatest)));
             if let Some(kept) = self.kept {
-                span.store(values, kept);
+                Kept::<PADDED>::span(span).store(values, kept.0);
             }
             values
         }
@@ -53,13 +63,13 @@ impl<V: Math> Values<V> for Exponentials {
 }
 
 /// A row times a factor.
-struct Scaled(*const f32, f32);
+struct Scaled<const PADDED: bool>(Kept<PADDED>, f32);
 
-impl<V: Math> Values<V> for Scaled {
+impl<V: Math, const PADDED: bool> Values<V> for Scaled<PADDED> {
     #[inline(always)]
     unsafe fn at(&self, span: Span) -> V {
         // SAFETY: the caller's promises are the same.
-        unsafe { span.load::<V>(self.0).mul(V::splat(self.1)) }
+        unsafe { Kept::<PADDED>::span(span).load::<V>(self.0.0).mul(V::splat(self.1)) }
     }
 }
 
@@ -95,28 +105,47 @@ impl<V: Math, const LOG: bool> Body for Softmax<V, LOG> {
 
     #[inline(always)]
     unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
-        let (mut group, cols) = (Group::first(pass, input, output), pass.cols);
+        let group = Group::first(pass, input, output);
+        // SAFETY: the caller's promises are the same. Each arm drops the loops that its rows are too short for.
+        unsafe {
+            match pass.cols {
+                cols @ ..=WIDEST => Self::groups::<true>(group, cols, WIDEST),
+                cols @ ..=SHORT => Self::groups::<true>(group, cols, cols.next_multiple_of(WIDEST)),
+                cols => Self::groups::<false>(group, cols, 0),
+            }
+        }
+    }
+}
+
+impl<V: Math, const LOG: bool> Softmax<V, LOG> {
+    #[inline(always)]
+    unsafe fn groups<const PADDED: bool>(mut group: Group, cols: usize, padded: usize) {
+        #[repr(align(64))]
+        struct Rows([MaybeUninit<f32>; Group::MAX_ELEMENTS]);
+        let mut memory = Rows([MaybeUninit::uninit(); Group::MAX_ELEMENTS]);
+        let memory = memory.0.as_mut_ptr().cast::<f32>();
         let (mut greatest, mut last) = ([0.0; Group::MAX_ROWS], [0.0; Group::MAX_ROWS]);
         while group.rows > 0 {
             let rows = group.rows.min(Group::MAX_ROWS);
-            // SAFETY: the group's rows are the pass's.
+            // SAFETY: the group's rows are the pass's, and short ones fit the memory with their padding.
             unsafe {
+                let kept = |row| Kept::<PADDED>(if PADDED { memory.add(row * padded) } else { group.output(row) });
                 for row in 0..rows {
                     greatest[row] = walk::reduce::<V, Greatest, _>(&Stored(group.input(row)), 0..cols);
                 }
                 for row in 0..rows {
-                    let (x, upcoming) = (group.input(row), group.input(row + rows));
-                    let kept = if LOG { None } else { Some(group.output(row)) };
-                    let sum =
-                        walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
-                    last[row] = if LOG { ln(sum) } else { 1.0 / sum };
+                    let (x, upcoming, kept) = (group.input(row), group.input(row + rows), (!LOG).then_some(kept(row)));
+                    last[row] = walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
+                }
+                for row in 0..rows {
+                    last[row] = if LOG { ln(last[row]) } else { 1.0 / last[row] };
                 }
                 for row in 0..rows {
                     let output = group.output(row);
                     if LOG {
                         walk::write::<V, _>(&Lowered(group.input(row), [greatest[row], last[row]]), output, cols);
                     } else {
-                        walk::write::<V, _>(&Scaled(output, last[row]), output, cols);
+                        walk::write::<V, _>(&Scaled(kept(row), last[row]), output, cols);
                     }
                 }
             }

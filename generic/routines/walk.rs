@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use crate::buffer::CACHE_LINE;
 use crate::generic::math::{Bundle, Math};
 use crate::generic::vector::Vector;
 use crate::inventory::Pass;
@@ -32,6 +33,14 @@ impl Span {
     #[inline(always)]
     pub fn lanes<V: Vector>(self) -> usize {
         self.count.unwrap_or(V::LANES)
+    }
+
+    /// Asks for the whole cache lines that it covers of any row.
+    #[inline(always)]
+    pub fn prefetch<V: Vector>(self, row: *const V::Scalar) {
+        for line in 0..size_of::<V>() / CACHE_LINE {
+            V::prefetch(row.wrapping_add(self.col).wrapping_byte_add(line * CACHE_LINE).cast());
+        }
     }
 
     /// # Safety
@@ -85,12 +94,12 @@ impl<V: Math> Values<V> for Stored {
 /// Both rows must have `cols` columns, and the CPU the vector's instructions.
 #[inline(always)]
 pub(crate) unsafe fn write<V: Vector, R: Values<V> + Values<Wide<V>>>(values: &R, output: *mut V::Scalar, cols: usize) {
-    /// From this many vectors on, a short first one pays for itself by keeping stores within cache lines.
-    const ALIGNED_FROM: usize = 32;
+    /// From this many columns on, a short first vector pays for itself by keeping stores within cache lines.
+    const ALIGNED_FROM: usize = SHORT + 1;
     let mut col = 0;
     // SAFETY: each span lies within the columns.
     unsafe {
-        if cols >= ALIGNED_FROM * V::LANES {
+        if cols >= ALIGNED_FROM {
             col = output.addr().wrapping_neg() / size_of::<V::Scalar>() % V::LANES;
             if col > 0 {
                 write_span::<V, R>(values, output, Span::partial(0, col));
@@ -167,7 +176,9 @@ impl Reduction for SumOfSquares {
 }
 
 /// The lanes of the widest vector, which narrower ones imitate so that all give the same bits.
-const WIDEST: usize = 16;
+pub(crate) const WIDEST: usize = 16;
+/// Rows up to this long get code of their own, since the set-up of loops is much of their time.
+pub(crate) const SHORT: usize = 256;
 const CHAINS: usize = IN_FLIGHT * WIDEST;
 
 /// Reduces some columns, in an order that no instruction set changes. 64 chains take whole runs of 64 values in turn,
@@ -269,7 +280,7 @@ pub(crate) struct Group {
 impl Group {
     pub const MAX_ROWS: usize = WIDEST;
     /// With their outputs, this many fit any L1 cache.
-    const MAX_ELEMENTS: usize = 3072;
+    pub const MAX_ELEMENTS: usize = 3072;
 
     #[inline(always)]
     pub fn first(pass: &Pass, input: *const u8, output: *mut u8) -> Self {

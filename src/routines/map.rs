@@ -2,12 +2,9 @@
 
 use super::io::Io;
 use super::place::{Passes, Place};
-use super::split::{HOT_BLOCK, Split, TASK};
+use super::split::{HOT_BLOCK, Split};
 use super::{InOut, Operand, Routines, Step};
 use crate::{DataType, Error, Result};
-
-/// The columns of a block whose input runs the other way, so that it has whole cache lines on both sides.
-pub(super) const CROSSWISE_WIDTH: usize = 64;
 
 impl Routines<'_> {
     /// Applies the steps in order to each element, in blocks that stay in the L1 cache. With no steps, it converts
@@ -28,11 +25,11 @@ impl Routines<'_> {
     }
 
     fn map_blocks(mut self, steps: &[Step<'_>], io: Io) -> Result<()> {
-        let (Io { input, output, rows, cols }, turned) = io.along_output();
+        let (io @ Io { input, output, rows, cols }, turned) = io.along_output();
         let only_converts = steps.is_empty() && (input.is_workable() || output.is_workable());
-        let elements = if only_converts || steps.len() == 1 && io.is_workable() { TASK } else { HOT_BLOCK };
-        let width = if input.has_contiguous_rows() || rows == 1 { elements } else { CROSSWISE_WIDTH };
-        let split = Split::new(rows, cols, elements, width).staged_if(!only_converts && !output.is_workable());
+        let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
+        let elements = if is_one_pass { self.task_of(rows * cols) } else { HOT_BLOCK };
+        let split = Split::of(&io, elements).staged_if(!only_converts && !output.is_workable());
         self.share(split, &|block| {
             let (input, output) = (block.of(input), block.of(output));
             let workplace = block.workplace(output);

@@ -2,9 +2,8 @@
 
 use super::io::Io;
 use super::io::sealed::Resolvable;
-use super::map::CROSSWISE_WIDTH;
 use super::place::Place;
-use super::split::{Split, TASK};
+use super::split::Split;
 use super::{InOut, Output, Routines};
 use crate::inventory::{Operation, Strides};
 use crate::{DataType, Element, Error, MatRef, Result};
@@ -37,10 +36,9 @@ impl Routines<'_> {
     }
 
     fn move_blocks(mut self, operation: Operation, data: DataType, operand: Place, io: Io) -> Result<()> {
-        let (Io { input, output, rows, cols }, _) = io.along_output();
-        let width = if input.has_contiguous_rows() || rows == 1 { TASK } else { CROSSWISE_WIDTH };
+        let (io @ Io { input, output, rows, cols }, _) = io.along_output();
         // SAFETY: both routines take any strides, and the block is this thread's.
-        self.share(Split::new(rows, cols, TASK, width), &|block| unsafe {
+        self.share(Split::of(&io, self.task_of(rows * cols)), &|block| unsafe {
             block.passes.run(operation, data, [block.of(input), operand, block.of(output)], [0.0; 2]);
         })
     }

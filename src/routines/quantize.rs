@@ -1,5 +1,6 @@
 //! Between floats and 8-bit integers, as ONNX defines it.
 
+use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -8,12 +9,10 @@ use super::io::{Io, check_float};
 use super::place::{Passes, Place};
 use super::split::{Block, HOT_BLOCK, Split, TASK};
 use super::{Input, Output, Routines};
+use crate::generic::convert::Affine;
 use crate::generic::round_to_even;
 use crate::inventory::{Operation, Strides};
 use crate::{DataType, Error, Quantization, Result};
-
-/// A scale and a zero point, as routines take them.
-type Pair = [f32; 2];
 
 /// The most scales that one block has.
 const MAX_PAIRS: usize = 512;
@@ -96,16 +95,16 @@ impl Routines<'_> {
         quantization.check(bytes.data, io.rows)?;
 
         let varies = quantization.scales.len() > 1 || quantization.zero_points.len() > 1;
-        let elements = if floats.is_workable() { TASK } else { HOT_BLOCK };
+        let elements = if floats.is_workable() { self.task_of(rows * cols) } else { HOT_BLOCK };
         let mut split = Split::new(rows, cols, elements, if varies && turned { MAX_PAIRS } else { elements });
         if varies && !turned {
             split.block.0 = split.block.0.min(MAX_PAIRS);
         }
         self.share(split.staged_if(!floats.is_workable()), &|block| {
-            let mut memory = [core::mem::MaybeUninit::<Pair>::uninit(); MAX_PAIRS];
+            let mut memory = [MaybeUninit::<Affine>::uninit(); MAX_PAIRS];
             let (first, count, strides) = if varies { scales_of(block, turned) } else { (0, 1, Strides::default()) };
             for (index, pair) in (first..).zip(&mut memory[..count]) {
-                pair.write([quantization.scale(index), quantization.zero_point(index) as f32]);
+                pair.write(Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 });
             }
             let pairs = Place::new(memory.as_ptr().cast::<f32>(), strides);
             let (floats, bytes) = (block.of(floats), block.of(bytes));
@@ -125,7 +124,7 @@ impl Routines<'_> {
 
 /// The first of a block's scales and their count, and the strides of their pairs.
 fn scales_of(block: &Block<'_>, per_column: bool) -> (usize, usize, Strides) {
-    let step = size_of::<Pair>() as isize;
+    let step = size_of::<Affine>() as isize;
     match per_column {
         true => (block.col, block.passes.cols, Strides { row: 0, col: step }),
         false => (block.row, block.passes.rows, Strides { row: step, col: 0 }),

@@ -3,6 +3,7 @@
 use core::ptr;
 
 use super::Routines;
+use super::io::Io;
 use super::place::{Passes, Place};
 use crate::{Result, Scratch};
 
@@ -10,6 +11,8 @@ use crate::{Result, Scratch};
 pub(super) const HOT_BLOCK: usize = 2048;
 /// The elements of a block that needs no such care: enough that claiming it costs nothing.
 pub(super) const TASK: usize = 8192;
+/// The columns of a block whose input runs the other way, so that it has whole cache lines on both sides.
+const CROSSWISE_WIDTH: usize = 128;
 /// With fewer elements than this, a thread would not repay waking it.
 const ELEMENTS_PER_THREAD: usize = 16384;
 
@@ -26,9 +29,20 @@ pub(super) struct Split {
 
 impl Split {
     /// Blocks of up to this many elements and columns, with no scratch.
+    #[inline]
     pub fn new(rows: usize, cols: usize, elements: usize, width: usize) -> Self {
         let width = width.min(cols).max(1);
-        Self { rows, cols, block: ((elements / width).min(rows).max(1), width), scratch: 0 }
+        let height = if rows * width <= elements { rows } else { elements / width };
+        Self { rows, cols, block: (height.max(1), width), scratch: 0 }
+    }
+
+    /// Blocks of up to this many elements, shaped for an input and an output whose rows run along the output.
+    #[inline]
+    pub fn of(io: &Io, elements: usize) -> Self {
+        match io.input.has_contiguous_rows() || io.rows == 1 {
+            true => Self::new(io.rows, io.cols, elements, elements),
+            false => Self::new(io.rows, io.cols, elements.min(TASK), CROSSWISE_WIDTH),
+        }
     }
 
     /// The same with scratch for a block of `f32`, if that is needed.
@@ -90,6 +104,12 @@ impl Routines<'_> {
     pub(super) fn threads_for(&self, elements: usize) -> usize {
         let shares = elements / ELEMENTS_PER_THREAD;
         self.context.executor.filter(|_| shares > 1).map_or(1, |executor| executor.threads().clamp(1, shares))
+    }
+
+    /// The elements of a block that goes through one pass: on one thread, all of them.
+    #[inline]
+    pub(super) fn task_of(&self, elements: usize) -> usize {
+        if self.threads_for(elements) == 1 { elements } else { TASK }
     }
 
     /// Gives each block to `work` once.

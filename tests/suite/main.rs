@@ -17,6 +17,7 @@ mod isa;
 mod narrow;
 mod packing;
 mod products;
+mod routines;
 mod rows;
 mod same_bits;
 mod support;
