@@ -63,6 +63,7 @@ fn main() {
         live_memory_stays_within_the_bound,
         warmed_up_narrow_calls_do_not_allocate,
         transformer::a_warmed_up_layer_does_not_allocate,
+        warmed_up_routines_do_not_allocate,
         narrow_scratch_stays_within_the_bound
     );
 }
@@ -127,6 +128,19 @@ fn layers() -> [Layer; 5] {
     let engine = engine();
     [(10, 10, 10), (600, 1100, 1), (3, 70, 9), (130, 1100, 14), (20, 0, 5)]
         .map(|(m, k, n)| Layer::new(&engine, m, k, n))
+}
+
+fn warmed_up_routines_do_not_allocate() {
+    let (engine, pool) = (engine(), started_pool());
+    let (mut halves, mut bytes) = (vec![f16::ONE; 300 * 400], vec![0u8; 300 * 400]);
+    let mut run = || {
+        let routines = || millstone::Routines::new().engine(&engine).executor(&pool);
+        routines().map(&[Step::Gelu, Step::Exp], &mut halves).unwrap();
+        routines().softmax(MatMut::col_major(&mut halves, 300, 400).unwrap()).unwrap();
+        routines().quantize_dynamic((&halves, &mut bytes)).unwrap();
+    };
+    run();
+    assert_eq!(allocations_in(run), 0);
 }
 
 fn the_variable_narrows_the_host_and_its_errors_reach_the_first_call() {
