@@ -169,7 +169,8 @@ pub(super) fn bf16_bits(x: f32) -> u16 {
 #[inline(always)]
 fn upper_bf16<W: Words<Floats: Math>>(x: W::Floats) -> W {
     let bits = W::from_bits(x);
-    let (rounded, quiet) = (bits.add(bits.constant(0x7fff)).add(bits.shr(16).masked(1)), bits.or(bits.constant(1 << 22)));
+    let (rounded, quiet) =
+        (bits.add(bits.constant(0x7fff)).add(bits.shr(16).masked(1)), bits.or(bits.constant(1 << 22)));
     W::from_bits(Math::select(x.equal(x), rounded.bits_as_floats(), quiet.bits_as_floats()))
 }
 

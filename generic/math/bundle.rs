@@ -1,5 +1,7 @@
 //! Several vectors as one. Code on a bundle interleaves their chains, so that none waits on its own latency.
 
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
 use core::mem::MaybeUninit;
 
 use super::{Exponent, Math};

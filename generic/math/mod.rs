@@ -2,7 +2,6 @@
 //!
 //! They are made only of operations that IEEE 754 defines exactly, so all vectors with a fused multiply-add give the
 //! same bits. `docs/routines.md` states their error bounds.
-#![allow(dead_code, reason = "not every architecture's rows use every operation")]
 
 mod activations;
 mod bundle;
@@ -11,9 +10,7 @@ mod portable;
 
 pub(crate) use self::activations::{erf, gelu, gelu_tanh, sigmoid, silu, tanh};
 pub(crate) use self::bundle::Bundle;
-#[allow(unused_imports)]
-pub(crate) use self::exp::exp2_nonpositive;
-pub(crate) use self::exp::{Exponent, exp, exp_nonpositive};
+pub(crate) use self::exp::{Exponent, exp, exp_nonpositive, exp2_nonpositive};
 use super::vector::Vector;
 
 /// What elementary functions and reductions need of a vector, beyond multiplying and adding.

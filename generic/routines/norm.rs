@@ -91,8 +91,15 @@ impl<V: Math, const CENTRED: bool> Body for Norm<V, CENTRED> {
                 }
                 for row in 0..rows {
                     let (x, mean, factor) = (group.input(row), means[row], factors[row]);
-                    let values =
-                        Normalized::<CENTRED> { x, upcoming: group.input(row + rows), mean, factor, correction: -rests[row] * factor, scale, bias };
+                    let values = Normalized::<CENTRED> {
+                        x,
+                        upcoming: group.input(row + rows),
+                        mean,
+                        factor,
+                        correction: -rests[row] * factor,
+                        scale,
+                        bias,
+                    };
                     walk::write::<V, _>(&values, group.output(row), cols);
                 }
             }

@@ -1,5 +1,7 @@
 //! Softmax and its logarithm, in three phases: the greatest value, the sum of exponentials, and the outputs.
 
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
@@ -118,6 +120,7 @@ impl<V: Math, const LOG: bool> Body for Softmax<V, LOG> {
 }
 
 impl<V: Math, const LOG: bool> Softmax<V, LOG> {
+    /// If rows are `PADDED`, their exponentials are kept on the stack, `padded` columns apart.
     #[inline(always)]
     unsafe fn groups<const PADDED: bool>(mut group: Group, cols: usize, padded: usize) {
         #[repr(align(64))]
@@ -135,7 +138,8 @@ impl<V: Math, const LOG: bool> Softmax<V, LOG> {
                 }
                 for row in 0..rows {
                     let (x, upcoming, kept) = (group.input(row), group.input(row + rows), (!LOG).then_some(kept(row)));
-                    last[row] = walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
+                    last[row] =
+                        walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
                 }
                 for row in 0..rows {
                     last[row] = if LOG { ln(last[row]) } else { 1.0 / last[row] };

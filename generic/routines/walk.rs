@@ -139,24 +139,11 @@ pub(crate) trait Reduction {
     }
 }
 
-pub(crate) struct Sum;
-pub(crate) struct SumOfSquares;
+pub(crate) struct SumOf<const SQUARES: bool>;
+pub(crate) type Sum = SumOf<false>;
+pub(crate) type SumOfSquares = SumOf<true>;
 
-impl Reduction for Sum {
-    const NEUTRAL: f32 = 0.0;
-
-    #[inline(always)]
-    fn merge<V: Math>(a: V, b: V) -> V {
-        a.add(b)
-    }
-
-    #[inline(always)]
-    fn finish<V: Math>(lanes: V) -> f32 {
-        lanes.sum()
-    }
-}
-
-impl Reduction for SumOfSquares {
+impl<const SQUARES: bool> Reduction for SumOf<SQUARES> {
     const NEUTRAL: f32 = 0.0;
 
     #[inline(always)]
@@ -171,7 +158,7 @@ impl Reduction for SumOfSquares {
 
     #[inline(always)]
     fn take<V: Math>(so_far: V, value: V) -> V {
-        value.mul_add(value, so_far)
+        if SQUARES { value.mul_add(value, so_far) } else { so_far.add(value) }
     }
 }
 

@@ -59,7 +59,7 @@ impl View {
     }
 
     /// Its place as a matrix of this size.
-    #[inline]
+    #[inline(always)]
     pub fn shaped(mut self, rows: usize, cols: usize) -> Result<Place> {
         if self.is_slice {
             Error::check_size("elements of a slice, one for each on the other side", rows * cols, self.cols)?;
@@ -82,7 +82,7 @@ pub(super) struct Io {
 }
 
 impl Io {
-    #[inline]
+    #[inline(always)]
     pub fn of_floats(io: impl InOut) -> Result<Self> {
         let io = io.resolve()?;
         check_float(io.input.data)?;
@@ -96,7 +96,7 @@ impl Io {
     }
 
     /// The same elements, turned if need be so that rows run along the output; and whether they were turned.
-    #[inline]
+    #[inline(always)]
     pub fn along_output(self) -> (Self, bool) {
         let Self { input, output, rows, cols } = self;
         let is_tighter = output.strides.row.unsigned_abs() < output.strides.col.unsigned_abs();
@@ -107,7 +107,7 @@ impl Io {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn check_float(data: DataType) -> Result<()> {
     if data.widens_to_f32() { Ok(()) } else { Err(Error::InvalidArgument("a routine's floats are f32, f16 or bf16")) }
 }
@@ -116,7 +116,7 @@ macro_rules! views {
     ($($trait:ident for $type:ty $([$length:ident])?: |$this:ident| $view:expr;)*) => {$(
         #[allow(private_interfaces, unused_mut)]
         impl<T: Element $(, const $length: usize)?> sealed::$trait for $type {
-            #[inline]
+            #[inline(always)]
             fn view(self) -> View {
                 let mut $this = self;
                 $view
@@ -138,7 +138,7 @@ views! {
 
 #[allow(private_interfaces)]
 impl<O: sealed::Writable> sealed::Resolvable for O {
-    #[inline]
+    #[inline(always)]
     fn resolve(self) -> Result<Io> {
         let View { place, rows, cols, .. } = self.view();
         Ok(Io { input: place, output: place, rows, cols })
@@ -147,7 +147,7 @@ impl<O: sealed::Writable> sealed::Resolvable for O {
 
 #[allow(private_interfaces)]
 impl<I: sealed::Readable, O: sealed::Writable> sealed::Resolvable for (I, O) {
-    #[inline]
+    #[inline(always)]
     fn resolve(self) -> Result<Io> {
         let (input, output) = (self.0.view(), self.1.view());
         let View { rows, cols, .. } = if input.is_slice && !output.is_slice { output } else { input };

@@ -10,9 +10,15 @@ impl Routines<'_> {
     /// Applies the steps in order to each element, in blocks that stay in the L1 cache. With no steps, it converts
     /// from one float type to another, to the nearest and with ties to even.
     #[inline]
-    pub fn map(self, steps: &[Step<'_>], io: impl InOut) -> Result<()> {
-        let io @ Io { input, output, rows, cols } = Io::of_floats(io)?;
-        steps.iter().try_for_each(|step| check(step, rows, cols))?;
+    pub fn map(mut self, steps: &[Step<'_>], io: impl InOut) -> Result<()> {
+        self.run_steps(steps, &Io::of_floats(io)?)
+    }
+
+    fn run_steps(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
+        let Io { input, output, rows, cols } = *io;
+        for step in steps {
+            check(step, rows, cols)?;
+        }
         let is_one_block = steps.len() == 1 || rows * cols <= HOT_BLOCK;
         let is_plain = io.is_workable() && !steps.is_empty() && rows > 0 && cols > 1;
         if !(is_plain && is_one_block && self.threads_for(rows * cols) == 1) {
@@ -24,7 +30,8 @@ impl Routines<'_> {
         Ok(())
     }
 
-    fn map_blocks(mut self, steps: &[Step<'_>], io: Io) -> Result<()> {
+    #[inline(never)]
+    fn map_blocks(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
         let (io @ Io { input, output, rows, cols }, turned) = io.along_output();
         let only_converts = steps.is_empty() && (input.is_workable() || output.is_workable());
         let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
@@ -43,7 +50,7 @@ impl Routines<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check(step: &Step<'_>, rows: usize, cols: usize) -> Result<()> {
     match step.operand() {
         Some(Operand::Batch(_)) => Err(Error::InvalidArgument("a map has no batch; give its operand as a matrix")),
@@ -55,7 +62,7 @@ fn check(step: &Step<'_>, rows: usize, cols: usize) -> Result<()> {
 ///
 /// # Safety
 /// Both must be workable and cover the block, as must each operand once it is located.
-#[inline]
+#[inline(always)]
 unsafe fn apply(
     passes: Passes<'_>,
     steps: &[Step<'_>],

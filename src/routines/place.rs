@@ -78,7 +78,7 @@ impl Passes<'_> {
 
     /// # Safety
     /// The input, the operand and the output must cover the block, and be as the routine takes them.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(self, operation: Operation, data: DataType, [x, y, output]: [Place; 3], scalars: [f64; 2]) {
         let pass = Pass { operand: y.strides, scalars, ..self.job(x, output) };
         // SAFETY: the caller's promises are the same.
@@ -89,7 +89,7 @@ impl Passes<'_> {
     ///
     /// # Safety
     /// Both must cover the block.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn convert(self, from: Place, to: Place) {
         let (operation, data) = match (from.data, to.data) {
             (DataType::F32, DataType::F32) => (Operation::Copy, DataType::F32),
@@ -104,7 +104,7 @@ impl Passes<'_> {
     ///
     /// # Safety
     /// The same.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn step(self, operation: Operation, data: DataType, places: [Place; 3], scalars: [f64; 2]) {
         // SAFETY: the caller's promises are the same.
         unsafe {

@@ -86,10 +86,10 @@ impl Routines<'_> {
     /// Turns each pair `(a, b)` into `(a cos - b sin, b cos + a sin)`.
     #[inline]
     pub fn rotary(self, rotary: Rotary<'_>, io: impl InOut) -> Result<()> {
-        self.rotate(&rotary, Io::of_floats(io)?)
+        self.rotate(&rotary, &Io::of_floats(io)?)
     }
 
-    fn rotate(self, rotary: &Rotary<'_>, io: Io) -> Result<()> {
+    fn rotate(self, rotary: &Rotary<'_>, io: &Io) -> Result<()> {
         rotary.check(io.rows, io.cols)?;
         let operation = match rotary.pairing {
             Pairing::Halves => Operation::RotaryHalves,

@@ -39,7 +39,7 @@ impl<'a> Norm<'a> {
         Self { bias: Some(bias), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, cols: usize) -> Result<()> {
         if self.epsilon.is_nan() || self.epsilon < 0.0 {
             return Err(Error::InvalidArgument("a norm's epsilon is negative or NaN"));
@@ -53,61 +53,59 @@ impl Routines<'_> {
     /// The sum of each row; 0 if it is empty.
     #[inline]
     pub fn sum(self, input: impl Input, sums: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowSum, input.view(), sums, Some(0.0))
+        self.summarize(Operation::RowSum, &input.view(), sums, Some(0.0))
     }
 
     /// The least value of each row: NaN if it has one, and infinity if it is empty.
     #[inline]
     pub fn min(self, input: impl Input, least: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMin, input.view(), least, Some(f32::INFINITY))
+        self.summarize(Operation::RowMin, &input.view(), least, Some(f32::INFINITY))
     }
 
     /// The greatest value of each row: NaN if it has one, and minus infinity if it is empty.
     #[inline]
     pub fn max(self, input: impl Input, greatest: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMax, input.view(), greatest, Some(f32::NEG_INFINITY))
+        self.summarize(Operation::RowMax, &input.view(), greatest, Some(f32::NEG_INFINITY))
     }
 
     /// The column of each row's greatest value, the first if there are several. NaN counts as the greatest.
     #[inline]
     pub fn argmax(self, input: impl Input, columns: &mut [usize]) -> Result<()> {
-        self.summarize(Operation::ArgMax, input.view(), columns, None)
+        self.summarize(Operation::ArgMax, &input.view(), columns, None)
     }
 
     /// The softmax of each row. Minus infinity gives 0. A row whose greatest value is not finite gives NaN.
     #[inline]
     pub fn softmax(self, io: impl InOut) -> Result<()> {
-        self.run_on_rows(Operation::Softmax, Io::of_floats(io)?)
+        self.run_on_rows(Operation::Softmax, &Io::of_floats(io)?)
     }
 
     /// The logarithm of each row's [softmax](Routines::softmax), accurate even where that is 0.
     #[inline]
     pub fn log_softmax(self, io: impl InOut) -> Result<()> {
-        self.run_on_rows(Operation::LogSoftmax, Io::of_floats(io)?)
+        self.run_on_rows(Operation::LogSoftmax, &Io::of_floats(io)?)
     }
 
     /// Each row less its mean, over the square root of its variance plus epsilon.
     #[inline]
     pub fn layer_norm(self, norm: Norm<'_>, io: impl InOut) -> Result<()> {
-        self.normalize(Operation::LayerNorm, norm, Io::of_floats(io)?)
+        self.normalize(Operation::LayerNorm, &norm, &Io::of_floats(io)?)
     }
 
     /// Each row over the square root of its mean square plus epsilon.
     #[inline]
     pub fn rms_norm(self, norm: Norm<'_>, io: impl InOut) -> Result<()> {
-        self.normalize(Operation::RmsNorm, norm, Io::of_floats(io)?)
+        self.normalize(Operation::RmsNorm, &norm, &Io::of_floats(io)?)
     }
 
-    #[inline]
-    fn run_on_rows(self, operation: Operation, io: Io) -> Result<()> {
+    fn run_on_rows(self, operation: Operation, io: &Io) -> Result<()> {
         // SAFETY: both places are workable, and cover the block.
         self.transform_rows(io, |passes, _, x, results| unsafe {
             passes.run(operation, DataType::F32, [x, Place::NOWHERE, results], [0.0; 2]);
         })
     }
 
-    #[inline]
-    fn normalize(self, operation: Operation, norm: Norm<'_>, io: Io) -> Result<()> {
+    fn normalize(self, operation: Operation, norm: &Norm<'_>, io: &Io) -> Result<()> {
         norm.check(io.cols)?;
         self.transform_rows(io, |passes, _, x, results| {
             let [scale, bias] = [norm.scale, norm.bias].map(|values| values.map_or(ptr::null(), <[f32]>::as_ptr));
@@ -118,13 +116,13 @@ impl Routines<'_> {
     }
 
     /// Gives `work` blocks of whole rows: the number of the first, and workable places for their values and results.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transform_rows(
         mut self,
-        io: Io,
+        io: &Io,
         work: impl Fn(Passes<'_>, usize, Place, Place) + Sync,
     ) -> Result<()> {
-        let Io { input, output, rows, cols } = io;
+        let Io { input, output, rows, cols } = *io;
         if io.is_workable() && rows * cols > 0 && self.threads_for(rows * cols) == 1 {
             work(Passes { engine: self.context.engine()?, rows, cols }, 0, input, output);
             return Ok(());
@@ -141,15 +139,14 @@ impl Routines<'_> {
     }
 
     /// `T` must be the operation's output.
-    #[inline]
     fn summarize<T: Copy>(
         mut self,
         operation: Operation,
-        view: View,
+        view: &View,
         results: &mut [T],
         of_none: Option<T>,
     ) -> Result<()> {
-        let View { place: input, rows, cols, .. } = view;
+        let View { place: input, rows, cols, .. } = *view;
         check_float(input.data)?;
         Error::check_size("results, one for each row", rows, results.len())?;
         let engine = self.context.engine()?;
@@ -167,7 +164,7 @@ impl Routines<'_> {
             run(Passes { engine, rows, cols }, input, output);
             return Ok(());
         }
-        self.share(whole_rows(Io { input, output: input, rows, cols }, !input.is_workable())?, &|block| {
+        self.share(whole_rows(&Io { input, output: input, rows, cols }, !input.is_workable())?, &|block| {
             let input = block.of(input);
             // SAFETY: the block's scratch is this thread's.
             run(block.passes, unsafe { block.fetch(input, block.workplace(input)) }, block.of(output));
@@ -176,7 +173,7 @@ impl Routines<'_> {
 }
 
 /// Blocks of whole rows, with scratch for them if they are `staged`.
-fn whole_rows(io: Io, staged: bool) -> Result<Split> {
+fn whole_rows(io: &Io, staged: bool) -> Result<Split> {
     /// The rows that make whole cache lines of a matrix that lies in columns.
     const CROSSWISE_ROWS: usize = 16;
     if staged && io.rows > 0 && io.cols > MAX_STAGED_COLS {

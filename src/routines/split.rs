@@ -76,7 +76,7 @@ impl Block<'_> {
     ///
     /// # Safety
     /// Both must cover the block.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fetch(&self, input: Place, workplace: Place) -> Place {
         if input.is_workable() {
             return input;
@@ -90,7 +90,7 @@ impl Block<'_> {
     ///
     /// # Safety
     /// Both must cover the block.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn deliver(&self, results: Place, output: Place) {
         if results.origin != output.origin {
             // SAFETY: the caller's promise is the same.

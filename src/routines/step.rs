@@ -86,7 +86,7 @@ pub enum Operand<'a, T = f32> {
 
 impl<'a, T: Float> Step<'a, T> {
     /// The operation that does it, with its operand and scalars.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn routine(&self) -> (Operation, Option<&Operand<'a, T>>, [T; 2]) {
         let zero = T::zero();
         let (binary, unary) =
@@ -113,13 +113,13 @@ impl<'a, T: Float> Step<'a, T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn operand(&self) -> Option<&Operand<'a, T>> {
         self.routine().1
     }
 
     /// Checks it against an output of this size.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, rows: usize, cols: usize) -> Result<()> {
         let (operation, operand, [min, max]) = self.routine();
         if T::TYPE == DataType::F64 && !matches!(operation, Operation::Add | Operation::Mul | Operation::Clamp) {
@@ -134,7 +134,7 @@ impl<'a, T: Float> Step<'a, T> {
 }
 
 impl<T: Float> Operand<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn check(&self, rows: usize, cols: usize) -> Result<()> {
         let shape = match self {
             Self::Scalar(_) => return Ok(()),
@@ -153,7 +153,7 @@ impl<T: Float> Operand<'_, T> {
     }
 
     /// Where its values lie; for a batch, those of the first item.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn place(&self) -> Place {
         let size = size_of::<T>() as isize;
         match self {

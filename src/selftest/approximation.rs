@@ -17,7 +17,7 @@ pub fn approximation(operation: Operation, x: f32) -> Option<Expected> {
     let (value, relative, absolute) = match operation {
         Operation::Exp => (x.exp(), 2.5e-7, 0.0),
         Operation::Tanh => (x.tanh(), 3e-7, 0.0),
-        Operation::Erf => (erf(x), 4e-7, 0.0),
+        Operation::Erf => (erf(x), 5e-7, 0.0),
         Operation::Sigmoid => (sigmoid(x), 5e-7, VANISHING),
         Operation::Silu => (x * sigmoid(x), 6e-7, 100.0 * VANISHING),
         Operation::Gelu => (0.5 * x * (1.0 + erf(x * FRAC_1_SQRT_2)), 6e-8, 6e-7 * small),

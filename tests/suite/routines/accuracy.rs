@@ -82,10 +82,11 @@ fn portable_activations_keep_their_bounds_on_every_f32() {
 /// The checksums are those of x86-64.
 #[test]
 fn results_are_the_same_on_every_cpu() {
-    for engine in engines() {
+    let checksum = |engine| {
         let mut results = vec![];
         for (step, _) in ACTIVATIONS {
-            let mut x: Vec<_> = fine(1, 1500).iter().zip([1.0, 0.01, 14.0].iter().cycle()).map(|(x, by)| x * by).collect();
+            let mut x: Vec<_> =
+                fine(1, 1500).iter().zip([1.0, 0.01, 14.0].iter().cycle()).map(|(x, by)| x * by).collect();
             on(engine).map(&[step], &mut x).unwrap();
             results.extend(x);
         }
@@ -99,7 +100,8 @@ fn results_are_the_same_on_every_cpu() {
             on(engine).sum(&scale, &mut sums[..1]).unwrap();
             results.extend(x.concat().into_iter().chain(sums));
         }
-        let checksum = results.iter().fold(0u32, |sum, y| hash(sum as usize, (y + 0.0).to_bits() as usize, 0) as u32);
-        assert_eq!(checksum, if is_fused(engine) { 1 } else { 2 }, "{:?}", engine.host());
-    }
+        results.iter().fold(0u32, |sum, y| hash(sum as usize, (y + 0.0).to_bits() as usize, 0) as u32)
+    };
+    let pinned = |engine| if is_fused(engine) { 3_202_923_766 } else { 1_608_770_475 };
+    assert_eq!(Vec::from_iter(engines().iter().map(checksum)), Vec::from_iter(engines().iter().map(pinned)));
 }

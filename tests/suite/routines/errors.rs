@@ -88,7 +88,9 @@ fn steps_that_f64_lacks() {
 #[test]
 fn empty_shapes_succeed_however_long_their_other_sides() {
     for (rows, cols) in [(0, usize::MAX), (usize::MAX, 0)] {
-        let io = || (MatRef::<f16>::row_major(&[], rows, cols).unwrap(), MatMut::<f16>::col_major(&mut [], rows, cols).unwrap());
+        let io = || {
+            (MatRef::<f16>::row_major(&[], rows, cols).unwrap(), MatMut::<f16>::col_major(&mut [], rows, cols).unwrap())
+        };
         Routines::new().map(&[Step::Exp], io()).unwrap();
         Routines::new().softmax(io()).unwrap();
         Routines::new().layer_norm(Norm::new(0.0), io()).unwrap();

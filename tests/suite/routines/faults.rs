@@ -125,7 +125,8 @@ fn long_sums_do_not_drift() {
 #[test]
 fn conversions_round_to_even() {
     for (engine, copies) in engines().iter().flat_map(|engine| [(engine, 1), (engine, 23)]) {
-        let (x, mut halves) = ([0x3f80_8000, 0x3f81_8000, 0x7f80_0001].map(f32::from_bits), vec![bf16::ZERO; 3 * copies]);
+        let (x, mut halves) =
+            ([0x3f80_8000, 0x3f81_8000, 0x7f80_0001].map(f32::from_bits), vec![bf16::ZERO; 3 * copies]);
         on(engine).map(&[], (&x.repeat(copies), &mut halves)).unwrap();
         assert!(same(&halves, &[0x3f80, 0x3f82, 0x7fc0].map(bf16::from_bits).repeat(copies)));
 

@@ -16,6 +16,9 @@ pub fn guards() -> impl Strategy<Value = Place> {
     prop::sample::select(&[Place::Offset, Place::AfterGuard, Place::BeforeGuard][..])
 }
 
+/// What a step makes of a value in a row and a column.
+type Reference<'a> = &'a dyn Fn(f32, usize, usize) -> f32;
+
 #[derive(Debug)]
 struct Case {
     size: (usize, usize),
@@ -27,13 +30,17 @@ struct Case {
 
 impl Case {
     fn check<X: Number, Y: Number>(&self, engine: &millstone::Engine) {
-        let (Self { size: (rows, cols), lays: (x_lay, y_lay, out_lay), place, .. }, pool) = (self, Spawner::new(self.threads));
+        let (Self { size: (rows, cols), lays: (x_lay, y_lay, out_lay), place, .. }, pool) =
+            (self, Spawner::new(self.threads));
         let (rows, cols, place) = (*rows, *cols, *place);
         let (x_value, y_value) = (|row, col| coarse(1, row, col), |row, col| coarse(2, row, col));
-        let (y, halves) = (Matrix::<f32>::new(rows, cols, *y_lay, place, &y_value), Matrix::<f16>::new(rows, cols, *y_lay, place, &y_value));
+        let (y, halves) = (
+            Matrix::<f32>::new(rows, cols, *y_lay, place, &y_value),
+            Matrix::<f16>::new(rows, cols, *y_lay, place, &y_value),
+        );
         let (per_row, per_column) = (fine(3, rows), fine(4, cols));
         let y_at = |row, col| y_lay.read(&y_value, row, col) as f32;
-        let choices: [(Step<'_>, &dyn Fn(f32, usize, usize) -> f32); 7] = [
+        let choices: [(Step<'_>, Reference<'_>); 7] = [
             (Step::Add(Operand::Matrix(y.view())), &|x, row, col| x + y_at(row, col)),
             (Step::Mul(Operand::F16(halves.view())), &|x, row, col| x * y_at(row, col)),
             (Step::Sub(Operand::PerRow(&per_row)), &|x, row, _| x - per_row[row]),
@@ -96,7 +103,8 @@ fn an_epilogue_gives_the_bits_of_a_map() {
     for (engine, lay) in engines().iter().flat_map(|engine| [(engine, Lay::ROWS), (engine, Lay::COLUMNS)]) {
         for step in ACTIVATIONS.map(|(step, _)| step).into_iter().chain(others) {
             let steps = [Step::Mul(Operand::Scalar(0.05)), step, Step::Sub(residual)];
-            let [mut fused, mut apart] = [(); 2].map(|()| Matrix::<f32>::new(rows, cols, lay, Place::Offset, &|_, _| 0.0));
+            let [mut fused, mut apart] =
+                [(); 2].map(|()| Matrix::<f32>::new(rows, cols, lay, Place::Offset, &|_, _| 0.0));
             Product::new().engine(engine).epilogue(&steps).matmul(a, b, fused.view_mut()).unwrap();
             Product::new().engine(engine).matmul(a, b, apart.view_mut()).unwrap();
             on(engine).map(&steps, apart.view_mut()).unwrap();

@@ -9,7 +9,13 @@ use crate::support::matrix::{Lay, Matrix, Number, Place};
 use crate::support::{Spawner, cases, engines};
 
 /// Runs one of five operators on rows from `first` on. The parameters have a value for each row and column.
-fn transform(which: usize, routines: Routines<'_>, parameters: &[f32], [first, rows, cols]: [usize; 3], io: impl InOut) {
+fn transform(
+    which: usize,
+    routines: Routines<'_>,
+    parameters: &[f32],
+    [first, rows, cols]: [usize; 3],
+    io: impl InOut,
+) {
     let norm = Norm::new(1e-5).scale(&parameters[..cols]);
     let table = |skipped| MatRef::row_major(&parameters[first * (cols / 3) + skipped..], rows, cols / 3).unwrap();
     match which {
@@ -96,6 +102,9 @@ fn rotary_finds_the_angles_of_each_head_and_token() {
         assert_eq!(run(rotary.heads(3), 2), [still, still, still, turned, turned, turned].concat());
         assert_eq!(run(rotary, 6), [still, turned].repeat(3).concat());
         assert_eq!(run(rotary.positions(&[1, 0, 1]), 6), [turned, still, turned].repeat(2).concat());
-        assert_eq!(run(rotary.heads(2).positions(&[1, 1, 0]), 3), [turned, turned, turned, turned, still, still].concat());
+        assert_eq!(
+            run(rotary.heads(2).positions(&[1, 1, 0]), 3),
+            [turned, turned, turned, turned, still, still].concat()
+        );
     }
 }

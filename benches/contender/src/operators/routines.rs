@@ -63,11 +63,11 @@ impl Transform {
     }
 
     fn job<X: Element, Y: Element>(self, operator: &'static Operator, pool: Option<&'static Pool>) -> Job {
-        let (x, mut y) = (&operator.inputs[0], matrix_mut::<Y>(&operator.output));
+        let (x, mut y) = (matrix::<X>(&operator.inputs[0]), matrix_mut::<Y>(&operator.output));
         if operator.flag("inplace") {
             return job(pool, move |routines| self.run(routines, y.reborrow()));
         }
-        job(pool, move |routines| self.run(routines, (matrix::<X>(x), y.reborrow())))
+        job(pool, move |routines| self.run(routines, (x, y.reborrow())))
     }
 }
 
