@@ -5,12 +5,13 @@
 //! | pack once | `filters`, `bank` |
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
-//! | or in blocks of their own | `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | or in blocks of their own | `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `sink` |
 
 mod bank;
 mod channelwise;
 mod dense;
+mod direct;
 mod filters;
 mod image;
 mod patches;
@@ -28,12 +29,14 @@ pub use self::filters::Filters;
 pub use self::pooling::Pooling;
 pub use self::window::{Channels, Same, Window};
 
+use core::ops::Range;
+
 use self::bank::Bank;
 use self::channelwise::Fold;
 use self::filters::Terms;
 use self::image::Images;
 use self::sink::Sink;
-use self::slide::Slide;
+use self::slide::{Area, Slide};
 use crate::context::Context;
 use crate::product::Lead;
 use crate::{Element, Executor, Product, Quantization, Result, Scratch, TensorMut, TensorRef};
@@ -124,6 +127,29 @@ impl Layer<'_> {
         self.slides.iter().all(Slide::is_identity)
     }
 
+    /// Some channels of an image, as far as an area of the output reads them: where they lie, or else in a `band`.
+    ///
+    /// # Safety
+    /// All must lie within the layer. A band must have room for them, and hold them already unless it `is_new`.
+    unsafe fn input_of(
+        &self,
+        image: usize,
+        channels: Range<usize>,
+        area: &Area,
+        band: Option<*mut u8>,
+        is_new: bool,
+    ) -> Images {
+        let x = self.x.from(image, channels.start);
+        let Some(memory) = band else { return x };
+        let reach = [0, 1].map(|axis| self.slides[axis].reach(&area[axis]));
+        let band = x.slab(memory, x.data, &reach, channels.len());
+        if is_new {
+            // SAFETY: the reach lies within the image, and the band was made for it.
+            unsafe { x.copy_to(self.sink.finisher.engine, &band, &reach) };
+        }
+        band
+    }
+
     /// Convolves with a bank by the route that suits it. With none, the sums are zeros.
     ///
     /// # Safety
@@ -140,6 +166,9 @@ impl Layer<'_> {
             match bank {
                 Some(Bank::Dense(groups)) if pointwise::suits(self, &groups[0]) => {
                     pointwise::run(self, groups, executor, scratch)
+                }
+                Some(Bank::Dense(groups)) if direct::suits(self, &groups[0]) => {
+                    direct::run(self, groups, executor, scratch)
                 }
                 Some(Bank::Dense(groups)) => dense::run(self, groups, terms, executor, scratch),
                 Some(Bank::Winograd(groups)) => winograd::run(self, groups, executor, scratch),

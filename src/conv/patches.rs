@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use super::Layer;
 use super::image::{self, Images};
-use super::slide::{self, Area, Span};
+use super::slide::{self, Area, Line, Span};
 use crate::buffer::CACHE_LINE;
 use crate::driver::{Capacity, Gather, PACKED_SEGMENT, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, Pass, Strides};
@@ -39,15 +39,6 @@ pub(super) struct Patches<'a> {
     unstaged: Option<usize>,
     token_sums: Option<usize>,
     band: Option<usize>,
-}
-
-/// Patches that follow one another along a row or a column, and lose the same taps to the padding.
-struct Line {
-    /// The first patch's first tap that lies within the image, and the stride to the next patch's.
-    input: (*const u8, isize),
-    /// The first patch's row, and the stride to the next's.
-    output: (*mut u8, isize),
-    patches: usize,
 }
 
 impl<'a> Patches<'a> {
@@ -120,18 +111,11 @@ impl<'a> Patches<'a> {
         let input = x.steps([down.stride, across.stride]);
         let output = Strides { row: stride * area[1].len() as isize, col: stride };
         for spans in slide::rectangles(slides, area) {
-            let [height, width] = spans.each_ref().map(|span| span.outputs.len());
             let from = x.at(0, 0, spans.each_ref().map(|span| span.first_input));
             let to = rows.wrapping_offset(output.offset(spans[0].outputs.start - top, spans[1].outputs.start - left));
-            let (lines, patches, input, output) = match width >= height {
-                true => (height, width, input, output),
-                false => (width, height, input.transposed(), output.transposed()),
-            };
-            for line in 0..lines as isize {
-                let input = (from.wrapping_offset(line.wrapping_mul(input.row)).cast_const(), input.col);
-                let output = (to.wrapping_offset(line * output.row), output.col);
+            for line in slide::lines(&spans, (from, to), [input, output]) {
                 // SAFETY: the line lies within the area.
-                unsafe { self.gather_line(x, &spans, depth, &Line { input, output, patches }) };
+                unsafe { self.gather_line(x, &spans, depth, &line) };
             }
         }
     }
@@ -143,7 +127,7 @@ impl<'a> Patches<'a> {
         let taps_in_run = if is_dense { cols.taps.len().max(1) } else { 1 };
         let place = |at: usize| line.output.0.wrapping_add((at - depth.start) * size);
         let pad = |gap: Range<usize>| {
-            for patch in 0..if gap.is_empty() { 0 } else { line.patches as isize } {
+            for patch in 0..if gap.is_empty() { 0 } else { line.pixels as isize } {
                 // SAFETY: each of the line's rows has room for the depth. A float's padding is zero bytes.
                 unsafe {
                     place(gap.start)
@@ -166,7 +150,7 @@ impl<'a> Patches<'a> {
                 let tap = taps.offset(row - rows.taps.start, col - cols.taps.start);
                 let from = line.input.0.wrapping_offset(tap + (run.start - start) as isize * x.channel_stride);
                 let pass = Pass {
-                    rows: line.patches,
+                    rows: line.pixels,
                     cols: run.len(),
                     input: Strides { row: line.input.1, col: x.channel_stride },
                     output: Strides { row: line.output.1, col: size as isize },

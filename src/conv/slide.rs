@@ -3,6 +3,8 @@
 use core::iter;
 use core::ops::Range;
 
+use crate::inventory::Strides;
+
 /// Rows and columns of pixels.
 pub(super) type Area = [Range<usize>; 2];
 
@@ -109,4 +111,28 @@ pub(super) fn areas(mut pixels: Range<usize>, width: usize) -> impl Iterator<Ite
 /// Cuts an area of the output into rectangles whose windows all have the same taps within the input.
 pub(super) fn rectangles([down, across]: [Slide; 2], [rows, cols]: Area) -> impl Iterator<Item = [Span; 2]> {
     down.spans(rows).flat_map(move |rows| across.spans(cols.clone()).map(move |cols| [rows.clone(), cols]))
+}
+
+/// Pixels that follow one another along a row or a column of a rectangle.
+pub(super) struct Line {
+    /// The first window's first tap that lies within the image, and the stride to the next window's.
+    pub input: (*const u8, isize),
+    /// The first pixel's results, and the stride to the next's.
+    pub output: (*mut u8, isize),
+    pub pixels: usize,
+}
+
+/// Cuts a rectangle along its longer side, given its first input and output and their strides from pixel to pixel.
+pub(super) fn lines(
+    spans: &[Span; 2],
+    (from, to): (*const u8, *mut u8),
+    strides: [Strides; 2],
+) -> impl Iterator<Item = Line> + use<> {
+    let [height, width] = spans.each_ref().map(|span| span.outputs.len());
+    let [input, output] = if width >= height { strides } else { strides.map(Strides::transposed) };
+    (0..height.min(width) as isize).map(move |line| Line {
+        input: (from.wrapping_offset(line.wrapping_mul(input.row)), input.col),
+        output: (to.wrapping_offset(line * output.row), output.col),
+        pixels: height.max(width),
+    })
 }

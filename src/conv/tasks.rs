@@ -1,7 +1,8 @@
-//! How the routes that need no product driver cut their work, and share it among threads.
+//! How the routes that have blocks of their own cut their work, and share it among threads.
 
 use core::ops::Range;
 
+use super::slide::Area;
 use crate::driver::Seats;
 use crate::{Executor, Result};
 
@@ -63,5 +64,17 @@ impl<const N: usize> Blocks<N> {
             index /= total.div_ceil(size);
             start..total.min(start + size)
         })
+    }
+}
+
+/// Names the input that a thread's latest block left in scratch, which the next often needs too.
+#[derive(Default)]
+pub(super) struct Held(Option<[usize; 3]>);
+
+impl Held {
+    /// Whether the input of this item and area is yet to be made. From now on it counts as held.
+    pub fn replace(&mut self, item: usize, [rows, cols]: &Area) -> bool {
+        let wanted = [item, rows.start, cols.start];
+        self.0.replace(wanted) != Some(wanted)
     }
 }

@@ -7,10 +7,10 @@ use core::ops::Range;
 use core::ptr;
 
 use super::sink::Block;
-use super::tasks::{Blocks, Crew, even};
+use super::tasks::{Blocks, Crew, Held, even};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule, staged_stride};
-use crate::inventory::{Ending, Form, Operation, Strides, Winograd};
+use crate::inventory::{Ending, Form, Job, Operation, Strides, Winograd};
 use crate::{DataType, Executor, PackedWeights, Result, Scratch};
 
 pub(super) const MATRICES: usize = 16;
@@ -48,9 +48,6 @@ struct Route<'a> {
     /// Where the sums, a slab of the output and a band of the input start.
     offsets: [usize; 3],
 }
-
-/// The item and the first tile whose inputs are in scratch.
-type Held = Option<[usize; 3]>;
 
 /// # Safety
 /// The layer must fit the filters of these groups, which have 3 x 3 taps, no stride and no dilation.
@@ -105,21 +102,15 @@ impl Route<'_> {
         let area = [0, 1].map(|axis| 2 * first[axis]..slides[axis].output.min(2 * (first[axis] + tiles[axis])));
         let corner = area.each_ref().map(|pixels| pixels.start as isize);
 
-        let wanted = Some([items.start, rows.start, cols.start]);
-        if core::mem::replace(held, wanted) != wanted {
-            let (mut x, channels) = (x.from(image, group * weights.depth()), weights.depth());
-            let reach = [0, 1].map(|axis| slides[axis].reach(&area[axis]));
+        if held.replace(items.start, &area) {
+            let (depth, band) = (weights.depth(), (!x.has_contiguous_channels()).then_some(band));
+            let corner = [0, 1].map(|axis| corner[axis] - slides[axis].before);
+            let size = [0, 1].map(|axis| slides[axis].reach(&area[axis]).end);
             // SAFETY: the tiles read only their reach, which lies within the image.
             unsafe {
-                if !x.has_contiguous_channels() {
-                    let band = x.slab(band, DataType::F32, &reach, channels);
-                    x.copy_to(engine, &band, &reach);
-                    x = band;
-                }
-                let (corner, size) =
-                    ([0, 1].map(|axis| corner[axis] - slides[axis].before), reach.map(|pixels| pixels.end));
+                let x = self.layer.input_of(image, group * depth..(group + 1) * depth, &area, band, true);
                 let (image, matrices, ending) = (x.pixel_strides, self.inputs, Ending::NONE);
-                let job = Winograd { tiles, corner, size, channels, image, matrices, ending };
+                let job = Winograd { tiles, corner, size, channels: depth, image, matrices, ending };
                 engine.routine(Operation::WinogradInput, DataType::F32)(&job, x.at(0, 0, [0, 0]), ptr::null(), scratch);
             }
         }
@@ -152,7 +143,8 @@ impl Route<'_> {
                     activations: scratch.offset(self.inputs.offset(matrix, 0)),
                     output: sums.offset(self.sums.offset(matrix, 0)),
                 };
-                self.schedule.multiply(filters.len(), tiles[0] * tiles[1], operands, next);
+                let job = Job { features: filters.len(), tokens: tiles[0] * tiles[1], ..self.schedule.job(next) };
+                self.schedule.multiply(job, operands);
             }
             engine.routine(Operation::WinogradOutput, DataType::F32)(&job, sums, ptr::null(), y.at(0, 0, [0, 0]));
             sink.finish(&Block::ended(image, channels, &y, &area, None), &area);

@@ -126,36 +126,36 @@ pub(crate) unsafe fn run(
     })
 }
 
+/// For callers whose own blocks suit the caches, and need no staging and no extractor.
 impl Schedule {
-    /// Multiplies a block that is no larger than the geometry, on this thread, for callers whose blocks suit the caches.
-    /// The weights of the `next` block are brought near meanwhile.
+    /// The whole geometry as one job, which brings the weights at `next` near.
+    pub(crate) fn job(&self, next: *const u8) -> Job {
+        let Geometry { m, k, n, layout, block, weights, activations, output, .. } = self.geometry;
+        let weight_stride = layout.kernel_stride(weights);
+        Job {
+            depth: k,
+            features: m,
+            tokens: n,
+            weight_stride,
+            activation_stride: activations.row,
+            sum_stride: output.row,
+            accumulate: false,
+            block,
+            upcoming: Upcoming {
+                address: next.addr(),
+                panel_stride: weight_stride,
+                share: blocking::upcoming_share(self, n),
+            },
+        }
+    }
+
+    /// Runs a job of any size on this thread.
     ///
     /// # Safety
-    /// The kernel must read both inputs where they lie, and keep its sums in the output. The operands must be valid for
-    /// the block, which must not be empty.
-    pub(crate) unsafe fn multiply(&self, features: usize, tokens: usize, operands: Operands, next: *const u8) {
-        let (Geometry { k, layout, block, weights, activations, output, .. }, kernel) =
-            (self.geometry, self.choice.kernel);
-        let share = if k <= self.segment { blocking::upcoming_share(self, tokens) } else { 0 };
-        for start in (0..k).step_by(self.segment) {
-            let job = Job {
-                depth: self.segment.min(k - start),
-                features,
-                tokens,
-                weight_stride: layout.kernel_stride(weights),
-                activation_stride: activations.row,
-                sum_stride: output.row,
-                accumulate: start > 0,
-                block,
-                upcoming: Upcoming { address: next.addr(), panel_stride: layout.kernel_stride(weights), share },
-            };
-            let segment = Operands {
-                weights: operands.weights.wrapping_offset(weights.offset(0, start / usize::from(block.depth))),
-                activations: operands.activations.wrapping_add(kernel.activations.bytes(start)),
-                ..operands
-            };
-            // SAFETY: the segment lies within the block.
-            KernelCall::covering(kernel, self.tiles, job, weights).for_each(|call| unsafe { call.run(segment) });
-        }
+    /// The job must not be empty, and the operands must be valid for it and for the kernel.
+    pub(crate) unsafe fn multiply(&self, job: Job, operands: Operands) {
+        let calls = KernelCall::covering(self.choice.kernel, self.tiles, job, self.geometry.weights);
+        // SAFETY: the calls cover just the job.
+        calls.for_each(|call| unsafe { call.run(operands) });
     }
 }

@@ -136,7 +136,7 @@ impl Case {
     pub fn any() -> impl Strategy<Value = Self> {
         let channels = prop_oneof![
             3 => (1..3usize, 1..20usize, 1..36usize),
-            1 => (Just(1), 40..70usize, 1..80usize),
+            2 => (1..3usize, 40..70usize, 1..80usize),
             2 => (1..40usize, Just(1), Just(1)),
             1 => (1..20usize, Just(1), 2..10usize),
         ];

@@ -136,6 +136,9 @@ fn layers_of_many_blocks_match_the_definition() {
             Case::new(square(70, 3, 1, 1), 1, 20, 5),
             Case::new(square(7, 3, 1, 1), 1, 250, 150),
             Case::new(long(Way::new(9000, 3, 2, 1)), 1, 17, 6),
+            // Deep rows of taps, in blocks along each side.
+            Case::new(square(25, 3, 1, 1), 1, 32, 70),
+            Case::new(long(Way::new(1000, 3, 2, 1)), 1, 200, 5),
             // A band that scratch has no room for.
             Case::new(long(Way { dilation: 40_000, ..Way::new(40_030, 2, 1, 0) }), 1, 16, 8),
             // Pixels as features, in one segment and in two.

@@ -21,7 +21,8 @@ fn is_fused(engine: &Engine) -> bool {
 }
 
 /// Each with its way, groups, inputs and outputs.
-const LAYERS: [(Way, usize, usize, usize); 5] = [
+const LAYERS: [(Way, usize, usize, usize); 6] = [
+    (Way { dilation: 2, ..Way::new(9, 3, 1, 2) }, 1, 130, 40),
     (Way::new(9, 3, 1, 1), 1, 130, 40),
     (Way::new(8, 1, 1, 0), 1, 1030, 33),
     (Way::new(31, 3, 2, 1), 2, 30, 3),
