@@ -73,9 +73,9 @@ pub(crate) fn erf<V: Math>(x: V) -> V {
 /// x Φ(x), which is max(x, 0) - |x| Φ(-|x|). The fourth root of that tail is near a ratio of low degree.
 #[inline(always)]
 pub(crate) fn gelu<V: Math>(x: V) -> V {
-    /// In -|x|.
-    const P: [f32; 3] = [-2544.8523, -719.2381, -51.988686];
-    const Q: [f32; 6] = [-3026.3567, -251.66586, -192.36081, 6.471169, -0.49881154, 1.0];
+    /// In -|x|. The fit is closer beyond 3.7, where an error of the usual size would show in `f16`.
+    const P: [f32; 3] = [-2620.6377, -748.00977, -54.860096];
+    const Q: [f32; 6] = [-3116.4814, -267.9077, -197.93974, 6.0579367, -0.49212912, 1.0];
     const TAIL_VANISHES: f32 = -5.5;
     let (negative, positive) = (x.or(x.constant(-0.0)), x.at_least(x.constant(0.0)));
     let root = negative.polynomial(P).div(negative.polynomial(Q));

@@ -64,6 +64,20 @@ impl<V: Math, const PADDED: bool> Values<V> for Exponentials<PADDED> {
     }
 }
 
+/// The exponentials of a row, but for that of its greatest value.
+struct Lesser(Exponentials<false>);
+
+impl<V: Math> Values<V> for Lesser {
+    #[inline(always)]
+    unsafe fn at(&self, span: Span) -> V {
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            let values: V = self.0.at(span);
+            V::select(values.less(V::splat(1.0)), values, V::splat(0.0))
+        }
+    }
+}
+
 /// A row times a factor.
 struct Scaled<const PADDED: bool>(Kept<PADDED>, f32);
 
@@ -97,6 +111,16 @@ fn ln(sum: f32) -> f32 {
     let square = ratio * ratio;
     let series = 2.0 + square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
     (f64::from(biased as i32 - 1023) * LN_2 + ratio * series) as f32
+}
+
+/// Under this, a sum of exponentials has lost much of what the lesser values add to the greatest one's 1. That is all
+/// there is to its logarithm, so they are summed again by themselves.
+const NEARLY_ONE: f32 = 1.0 + 1.0 / 256.0;
+
+/// ln(1 + `rest`), where that sum is under [`NEARLY_ONE`].
+#[inline(always)]
+fn ln_near_one(rest: f32) -> f32 {
+    rest * (1.0 - rest * (0.5 - rest / 3.0))
 }
 
 /// The softmax of each row of a block, or its logarithm.
@@ -142,7 +166,15 @@ impl<V: Math, const LOG: bool> Softmax<V, LOG> {
                         walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
                 }
                 for row in 0..rows {
-                    last[row] = if LOG { ln(last[row]) } else { 1.0 / last[row] };
+                    last[row] = if !LOG {
+                        1.0 / last[row]
+                    } else if last[row] < NEARLY_ONE {
+                        let x = group.input(row);
+                        let lesser = Lesser(Exponentials { x, greatest: greatest[row], kept: None, upcoming: x });
+                        ln_near_one(walk::total::<V, Sum, _>(&lesser, cols))
+                    } else {
+                        ln(last[row])
+                    };
                 }
                 for row in 0..rows {
                     let output = group.output(row);

@@ -102,6 +102,6 @@ fn results_are_the_same_on_every_cpu() {
         }
         results.iter().fold(0u32, |sum, y| hash(sum as usize, (y + 0.0).to_bits() as usize, 0) as u32)
     };
-    let pinned = |engine| if is_fused(engine) { 3_202_923_766 } else { 1_608_770_475 };
+    let pinned = |engine| if is_fused(engine) { 2_345_045_900 } else { 2_095_498_569 };
     assert_eq!(Vec::from_iter(engines().iter().map(checksum)), Vec::from_iter(engines().iter().map(pinned)));
 }

@@ -73,6 +73,25 @@ fn activations_are_right_far_from_zero() {
 }
 
 #[test]
+fn the_tail_of_gelu_is_right_in_f16() {
+    for engine in engines() {
+        assert_eq!(f16::from_f32(applied(engine, Step::Gelu, -4.0)), f16::from_f32(-1.26685e-4));
+    }
+}
+
+#[test]
+fn a_near_certainty_keeps_its_log_probability() {
+    for engine in engines() {
+        for (len, place, lead) in [(3, 0, 18.0f32), (83, 82, 40.0), (300, 70, 12.0), (5000, 4500, 60.0)] {
+            let mut row = vec![5.0; len];
+            row[place] += lead;
+            let found = of_row(&row, |x| on(engine).log_softmax(x))[place];
+            assert_near(found, -((len - 1) as f32 * (-lead).exp()).ln_1p());
+        }
+    }
+}
+
+#[test]
 fn nan_into_anything_gives_nan() {
     let binary = [Step::Add, Step::Sub, Step::Mul, Step::Div, Step::Min, Step::Max];
     let plain = [Step::Relu, Step::LeakyRelu(0.0), Step::HardSwish, Step::HardSigmoid { alpha: 0.2, beta: 0.5 }];
