@@ -26,6 +26,7 @@ NO_ERROR = np.zeros(1)  # unlike equal bits, it lets a zero lose its sign
 class Suite:
     rng: np.random.Generator
     cases: list[Json] = field(default_factory=list)
+    operators: list[Json] = field(default_factory=list)  # each with its node cases
     substitutes: Counter[str] = field(default_factory=Counter)  # why ONNX Runtime was not the oracle, and how often
 
     def add(self, name: str, weights: Json, *checks: Json) -> None:
@@ -39,7 +40,7 @@ class Suite:
             tensors[name := str(len(tensors))] = np.ascontiguousarray(array)
             return name
 
-        cases = json.dumps(self.cases, default=store).encode()
+        cases = json.dumps({"matrices": self.cases, "operators": self.operators}, default=store).encode()
         save_file(tensors | {"cases": np.frombuffer(cases, np.uint8)}, path)
 
     def integers(self, dtype: DTypeLike, *shape: int) -> Array:

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import float_cases
 import gguf_cases
+import node_cases
 import numpy as np
 import onnx_cases
 from cases import Suite
@@ -24,7 +25,7 @@ def main() -> None:
 
     suite = Suite(np.random.default_rng(args.seed))
     with np.errstate(over="ignore", invalid="ignore"):  # infinities and NaNs are among the cases
-        for module in (gguf_cases, float_cases, onnx_cases):
+        for module in (gguf_cases, float_cases, onnx_cases, node_cases):
             module.add_all(suite)
     print("Answers that are not ONNX Runtime's:")
     for reason, count in sorted(suite.substitutes.items()):
@@ -33,9 +34,11 @@ def main() -> None:
     failed = False
     with TemporaryDirectory() as folder:
         suite.save(path := Path(folder, "cases.safetensors"))
-        for level in args.levels or subprocess.check_output([*args.command, "--levels"], text=True).split():
+        levels = args.levels or subprocess.check_output([*args.command, "--levels"], text=True).split()
+        for level in levels:
             print(f"TRACT_CPU_ISA={level}", flush=True)
-            failed |= subprocess.run([*args.command, path], env=os.environ | {"TRACT_CPU_ISA": level}).returncode != 0
+            command = [*args.command, path, *(["--by-operator"] if level == levels[-1] else [])]
+            failed |= subprocess.run(command, env=os.environ | {"TRACT_CPU_ISA": level}).returncode != 0
     sys.exit(failed)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 from cases import FEATURES, Array, Json, N, Suite, last_place, linear, product, rounding_error, rows, summing_error
+from node import BYTES
 from numpy.typing import DTypeLike
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
 
-BYTES = (np.uint8, np.int8)
 REFUSALS = (Fail, RuntimeException, Unimplemented)
 Tensors = dict[str, Array]
 

@@ -1,6 +1,8 @@
 //! Checks the cases that `check.py` writes, on the features that `TRACT_CPU_ISA` leaves.
 
+mod answer;
 mod check;
+mod nodes;
 mod tensors;
 mod weights;
 
@@ -18,6 +20,12 @@ use self::tensors::Tensors;
 use self::weights::Weights;
 
 #[derive(Deserialize)]
+struct Suite {
+    matrices: Vec<Case>,
+    operators: Vec<nodes::Operator>,
+}
+
+#[derive(Deserialize)]
 struct Case {
     name: String,
     weights: Weights,
@@ -25,10 +33,11 @@ struct Case {
 }
 
 fn main() -> Result<()> {
-    match env::args().skip(1).exactly_one().as_deref() {
-        Ok("--levels") => print_levels(),
-        Ok(path) => check_file(path),
-        Err(_) => bail!("usage: millstone-oracle CASES.safetensors | --levels"),
+    match env::args().skip(1).collect_vec().iter().map(String::as_str).collect_vec()[..] {
+        ["--levels"] => print_levels(),
+        [path] => check_file(path, false),
+        [path, "--by-operator"] => check_file(path, true),
+        _ => bail!("usage: millstone-oracle CASES.safetensors [--by-operator] | --levels"),
     }
 }
 
@@ -41,16 +50,20 @@ fn print_levels() -> Result<()> {
     Ok(())
 }
 
-fn check_file(path: &str) -> Result<()> {
+fn check_file(path: &str, by_operator: bool) -> Result<()> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {path}"))?;
     let tensors = Tensors(SafeTensors::deserialize(&bytes)?);
-    let cases: Vec<Case> = serde_json::from_slice(&tensors.get::<u8>("cases")?)?;
+    let Suite { matrices, operators } = serde_json::from_slice(&tensors.get::<u8>("cases")?)?;
+    check_matrices(&matrices, &tensors).and(nodes::check_all(&operators, &tensors, by_operator))
+}
+
+fn check_matrices(cases: &[Case], tensors: &Tensors<'_>) -> Result<()> {
     let (mut checks, mut failures) = (0, 0);
-    for Case { name, weights, checks: list } in &cases {
-        let packed = weights.pack(&tensors).with_context(|| format!("cannot pack {name}"))?;
+    for Case { name, weights, checks: list } in cases {
+        let packed = weights.pack(tensors).with_context(|| format!("cannot pack {name}"))?;
         for check in list {
             checks += 1;
-            if let Err(error) = check.run(&tensors, &packed) {
+            if let Err(error) = check.run(tensors, &packed) {
                 eprintln!("{name}, {}: {error:#}", check.name);
                 failures += 1;
             }

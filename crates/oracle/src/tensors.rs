@@ -1,7 +1,7 @@
 //! Typed access to the tensors that cases name.
 
 use anyhow::{Result, ensure};
-use millstone::{Element, bf16, f16};
+use millstone::{Element, MatRef, TensorRef, bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 
 pub trait Stored: Copy + Into<f64> {
@@ -25,6 +25,40 @@ macro_rules! stored {
 }
 stored!(f32: F32, f16: F16, bf16: BF16, i8: I8, u8: U8, i32: I32);
 
+/// Evaluates the body with `$T` as the Rust type of a tensor.
+macro_rules! with_type {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_type!($dtype, $T => $body; F16: millstone::f16, BF16: millstone::bf16, I8: i8, U8: u8, I32: i32, F32: f32)
+    };
+    ($dtype:expr, $T:ident => $body:expr; $($name:ident: $rust:ty),*) => {
+        match $dtype {
+            $(safetensors::Dtype::$name => {
+                type $T = $rust;
+                $body
+            })*
+            other => Err(anyhow::anyhow!("no call takes {other}")),
+        }
+    };
+}
+pub(crate) use with_type;
+
+/// A tensor's values, aligned for their type.
+pub struct Loaded<T> {
+    pub values: Vec<T>,
+    pub dims: Vec<usize>,
+}
+
+impl<T: Element> Loaded<T> {
+    pub fn tensor(&self) -> Result<TensorRef<'_, T>> {
+        Ok(TensorRef::new(&self.values, &self.dims)?)
+    }
+
+    pub fn matrix(&self) -> Result<MatRef<'_, T>> {
+        let [rows, cols] = self.dims[..].try_into()?;
+        Ok(MatRef::row_major(&self.values, rows, cols)?)
+    }
+}
+
 pub struct Tensors<'a>(pub SafeTensors<'a>);
 
 impl Tensors<'_> {
@@ -35,6 +69,10 @@ impl Tensors<'_> {
     /// The rows and columns of a matrix.
     pub fn sizes(&self, name: &str) -> Result<[usize; 2]> {
         Ok(self.0.tensor(name)?.shape().try_into()?)
+    }
+
+    pub fn load<T: Stored>(&self, name: &str) -> Result<Loaded<T>> {
+        Ok(Loaded { values: self.get(name)?, dims: self.0.tensor(name)?.shape().into() })
     }
 
     pub fn get<T: Stored>(&self, name: &str) -> Result<Vec<T>> {
