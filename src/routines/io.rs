@@ -95,6 +95,11 @@ impl Io {
         self.input.is_workable() && self.output.is_workable()
     }
 
+    #[inline]
+    pub fn has_workable_side(&self) -> bool {
+        self.input.is_workable() || self.output.is_workable()
+    }
+
     /// The same elements, turned if need be so that rows run along the output; and whether they were turned.
     #[inline(always)]
     pub fn along_output(self) -> (Self, bool) {

@@ -19,21 +19,29 @@ impl Routines<'_> {
         for step in steps {
             check(step, rows, cols)?;
         }
-        let is_one_block = steps.len() == 1 || rows * cols <= HOT_BLOCK;
-        let is_plain = io.is_workable() && !steps.is_empty() && rows > 0 && cols > 1;
-        if !(is_plain && is_one_block && self.threads_for(rows * cols) == 1) {
+        // Work that needs no blocks, no scratch and no threads goes straight to its routines.
+        let is_direct = match steps.len() {
+            0 => input.has_contiguous_rows() && output.has_contiguous_rows() && io.has_workable_side(),
+            count => io.is_workable() && (count == 1 || rows * cols <= HOT_BLOCK),
+        };
+        if !is_direct || rows == 0 || cols < rows.min(2) || self.threads_for(rows * cols) > 1 {
             return self.map_blocks(steps, io);
         }
         let passes = Passes { engine: self.context.engine()?, rows, cols };
         // SAFETY: the steps were checked against both matrices, which are borrowed for the call.
-        unsafe { apply(passes, steps, input, output, |operand| operand) };
+        unsafe {
+            if steps.is_empty() {
+                passes.convert(input, output);
+            }
+            apply(passes, steps, input, output, |operand| operand);
+        }
         Ok(())
     }
 
     #[inline(never)]
     fn map_blocks(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
         let (io @ Io { input, output, rows, cols }, turned) = io.along_output();
-        let only_converts = steps.is_empty() && (input.is_workable() || output.is_workable());
+        let only_converts = steps.is_empty() && io.has_workable_side();
         let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
         let elements = if is_one_pass { self.task_of(rows * cols) } else { HOT_BLOCK };
         let split = Split::of(&io, elements).staged_if(!only_converts && !output.is_workable());

@@ -105,27 +105,40 @@ impl Passes<'_> {
     /// # Safety
     /// The same.
     #[inline(always)]
-    pub unsafe fn step(self, operation: Operation, data: DataType, places: [Place; 3], scalars: [f64; 2]) {
+    pub unsafe fn step(self, operation: Operation, data: DataType, [x, y, output]: [Place; 3], scalars: [f64; 2]) {
+        // Both arms take the pass, since places that had to lie in memory would stall every call as they were copied.
+        let pass = Pass { operand: y.strides, scalars, ..self.job(x, output) };
         // SAFETY: the caller's promises are the same.
         unsafe {
-            match places[1].data {
-                DataType::F16 | DataType::Bf16 => self.run_widened(operation, places),
-                _ => self.run(operation, data, places, scalars),
+            if matches!(y.data, DataType::F16 | DataType::Bf16) {
+                Self::run_widened(self.engine, operation, &pass, y.data, x.origin, y.origin, output.origin);
+            } else {
+                self.engine.routine(operation, data)(&pass, x.origin, y.origin, output.origin);
             }
         }
     }
 
     #[inline(never)]
-    unsafe fn run_widened(self, operation: Operation, [x, y, output]: [Place; 3]) {
+    unsafe fn run_widened(
+        engine: &Engine,
+        operation: Operation,
+        pass: &Pass,
+        data: DataType,
+        x: *mut u8,
+        y: *mut u8,
+        output: *mut u8,
+    ) {
         const PIECE: usize = 1024;
         #[repr(align(64))]
         struct Piece([MaybeUninit<f32>; PIECE]);
         let mut memory = Piece([MaybeUninit::uninit(); PIECE]);
-        let width = self.cols.min(PIECE);
+        let (x, output) = (Place::new(x.cast::<f32>(), pass.input), Place::new(output.cast::<f32>(), pass.output));
+        let y = Place { origin: y, strides: pass.operand, data };
+        let width = pass.cols.min(PIECE);
         let height = PIECE / width;
-        for row in (0..self.rows).step_by(height) {
-            for col in (0..self.cols).step_by(width) {
-                let piece = Self { rows: height.min(self.rows - row), cols: width.min(self.cols - col), ..self };
+        for row in (0..pass.rows).step_by(height) {
+            for col in (0..pass.cols).step_by(width) {
+                let piece = Passes { engine, rows: height.min(pass.rows - row), cols: width.min(pass.cols - col) };
                 // What is broadcast is widened only once.
                 let mut widened = Place::dense(memory.0.as_mut_ptr().cast::<f32>(), piece.cols);
                 let mut distinct = piece;
