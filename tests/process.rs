@@ -1,5 +1,7 @@
 //! Tests of the whole process: its environment, its limits and its allocator. They run in turn on the main thread.
 
+#[path = "process/convolution.rs"]
+mod convolution;
 #[path = "process/transformer.rs"]
 mod transformer;
 
@@ -64,6 +66,7 @@ fn main() {
         warmed_up_narrow_calls_do_not_allocate,
         transformer::a_warmed_up_layer_does_not_allocate,
         warmed_up_routines_do_not_allocate,
+        convolution::warmed_up_layers_do_not_allocate,
         narrow_scratch_stays_within_the_bound
     );
 }

@@ -14,8 +14,6 @@ mod rows;
 mod sse;
 mod tiers;
 #[cfg(target_arch = "x86_64")]
-mod unzip;
-#[cfg(target_arch = "x86_64")]
 mod words;
 
 use crate::isa::Architecture;

@@ -53,7 +53,7 @@ impl Fold for Maximum {
 
     #[inline(always)]
     fn step<V: Math>(greatest: V, x: V, _: V) -> V {
-        V::select(x.equal(x), greatest.max(x), x)
+        greatest.max_or_nan(x)
     }
 }
 

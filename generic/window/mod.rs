@@ -38,7 +38,6 @@ macro_rules! window_rows {
 
 /// The portable rows, in a module of their own so that they compile beside the others.
 pub(super) mod portable {
-    use super::planes::Unzip;
     use crate::generic::portable::Lanes;
     use crate::inventory::{Proof, Rows};
     use crate::isa::Arch;
@@ -46,12 +45,4 @@ pub(super) mod portable {
     target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
     pub(in crate::generic) const ROWS: Rows = window_rows!("generic_f32" for Portable, built if all(): Lanes<f32, 4>);
-
-    impl Unzip for Lanes<f32, 4> {
-        #[inline(always)]
-        fn unzip(self, Self([e, f, g, h]): Self) -> [Self; 2] {
-            let [a, b, c, d] = self.0;
-            [Self([a, c, e, g]), Self([b, d, f, h])]
-        }
-    }
 }

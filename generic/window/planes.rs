@@ -6,16 +6,10 @@ use core::marker::PhantomData;
 
 use super::fold::Fold;
 use crate::buffer::CACHE_LINE;
-use crate::generic::math::Math;
+use crate::generic::math::Interleave;
 use crate::generic::target::Body;
 use crate::generic::tile::opaque;
 use crate::inventory::Planes;
-
-/// A vector that can be split for a stride of 2.
-pub(crate) trait Unzip: Math {
-    /// The even lanes of both vectors, and the odd ones.
-    fn unzip(self, next: Self) -> [Self; 2];
-}
 
 /// The vectors of a tile.
 const VECTORS: usize = 4;
@@ -50,7 +44,7 @@ struct Channel<V> {
     output: *mut f32,
 }
 
-impl<V: Unzip, F: Fold> Body for AlongRows<V, F> {
+impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
     type Job = Planes;
 
     #[inline(always)]
@@ -88,7 +82,7 @@ impl<V: Unzip, F: Fold> Body for AlongRows<V, F> {
     }
 }
 
-impl<V: Unzip, F: Fold> AlongRows<V, F> {
+impl<V: Interleave, F: Fold> AlongRows<V, F> {
     /// Copies the rows of a plane that windows cover.
     #[inline(always)]
     unsafe fn stage<const STRIDE: usize>(staged: &Staged, plane: *const f32) {
@@ -138,7 +132,7 @@ impl<V: Unzip, F: Fold> AlongRows<V, F> {
     /// Stores the first vector; or for a stride of 2, both of them split.
     #[inline(always)]
     unsafe fn put<const STRIDE: usize>(staged: &Staged, [first, second]: [V; 2], to: *mut f32) {
-        let runs = if STRIDE == 2 { first.unzip(second) } else { [first; 2] };
+        let runs = if STRIDE == 2 { first.deinterleave(second) } else { [first; 2] };
         for run in 0..STRIDE {
             // SAFETY: the caller's row has these runs.
             unsafe { runs[run].store(to.add(run * staged.pitch)) }

@@ -4,10 +4,10 @@ use super::Layer;
 use super::filters::Terms;
 use super::patches::Patches;
 use super::sink::Block;
-use crate::driver::{self, Call, Gather, Geometry, Operands, Sums};
+use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Seats, Sums};
 use crate::inventory::{Form, Strides};
 use crate::product::Integers;
-use crate::{DataType, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
+use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
 
 struct Dense<'a> {
     layer: &'a Layer<'a>,
@@ -37,6 +37,16 @@ pub(super) fn geometry(weights: &PackedWeights) -> Geometry {
         activations: Strides::default(),
         output: Strides::default(),
     }
+}
+
+/// The schedule of a route that calls kernels itself, and so cannot serve one that needs an extractor.
+pub(super) fn plain_schedule<'a>(
+    layer: &Layer<'_>,
+    geometry: &Geometry,
+    scratch: &'a mut Scratch,
+) -> Result<(&'a Schedule, &'a mut Seats)> {
+    let (schedule, seats) = scratch.schedule(layer.sink.finisher.engine, geometry)?;
+    if schedule.choice.extractor.is_none() { Ok((schedule, seats)) } else { Err(Error::NoKernel(geometry.query())) }
 }
 
 /// # Safety

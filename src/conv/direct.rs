@@ -81,7 +81,7 @@ pub(super) unsafe fn run(
         activation_form: Some(Form::F32),
         ..dense::geometry(weights)
     };
-    let (schedule, seats) = scratch.schedule(layer.sink.finisher.engine, &geometry)?;
+    let (schedule, seats) = dense::plain_schedule(layer, &geometry, scratch)?;
     let is_dense =
         x.has_contiguous_channels() && (across.taps == 1 || x.pixel_strides.col == (channels * FLOAT) as isize);
     let slab_bytes = rows * cols * filters * FLOAT;

@@ -201,6 +201,13 @@ pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *c
     // SAFETY: the caller's promises are the same.
     unsafe {
         match (input, output) {
+            (Strides { col: 1, .. }, Strides { col: 1, .. }) if data.is_byte() => {
+                let copy_row = |row| {
+                    from.offset(input.offset(row, 0))
+                        .copy_to_nonoverlapping(to.offset(output.offset(row, 0)), pass.cols)
+                };
+                return (0..pass.rows).for_each(copy_row);
+            }
             _ if !data.is_byte() || pass.rows.min(pass.cols) < SQUARE => {}
             (Strides { row: 1, .. }, Strides { col: 1, .. }) => {
                 return turn_bytes([pass.cols, pass.rows], (from, input.col), (to, output.row));
@@ -210,10 +217,17 @@ pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *c
             }
             _ => {}
         }
+        if data == DataType::F32 && (input.col, output.col) == (4, 4) && pass.cols < SHORT_ROW {
+            // Adding minus zero changes nothing, and this routine goes down short rows several times as fast.
+            let pass = Pass { operand: Strides::default(), scalars: [f64::NEG_INFINITY, f64::INFINITY], ..*pass };
+            return engine.routine(Operation::AddClamp, bits)(&pass, from, ptr::from_ref(&-0.0f32).cast(), to);
+        }
         engine.routine(Operation::Copy, bits)(pass, from, ptr::null(), to);
     }
 }
 
+/// Under this many elements, setting up a row takes longer than copying it.
+const SHORT_ROW: usize = 64;
 /// The bytes of a word.
 const SQUARE: usize = size_of::<u64>();
 
@@ -229,19 +243,26 @@ unsafe fn turn_bytes([rows, cols]: [usize; 2], from: (*const u8, isize), to: (*m
                     from.0.offset((top + row) as isize * from.1).add(left).cast::<[u8; SQUARE]>().read()
                 })
             });
-            // Each round exchanges the two off-diagonal quarters of ever larger squares.
-            for (side, mask) in [(1, 0x00ff_00ff_00ff_00ff), (2, 0x0000_ffff_0000_ffff), (4, 0xffff_ffff)] {
-                for pair in 0..SQUARE / 2 {
-                    let upper = pair + pair / side * side;
-                    let difference = (words[upper] >> (8 * side) ^ words[upper + side]) & mask;
-                    words[upper] ^= difference << (8 * side);
-                    words[upper + side] ^= difference;
-                }
-            }
-            for (col, word) in (left..).zip(words) {
+            exchange_quarters::<1>(&mut words, 0x00ff_00ff_00ff_00ff);
+            exchange_quarters::<2>(&mut words, 0x0000_ffff_0000_ffff);
+            exchange_quarters::<4>(&mut words, 0x0000_0000_ffff_ffff);
+            for (col, word) in words.into_iter().enumerate() {
                 // SAFETY: its transpose lies within the target.
-                unsafe { to.0.offset(col as isize * to.1).add(top).cast::<[u8; SQUARE]>().write(word.to_le_bytes()) };
+                unsafe {
+                    to.0.offset((left + col) as isize * to.1).add(top).cast::<[u8; SQUARE]>().write(word.to_le_bytes())
+                };
             }
         }
+    }
+}
+
+/// Exchanges the two off-diagonal quarters of each square of twice `SIDE` bytes. The mask has their left halves.
+#[inline(always)]
+fn exchange_quarters<const SIDE: usize>(words: &mut [u64; SQUARE], mask: u64) {
+    for pair in 0..SQUARE / 2 {
+        let upper = pair + pair / SIDE * SIDE;
+        let difference = (words[upper] >> (8 * SIDE) ^ words[upper + SIDE]) & mask;
+        words[upper] ^= difference << (8 * SIDE);
+        words[upper + SIDE] ^= difference;
     }
 }

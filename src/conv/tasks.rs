@@ -6,8 +6,8 @@ use super::slide::Area;
 use crate::driver::Seats;
 use crate::{Executor, Result};
 
-/// The fewest with which a slow thread can leave some of its work to others.
-const TASKS_PER_THREAD: usize = 2;
+/// The fewest with which a slow thread can leave some of its work to others, and from how many an odd one is no loss.
+const TASKS_PER_THREAD: Range<usize> = 2..8;
 
 /// The size of even pieces of `total` that are no larger than `limit`, or than 1.
 pub(super) fn even(total: usize, limit: usize) -> usize {
@@ -30,7 +30,8 @@ impl<'a> Crew<'a> {
 
     /// Whether it would rather have smaller blocks.
     pub fn wants_more<const N: usize>(&self, blocks: &Blocks<N>) -> bool {
-        self.threads > 1 && blocks.count() < self.threads * TASKS_PER_THREAD
+        let (each, odd) = (blocks.count() / self.threads, blocks.count() % self.threads);
+        self.threads > 1 && each < if odd == 0 { TASKS_PER_THREAD.start } else { TASKS_PER_THREAD.end }
     }
 
     /// Has each block done once, with `bytes` of scratch. A thread keeps its `State` from block to block.

@@ -14,7 +14,7 @@ use crate::inventory::{Ending, Form, Job, Operation, Strides, Winograd};
 use crate::{DataType, Executor, PackedWeights, Result, Scratch};
 
 pub(super) const MATRICES: usize = 16;
-/// The channels of a group, in and out, for which this is faster than windows, and fits in scratch.
+/// The channels of a group, in and out, for which this is faster than windows. Each sum is then one segment.
 pub(super) const CHANNELS: Range<usize> = 16..4096;
 /// Each matrix's filters start at a panel.
 pub(super) const PANEL: usize = 16;
@@ -81,7 +81,7 @@ pub(super) unsafe fn run(
         output: Strides { row: sums.col, col: FLOAT as isize },
         ..dense::geometry(&groups[0])
     };
-    let (schedule, seats) = scratch.schedule(layer.sink.finisher.engine, &geometry)?;
+    let (schedule, seats) = dense::plain_schedule(layer, &geometry, scratch)?;
     let first_sum = MATRICES * inputs.row as usize;
     let slab = first_sum + MATRICES * sums.row as usize;
     let band = slab + 4 * tiles * filters * FLOAT;

@@ -38,7 +38,7 @@ use core::fmt;
 pub use self::approximation::approximation;
 pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
-use crate::inventory::{Code, Extractor, Kernel, Routine, Row, Spec};
+use crate::inventory::{Code, Extractor, Kernel, Operation, Routine, Row, Spec};
 use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
@@ -71,9 +71,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
             (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
             (Code::Planes(entry), _) => window::check_planes(routine, entry),
             (Code::Winograd(entry), _) => winograd::check(routine, entry),
-            (Code::Pass(entry), _) if routine.operation == crate::inventory::Operation::AddClamp => {
-                window::check_add_clamp(entry)
-            }
+            (Code::Pass(entry), _) if routine.operation == Operation::AddClamp => window::check_add_clamp(entry),
             (Code::Normalize(entry), _) => rowwise::check_norm(routine.operation, entry),
             (Code::Rotate(entry), _) => rowwise::check_rotary(routine.operation, entry),
             (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
