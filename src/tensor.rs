@@ -80,7 +80,7 @@ unsafe impl<T: Send> Send for TensorMut<'_, T> {}
 unsafe impl<T: Sync> Sync for TensorMut<'_, T> {}
 
 macro_rules! tensor_methods {
-    ($view:ident, $slice:ty, $extent:path) => {
+    ($view:ident, $slice:ty, $pointer:ty, $extent:path) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view of `data` in row-major order, with no gaps. It has from 2 to 8 dimensions.
             pub fn new(data: $slice, dims: &[usize]) -> Result<Self> {
@@ -90,6 +90,16 @@ macro_rules! tensor_methods {
             /// A view with a stride for each dimension, under the same rules as a [`Shape`].
             pub fn strided(data: $slice, dims: &[usize], strides: &[isize]) -> Result<Self> {
                 Self::with_axes(data, Axes::new(dims, strides)?)
+            }
+
+            /// [`Self::strided`] on memory that is no slice.
+            ///
+            /// # Safety
+            /// `origin` is the element whose coordinates are all 0. If there is a view, then while it lives, its
+            /// elements must be as valid and as much its own as a reference would make them.
+            pub unsafe fn from_raw(origin: $pointer, dims: &[usize], strides: &[isize]) -> Result<Self> {
+                let axes = Axes::new(dims, strides)?;
+                $extent(axes.own()).map(|_| Self { origin, axes, borrow: PhantomData })
             }
 
             fn with_axes(data: $slice, axes: Axes) -> Result<Self> {
@@ -124,5 +134,5 @@ macro_rules! tensor_methods {
         }
     };
 }
-tensor_methods!(TensorRef, &'a [T], Extent::of);
-tensor_methods!(TensorMut, &'a mut [T], Extent::of_output);
+tensor_methods!(TensorRef, &'a [T], *const T, Extent::of);
+tensor_methods!(TensorMut, &'a mut [T], *mut T, Extent::of_output);

@@ -146,13 +146,23 @@ unsafe impl<T: Send> Send for MatMut<'_, T> {}
 unsafe impl<T: Sync> Sync for MatMut<'_, T> {}
 
 macro_rules! view_methods {
-    ($view:ident, $slice:ty, $extent:path) => {
+    ($view:ident, $slice:ty, $pointer:ty, $extent:path) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view of `data` with any shape.
             #[inline]
             pub fn new(data: $slice, shape: Shape) -> Result<Self> {
                 let origin = $extent(&shape.axes())?.origin_in(data)?;
                 Ok(Self { origin, shape, borrow: PhantomData })
+            }
+
+            /// A view of memory that is no slice, such as one block of a matrix whose others are being written.
+            ///
+            /// # Safety
+            /// `origin` is the element of row 0 and column 0. [`Self::new`] must accept the shape, and while the view
+            /// lives, its elements must be as valid and as much its own as a reference would make them.
+            #[inline]
+            pub unsafe fn from_raw(origin: $pointer, shape: Shape) -> Self {
+                Self { origin, shape, borrow: PhantomData }
             }
 
             /// A view whose rows follow one another with no gaps.
@@ -181,8 +191,8 @@ macro_rules! view_methods {
         }
     };
 }
-view_methods!(MatRef, &'a [T], Extent::of);
-view_methods!(MatMut, &'a mut [T], Extent::of_output);
+view_methods!(MatRef, &'a [T], *const T, Extent::of);
+view_methods!(MatMut, &'a mut [T], *mut T, Extent::of_output);
 
 impl<T> MatRef<'_, T> {
     pub(crate) fn origin(&self) -> *const u8 {

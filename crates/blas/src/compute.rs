@@ -1,0 +1,154 @@
+//! Runs checked calls on millstone.
+
+use std::sync::LazyLock;
+
+use millstone::isa::Host;
+use millstone::{
+    Engine, Float, MatMut, MatRef, PackedWeights, Precision, Product, Result, Shape, TensorMut, TensorRef, bf16,
+};
+
+use crate::arguments::{Batch, Gemm, Gemv};
+use crate::threads::Threads;
+use crate::xerbla::complain;
+
+/// A BLAS cannot refuse to work, so it only complains about a `TRACT_CPU_ISA` that it cannot follow.
+static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
+    let host = Host::from_env().unwrap_or_else(|error| {
+        complain(format_args!("ignoring TRACT_CPU_ISA: {error}"));
+        Host::detect()
+    });
+    or_abort(Engine::new(host))
+});
+
+#[inline(always)]
+fn product<T: Float>([alpha, beta]: [T; 2]) -> Product<'static, T> {
+    Product::new().engine(&ENGINE).executor(&Threads).alpha(alpha).beta(beta)
+}
+
+/// With checked arguments only memory can run out. BLAS has no way to say so, and to return would be to lie.
+#[inline(always)]
+fn or_abort<T>(result: Result<T>) -> T {
+    #[cold]
+    fn abort(error: millstone::Error) -> ! {
+        complain(format_args!("{error}"));
+        std::process::abort()
+    }
+    result.unwrap_or_else(|error| abort(error))
+}
+
+/// The type of `A` and `B`. The pointers of its functions must be valid for their shapes.
+pub trait Input: Sized {
+    type Output: Float;
+
+    unsafe fn gemm(gemm: Gemm, inputs: [*const Self; 2], c: *mut Self::Output, factors: [Self::Output; 2]);
+
+    /// The whole batch in one call, if it can be made one.
+    unsafe fn at_once(_: Batch, _: [*const Self; 2], _: *mut Self::Output, _: [Self::Output; 2]) -> bool {
+        false
+    }
+
+    unsafe fn batch(batch: Batch, [a, b]: [*const Self; 2], c: *mut Self::Output, factors: [Self::Output; 2]) {
+        // SAFETY: the caller has each item's matrices.
+        unsafe {
+            if !Self::at_once(batch, [a, b], c, factors) {
+                for item in 0..batch.items as isize {
+                    let [to_a, to_b, to_c] = batch.strides.map(|stride| item * stride);
+                    let inputs = [a.wrapping_offset(to_a), b.wrapping_offset(to_b)];
+                    Self::gemm(batch.gemm, inputs, c.wrapping_offset(to_c), factors);
+                }
+            }
+        }
+    }
+}
+
+macro_rules! real_inputs {
+    ($($real:ty),*) => {$(
+        impl Input for $real {
+            type Output = Self;
+
+            #[inline(always)]
+            unsafe fn gemm(Gemm(shapes): Gemm, inputs: [*const Self; 2], c: *mut Self, factors: [Self; 2]) {
+                // SAFETY: the caller's promises are the same.
+                unsafe { matmul(shapes, inputs, c, factors) }
+            }
+
+            unsafe fn at_once(batch: Batch, inputs: [*const Self; 2], c: *mut Self, factors: [Self; 2]) -> bool {
+                // SAFETY: as above.
+                unsafe { matmul_batch(batch, inputs, c, factors) }
+            }
+        }
+    )*};
+}
+real_inputs!(f32, f64);
+
+#[inline(always)]
+unsafe fn matmul<T: Float>(shapes: [Shape; 3], [a, b]: [*const T; 2], c: *mut T, factors: [T; 2]) {
+    // SAFETY: the caller has these matrices, and a checked leading dimension keeps the output's elements apart.
+    let (a, b, c) = unsafe {
+        (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2]))
+    };
+    or_abort(product(factors).matmul(a, b, c));
+}
+
+/// Does nothing, and says so, if the items' outputs overlap: they must then be computed in turn.
+unsafe fn matmul_batch<T: Float>(batch: Batch, [a, b]: [*const T; 2], c: *mut T, factors: [T; 2]) -> bool {
+    let dims = batch.gemm.0.map(|shape| [batch.items, shape.rows, shape.cols]);
+    let strides = [0, 1, 2].map(|at| [batch.strides[at], batch.gemm.0[at].row_stride, batch.gemm.0[at].col_stride]);
+    // SAFETY: the caller has each item's matrices.
+    let views = unsafe {
+        (
+            TensorRef::from_raw(a, &dims[0], &strides[0]),
+            TensorRef::from_raw(b, &dims[1], &strides[1]),
+            TensorMut::from_raw(c, &dims[2], &strides[2]),
+        )
+    };
+    let (Ok(a), Ok(b), Ok(c)) = views else { return false };
+    or_abort(product(factors).matmul_batch(a, b, c));
+    true
+}
+
+#[inline(always)]
+pub unsafe fn gemv<T: Float>(Gemv(shapes): Gemv, [a, x]: [*const T; 2], y: *mut T, factors: [T; 2]) {
+    // With a negative increment, the pointer is to the last element.
+    let first = |vector: Shape| (1 - vector.rows as isize) * vector.row_stride.min(0);
+    // Unlike GEMM, GEMV leaves its output alone when there is nothing to sum.
+    if shapes[0].cols > 0 {
+        let (x, y) = (x.wrapping_offset(first(shapes[1])), y.wrapping_offset(first(shapes[2])));
+        // SAFETY: the caller's promises are the same.
+        unsafe { matmul(shapes, [a, x], y, factors) }
+    }
+}
+
+impl Input for bf16 {
+    type Output = f32;
+
+    /// Kernels read `bf16` weights only when they are packed, so one operand is, a slab at a time.
+    unsafe fn gemm(Gemm([a, b, c]): Gemm, inputs: [*const Self; 2], output: *mut f32, factors: [f32; 2]) {
+        const SLAB_WEIGHTS: usize = 1 << 21;
+        const TILE_FEATURES: usize = 128;
+        if a.cols == 0 || c.rows == 0 || factors[0] == 0.0 {
+            let (a, b) = (Shape { cols: 0, ..a }, Shape { rows: 0, ..b });
+            // SAFETY: empty inputs are never read.
+            return unsafe { matmul([a, b, c], [std::ptr::null(); 2], output, factors) };
+        }
+        let ((x, activations), (w, weights), y) = match c.col_stride {
+            1 => ((a, inputs[0]), (b.transposed(), inputs[1]), c),
+            _ => ((b.transposed(), inputs[1]), (a, inputs[0]), c.transposed()),
+        };
+        let slab = (SLAB_WEIGHTS / w.cols).next_multiple_of(TILE_FEATURES).max(TILE_FEATURES);
+        for first in (0..w.rows).step_by(slab) {
+            let (rows, first) = (slab.min(w.rows - first), first as isize);
+            // SAFETY: the slab lies within the caller's matrices.
+            let (x, w, y) = unsafe {
+                (
+                    MatRef::from_raw(activations, x),
+                    MatRef::from_raw(weights.offset(first * w.row_stride), Shape { rows, ..w }),
+                    MatMut::from_raw(output.offset(first * y.col_stride), Shape { cols: rows, ..y }),
+                )
+            };
+            // The activations are `bf16` already, so fast precision rounds nothing.
+            let packed = or_abort(PackedWeights::for_engine(&ENGINE, w));
+            or_abort(product(factors).precision(Precision::Fast).linear(x, &packed, y));
+        }
+    }
+}
