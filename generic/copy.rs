@@ -118,7 +118,11 @@ unsafe fn copy<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: 
                 copy_row::<V>(from.at(row, 0), to.at(row, 0), cols);
             }
         } else if to.has_contiguous_rows() && from.transposed().has_contiguous_rows() {
-            transpose::<V>(from, to, rows, cols);
+            if cols >= V::LANES {
+                transpose::<V>(from, to, rows, cols)
+            } else {
+                transpose::<V::Narrow>(from, to, rows, cols)
+            }
         } else {
             copy_scalars(from, to, rows, cols);
         }

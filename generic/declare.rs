@@ -106,8 +106,8 @@ macro_rules! float_rows {
             ),)+
         ];
         const EXTRACTORS: &[Extractor] = &[
-            packer(concat!($prefix, "_pack_columns"), Order::Columns, 13),
-            packer(concat!($prefix, "_pack_rows"), Order::Rows, 13),
+            packer(concat!($prefix, "_pack_columns"), Order::Columns, $crate::dispatch::PACKING_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::PACKING_BREAK_EVEN),
             packer(concat!($prefix, "_pack_scattered"), Order::Scattered, 1),
         ];
         const ROUTINES: &[Routine] = &[

@@ -66,7 +66,7 @@ pub(crate) struct Strided<V, const NARROW: bool, const SHORT: bool>(PhantomData<
 impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NARROW, SHORT> {
     type Vector = V;
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
-    const UNROLL: usize = if NARROW { 1 } else { 2 };
+    const UNROLL: usize = 2;
     const EDGE_VECTORS: usize = if NARROW || V::MASKS { 2 } else { 0 };
     const DEPTH_BYTES: usize = 0;
 
@@ -126,8 +126,16 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
             let rows = tile::rows::<TOKENS>(job, activations);
-            let unroll = if V::BY_LANE { V::LANES } else { S::UNROLL };
-            let whole = job.depth - job.depth % unroll;
+            // The tiles of tiny products would spend more on setting up a second loop than it saves.
+            let unroll = if V::BY_LANE {
+                V::LANES
+            } else if Self::ONE_ACROSS {
+                1
+            } else {
+                S::UNROLL
+            };
+            let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
+            let whole = if by_steps { 0 } else { job.depth - job.depth % unroll };
             let mut depth = 0;
             while depth < whole {
                 if fresh {
@@ -137,7 +145,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 if V::BY_LANE {
                     Self::steps_by_lane(job, &mut tile, weights, &rows, depth);
                 } else {
-                    for step in 0..S::UNROLL {
+                    for step in 0..unroll {
                         Self::step(job, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
@@ -191,6 +199,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     ) {
         // SAFETY: the caller's depth is within the job's.
         unsafe {
+            let step = if S::DEPTH_BYTES == 0 { job.activation_step } else { size_of::<V::Scalar>() as isize };
             let mut loaded = [V::zero(); VECTORS];
             let mut broadcast = [V::zero(); TOKENS];
             tile::for_each_sum!((vector in VECTORS, token in TOKENS) => {
@@ -200,7 +209,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 if vector == 0 {
                     broadcast[token] = match held {
                         Some((held, lane)) => held[token].splat_lane(lane),
-                        None => V::splat(rows[token].cast::<V::Scalar>().add(depth).read()),
+                        None => V::splat(rows[token].offset(depth as isize * step).cast::<V::Scalar>().read()),
                     };
                 }
                 tile[token][vector] = loaded[vector].mul_add(broadcast[token], tile[token][vector]).settled();

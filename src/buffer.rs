@@ -37,6 +37,7 @@ impl Buffer {
         Ok(())
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.capacity() * CACHE_LINE
     }
@@ -50,6 +51,7 @@ impl Buffer {
         self.0.as_ptr().cast()
     }
 
+    #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         self.0.as_mut_ptr().cast()
     }

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::dispatch::Dispatcher;
+use crate::driver::Shortcuts;
 use crate::inventory::{Code, Entry, Inventory, Operation, RoutineJob};
 use crate::isa::Host;
 use crate::{DataType, Error, Result, generic};
@@ -20,8 +21,11 @@ struct Shared {
     host: Host,
     dispatcher: Dispatcher,
     routines: Vec<Option<Code>>,
+    /// None if a kernel is forced, which small products must then take too.
+    shortcuts: Option<Shortcuts>,
 }
 
+#[inline]
 fn slot(operation: Operation, data: DataType) -> usize {
     operation as usize * DataType::ALL.len() + data as usize
 }
@@ -44,15 +48,15 @@ impl Engine {
 
     /// An inventory of the caller's on this host.
     pub fn with_inventory(inventory: Inventory, host: Host) -> Result<Self> {
-        Self::build(Dispatcher::native(inventory, host), host)
+        Self::build(Dispatcher::native(inventory, host), host, Some(Shortcuts::new()))
     }
 
     /// This engine with one kernel [ahead of all tiers](Dispatcher::forcing).
     pub fn forcing(&self, kernel: &str) -> Result<Self> {
-        Self::build(self.dispatcher().forcing(kernel)?, self.0.host)
+        Self::build(self.dispatcher().forcing(kernel)?, self.0.host, None)
     }
 
-    fn build(dispatcher: Dispatcher, host: Host) -> Result<Self> {
+    fn build(dispatcher: Dispatcher, host: Host, shortcuts: Option<Shortcuts>) -> Result<Self> {
         static ENGINES: AtomicUsize = AtomicUsize::new(0);
         let mut routines = alloc::vec![None; Operation::ALL.len() * DataType::ALL.len()];
         // Calls use only the routines that have a portable row.
@@ -61,7 +65,13 @@ impl Engine {
             let missing = Error::InvalidRow { name: needed.name, why: "is missing, and products need it" };
             routines[slot(needed.operation, needed.data)] = Some(entry.ok_or(missing)?);
         }
-        Ok(Self(Arc::new(Shared { id: ENGINES.fetch_add(1, Ordering::Relaxed), host, dispatcher, routines })))
+        Ok(Self(Arc::new(Shared {
+            id: ENGINES.fetch_add(1, Ordering::Relaxed),
+            host,
+            dispatcher,
+            routines,
+            shortcuts,
+        })))
     }
 
     /// The CPU that it runs on, with the features in force.
@@ -77,6 +87,11 @@ impl Engine {
     #[inline]
     pub(crate) fn id(&self) -> usize {
         self.0.id
+    }
+
+    #[inline]
+    pub(crate) fn shortcuts(&self) -> Option<&Shortcuts> {
+        self.0.shortcuts.as_ref()
     }
 
     /// Code that this CPU can run.

@@ -57,6 +57,7 @@ impl Error {
         Self::UnknownName { kind, name: name.to_string(), nearest: nearest(name, known) }
     }
 
+    #[inline]
     pub(crate) fn check_size(what: &'static str, expected: usize, found: usize) -> Result<()> {
         if expected == found { Ok(()) } else { Err(Self::SizeMismatch { what, expected, found }) }
     }

@@ -24,22 +24,26 @@ pub struct Shape {
 
 impl Shape {
     /// Rows that follow one another with no gaps.
+    #[inline]
     pub const fn row_major(rows: usize, cols: usize) -> Self {
         let row_stride = if cols > isize::MAX as usize { isize::MAX } else { cols as isize };
         Self::strided(rows, cols, row_stride, 1)
     }
 
     /// Columns that follow one another with no gaps.
+    #[inline]
     pub const fn col_major(rows: usize, cols: usize) -> Self {
         Self::row_major(cols, rows).transposed()
     }
 
     /// Any strides. A row-major matrix with leading dimension `ld` has strides `ld` and 1.
+    #[inline]
     pub const fn strided(rows: usize, cols: usize, row_stride: isize, col_stride: isize) -> Self {
         Self { rows, cols, row_stride, col_stride }
     }
 
     /// The same elements with rows and columns exchanged.
+    #[inline]
     pub const fn transposed(self) -> Self {
         Self::strided(self.cols, self.rows, self.col_stride, self.row_stride)
     }
@@ -54,11 +58,13 @@ impl Shape {
         [Axis { len: self.rows, stride: self.row_stride }, Axis { len: self.cols, stride: self.col_stride }]
     }
 
+    #[inline]
     pub(crate) fn has_contiguous_rows(self) -> bool {
         self.col_stride == 1 || self.cols <= 1
     }
 
     /// The strides in bytes. One that is never followed may be anything, so it may wrap.
+    #[inline]
     pub(crate) fn byte_strides(self, element_size: usize) -> Strides {
         let bytes = |stride: isize| stride.wrapping_mul(element_size as isize);
         Strides { row: bytes(self.row_stride), col: bytes(if self.cols <= 1 { 1 } else { self.col_stride }) }

@@ -22,6 +22,7 @@ mod verdict;
 use alloc::vec::Vec;
 
 pub use query::Query;
+pub(crate) use rules::{PACKING_BREAK_EVEN, rows_are_too_short};
 pub use verdict::{Choice, Explanation, Reason};
 
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};

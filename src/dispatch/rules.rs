@@ -89,8 +89,17 @@ impl Dispatcher {
         // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
         let cached = extractor.from.order == Order::Columns
             && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
-        n >= extractor.break_even && !cached
+        n >= extractor.break_even && !cached || extractor.from.order == Order::Rows && rows_are_too_short(k, n)
     }
+}
+
+/// The tokens from which packing a view of weights beats reading it where it lies.
+pub(crate) const PACKING_BREAK_EVEN: usize = 13;
+
+/// Whether adding up the lanes of each token's sum would cost more than transposing a row of weights.
+#[inline(always)]
+pub(crate) fn rows_are_too_short(depth: usize, tokens: usize) -> bool {
+    tokens > 1 && depth < 12 * tokens
 }
 
 fn size(known: Option<usize>) -> usize {

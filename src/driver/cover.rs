@@ -27,9 +27,11 @@ impl Cover {
     pub const MAX_REGIONS: usize = 4;
 
     /// Both sizes must be at least 1.
+    #[inline]
     pub fn new(kernel: &KernelSpec, features: usize, tokens: usize) -> Self {
         let wide = kernel.tile.features;
-        let narrow = features % wide;
+        // Dividing takes much of a tiny product's time.
+        let narrow = if features < wide { features } else { features % wide };
         let in_wide = features - narrow;
 
         let tiles = tokens.div_ceil(kernel.tile.tokens);
@@ -73,13 +75,14 @@ impl KernelCall {
     #[inline]
     pub fn covering(kernel: &KernelSpec, tiles: TileEntry, block: Job, weights: Strides) -> impl Iterator<Item = Self> {
         let sums = Strides { row: block.sum_stride, col: kernel.accumulator.size() as isize };
-        let panel = kernel.packing.panel_width();
+        let panel =
+            move |feature: usize| if block.upcoming.share > 0 { feature / kernel.packing.panel_width() } else { 0 };
         Cover::new(kernel, block.features, block.tokens).map(move |Region { features, tokens, tile }| Self {
             entry: tiles(tile),
             job: Job {
                 features: features.len(),
                 tokens: tokens.len(),
-                upcoming: block.upcoming.from(features.start / panel, tokens.start),
+                upcoming: block.upcoming.from(panel(features.start), tokens.start),
                 ..block
             },
             offsets: [

@@ -14,6 +14,7 @@ mod gather;
 pub(crate) mod grouped;
 mod schedule;
 mod scratch;
+mod small;
 mod stage;
 mod tasks;
 mod worker;
@@ -25,6 +26,7 @@ pub(crate) use cover::Cover;
 pub(crate) use gather::{Capacity, Gather, Wanted};
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;
+pub(crate) use small::{Shortcuts, Small};
 pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;
 
@@ -81,6 +83,10 @@ pub(crate) trait Call: Sync {
     fn is_plain(&self) -> bool;
     /// Whether the epilogue needs the output's old values, so that sums cannot be kept there.
     fn reads_output(&self) -> bool;
+    /// Whether kernels add their sums to the output's old values.
+    fn accumulates(&self) -> bool {
+        false
+    }
 
     /// Where the activations come from, if they lie in no matrix. Such a call is never plain.
     fn gather(&self) -> Option<&dyn Gather> {
@@ -111,7 +117,7 @@ pub(crate) unsafe fn run(
         return Ok(());
     }
     let threads = schedule.useful_threads(items, executor);
-    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && call.is_plain()) {
+    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && call.is_plain() && !call.accumulates()) {
         // SAFETY: the caller vouches for the operands.
         (0..items).for_each(|item| unsafe { direct.run(call.operands(item)) });
         return Ok(());

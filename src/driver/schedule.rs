@@ -85,7 +85,7 @@ impl Schedule {
     }
 
     /// Whether the kernel can write its sums to the output.
-    pub(super) fn sums_fit_output(&self) -> bool {
+    pub fn sums_fit_output(&self) -> bool {
         let (geometry, data) = (&self.geometry, self.choice.kernel.accumulator);
         // Integer sums become f32 where they lie.
         let fits = geometry.output_type == data || (data, geometry.output_type) == (DataType::I32, DataType::F32);
@@ -130,6 +130,7 @@ impl Direct {
             tokens: n,
             weight_stride: layout.kernel_stride(weights),
             activation_stride: activations.row,
+            activation_step: activations.col,
             sum_stride: output.row,
             accumulate: false,
             block: schedule.geometry.block,

@@ -43,6 +43,7 @@ impl Scratch {
         self.seats.bytes()
     }
 
+    #[inline]
     pub(crate) fn seats(&mut self) -> &mut Seats {
         &mut self.seats
     }

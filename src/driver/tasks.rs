@@ -59,8 +59,11 @@ impl Seats {
     }
 
     /// `bytes` of scratch for the calling thread.
+    #[inline]
     pub fn own(&mut self, bytes: usize) -> Result<*mut u8> {
-        self.reserve(1, bytes)?;
+        if self.0.first().is_none_or(|seat| seat.buffer.len() < bytes) {
+            self.reserve(1, bytes)?;
+        }
         Ok(self.0[0].buffer.as_mut_ptr())
     }
 

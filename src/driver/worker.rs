@@ -87,8 +87,9 @@ impl<'a> Worker<'a> {
                         tokens: rows.len(),
                         weight_stride: kernel.packing.kernel_stride(weight_strides),
                         activation_stride,
+                        activation_step: kernel.activations.quant_size() as isize,
                         sum_stride: block.sum_stride,
-                        accumulate: depth.start > 0,
+                        accumulate: depth.start > 0 || self.call.accumulates(),
                         block: schedule.kernel_block(),
                         upcoming: upcoming.from(0, rows.start),
                     };

@@ -93,6 +93,7 @@ impl Form {
     }
 
     /// The form that this many contiguous activations of this type are in.
+    #[inline]
     pub(crate) const fn of_contiguous(data: DataType, depth: usize) -> Option<Self> {
         match data {
             DataType::F32 => Some(Self::F32),
@@ -104,6 +105,7 @@ impl Form {
     }
 
     /// The bytes of one activation, without its share of its group's header.
+    #[inline]
     pub(crate) const fn quant_size(self) -> usize {
         match self {
             Self::F64 => 8,

@@ -21,8 +21,8 @@ pub type TileEntry = fn(Tile) -> Entry<Job>;
 /// For each token `t` and feature `f` of the job, the kernel sums `activation(t, p) * weight(f, p)` over the depth, in
 /// its row's [`Summation`] order, starting from zero. It stores that in `sum(t, f)`, or adds it if told to accumulate.
 ///
-/// - The activations of a token are contiguous, in the row's [`Form`], as are its sums.
-///   Strides are in bytes, and may be negative.
+/// - The activations of a token are in the row's [`Form`], and contiguous unless the weights are columns. Its sums
+///   are contiguous. Strides are in bytes, and may be negative.
 /// - Pointers are aligned for their elements only, except that [the library's panels](Layout::panels) of `f32` and
 ///   `f64` start on 64 bytes.
 /// - It may read the padding of a panel or a form. It reads and writes nothing else, and does not read sums unless it accumulates.
@@ -42,10 +42,12 @@ pub struct Job {
     pub activation_stride: isize,
     /// From one token's sums to the next's.
     pub sum_stride: isize,
-    /// Whether the sums already hold those of earlier depths.
+    /// Whether the sums already hold something, such as those of earlier depths.
     pub accumulate: bool,
     /// The weights' block. The job starts at the start of one.
     pub block: Block,
+    /// From one of a token's activations to the next. Only kernels on [`Order::Columns`] heed it.
+    pub activation_step: isize,
     /// A hint, which a kernel is free to ignore.
     pub upcoming: Upcoming,
 }

@@ -38,11 +38,13 @@ pub enum Order {
 
 impl Layout {
     /// The library's packing of a format, the same on every CPU: as many features as there are sums in a cache line.
+    #[inline]
     pub const fn panels(format: Format) -> Self {
         Self { format, order: Order::Panels((CACHE_LINE / format.decoded().size()) as u16) }
     }
 
     /// The layout of unpacked weights, from their m x k shape.
+    #[inline]
     pub(crate) fn of_view(format: Format, shape: Shape) -> Self {
         let order = match (shape.col_stride, shape.row_stride) {
             // One feature would leave all lanes but one empty in kernels that read columns.
@@ -79,6 +81,7 @@ impl Layout {
     }
 
     /// The [`Job::weight_stride`](super::Job::weight_stride) of weights with these strides.
+    #[inline]
     pub(crate) fn kernel_stride(self, strides: Strides) -> isize {
         match self.order {
             Order::Columns => strides.col,
@@ -92,6 +95,7 @@ impl Layout {
     }
 
     /// Blocks of weights start at multiples of this many features.
+    #[inline]
     pub(crate) const fn panel_width(self) -> usize {
         match self.order {
             Order::Panels(width) => width as usize,

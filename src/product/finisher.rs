@@ -103,7 +103,16 @@ impl<'a> Finisher<'a> {
         let orientation = if rows_are_tokens { Orientation::RowsAreTokens } else { Orientation::RowsAreFeatures };
         let geometry = &Geometry { output_type: self.store, output, ..NO_INPUTS };
         let Self { engine, epilogue, ref batch, .. } = *self;
-        let request = Request { engine, geometry, orientation, batch, origins: [ptr::null(); 3], epilogue, integers };
+        let request = Request {
+            engine,
+            geometry,
+            orientation,
+            batch,
+            origins: [ptr::null(); 3],
+            epilogue,
+            integers,
+            accumulates: false,
+        };
         // SAFETY: the steps were checked against the output, and the caller vouches for the block.
         unsafe { request.finish(block) }
     }

@@ -114,6 +114,7 @@ impl<'a> Projection<'a> {
             origins: [x.origin, self.weights[0].origin(), self.output],
             epilogue: self.epilogue,
             integers: None,
+            accumulates: false,
         }
     }
 }

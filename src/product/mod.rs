@@ -19,7 +19,7 @@ pub(crate) use self::finisher::{Finisher, Lead};
 pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
 use crate::context::{Context, context_methods};
-use crate::driver::{self, Geometry, Schedule};
+use crate::driver::{self, Geometry, Schedule, Small};
 use crate::inventory::{Form, Strides};
 use crate::pack::IntegerTerms;
 use crate::{
@@ -124,12 +124,11 @@ impl<'a, T: Float> Product<'a, T> {
     context_methods!('a);
 
     /// `c = a * b`. To transpose an operand, pass its [`t`](MatRef::t).
-    #[inline]
+    #[inline(always)]
     pub fn matmul(self, a: MatRef<'_, T>, b: MatRef<'_, T>, mut c: MatMut<'_, T>) -> Result<()> {
         let (orientation, geometry) = Orientation::of::<T>(a.shape(), b.shape(), c.shape())?;
-        let origins = [a.origin(), b.origin(), c.origin().cast_const()];
         // SAFETY: the views are checked, and the geometry is theirs.
-        unsafe { self.run(geometry, orientation, origins, &Batch::SINGLE, None) }
+        unsafe { self.run_unpacked(geometry, orientation, [a.origin(), b.origin(), c.origin().cast_const()], None) }
     }
 
     /// `c[i] = a[i] * b[i]` for each item of a batch. The inputs' batch dimensions broadcast to `c`'s, as in NumPy.
@@ -249,7 +248,30 @@ impl<'a, T: Float> Product<'a, T> {
         let (schedule, origins) = (plan.schedule(), plan.origins(a, b, c)?);
         let product = Product { context: Context { engine: Some(plan.engine()), ..self.context }, ..self };
         // SAFETY: the slices hold the plan's shapes.
-        unsafe { product.run(schedule.geometry, plan.orientation(), origins, &Batch::SINGLE, Some(schedule)) }
+        unsafe { product.run_unpacked(schedule.geometry, plan.orientation(), origins, Some(schedule)) }
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], on a single product.
+    #[inline(always)]
+    unsafe fn run_unpacked(
+        self,
+        geometry: Geometry,
+        orientation: Orientation,
+        origins: [*const u8; 3],
+        planned: Option<&Schedule>,
+    ) -> Result<()> {
+        let (engine, Epilogue { alpha, beta, steps, output }) = (self.context.engine()?, self.epilogue);
+        let only_blends = steps.is_empty() && output.is_none() && self.input.is_none();
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            match (Small::new(&geometry, alpha, beta), engine.shortcuts()) {
+                (Some(small), Some(known)) if only_blends => {
+                    small.run(engine, known, orientation.operands(origins), self.context.scratch)
+                }
+                _ => self.run(geometry, orientation, origins, &Batch::SINGLE, planned),
+            }
+        }
     }
 
     /// # Safety
@@ -283,7 +305,15 @@ impl<'a, T: Float> Product<'a, T> {
             let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;
             // With no depth the sums are zero bytes, which are also the float 0.
             let integers = integers.filter(|_| geometry.k > 0);
-            let request = Request { engine, geometry: &geometry, orientation, batch, origins, epilogue, integers };
+            // One segment's sums get the same bits from a kernel's addition as from a pass of its own.
+            let accumulates = epilogue.alpha.is_one()
+                && epilogue.beta.is_one()
+                && integers.is_none()
+                && (1..=schedule.segment).contains(&geometry.k)
+                && schedule.sums_fit_output();
+            let epilogue = Epilogue { beta: if accumulates { T::zero() } else { epilogue.beta }, ..epilogue };
+            let request =
+                Request { engine, geometry: &geometry, orientation, batch, origins, epilogue, integers, accumulates };
             // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
             unsafe { driver::run(engine, schedule, &request, executor, seats) }
         })

@@ -18,13 +18,18 @@ pub(super) enum Orientation {
 
 impl Orientation {
     /// Checks that the shapes make a product, and finds its geometry.
-    #[inline]
+    #[inline(always)]
     pub fn of<T: Float>(a: Shape, b: Shape, c: Shape) -> Result<(Self, Geometry)> {
         Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
         Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
         // An output of one row or column is a GEMV, whatever its strides.
-        let by_rows = c.rows == 1 || c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs();
+        let by_rows = c.rows == 1
+            || c.cols != 1
+                && match c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs() {
+                    true => !repays_turning::<T>(a, c.cols),
+                    false => repays_turning::<T>(b.transposed(), c.rows),
+                };
         let (orientation, weights, activations, output) = match by_rows {
             true => (Self::RowsAreTokens, b.transposed(), a, c),
             false => (Self::RowsAreFeatures, a, b.transposed(), c.transposed()),
@@ -60,6 +65,22 @@ impl Orientation {
     }
 }
 
+/// Whether so few features leave so many lanes empty that the activations had better be the weights, although the sums
+/// must then be transposed.
+#[inline(always)]
+fn repays_turning<T>(activations: Shape, features: usize) -> bool {
+    /// The cost of each output, in bytes of empty lanes: rows have their lanes added up too.
+    const COLUMNS: usize = 400;
+    const ROWS: usize = 1200;
+    const VECTOR: usize = 56;
+    if activations.cols < COLUMNS / VECTOR * 2 || features >= VECTOR / size_of::<T>() || activations.rows / 4 < features
+    {
+        return false;
+    }
+    let empty = activations.cols.saturating_mul(VECTOR - features * size_of::<T>());
+    empty > features * if activations.row_stride == 1 { COLUMNS } else { ROWS }
+}
+
 /// One call, checked.
 pub(super) struct Request<'a, T> {
     pub engine: &'a Engine,
@@ -70,6 +91,8 @@ pub(super) struct Request<'a, T> {
     pub epilogue: Epilogue<'a, T>,
     /// Present if the sums are integers.
     pub integers: Option<Integers<'a>>,
+    /// See [`Call::accumulates`].
+    pub accumulates: bool,
 }
 
 // SAFETY: the origins stand for borrowed views. The inputs are only read, and each task writes its own outputs.
@@ -92,6 +115,10 @@ impl<T: Float> Call for Request<'_, T> {
 
     fn reads_output(&self) -> bool {
         !self.epilogue.beta.is_zero()
+    }
+
+    fn accumulates(&self) -> bool {
+        self.accumulates
     }
 
     unsafe fn finish(&self, block: &Sums) {

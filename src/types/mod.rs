@@ -71,6 +71,7 @@ named_enum! {
 
 impl DataType {
     /// Bytes in one element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,

@@ -14,6 +14,7 @@ pub enum Order {
 }
 
 impl Order {
+    #[inline]
     pub fn of(code: c_int) -> Option<Self> {
         match code {
             101 => Some(Self::RowMajor),
@@ -31,6 +32,7 @@ pub enum Transpose {
 
 impl Transpose {
     /// Real numbers are their own conjugates. 114 is OpenBLAS's `CblasConjNoTrans`.
+    #[inline]
     pub fn of(code: c_int) -> Option<Self> {
         match code {
             111 | 114 => Some(Self::No),
@@ -39,6 +41,7 @@ impl Transpose {
         }
     }
 
+    #[inline]
     pub fn of_letter(letter: c_char) -> Option<Self> {
         match letter.to_ne_bytes()[0].to_ascii_uppercase() {
             b'N' => Some(Self::No),
@@ -55,18 +58,28 @@ fn size(value: c_int, position: Position) -> Result<usize, Position> {
 
 /// The shape of `op(X)`, if the leading dimension leaves room for it.
 #[inline(always)]
-fn matrix(order: Order, transpose: Transpose, [rows, cols]: [usize; 2], leading: c_int) -> Option<Shape> {
+fn matrix(
+    order: Order,
+    transpose: Transpose,
+    [rows, cols]: [usize; 2],
+    leading: c_int,
+    position: Position,
+) -> Result<Shape, Position> {
     let (by_rows, leading) = ((order == Order::RowMajor) == (transpose == Transpose::No), leading as isize);
     let (shape, length) = match by_rows {
         true => (Shape::strided(rows, cols, leading, 1), cols),
         false => (Shape::strided(rows, cols, 1, leading), rows),
     };
-    (leading >= length.max(1) as isize).then_some(shape)
+    if leading >= length.max(1) as isize { Ok(shape) } else { Err(position) }
 }
 
-/// The shapes of `op(A)`, `op(B)` and `C`.
+/// A product whose output has contiguous rows: the caller's, or else its transpose.
 #[derive(Clone, Copy)]
-pub struct Gemm(pub [Shape; 3]);
+pub struct Gemm {
+    /// Of the two inputs and the output.
+    pub shapes: [Shape; 3],
+    transposed: bool,
+}
 
 impl Gemm {
     #[inline(always)]
@@ -76,13 +89,24 @@ impl Gemm {
         [m, n, k]: [c_int; 3],
         [lda, ldb, ldc]: [c_int; 3],
     ) -> Result<Self, Position> {
-        let (order, trans_a, trans_b) = (order.ok_or(1)?, trans_a.ok_or(2)?, trans_b.ok_or(3)?);
-        let (m, n, k) = (size(m, 4)?, size(n, 5)?, size(k, 6)?);
-        Ok(Self([
-            matrix(order, trans_a, [m, k], lda).ok_or(9)?,
-            matrix(order, trans_b, [k, n], ldb).ok_or(11)?,
-            matrix(order, Transpose::No, [m, n], ldc).ok_or(14)?,
-        ]))
+        let Some(order) = order else { return Err(1) };
+        let Some(trans_a) = trans_a else { return Err(2) };
+        let Some(trans_b) = trans_b else { return Err(3) };
+        let (m, n, k, transposed) = (size(m, 4)?, size(n, 5)?, size(k, 6)?, order == Order::ColumnMajor);
+        let (a, b) = ((trans_a, m, lda, 9), (trans_b, n, ldb, 11));
+        let (left, right) = if transposed { (b, a) } else { (a, b) };
+        let shapes = [
+            matrix(Order::RowMajor, left.0, [left.1, k], left.2, left.3)?,
+            matrix(Order::RowMajor, right.0, [k, right.1], right.2, right.3)?,
+            matrix(Order::RowMajor, Transpose::No, [left.1, right.1], ldc, 14)?,
+        ];
+        Ok(Self { shapes, transposed })
+    }
+
+    /// What the caller gave for `A` and `B`, in the order of the shapes.
+    #[inline(always)]
+    pub fn in_order<T>(&self, [a, b]: [T; 2]) -> [T; 2] {
+        if self.transposed { [b, a] } else { [a, b] }
     }
 }
 
@@ -101,7 +125,7 @@ impl Batch {
     }
 }
 
-/// The shapes of `op(A)`, and of `x` and `y` as columns.
+/// The shapes of `x` as a row, of the transpose of `op(A)`, and of `y` as a row.
 #[derive(Clone, Copy)]
 pub struct Gemv(pub [Shape; 3]);
 
@@ -115,9 +139,9 @@ impl Gemv {
         [inc_x, inc_y]: [c_int; 2],
     ) -> Result<Self, Position> {
         let (order, transpose) = (order.ok_or(1)?, transpose.ok_or(2)?);
-        let a = matrix(order, Transpose::No, [size(m, 3)?, size(n, 4)?], lda).ok_or(7)?;
-        let a = if transpose == Transpose::Yes { a.transposed() } else { a };
-        let vector = |length, step: c_int| (step != 0).then_some(Shape::strided(length, 1, step as isize, 1));
-        Ok(Self([a, vector(a.cols, inc_x).ok_or(9)?, vector(a.rows, inc_y).ok_or(12)?]))
+        let a = matrix(order, Transpose::No, [size(m, 3)?, size(n, 4)?], lda, 7)?;
+        let a = if transpose == Transpose::Yes { a } else { a.transposed() };
+        let vector = |length, step: c_int| (step != 0).then_some(Shape::strided(1, length, 0, step as isize));
+        Ok(Self([vector(a.rows, inc_x).ok_or(9)?, a, vector(a.cols, inc_y).ok_or(12)?]))
     }
 }

@@ -67,9 +67,9 @@ macro_rules! real_inputs {
             type Output = Self;
 
             #[inline(always)]
-            unsafe fn gemm(Gemm(shapes): Gemm, inputs: [*const Self; 2], c: *mut Self, factors: [Self; 2]) {
+            unsafe fn gemm(gemm: Gemm, inputs: [*const Self; 2], c: *mut Self, factors: [Self; 2]) {
                 // SAFETY: the caller's promises are the same.
-                unsafe { matmul(shapes, inputs, c, factors) }
+                unsafe { matmul(gemm.shapes, gemm.in_order(inputs), c, factors) }
             }
 
             unsafe fn at_once(batch: Batch, inputs: [*const Self; 2], c: *mut Self, factors: [Self; 2]) -> bool {
@@ -84,16 +84,17 @@ real_inputs!(f32, f64);
 #[inline(always)]
 unsafe fn matmul<T: Float>(shapes: [Shape; 3], [a, b]: [*const T; 2], c: *mut T, factors: [T; 2]) {
     // SAFETY: the caller has these matrices, and a checked leading dimension keeps the output's elements apart.
-    let (a, b, c) = unsafe {
-        (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2]))
-    };
+    let (a, b, c) =
+        unsafe { (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2])) };
     or_abort(product(factors).matmul(a, b, c));
 }
 
 /// Does nothing, and says so, if the items' outputs overlap: they must then be computed in turn.
 unsafe fn matmul_batch<T: Float>(batch: Batch, [a, b]: [*const T; 2], c: *mut T, factors: [T; 2]) -> bool {
-    let dims = batch.gemm.0.map(|shape| [batch.items, shape.rows, shape.cols]);
-    let strides = [0, 1, 2].map(|at| [batch.strides[at], batch.gemm.0[at].row_stride, batch.gemm.0[at].col_stride]);
+    let (shapes, [to_a, to_b, to_c]) = (batch.gemm.shapes, batch.strides);
+    let [(a, to_a), (b, to_b)] = batch.gemm.in_order([(a, to_a), (b, to_b)]);
+    let dims = shapes.map(|shape| [batch.items, shape.rows, shape.cols]);
+    let strides = [0, 1, 2].map(|at| [[to_a, to_b, to_c][at], shapes[at].row_stride, shapes[at].col_stride]);
     // SAFETY: the caller has each item's matrices.
     let views = unsafe {
         (
@@ -110,12 +111,12 @@ unsafe fn matmul_batch<T: Float>(batch: Batch, [a, b]: [*const T; 2], c: *mut T,
 #[inline(always)]
 pub unsafe fn gemv<T: Float>(Gemv(shapes): Gemv, [a, x]: [*const T; 2], y: *mut T, factors: [T; 2]) {
     // With a negative increment, the pointer is to the last element.
-    let first = |vector: Shape| (1 - vector.rows as isize) * vector.row_stride.min(0);
+    let first = |vector: Shape| (1 - vector.cols as isize) * vector.col_stride.min(0);
     // Unlike GEMM, GEMV leaves its output alone when there is nothing to sum.
     if shapes[0].cols > 0 {
-        let (x, y) = (x.wrapping_offset(first(shapes[1])), y.wrapping_offset(first(shapes[2])));
+        let (x, y) = (x.wrapping_offset(first(shapes[0])), y.wrapping_offset(first(shapes[2])));
         // SAFETY: the caller's promises are the same.
-        unsafe { matmul(shapes, [a, x], y, factors) }
+        unsafe { matmul(shapes, [x, a], y, factors) }
     }
 }
 
@@ -123,18 +124,16 @@ impl Input for bf16 {
     type Output = f32;
 
     /// Kernels read `bf16` weights only when they are packed, so one operand is, a slab at a time.
-    unsafe fn gemm(Gemm([a, b, c]): Gemm, inputs: [*const Self; 2], output: *mut f32, factors: [f32; 2]) {
+    unsafe fn gemm(gemm: Gemm, inputs: [*const Self; 2], output: *mut f32, factors: [f32; 2]) {
         const SLAB_WEIGHTS: usize = 1 << 21;
         const TILE_FEATURES: usize = 128;
-        if a.cols == 0 || c.rows == 0 || factors[0] == 0.0 {
-            let (a, b) = (Shape { cols: 0, ..a }, Shape { rows: 0, ..b });
+        let ([x, w, y], [activations, weights]) = (gemm.shapes, gemm.in_order(inputs));
+        if x.cols == 0 || y.rows == 0 || factors[0] == 0.0 {
+            let (x, w) = (Shape { cols: 0, ..x }, Shape { rows: 0, ..w });
             // SAFETY: empty inputs are never read.
-            return unsafe { matmul([a, b, c], [std::ptr::null(); 2], output, factors) };
+            return unsafe { matmul([x, w, y], [std::ptr::null(); 2], output, factors) };
         }
-        let ((x, activations), (w, weights), y) = match c.col_stride {
-            1 => ((a, inputs[0]), (b.transposed(), inputs[1]), c),
-            _ => ((b.transposed(), inputs[1]), (a, inputs[0]), c.transposed()),
-        };
+        let w = w.transposed();
         let slab = (SLAB_WEIGHTS / w.cols).next_multiple_of(TILE_FEATURES).max(TILE_FEATURES);
         for first in (0..w.rows).step_by(slab) {
             let (rows, first) = (slab.min(w.rows - first), first as isize);

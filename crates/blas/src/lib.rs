@@ -33,7 +33,7 @@ macro_rules! cblas_gemm {
             alpha: $output, a: *const $input, lda: c_int, b: *const $input, ldb: c_int,
             beta: $output, c: *mut $output, ldc: c_int,
         ) {
-            match Gemm::new(Order::of(order), [trans_a, trans_b].map(Transpose::of), [m, n, k], [lda, ldb, ldc]) {
+            match Gemm::new(Order::of(order), [Transpose::of(trans_a), Transpose::of(trans_b)], [m, n, k], [lda, ldb, ldc]) {
                 // SAFETY: the caller keeps the BLAS contract.
                 Ok(gemm) => unsafe { compute::Input::gemm(gemm, [a, b], c, [alpha, beta]) },
                 Err(position) => Routine::new(stringify!($name), $fortran).refuse_c(position),
@@ -48,7 +48,7 @@ macro_rules! cblas_gemm {
             alpha: $output, a: *const $input, lda: c_int, stride_a: c_int, b: *const $input, ldb: c_int, stride_b: c_int,
             beta: $output, c: *mut $output, ldc: c_int, stride_c: c_int, items: c_int,
         ) {
-            let gemm = Gemm::new(Order::of(order), [trans_a, trans_b].map(Transpose::of), [m, n, k], [lda, ldb, ldc]);
+            let gemm = Gemm::new(Order::of(order), [Transpose::of(trans_a), Transpose::of(trans_b)], [m, n, k], [lda, ldb, ldc]);
             match Batch::new(gemm, [stride_a, stride_b, stride_c], items) {
                 // SAFETY: the caller keeps the BLAS contract.
                 Ok(batch) => unsafe { compute::Input::batch(batch, [a, b], c, [alpha, beta]) },
@@ -101,7 +101,7 @@ macro_rules! real_routines {
             alpha: &$real, a: *const $real, lda: &c_int, b: *const $real, ldb: &c_int,
             beta: &$real, c: *mut $real, ldc: &c_int,
         ) {
-            let transposes = [*trans_a, *trans_b].map(Transpose::of_letter);
+            let transposes = [Transpose::of_letter(*trans_a), Transpose::of_letter(*trans_b)];
             match Gemm::new(Some(Order::ColumnMajor), transposes, [*m, *n, *k], [*lda, *ldb, *ldc]) {
                 // SAFETY: the caller keeps the BLAS contract.
                 Ok(gemm) => unsafe { compute::Input::gemm(gemm, [a, b], c, [*alpha, *beta]) },

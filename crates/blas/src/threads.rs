@@ -30,7 +30,8 @@ fn allowance() -> usize {
 
 fn default_threads() -> usize {
     // OpenMP takes a list, with a count for each level of nesting.
-    let first_count = |name| std::env::var(name).ok()?.split(',').next()?.trim().parse().ok().filter(|&count| count > 0);
+    let first_count =
+        |name| std::env::var(name).ok()?.split(',').next()?.trim().parse().ok().filter(|&count| count > 0);
     let set = ["MILLSTONE_NUM_THREADS", "OMP_NUM_THREADS"].into_iter().find_map(first_count);
     set.unwrap_or(usize::MAX).min(allowance())
 }

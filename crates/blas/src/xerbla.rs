@@ -45,7 +45,8 @@ impl Handlers {
                 libc::dladdr(address, &mut info);
                 info.dli_fbase
             };
-            let (all, other_blas) = (millstone_blas_handlers, library(libc::dlsym(libc::RTLD_NEXT, c"sgemm_".as_ptr())));
+            let (all, other_blas) =
+                (millstone_blas_handlers, library(libc::dlsym(libc::RTLD_NEXT, c"sgemm_".as_ptr())));
             Self {
                 xerbla: all.xerbla.filter(|&handler| library(handler as _) != other_blas),
                 cblas_xerbla: all.cblas_xerbla.filter(|&handler| library(handler as _) != other_blas),

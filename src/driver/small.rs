@@ -1,0 +1,239 @@
+//! Small products on unpacked weights, whose arithmetic takes less time than a schedule would.
+//!
+//! They need no blocks and no threads, and their kernels are remembered by width and height alone. So a shape that has
+//! never been seen costs no more than one that has. The bits are those of the full driver.
+
+use alloc::boxed::Box;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+use core::{fmt, ptr};
+
+use super::cover::{Cover, KernelCall};
+use super::{Geometry, Operands, Scratch};
+use crate::buffer::CACHE_LINE;
+use crate::dispatch::{PACKING_BREAK_EVEN, Query, rows_are_too_short};
+use crate::inventory::{Entry, Job, Kernel, Layout, Operation, Order, Pass, Strides};
+use crate::{DataType, Engine, Error, Float, Result};
+
+/// No more than one segment, and than what stays in the least L2 cache.
+const MAX_DEPTH: usize = 512;
+const MAX_WEIGHT_BYTES: usize = 64 << 10;
+/// Of the weights times the tokens: too little for a second thread.
+const MAX_WORK: usize = 1 << 20;
+const MAX_TOKENS: usize = 128;
+
+/// Sizes from these on are asked about as unknown.
+const WIDTHS: usize = 65;
+const HEIGHTS: usize = 17;
+
+/// An engine's choices for small products, by type, order, width and height. Each is made when it is first needed.
+pub(crate) struct Shortcuts(Box<[Shortcut; 4 * WIDTHS * HEIGHTS]>);
+
+/// Threads that race to fill one store the same values, and each field is of use alone.
+struct Shortcut {
+    kernel: AtomicPtr<Kernel>,
+    /// The code that computes the whole product in one job, if there is any.
+    entry: AtomicPtr<()>,
+}
+
+impl Shortcuts {
+    pub fn new() -> Self {
+        // SAFETY: zero bytes are null pointers.
+        Self(unsafe { Box::new_zeroed().assume_init() })
+    }
+
+    #[inline(always)]
+    fn get<T: Float>(&self, order: Order, features: usize, tokens: usize) -> &Shortcut {
+        let table = 2 * usize::from(T::TYPE == DataType::F64) + usize::from(order == Order::Rows);
+        &self.0[(table * WIDTHS + features.min(WIDTHS) - 1) * HEIGHTS + tokens.min(HEIGHTS) - 1]
+    }
+}
+
+impl fmt::Debug for Shortcuts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Shortcuts")
+    }
+}
+
+impl Shortcut {
+    #[cold]
+    fn fill(&self, engine: &Engine, layout: Layout, features: usize, tokens: usize) -> Result<&'static Kernel> {
+        let (m, n) = ((features < WIDTHS).then_some(features), (tokens < HEIGHTS).then_some(tokens));
+        let query = Query { allow_extractor: false, ..Query::stored(layout).m(m).n(n) };
+        let kernel = engine.dispatcher().choose(&query)?.kernel;
+        let tiles = kernel.entry().ok_or(Error::NoKernel(query))?;
+        let mut regions = Cover::new(kernel, features, tokens);
+        if let (Some(_), Some(_), Some(only), None) = (m, n, regions.next(), regions.next()) {
+            self.entry.store(tiles(only.tile) as *mut (), Relaxed);
+        }
+        self.kernel.store(ptr::from_ref(kernel).cast_mut(), Relaxed);
+        Ok(kernel)
+    }
+}
+
+/// `output = alpha * sums + beta * output`, with contiguous rows of output.
+#[derive(Clone, Copy)]
+pub(crate) struct Small<T> {
+    m: usize,
+    k: usize,
+    n: usize,
+    order: Order,
+    weights: Strides,
+    activations: Strides,
+    output_stride: isize,
+    alpha: T,
+    beta: T,
+}
+
+impl<T: Float> Small<T> {
+    const SIZE: usize = size_of::<T>();
+
+    /// The product of this geometry, which must be an unpacked one in `T`, if it is small.
+    #[inline(always)]
+    pub fn new(geometry: &Geometry, alpha: T, beta: T) -> Option<Self> {
+        let Geometry { m, k, n, layout: Layout { order, .. }, weights, activations, output, .. } = *geometry;
+        let within = |size: usize, most: usize| size.wrapping_sub(1) < most;
+        let is_small = within(m, MAX_WEIGHT_BYTES)
+            && within(k, MAX_DEPTH)
+            && within(n, MAX_TOKENS)
+            && m * k <= MAX_WEIGHT_BYTES / Self::SIZE
+            && m * k * n < MAX_WORK / Self::SIZE
+            && m * n <= MAX_WEIGHT_BYTES / Self::SIZE;
+        let suits = order != Order::Scattered && output.col == Self::SIZE as isize && !alpha.is_zero();
+        (is_small && suits).then_some(Self {
+            m,
+            k,
+            n,
+            order,
+            weights,
+            activations,
+            output_stride: output.row,
+            alpha,
+            beta,
+        })
+    }
+
+    /// # Safety
+    /// The operands must be valid for the geometry, and the shortcuts must be the engine's.
+    #[inline(always)]
+    pub unsafe fn run(
+        self,
+        engine: &Engine,
+        known: &Shortcuts,
+        operands: Operands,
+        scratch: Option<&mut Scratch>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            if self.order == Order::Columns && self.kernel_finishes() {
+                return self.sum(engine, known, operands);
+            }
+            self.run_staged(engine, known, operands, scratch)
+        }
+    }
+
+    /// Whether storing or adding the sums is all the epilogue that there is.
+    #[inline(always)]
+    fn kernel_finishes(&self) -> bool {
+        self.alpha.is_one() && (self.beta.is_zero() || self.beta.is_one())
+    }
+
+    /// Stores the sums, or adds them if beta is not 0. A kernel must be able to read both inputs where they are.
+    #[inline(always)]
+    unsafe fn sum(&self, engine: &Engine, known: &Shortcuts, operands: Operands) -> Result<()> {
+        let layout = Layout { format: T::FORMAT, order: self.order };
+        let job = Job {
+            depth: self.k,
+            features: self.m,
+            tokens: self.n,
+            weight_stride: layout.kernel_stride(self.weights),
+            activation_stride: self.activations.row,
+            activation_step: self.activations.col,
+            sum_stride: self.output_stride,
+            accumulate: !self.beta.is_zero(),
+            block: const { Layout::panels(T::FORMAT).block() },
+            upcoming: Default::default(),
+        };
+        let shortcut = known.get::<T>(self.order, self.m, self.n);
+        // SAFETY: an entry is stored only for just this width and height.
+        unsafe {
+            match core::mem::transmute::<*mut (), Option<Entry<Job>>>(shortcut.entry.load(Relaxed)) {
+                Some(entry) => entry(&job, operands.weights, operands.activations, operands.output),
+                None => sum_regions(engine, shortcut, layout, &job, self.weights, operands)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies what kernels cannot read or should not, and keeps the sums apart if they are to be blended.
+    #[inline(never)]
+    unsafe fn run_staged(
+        self,
+        engine: &Engine,
+        known: &Shortcuts,
+        operands: Operands,
+        scratch: Option<&mut Scratch>,
+    ) -> Result<()> {
+        let Self { m, k, n, alpha, beta, .. } = self;
+        let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
+        let output = Strides { row: self.output_stride, ..dense(m) };
+        let pass = |operation, [rows, cols]: [usize; 2], (from, input), (to, output), operand: (*const u8, Strides)| {
+            let pass = Pass { rows, cols, input, operand: operand.1, output, scalars: [alpha.as_(), beta.as_()] };
+            // SAFETY: each use gives matrices of these sizes.
+            unsafe { engine.routine(operation, T::TYPE)(&pass, from, operand.0, to) }
+        };
+        let none = (ptr::null(), Strides::default());
+
+        let turns_weights = self.order == Order::Rows && (n >= PACKING_BREAK_EVEN || rows_are_too_short(k, n));
+        let gathers = self.order == Order::Rows && !turns_weights && self.activations.col != Self::SIZE as isize;
+        let blends = !self.kernel_finishes() && !beta.is_zero();
+        let copied =
+            (k * Self::SIZE * if turns_weights { m } else { n * usize::from(gathers) }).next_multiple_of(CACHE_LINE);
+        Scratch::with(scratch, |scratch| {
+            let copy = scratch.seats().own(copied + m * n * Self::SIZE * usize::from(blends))?;
+            let (mut staged, mut at) = (self, operands);
+            if turns_weights {
+                pass(Operation::Copy, [k, m], (at.weights, self.weights.transposed()), (copy, dense(m)), none);
+                (staged.order, staged.weights, at.weights) = (Order::Columns, dense(m).transposed(), copy);
+            } else if gathers {
+                pass(Operation::Copy, [n, k], (at.activations, self.activations), (copy, dense(k)), none);
+                (staged.activations, at.activations) = (dense(k), copy);
+            }
+            if blends {
+                (staged.beta, staged.output_stride, at.output) = (T::zero(), dense(m).row, copy.wrapping_add(copied));
+            }
+            // SAFETY: the operands are the caller's, or their copies.
+            unsafe { staged.sum(engine, known, at)? };
+
+            let target = (operands.output, output);
+            if blends {
+                pass(Operation::Blend, [n, m], (at.output, dense(m)), target, (operands.output, output));
+            } else if !alpha.is_one() {
+                pass(Operation::Mul, [n, m], (operands.output, output), target, (ptr::from_ref(&alpha).cast(), none.1));
+            }
+            Ok(())
+        })
+    }
+}
+
+#[inline(never)]
+unsafe fn sum_regions(
+    engine: &Engine,
+    shortcut: &Shortcut,
+    layout: Layout,
+    job: &Job,
+    weights: Strides,
+    operands: Operands,
+) -> Result<()> {
+    // SAFETY: only the rows of an inventory are stored, and those are static.
+    let kernel = match unsafe { shortcut.kernel.load(Relaxed).as_ref() } {
+        Some(kernel) => kernel,
+        None => shortcut.fill(engine, layout, job.features, job.tokens)?,
+    };
+    let Some(tiles) = kernel.entry() else { unreachable!("a kernel is stored only if it has code") };
+    for call in KernelCall::covering(kernel, tiles, *job, weights) {
+        // SAFETY: the calls were made for the whole product.
+        unsafe { call.run(operands) };
+    }
+    Ok(())
+}
