@@ -144,6 +144,7 @@ impl Schedule {
             tokens: n,
             weight_stride,
             activation_stride: activations.row,
+            activation_step: activations.col,
             sum_stride: output.row,
             accumulate: false,
             block,
@@ -152,6 +153,7 @@ impl Schedule {
                 panel_stride: weight_stride,
                 share: blocking::upcoming_share(self, n),
             },
+
         }
     }
 
