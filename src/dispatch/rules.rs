@@ -99,7 +99,7 @@ pub(crate) const PACKING_BREAK_EVEN: usize = 13;
 /// Whether adding up the lanes of each token's sum would cost more than transposing a row of weights.
 #[inline(always)]
 pub(crate) fn rows_are_too_short(depth: usize, tokens: usize) -> bool {
-    tokens > 1 && depth < 12 * tokens
+    tokens > 1 && depth < 8 * tokens
 }
 
 fn size(known: Option<usize>) -> usize {

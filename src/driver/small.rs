@@ -4,11 +4,12 @@
 //! never been seen costs no more than one that has. The bits are those of the full driver.
 
 use alloc::boxed::Box;
+use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, ptr};
 
-use super::cover::{Cover, KernelCall};
+use super::cover::{Cover, Region};
 use super::{Geometry, Operands, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::{PACKING_BREAK_EVEN, Query, rows_are_too_short};
@@ -128,7 +129,7 @@ impl<T: Float> Small<T> {
             if self.order == Order::Columns && self.kernel_finishes() {
                 return self.sum(engine, known, operands);
             }
-            self.run_staged(engine, known, operands, scratch)
+            self.run_in_room(engine, known, &operands, scratch)
         }
     }
 
@@ -142,7 +143,7 @@ impl<T: Float> Small<T> {
     #[inline(always)]
     unsafe fn sum(&self, engine: &Engine, known: &Shortcuts, operands: Operands) -> Result<()> {
         let layout = Layout { format: T::FORMAT, order: self.order };
-        let job = Job {
+        let mut job = Job {
             depth: self.k,
             features: self.m,
             tokens: self.n,
@@ -159,81 +160,113 @@ impl<T: Float> Small<T> {
         unsafe {
             match core::mem::transmute::<*mut (), Option<Entry<Job>>>(shortcut.entry.load(Relaxed)) {
                 Some(entry) => entry(&job, operands.weights, operands.activations, operands.output),
-                None => sum_regions(engine, shortcut, layout, &job, self.weights, operands)?,
+                None => sum_regions(engine, shortcut, layout, &mut job, operands)?,
             }
         }
         Ok(())
     }
 
-    /// Copies what kernels cannot read or should not, and keeps the sums apart if they are to be blended.
+    /// Whether the weights are rows that are better read as columns.
+    #[inline(always)]
+    fn turns_weights(&self) -> bool {
+        self.order == Order::Rows && (self.n >= PACKING_BREAK_EVEN || rows_are_too_short(self.k, self.n))
+    }
+
+    /// The bytes of the input that is copied, and of the sums if they are kept apart to be blended.
+    #[inline(always)]
+    fn staged_bytes(&self) -> [usize; 2] {
+        let gathers = self.order == Order::Rows && self.activations.col != Self::SIZE as isize;
+        let copied_rows = if self.turns_weights() { self.m } else { self.n * usize::from(gathers) };
+        let blends = !self.kernel_finishes() && !self.beta.is_zero();
+        [copied_rows * self.k, self.m * self.n * usize::from(blends)]
+            .map(|count| (count * Self::SIZE).next_multiple_of(CACHE_LINE))
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and `room` must hold the staged bytes.
     #[inline(never)]
-    unsafe fn run_staged(
-        self,
+    unsafe fn run_staged(&self, engine: &Engine, known: &Shortcuts, operands: &Operands, room: *mut u8) -> Result<()> {
+        let (Self { m, k, n, alpha, beta, .. }, [copied, kept_apart]) = (*self, self.staged_bytes());
+        let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
+        let (mut staged, mut at) = (*self, *operands);
+        if copied > 0 {
+            let (source, rows, cols, input) = if self.turns_weights() {
+                (staged.order, staged.weights) = (Order::Columns, dense(m).transposed());
+                (&mut at.weights, k, m, self.weights.transposed())
+            } else {
+                staged.activations = dense(k);
+                (&mut at.activations, n, k, self.activations)
+            };
+            let pass = Pass { rows, cols, input, output: dense(cols), ..Pass::default() };
+            // SAFETY: the room starts with space for it.
+            unsafe { engine.routine(Operation::Copy, T::TYPE)(&pass, *source, ptr::null(), room) };
+            *source = room;
+        }
+        if kept_apart > 0 {
+            (staged.beta, staged.output_stride, at.output) = (T::zero(), dense(m).row, room.wrapping_add(copied));
+        }
+        // SAFETY: the operands are the caller's, or their copies.
+        unsafe { staged.sum(engine, known, at)? };
+
+        if !self.kernel_finishes() {
+            let [input, output] = [staged.output_stride, self.output_stride].map(|row| Strides { row, ..dense(m) });
+            let (operation, y, operand) = match kept_apart {
+                0 => (Operation::Mul, ptr::from_ref(&self.alpha).cast(), Strides::default()),
+                _ => (Operation::Blend, operands.output.cast_const(), output),
+            };
+            let pass = Pass { rows: n, cols: m, input, operand, output, scalars: [alpha.as_(), beta.as_()] };
+            // SAFETY: all three matrices have the output's size.
+            unsafe { engine.routine(operation, T::TYPE)(&pass, at.output, y, operands.output) };
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn run_in_room(
+        &self,
         engine: &Engine,
         known: &Shortcuts,
-        operands: Operands,
+        operands: &Operands,
         scratch: Option<&mut Scratch>,
     ) -> Result<()> {
-        let Self { m, k, n, alpha, beta, .. } = self;
-        let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
-        let output = Strides { row: self.output_stride, ..dense(m) };
-        let pass = |operation, [rows, cols]: [usize; 2], (from, input), (to, output), operand: (*const u8, Strides)| {
-            let pass = Pass { rows, cols, input, operand: operand.1, output, scalars: [alpha.as_(), beta.as_()] };
-            // SAFETY: each use gives matrices of these sizes.
-            unsafe { engine.routine(operation, T::TYPE)(&pass, from, operand.0, to) }
-        };
-        let none = (ptr::null(), Strides::default());
-
-        let turns_weights = self.order == Order::Rows && (n >= PACKING_BREAK_EVEN || rows_are_too_short(k, n));
-        let gathers = self.order == Order::Rows && !turns_weights && self.activations.col != Self::SIZE as isize;
-        let blends = !self.kernel_finishes() && !beta.is_zero();
-        let copied =
-            (k * Self::SIZE * if turns_weights { m } else { n * usize::from(gathers) }).next_multiple_of(CACHE_LINE);
-        Scratch::with(scratch, |scratch| {
-            let copy = scratch.seats().own(copied + m * n * Self::SIZE * usize::from(blends))?;
-            let (mut staged, mut at) = (self, operands);
-            if turns_weights {
-                pass(Operation::Copy, [k, m], (at.weights, self.weights.transposed()), (copy, dense(m)), none);
-                (staged.order, staged.weights, at.weights) = (Order::Columns, dense(m).transposed(), copy);
-            } else if gathers {
-                pass(Operation::Copy, [n, k], (at.activations, self.activations), (copy, dense(k)), none);
-                (staged.activations, at.activations) = (dense(k), copy);
+        /// Finding the thread's scratch would take much of the time of a product this small.
+        #[repr(align(64))]
+        struct Room(MaybeUninit<[u8; 2048]>);
+        let (bytes, mut room) = (self.staged_bytes().iter().sum(), Room(MaybeUninit::uninit()));
+        // SAFETY: either room has the bytes.
+        unsafe {
+            if bytes <= size_of::<Room>() {
+                return self.run_staged(engine, known, operands, room.0.as_mut_ptr().cast());
             }
-            if blends {
-                (staged.beta, staged.output_stride, at.output) = (T::zero(), dense(m).row, copy.wrapping_add(copied));
-            }
-            // SAFETY: the operands are the caller's, or their copies.
-            unsafe { staged.sum(engine, known, at)? };
-
-            let target = (operands.output, output);
-            if blends {
-                pass(Operation::Blend, [n, m], (at.output, dense(m)), target, (operands.output, output));
-            } else if !alpha.is_one() {
-                pass(Operation::Mul, [n, m], (operands.output, output), target, (ptr::from_ref(&alpha).cast(), none.1));
-            }
-            Ok(())
-        })
+            Scratch::with(scratch, |scratch| self.run_staged(engine, known, operands, scratch.seats().own(bytes)?))
+        }
     }
 }
 
+/// The job is changed in place, since copying what was written a moment ago would stall.
 #[inline(never)]
-unsafe fn sum_regions(
-    engine: &Engine,
-    shortcut: &Shortcut,
-    layout: Layout,
-    job: &Job,
-    weights: Strides,
-    operands: Operands,
-) -> Result<()> {
+unsafe fn sum_regions(engine: &Engine, shortcut: &Shortcut, layout: Layout, job: &mut Job, at: Operands) -> Result<()> {
     // SAFETY: only the rows of an inventory are stored, and those are static.
     let kernel = match unsafe { shortcut.kernel.load(Relaxed).as_ref() } {
         Some(kernel) => kernel,
         None => shortcut.fill(engine, layout, job.features, job.tokens)?,
     };
     let Some(tiles) = kernel.entry() else { unreachable!("a kernel is stored only if it has code") };
-    for call in KernelCall::covering(kernel, tiles, *job, weights) {
-        // SAFETY: the calls were made for the whole product.
-        unsafe { call.run(operands) };
+    let size = kernel.accumulator.size() as isize;
+    let feature_stride = if layout.order == Order::Rows { job.weight_stride } else { size };
+    for Region { features, tokens, tile } in Cover::new(kernel, job.features, job.tokens) {
+        let (feature, token) = (features.start as isize, tokens.start as isize);
+        (job.features, job.tokens) = (features.len(), tokens.len());
+        // SAFETY: the region lies within the product.
+        unsafe {
+            let (weights, sums) = (at.weights.offset(feature * feature_stride), at.output.offset(feature * size));
+            tiles(tile)(
+                job,
+                weights,
+                at.activations.offset(token * job.activation_stride),
+                sums.offset(token * job.sum_stride),
+            );
+        }
     }
     Ok(())
 }
