@@ -134,7 +134,7 @@ impl Blocking {
         }
         tokens = even_blocks(n, gathered.map_or(tokens, |most| most.task_tokens.min(tokens)), tile.tokens);
         if threads > 1 {
-            let wanted = (threads * TASKS_PER_THREAD).div_ceil(call.items());
+            let wanted = wanted_tasks(schedule, call.items(), threads).div_ceil(call.items());
             let least = gathered.map_or(0, |most| most.least_tokens.next_multiple_of(tile.tokens).min(tokens));
             (features, tokens) = split_for_threads(schedule, Tile { features, tokens }, wanted);
             tokens = tokens.max(least);
@@ -187,6 +187,17 @@ pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
     (layout.panel_width() * block.row_bytes(schedule.segment.min(k))).div_ceil(tokens).min(MOST)
 }
 
+/// The tasks to cut a whole call into.
+fn wanted_tasks(schedule: &Schedule, items: usize, threads: usize) -> usize {
+    let Geometry { n, layout, .. } = schedule.geometry;
+    // Columns that come from memory come faster in long pieces.
+    if layout.order == Order::Columns && n <= 4 * schedule.choice.kernel.tile.tokens {
+        return threads;
+    }
+    // Claiming a task may cost a cache miss, so none should be very short.
+    threads * (schedule.shares(items) / threads).clamp(1, TASKS_PER_THREAD)
+}
+
 /// Shrinks a task until one product has about `wanted` of them.
 ///
 /// Each block of features reads all activations again, and each block of tokens all weights, so the longer side goes.
@@ -194,9 +205,12 @@ fn split_for_threads(schedule: &Schedule, mut task: Tile, wanted: usize) -> (usi
     /// Weights cost more to read again than activations, above all if they are extracted again.
     const TOKENS_PER_FEATURE: usize = 4;
     let (Geometry { m, n, .. }, tile) = (schedule.geometry, schedule.choice.kernel.tile);
+    // These cost nothing to read again, and whole rows of output share no cache lines between threads.
+    let few_weights =
+        m.saturating_mul(schedule.kernel_block().row_bytes(schedule.geometry.k)) <= schedule.caches.l2 / 8;
     while m.div_ceil(task.features) * n.div_ceil(task.tokens) < wanted {
         let (wide, tall) = (task.features > tile.features, task.tokens > tile.tokens);
-        if wide && (!tall || task.features * TOKENS_PER_FEATURE > task.tokens) {
+        if wide && (!tall || !few_weights && task.features * TOKENS_PER_FEATURE > task.tokens) {
             task.features = even_blocks(m, task.features / 2, tile.features);
         } else if tall {
             task.tokens = even_blocks(n, task.tokens / 2, tile.tokens);

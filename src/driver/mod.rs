@@ -153,7 +153,6 @@ impl Schedule {
                 panel_stride: weight_stride,
                 share: blocking::upcoming_share(self, n),
             },
-
         }
     }
 

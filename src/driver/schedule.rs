@@ -92,10 +92,16 @@ impl Schedule {
         fits && geometry.output.col == data.size() as isize
     }
 
+    /// How many pieces of a few microseconds the work makes.
+    #[inline]
+    pub(super) fn shares(&self, items: usize) -> usize {
+        self.work.saturating_mul(items) / WORK_PER_THREAD
+    }
+
     /// How many of the executor's threads would each get enough work to repay waking them.
     #[inline]
     pub fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {
-        let shares = self.work.saturating_mul(items) / WORK_PER_THREAD;
+        let shares = self.shares(items);
         executor.filter(|_| shares > 1).map_or(1, |executor| executor.threads().clamp(1, shares))
     }
 }

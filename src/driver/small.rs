@@ -129,7 +129,8 @@ impl<T: Float> Small<T> {
             if self.order == Order::Columns && self.kernel_finishes() {
                 return self.sum(engine, known, operands);
             }
-            self.run_in_room(engine, known, &operands, scratch)
+            // Copies, so that the path above can keep the originals in registers.
+            Self { ..self }.run_in_room(engine, known, &Operands { ..operands }, scratch)
         }
     }
 
