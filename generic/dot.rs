@@ -67,7 +67,8 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
                         _ => a.add(c).add(b.add(d)).sum(),
                     };
                     let target = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>().add(feature);
-                    target.write(if job.accumulate { target.read() + sum } else { sum });
+                    // Volatile, or compilers add whatever is there regardless, and may raise a floating-point flag.
+                    target.write(if job.accumulate { target.read_volatile() + sum } else { sum });
                 }
             }
         }
