@@ -38,13 +38,14 @@ macro_rules! unrolled {
     };
 }
 
-/// A row whose entry is named only in the builds that have it.
+/// A row whose entry is named only in the builds that have it. The library's unit tests run no row, and leaving the code
+/// out saves compiling it twice.
 macro_rules! row {
     ($spec:expr, built if $built:meta, $entry:expr) => {{
         let spec = $spec;
         #[cfg($built)]
         // SAFETY: those who call this macro derive the entry and the description from the same arguments.
-        let row = unsafe { $crate::inventory::Row::new(spec, Some($entry as _)) };
+        let row = unsafe { $crate::inventory::Row::new(spec, if cfg!(test) { None } else { Some($entry as _) }) };
         #[cfg(not($built))]
         let row = $crate::inventory::Row::declared(spec);
         row

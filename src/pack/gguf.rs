@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use super::PackedWeights;
-use super::panels::{Lane, low_bits, spread};
+use super::panels::{Lane, low_bits};
 use crate::inventory::Layout;
 use crate::{Error, Format, Result};
 
@@ -70,6 +70,14 @@ fn fields<const BITS: usize, const RUN: usize, const QUADS: usize>(bytes: &[u8])
 fn join<const QUADS: usize>(mut low: [u32; QUADS], high: [u32; QUADS], shift: u32) -> [u32; QUADS] {
     low.iter_mut().zip(high).for_each(|(low, high)| *low |= high << shift);
     low
+}
+
+/// A byte for each of the four fields that start `fields`, which have `BITS` bits each.
+#[inline(always)]
+fn spread<const BITS: usize>(fields: u32) -> u32 {
+    let fields = fields & (u32::MAX >> (32 - 4 * BITS));
+    let halves = (fields | fields << (16 - 2 * BITS)) & (0x0001_0001 * ((1 << (2 * BITS)) - 1));
+    (halves | halves << (8 - BITS)) & low_bits(BITS)
 }
 
 /// Writes sub-scales that are stored as 32 more.

@@ -11,17 +11,6 @@ pub(super) const fn low_bits(bits: usize) -> u32 {
     0x0101_0101 * ((1 << bits) - 1)
 }
 
-/// A byte for each of the four fields that start `fields`, which have `BITS` bits each.
-#[inline(always)]
-pub(super) fn spread<const BITS: usize>(fields: u32) -> u32 {
-    if BITS == 8 {
-        return fields;
-    }
-    let fields = fields & (u32::MAX >> (32 - 4 * BITS));
-    let halves = (fields | fields << (16 - 2 * BITS)) & (0x0001_0001 * ((1 << (2 * BITS)) - 1));
-    (halves | halves << (8 - BITS)) & low_bits(BITS)
-}
-
 /// One feature's place in a panel. Fields are written in order.
 pub(super) struct Lane<'a> {
     rest: &'a mut [MaybeUninit<u8>],

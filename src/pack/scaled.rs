@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::panels::{Lane, spread};
+use super::panels::Lane;
 use super::{PackedWeights, Source};
 use crate::driver::PACKED_SEGMENT;
 use crate::inventory::{Block, Layout};
@@ -116,12 +116,25 @@ impl NBits<'_> {
             }
             let count = step.min((self.depth - start).next_multiple_of(Block::STEP));
             let bytes = &self.quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8];
-            for word in bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)) {
-                let quads: [u32; 4] =
-                    core::array::from_fn(|quad| spread::<BITS>(word.wrapping_shr((4 * BITS * quad) as u32)));
-                lane.push_quads(BITS, &quads[..8 / BITS]);
-            }
+            let (fours, rest) = bytes.as_chunks().0.as_chunks::<4>();
+            fours.iter().for_each(|four| four.map(into_quads::<BITS>).into_iter().for_each(|word| lane.push(word)));
+            rest.iter().for_each(|&word| lane.push(into_quads::<BITS>(word)));
         })
+    }
+}
+
+/// Turns a word of quants in depth order into one of quads, by transposing it as a matrix of fields.
+#[inline(always)]
+fn into_quads<const BITS: usize>(word: [u8; 4]) -> u32 {
+    let swap = |word: u32, mask: u32, distance: u32| {
+        let differences = (word ^ word >> distance) & mask;
+        word ^ differences ^ differences << distance
+    };
+    let word = u32::from_le_bytes(word);
+    match BITS {
+        2 => swap(swap(word, 0x0000_f0f0, 12), 0x00cc_00cc, 6),
+        4 => swap(swap(word, 0x0000_ff00, 8), 0x00f0_00f0, 4),
+        _ => word,
     }
 }
 

@@ -267,3 +267,17 @@ fn the_order_of_rows_and_tiers_never_changes_a_choice() {
         }
     }
 }
+
+#[test]
+fn few_tokens_stream_large_blocks_and_many_unpack_where_the_core_has_pipes_to_spare() {
+    let choice = |cpu, m, n| {
+        let query = Query::packed(Layout::panels(Format::Q4_K)).precision(Precision::Fast).m(m).k(1024).n(n);
+        Dispatcher::new(Inventory::builtin(), Cpu::named(cpu).unwrap()).choose(&query).unwrap()
+    };
+    for (n, cached, streamed) in [(1, "32x1", "16x1"), (5, "32x6", "16x8")] {
+        assert_eq!(choice("ice-lake", 256, n).kernel.tile.to_string(), cached);
+        assert_eq!(choice("ice-lake", 8192, n).kernel.tile.to_string(), streamed);
+    }
+    assert!(choice("ice-lake", 8192, 128).extractor.is_some());
+    assert_eq!((choice("zen5", 8192, 128).extractor, choice("zen5", 8192, 128).tier), (None, Some("zen-unpacking")));
+}

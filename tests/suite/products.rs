@@ -5,7 +5,7 @@ use millstone::{Engine, Executor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::case::Case;
+use crate::support::case::{Case, Op, Route, Values};
 use crate::support::{Spawner, cases, engines};
 
 /// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
@@ -52,5 +52,25 @@ proptest! {
             let engine = Engine::new(engine.host().with_caches(caches)).unwrap();
             case.check(&engine, (threads > 1).then_some(&spawner as &dyn Executor));
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(600))]
+
+    /// A step that changes nothing sends a product through the whole driver.
+    #[test]
+    fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any((size(150), size(200), size(40)))) {
+        let small = Case { route: Route::Matmul, steps: vec![], ..case };
+        let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
+        for engine in engines() {
+            let [found, expected] = [&small, &whole].map(|case| case.run(engine, None, Values::INEXACT));
+            small.assert_same(&found, &expected, "the whole driver");
+        }
+    }
+
+    #[test]
+    fn deep_products_of_few_features_are_right_when_turned(case in Case::any((2..14usize, 40..700usize, 8..70usize))) {
+        engines().iter().for_each(|engine| case.check(engine, None));
     }
 }

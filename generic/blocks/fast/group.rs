@@ -1,0 +1,131 @@
+//! The integer sums of one group, which both loops share.
+
+use super::{FastTile, Grid};
+use crate::generic::blocks::Encoded;
+use crate::generic::blocks::reader::{Cursor, Reader};
+use crate::generic::words::Words;
+
+impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
+    /// Adds minus the quants' zero times a sum of activations, which is stored for a zero of `stored`.
+    #[inline(always)]
+    pub(super) unsafe fn offsets(starts: &mut [W; TOKENS], rows: &[*const u8; TOKENS], position: usize, stored: u8) {
+        for token in 0..if Self::ZERO > 0 { TOKENS } else { 0 } {
+            // SAFETY: the caller's field is within the activations' group.
+            let offset = unsafe { W::broadcast(rows[token].add(position)) };
+            let offset = if Self::ZERO < stored {
+                offset.sar(stored.ilog2() - Self::ZERO.ilog2())
+            } else {
+                offset.shl((Self::ZERO / stored).ilog2())
+            };
+            starts[token] = starts[token].add(offset);
+        }
+    }
+
+    /// The inner loop. Adds a group's products to the totals, times `factors` if they are `SCALED`.
+    /// Only 32-bit partial sums have room for `starts`.
+    #[inline(always)]
+    #[allow(clippy::too_many_arguments, reason = "all are registers once it is inlined")]
+    pub(super) unsafe fn group<const SCALED: bool>(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        first_quad: usize,
+        rows: &[*const u8; TOKENS],
+        position: usize,
+        starts: [W; TOKENS],
+        factors: [W; VECTORS],
+    ) {
+        // SAFETY: the caller's group is within both operands.
+        unsafe {
+            if const { E::OCTETS } {
+                return Self::group_of_octets::<SCALED>(totals, readers, at, first_quad, rows, position, factors);
+            }
+            let zero = W::splat(0);
+            let mut partial = [[zero; VECTORS]; TOKENS];
+            for token in 0..W::count(TOKENS) {
+                partial[token] = [starts[token]; VECTORS];
+            }
+            unrolled!(for W, step in 0..Self::QUADS / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
+                let quad = step * Self::HELD;
+                let mut quants = [[[zero; 2]; VECTORS]; 2];
+                for held in 0..Self::HELD {
+                    for vector in 0..VECTORS {
+                        let loaded = readers[vector].quad(at, first_quad + quad + held);
+                        quants[held][vector] = if Self::CENTRED { loaded.centre() } else { [loaded; 2] };
+                    }
+                }
+                for token in 0..W::count(TOKENS) {
+                    let mut activations = [zero; 2];
+                    for held in 0..Self::HELD {
+                        let from = rows[token].add(position + 4 * (quad + held));
+                        activations[held] = if W::BY_LANE { W::load(from.sub((quad + held) % 4 * 4)) } else { W::broadcast(from) };
+                    }
+                    for vector in 0..VECTORS {
+                        let (mut sum, total) = (partial[token][vector], &mut totals[token][vector]);
+                        for held in 0..Self::HELD {
+                            let (quants, activations) = (quants[held][vector], activations[held]);
+                            sum = match (W::BY_LANE, Self::CENTRED) {
+                                (true, _) => sum.dot_lane(quants[0], activations, (quad + held) % 4),
+                                (false, true) => sum.dot_centred(quants, activations),
+                                (false, false) => sum.dot_quads(quants[0], activations),
+                            };
+                        }
+                        if (quad + Self::HELD).is_multiple_of(Self::CHAIN) {
+                            *total = Self::absorb::<SCALED>(*total, sum, factors[vector]).settled();
+                            partial[token][vector] = zero;
+                        } else {
+                            partial[token][vector] = sum.settled();
+                        }
+                    }
+                }
+            });
+        }
+    }
+
+    /// [`Self::group`] for two tokens at a time, on signed quants. An odd token is paired with itself.
+    #[inline(always)]
+    unsafe fn group_of_octets<const SCALED: bool>(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        first_quad: usize,
+        rows: &[*const u8; TOKENS],
+        position: usize,
+        factors: [W; VECTORS],
+    ) {
+        // SAFETY: the caller's group is within both operands.
+        unsafe {
+            let mut partial = [[[W::splat(0); 2]; VECTORS]; TOKENS];
+            unrolled!(for W, octet in 0..Self::QUADS / 2, of at most [0 1 2 3] => {
+                let run = position + octet / 2 * 16;
+                for vector in 0..VECTORS {
+                    for pair in 0..TOKENS.div_ceil(2) {
+                        let (first, second) = (rows[2 * pair], rows[(2 * pair + 1).min(TOKENS - 1)]);
+                        let tokens = W::load(first.add(run)).zip_octets(W::load(second.add(run)))[octet % 2];
+                        for half in 0..2 {
+                            let [features, _] = readers[vector].quad(at, first_quad + 2 * octet + half).centre();
+                            partial[pair][vector][half] = partial[pair][vector][half].dot_octets(tokens, features).settled();
+                        }
+                    }
+                }
+            });
+            for vector in 0..VECTORS {
+                for token in 0..TOKENS {
+                    let [low, high] = partial[token / 2][vector];
+                    let sums = low.zip_octets(high)[token % 2];
+                    totals[token][vector] =
+                        Self::absorb::<SCALED>(totals[token][vector], sums, factors[vector]).settled();
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn absorb<const SCALED: bool>(total: W, partial: W, factor: W) -> W {
+        match (W::PAIRED_SUMS, SCALED) {
+            (true, _) => total.add_pairs(partial, SCALED.then_some(factor)),
+            (false, true) => total.add(partial.mul(factor)),
+            (false, false) => total.add(partial),
+        }
+    }
+}

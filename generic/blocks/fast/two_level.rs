@@ -1,0 +1,149 @@
+//! The loop of formats that have an integer scale for each group, and a float one for each block.
+
+use core::mem::offset_of;
+
+use super::{FastTile, Grid};
+use crate::generic::blocks::Encoded;
+use crate::generic::blocks::reader::{Cursor, Reader};
+use crate::generic::vector::Vector;
+use crate::generic::words::Words;
+use crate::inventory::{Group256, Job};
+use crate::types::Encoding;
+
+impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
+    #[inline(always)]
+    pub(super) unsafe fn two_level(
+        job: &Job,
+        readers: &[Reader<W>; VECTORS],
+        rows: &[*const u8; TOKENS],
+        fresh: bool,
+    ) -> Grid<W::Floats, VECTORS, TOKENS> {
+        // SAFETY: the loops stay within the job's blocks.
+        unsafe {
+            let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
+            let mut at = Cursor::<E>::new(job.block);
+            for block in 0..job.depth.div_ceil(Encoding::TWO_LEVEL_DEPTH) {
+                let record = block * size_of::<Group256>();
+                let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+                for pair in 0..E::ENCODING.sub_bytes() / 2 {
+                    if fresh {
+                        for vector in 0..VECTORS {
+                            readers[vector].prefetch(&at, 2 * Self::GROUP);
+                        }
+                    }
+                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, false));
+                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, true));
+                    at.skip(2 * Self::GROUP);
+                }
+
+                if const { W::PAIRED_SUMS && Self::ZERO > 0 } {
+                    let sums = Self::weighted_sums(readers, &at, rows, record, false);
+                    for token in 0..W::count(TOKENS) {
+                        for vector in 0..VECTORS {
+                            totals[token][vector] =
+                                totals[token][vector].sub(sums[token][vector].shl(Self::ZERO.ilog2()));
+                        }
+                    }
+                }
+                let mut factors = [W::Floats::zero(); VECTORS];
+                for vector in 0..VECTORS {
+                    factors[vector] = readers[vector].scale(&at);
+                }
+                Self::fold(&mut tile, &totals, factors, rows, record);
+                if const { E::ENCODING.has_offset() } {
+                    let sums = Self::weighted_sums(readers, &at, rows, record, true);
+                    for vector in 0..VECTORS {
+                        factors[vector] = readers[vector].offset(&at);
+                    }
+                    Self::fold(&mut tile, &sums, factors, rows, record);
+                }
+                at.next_block();
+            }
+            tile
+        }
+    }
+
+    /// Adds one group of a pair to the totals, times its sub-scales.
+    #[inline(always)]
+    unsafe fn scaled_group(
+        totals: &mut Grid<W, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        record: usize,
+        pair: usize,
+        second: bool,
+    ) {
+        let depth = (2 * pair + usize::from(second)) * Self::GROUP;
+        // SAFETY: the caller's group is within the block.
+        unsafe {
+            let (mut starts, mut factors) = ([W::splat(0); TOKENS], [W::splat(0); VECTORS]);
+            for part in 0..if W::PAIRED_SUMS { 0 } else { Self::GROUP / 16 } {
+                Self::offsets(&mut starts, rows, record + offset_of!(Group256, offsets) + depth / 4 + 4 * part, 32);
+            }
+            for vector in 0..VECTORS {
+                let scales = readers[vector].sub_pair(at, pair, false);
+                factors[vector] = if W::PAIRED_SUMS { scales.repeat_half(second) } else { scales.signed_half(second) };
+            }
+            Self::group::<true>(
+                totals,
+                readers,
+                at,
+                usize::from(second) * Self::QUADS,
+                rows,
+                record + depth,
+                starts,
+                factors,
+            );
+        }
+    }
+
+    /// A block's sums of each group's activations, weighted by the sub-mins or else by the sub-scales.
+    #[inline(always)]
+    unsafe fn weighted_sums(
+        readers: &[Reader<W>; VECTORS],
+        at: &Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        record: usize,
+        mins: bool,
+    ) -> Grid<W, VECTORS, TOKENS> {
+        let position = record
+            + if Self::GROUP == 16 { offset_of!(Group256, sums_of_16) } else { offset_of!(Group256, sums_of_32) };
+        // SAFETY: the loop stays within the block's groups.
+        unsafe {
+            let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+            for pair in 0..E::ENCODING.sub_bytes() / 2 {
+                let mut weights = [W::splat(0); VECTORS];
+                for vector in 0..VECTORS {
+                    weights[vector] = readers[vector].sub_pair(at, pair, mins);
+                }
+                for token in 0..W::count(TOKENS) {
+                    let sums = W::broadcast(rows[token].add(position + 4 * pair));
+                    for vector in 0..VECTORS {
+                        totals[token][vector] = totals[token][vector].dot_pairs(weights[vector], sums).settled();
+                    }
+                }
+            }
+            totals
+        }
+    }
+
+    /// Adds a block's integers to the tile, times the weights' factors and the activations' scale.
+    #[inline(always)]
+    unsafe fn fold(
+        tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
+        totals: &Grid<W, VECTORS, TOKENS>,
+        factors: [W::Floats; VECTORS],
+        rows: &[*const u8; TOKENS],
+        record: usize,
+    ) {
+        for token in 0..W::count(TOKENS) {
+            // SAFETY: the caller's group is within the activations.
+            let scale = unsafe { W::broadcast(rows[token].add(record + offset_of!(Group256, scale))) }.bits_as_floats();
+            for vector in 0..VECTORS {
+                tile[token][vector] =
+                    totals[token][vector].to_floats().mul_add(factors[vector].mul(scale), tile[token][vector]);
+            }
+        }
+    }
+}
