@@ -6,7 +6,7 @@ use core::ptr;
 
 use super::rows::{Heads, Queries};
 use super::{Attention, Options};
-use crate::inventory::{Attend, Phase};
+use crate::inventory::{Attend, Operation, Phase};
 use crate::{Engine, Error, Executor, Result};
 
 /// The multiply-adds that take a few microseconds.
@@ -73,9 +73,9 @@ impl<'a> Problem<'a> {
         }))
     }
 
-    /// Whether vectors run along the head. That shapes the result's bits, so it depends on the sizes alone.
+    /// Whether vectors run along the head.
     pub fn is_decoding(&self) -> bool {
-        self.rows <= Attend::FEW_QUERIES / 2 || self.rows <= Attend::FEW_QUERIES && self.keys.dims[2] > Attend::LANES
+        Attend::operation(self.rows, self.keys.dims[2]) == Operation::Decode
     }
 
     /// The sizes of a key and of a value.

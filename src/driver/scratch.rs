@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use super::{Geometry, Schedule, Seats};
+use crate::inventory::Kernel;
 use crate::{Engine, Result};
 
 /// Schedules are remembered in this many slots, by their sizes.
@@ -19,6 +20,7 @@ pub struct Scratch {
     seats: Seats,
     /// Each with the id of its engine.
     schedules: Vec<Option<(usize, Schedule)>>,
+    last_kernel: Option<&'static Kernel>,
 }
 
 impl Scratch {
@@ -27,7 +29,7 @@ impl Scratch {
 
     /// An empty scratch, which allocates as it is used.
     pub const fn new() -> Self {
-        Self { seats: Seats::new(), schedules: Vec::new() }
+        Self { seats: Seats::new(), schedules: Vec::new(), last_kernel: None }
     }
 
     /// A scratch with which no call on up to `threads` threads will allocate.
@@ -41,6 +43,12 @@ impl Scratch {
     /// The working memory that it holds now.
     pub fn bytes(&self) -> usize {
         self.seats.bytes()
+    }
+
+    /// The kernel that dispatch chose for the latest product or dense convolution here, for a profiler to show.
+    /// Small unpacked products need no scratch, and leave it as it was.
+    pub fn last_kernel(&self) -> Option<&'static Kernel> {
+        self.last_kernel
     }
 
     #[inline]
@@ -64,6 +72,7 @@ impl Scratch {
             Some(known) => known,
             None => slot.insert((engine.id(), Schedule::new(engine, *geometry)?)),
         };
+        self.last_kernel = Some(schedule.choice.kernel);
         Ok((schedule, &mut self.seats))
     }
 

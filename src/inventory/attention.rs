@@ -2,6 +2,8 @@
 
 use core::cell::Cell;
 
+use super::Operation;
+
 /// What one call of an attention routine does to the state of its queries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -90,6 +92,13 @@ impl Attend {
     pub const QUERIES: usize = 240;
     /// The most queries of a decoding job.
     pub const FEW_QUERIES: usize = 8;
+
+    /// The operation that serves this many queries of one head of this many keys. It shapes the result's bits, so it
+    /// depends on the sizes alone.
+    pub fn operation(queries: usize, keys: usize) -> Operation {
+        let are_few = queries <= Self::FEW_QUERIES / 2 || queries <= Self::FEW_QUERIES && keys > Self::LANES;
+        if are_few { Operation::Decode } else { Operation::Prefill }
+    }
     /// The most keys of a block.
     pub const KEYS: usize = 64;
 

@@ -85,6 +85,11 @@ pub enum Operand<'a, T = f32> {
 }
 
 impl<'a, T: Float> Step<'a, T> {
+    /// The operation whose [routine](crate::dispatch::Dispatcher::routine) does it.
+    pub fn operation(&self) -> Operation {
+        self.routine().0
+    }
+
     /// The operation that does it, with its operand and scalars.
     #[inline(always)]
     pub(crate) fn routine(&self) -> (Operation, Option<&Operand<'a, T>>, [T; 2]) {
