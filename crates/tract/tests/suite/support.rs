@@ -1,0 +1,91 @@
+//! Runs a model both ways.
+
+use millstone_tract::Millstone;
+use tract_onnx::pb::ModelProto;
+use tract_onnx::prelude::*;
+use tract_onnx::tract_core::internal::SymbolValues;
+
+pub const CLOSE: f64 = 1e-4;
+
+/// Lengths for the symbols `B`, `S` and `T`, on one and the same model.
+const LENGTHS: [[i64; 3]; 3] = [[2, 19, 7], [1, 1, 1], [3, 6, 33]];
+
+pub fn random(datum_type: DatumType, shape: &[usize], rng: &mut fastrand::Rng) -> Tensor {
+    let draw = |_| match datum_type {
+        DatumType::U8 => rng.u8(..).into(),
+        DatumType::I8 => rng.i8(..).into(),
+        DatumType::Bool => f64::from(rng.u8(..4) > 0),
+        _ => rng.f64() - 0.5,
+    };
+    let values: Vec<f64> = (0..shape.iter().product()).map(draw).collect();
+    Tensor::from_shape(shape, &values).unwrap().cast_to_dt(datum_type).unwrap().into_owned()
+}
+
+pub fn inputs(model: &TypedModel, lengths: [i64; 3]) -> TVec<TValue> {
+    let symbols = ["B", "S", "T"].into_iter().zip(lengths);
+    let values = symbols.fold(SymbolValues::default(), |values, (name, len)| values.with(&model.sym(name), len));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let facts = model.inputs.iter().map(|&input| model.outlet_fact(input).unwrap());
+    facts.map(|fact| random(fact.datum_type, &fact.shape.eval_to_usize(&values).unwrap(), &mut rng).into()).collect()
+}
+
+pub fn load(model: &ModelProto) -> TypedModel {
+    millstone_tract::onnx().model_for_proto_model(model).unwrap().into_typed().unwrap()
+}
+
+pub fn load_plain(model: &ModelProto) -> TypedModel {
+    tract_onnx::onnx().model_for_proto_model(model).unwrap().into_typed().unwrap()
+}
+
+pub fn transformed(mut model: TypedModel) -> TypedModel {
+    model.transform(&Millstone::new().threads(2)).unwrap();
+    model.into_optimized().unwrap()
+}
+
+/// The nodes that compute, in alphabetical order. tract's own are marked, and those that only relabel axes left out.
+pub fn operators(model: &TypedModel) -> String {
+    let names = model.nodes.iter().map(|node| node.op.name());
+    let names =
+        names.filter(|name| !["Const", "Source", "Reshape", "IntoShape", "AddAxis", "RmAxis"].contains(&&**name));
+    let mut names: Vec<_> = names.map(|name| name.strip_prefix("Millstone").unwrap_or("tract").to_owned()).collect();
+    names.sort();
+    names.dedup_by(|name, before| name == before && name == "tract");
+    names.join(" ")
+}
+
+/// Each element is within `tolerance` times the largest.
+#[track_caller]
+pub fn assert_close(actual: &[TValue], expected: &[TValue], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len());
+    for (actual, expected) in actual.iter().zip(expected) {
+        assert_eq!((actual.shape(), actual.datum_type()), (expected.shape(), expected.datum_type()));
+        let [actual, expected] = [actual, expected]
+            .map(|tensor| tensor.cast_to::<f64>().unwrap().into_owned().into_plain_array::<f64>().unwrap());
+        let limit = tolerance * expected.fold(0f64, |largest, value| largest.max(value.abs()));
+        for ((index, actual), expected) in actual.indexed_iter().zip(&expected) {
+            assert!((actual - expected).abs() <= limit, "at {index:?}: {actual} for {expected}");
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_agree(ours: TypedModel, reference: TypedModel, tolerance: f64) {
+    let (ours, reference) = (ours.into_runnable().unwrap(), reference.into_runnable().unwrap());
+    for lengths in LENGTHS {
+        let inputs = inputs(reference.model(), lengths);
+        assert_close(&ours.run(inputs.clone()).unwrap(), &reference.run(inputs).unwrap(), tolerance);
+    }
+}
+
+/// The model becomes these [`operators`], and gives plain tract's outputs.
+#[track_caller]
+pub fn check_within(model: &ModelProto, expected: &str, tolerance: f64) {
+    let ours = transformed(load(model));
+    assert_eq!(operators(&ours), expected, "{ours}");
+    assert_agree(ours, load_plain(model).into_decluttered().unwrap(), tolerance);
+}
+
+#[track_caller]
+pub fn check(model: &ModelProto, expected: &str) {
+    check_within(model, expected, CLOSE);
+}
