@@ -24,6 +24,8 @@ const STREAMS: usize = 8;
 
 /// Enough tasks that a slow thread's last one holds nobody up for long.
 const TASKS_PER_THREAD: usize = 8;
+/// With fewer, a thread at a quarter of the speed would be worse than none.
+const LEAST_TASKS_PER_THREAD: usize = 2;
 
 /// The depth that one kernel call sums.
 pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> usize {
@@ -190,12 +192,10 @@ pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
 /// The tasks to cut a whole call into.
 fn wanted_tasks(schedule: &Schedule, items: usize, threads: usize) -> usize {
     let Geometry { n, layout, .. } = schedule.geometry;
-    // Columns that come from memory come faster in long pieces.
-    if layout.order == Order::Columns && n <= 4 * schedule.choice.kernel.tile.tokens {
-        return threads;
-    }
-    // Claiming a task may cost a cache miss, so none should be very short.
-    threads * (schedule.shares(items) / threads).clamp(1, TASKS_PER_THREAD)
+    // Columns that come from memory come faster in long pieces, and claiming a short task may cost more than it saves.
+    let in_columns = layout.order == Order::Columns && n <= 4 * schedule.choice.kernel.tile.tokens;
+    threads
+        * if in_columns { 0 } else { schedule.shares(items) / threads }.clamp(LEAST_TASKS_PER_THREAD, TASKS_PER_THREAD)
 }
 
 /// Shrinks a task until one product has about `wanted` of them.
