@@ -9,7 +9,7 @@ use super::words::I32x4;
 use crate::buffer::CACHE_LINE;
 use crate::generic::lanewise::IntegerAddition;
 use crate::generic::target::Family;
-use crate::generic::tile::{self, Edge, Microkernel, Tiled};
+use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
@@ -37,7 +37,7 @@ impl<const VECTORS: usize, const TOKENS: usize> Microkernel for OctetTile<VECTOR
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: bool) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
         // SAFETY: weights and activations are both padded to 32 depths. A job lies within one block of integers, whose
         // header is for other kernels.
         unsafe {

@@ -44,6 +44,7 @@ const SPEC: KernelSpec = KernelSpec {
     // Only the tier is to choose it.
     boost: -1,
     summation: Summation::Chain,
+    takes_bias: false,
     fused: false,
 };
 const ENTRY: TileEntry = |_| shallow;

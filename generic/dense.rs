@@ -7,8 +7,9 @@
 use core::marker::PhantomData;
 
 use super::target::{Family, Target};
-use super::tile::{self, Edge, Microkernel, Tiled};
+use super::tile::{self, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
+use crate::Float;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Entry, Job};
 
@@ -22,6 +23,8 @@ pub(crate) trait Source {
     const EDGE_VECTORS: usize = 0;
     /// The bytes of one depth in a panel; 0 if the weights are not in panels.
     const DEPTH_BYTES: usize;
+    /// See [`KernelSpec::takes_bias`](crate::inventory::KernelSpec::takes_bias).
+    const TAKES_BIAS: bool = false;
 
     /// From one tile's weights to those of the next, for tiles of this many vectors.
     fn tile_stride(job: &Job, vectors: usize) -> isize;
@@ -38,6 +41,7 @@ impl<V: Vector> Source for Panels<V> {
     const EDGE: Edge = Edge::Partial;
     const UNROLL: usize = 4;
     const DEPTH_BYTES: usize = CACHE_LINE;
+    const TAKES_BIAS: bool = size_of::<V::Scalar>() == size_of::<f32>();
 
     #[inline(always)]
     fn tile_stride(job: &Job, vectors: usize) -> isize {
@@ -118,7 +122,13 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { fresh, feature }: Place,
+    ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
             if !Self::ONE_ACROSS {
@@ -154,12 +164,30 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             for depth in whole..job.depth {
                 Self::step(job, &mut tile, weights, &rows, depth, None);
             }
+            if S::TAKES_BIAS && !job.bias.values.is_null() {
+                Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast());
+            }
             S::EDGE.store(job, tile, sums);
         }
     }
 }
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
+    #[inline(always)]
+    unsafe fn add_bias(job: &Job, tile: &mut [[V; VECTORS]; TOKENS], values: *const V::Scalar) {
+        // SAFETY: there is a value for each of the tile's features.
+        unsafe {
+            let [min, max] = job.bias.bounds;
+            let (min, max) = (V::splat(Float::from_f64(min.into())), V::splat(Float::from_f64(max.into())));
+            for vector in 0..VECTORS {
+                let bias = S::EDGE.load::<V, VECTORS>(job, values, vector);
+                for token in 0..TOKENS {
+                    tile[token][vector] = tile[token][vector].add(bias).at_least(min).at_most(max);
+                }
+            }
+        }
+    }
+
     /// Adds the products of as many depths as a vector has lanes, with one load of activations for each token.
     #[inline(always)]
     unsafe fn steps_by_lane(

@@ -7,7 +7,7 @@
 use core::marker::PhantomData;
 
 use super::target::Family;
-use super::tile::{Microkernel, Tiled};
+use super::tile::{Microkernel, Place, Tiled};
 use super::vector::{GROUP_BYTES, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
@@ -35,7 +35,7 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: bool) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
         // SAFETY: the loops stay within the tile and the job's depth.
         unsafe {
             let mut parts = [[[V::zero(); FEATURES]; TOKENS]; MAX_PARTS];

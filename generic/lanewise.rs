@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use super::target::Family;
-use super::tile::{self, Addition, Edge, Microkernel, Tiled};
+use super::tile::{self, Addition, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
 use super::words::{SplitQuads, Words};
 use crate::buffer::CACHE_LINE;
@@ -108,7 +108,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
         // SAFETY: weights and activations are both padded to whole words. A job lies within one block of integers,
         // whose header is for other kernels.
         unsafe {

@@ -1,8 +1,8 @@
 //! The descriptions of generated rows, derived from their target.
 
 use super::target::Target;
-use crate::DataType;
 use crate::inventory::{ExtractorSpec, Form, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile};
+use crate::{DataType, Format};
 
 pub(crate) const fn kernel_spec<T: Target>(
     name: &'static str,
@@ -31,6 +31,7 @@ pub(crate) const fn kernel_spec<T: Target>(
         boost: 0,
         summation,
         fused,
+        takes_bias: matches!((packing.format, packing.order), (Format::F32, Order::Panels(_))),
     }
 }
 

@@ -9,6 +9,15 @@ use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Job, Upcoming};
 
+/// Where a tile lies in its job.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    /// Whether it is in the first row of tiles. Later rows find their weights in the L2 cache, unasked.
+    pub fresh: bool,
+    /// Its first feature.
+    pub feature: usize,
+}
+
 /// The arithmetic of one tile.
 pub(crate) trait Microkernel {
     type Sum;
@@ -23,11 +32,9 @@ pub(crate) trait Microkernel {
     /// From one tile's weights to those of the next.
     fn tile_stride(job: &Job) -> isize;
 
-    /// The weights are `fresh` in a job's first row of tiles. Later rows find them in the L2 cache, unasked.
-    ///
     /// # Safety
     /// As for [`Body::run`](super::target::Body::run), with the pointers at one of the job's tiles.
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool);
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, place: Place);
 }
 
 /// The body that runs a job a row of tiles at a time, so that their activations stay in the nearest cache.
@@ -50,7 +57,13 @@ impl<K: Microkernel> Body for Tiled<K> {
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(job, weights, activations, tile_sums, K::TOKENS == 1 || tokens == job.tokens);
+                    K::tile(
+                        job,
+                        weights,
+                        activations,
+                        tile_sums,
+                        Place { fresh: K::TOKENS == 1 || tokens == job.tokens, feature: job.features - features },
+                    );
                 }
                 if K::ONE_ACROSS || features <= K::FEATURES {
                     break;

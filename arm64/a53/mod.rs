@@ -26,6 +26,7 @@ const SPEC: KernelSpec = KernelSpec {
     // Out-of-order cores gain nothing from its split loads, and pay for the extra instructions.
     boost: -1,
     summation: Summation::Chain,
+    takes_bias: false,
     fused: true,
 };
 

@@ -6,7 +6,7 @@ use super::Encoded;
 use super::reader::{Cursor, Reader};
 use crate::buffer::CACHE_LINE;
 use crate::generic::target::{Body, Family};
-use crate::generic::tile::{self, Edge, Microkernel, Tiled};
+use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Extraction, Job};
@@ -161,7 +161,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: bool) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
         // SAFETY: the caller's promises are the same.
         unsafe {
             let mut tile = Self {

@@ -5,7 +5,7 @@ use super::filters::Terms;
 use super::patches::Patches;
 use super::sink::Block;
 use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Seats, Sums};
-use crate::inventory::{Form, Strides};
+use crate::inventory::{Bias, Form, Strides};
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
 
@@ -15,6 +15,8 @@ struct Dense<'a> {
     /// Absent if the image is a matrix of patches already.
     patches: Option<Patches<'a>>,
     integers: Option<Integers<'a>>,
+    /// Whether the kernel applies the sink's lead.
+    kernel_ends: bool,
 }
 
 // SAFETY: only the token sums of `integers` are not `Sync`, and each block gets its own.
@@ -75,8 +77,17 @@ pub(super) unsafe fn run(
     let patches = (!is_matrix).then(|| Patches::new(layer, groups.len(), kernel, sums_tokens));
     let input = finisher.input.unwrap_or(Quantization::NONE);
     let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
+    let kernel_ends = schedule.takes_bias() && layer.sink.lead.bias.is_some();
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
-    unsafe { driver::run(finisher.engine, schedule, &Dense { layer, groups, patches, integers }, executor, seats) }
+    unsafe {
+        driver::run(
+            finisher.engine,
+            schedule,
+            &Dense { layer, groups, patches, integers, kernel_ends },
+            executor,
+            seats,
+        )
+    }
 }
 
 impl Call for Dense<'_> {
@@ -102,6 +113,11 @@ impl Call for Dense<'_> {
         !(self.layer.sink.holds_sums() && self.layer.sink.y.has_even_pixels())
     }
 
+    fn bias(&self, item: usize) -> Bias {
+        let first = item % self.groups.len() * self.groups[0].features();
+        if self.kernel_ends { self.layer.sink.lead.for_kernels(first) } else { Bias::default() }
+    }
+
     fn gather(&self) -> Option<&dyn Gather> {
         self.patches.as_ref().map(|patches| patches as _)
     }
@@ -116,7 +132,7 @@ impl Call for Dense<'_> {
         }
         let width = self.layer.slides[1].output as isize;
         let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };
-        let sums = Block { image, channels, sums: block.sums, strides, integers, is_ended: false };
+        let sums = Block { image, channels, sums: block.sums, strides, integers, is_ended: self.kernel_ends };
         // SAFETY: the driver vouches for the block.
         unsafe { self.layer.sink.finish_pixels(sums, block.tokens.clone()) }
     }

@@ -47,7 +47,7 @@ pub(super) struct Sink<'a> {
     pub finisher: &'a Finisher<'a>,
     pub y: Images,
     /// The steps that come before the finisher's.
-    lead: Lead<'a>,
+    pub lead: Lead<'a>,
     layout: Channels,
     /// Among all of an image's pixels: the number of the first, and the steps to the next row and column.
     numbers: (usize, [usize; 2]),

@@ -82,6 +82,7 @@ impl KernelCall {
             job: Job {
                 features: features.len(),
                 tokens: tokens.len(),
+                bias: block.bias.from(features.start),
                 upcoming: block.upcoming.from(panel(features.start), tokens.start),
                 ..block
             },

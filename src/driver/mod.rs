@@ -33,7 +33,7 @@ pub(crate) use tasks::Seats;
 use self::blocking::Blocking;
 use self::cover::KernelCall;
 use self::worker::Worker;
-use crate::inventory::{Job, Upcoming};
+use crate::inventory::{Bias, Job, Upcoming};
 use crate::{Engine, Executor, Result};
 
 /// The first elements of one product's three matrices.
@@ -88,6 +88,11 @@ pub(crate) trait Call: Sync {
         false
     }
 
+    /// What kernels apply before the epilogue. There may be one only if the schedule [takes it](Schedule::takes_bias).
+    fn bias(&self, _item: usize) -> Bias {
+        Bias::default()
+    }
+
     /// Where the activations come from, if they lie in no matrix. Such a call is never plain.
     fn gather(&self) -> Option<&dyn Gather> {
         None
@@ -117,7 +122,8 @@ pub(crate) unsafe fn run(
         return Ok(());
     }
     let threads = schedule.useful_threads(items, executor);
-    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && call.is_plain() && !call.accumulates()) {
+    let only_stores = || call.is_plain() && !call.accumulates() && call.bias(0).values.is_null();
+    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && only_stores()) {
         // SAFETY: the caller vouches for the operands.
         (0..items).for_each(|item| unsafe { direct.run(call.operands(item)) });
         return Ok(());
@@ -148,6 +154,7 @@ impl Schedule {
             sum_stride: output.row,
             accumulate: false,
             block,
+            bias: Default::default(),
             upcoming: Upcoming {
                 address: next.addr(),
                 panel_stride: weight_stride,

@@ -84,6 +84,11 @@ impl Schedule {
         self.choice.extractor.map_or(self.geometry.block, |extractor| extractor.to.block())
     }
 
+    /// Whether the kernel can apply a bias, because its one call makes whole sums.
+    pub fn takes_bias(&self) -> bool {
+        self.choice.kernel.takes_bias && (1..=self.segment).contains(&self.geometry.k)
+    }
+
     /// Whether the kernel can write its sums to the output.
     pub fn sums_fit_output(&self) -> bool {
         let (geometry, data) = (&self.geometry, self.choice.kernel.accumulator);
@@ -140,6 +145,7 @@ impl Direct {
             sum_stride: output.row,
             accumulate: false,
             block: schedule.geometry.block,
+            bias: Default::default(),
             upcoming: Upcoming::default(),
         };
         let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);

@@ -154,6 +154,7 @@ impl<T: Float> Small<T> {
             sum_stride: self.output_stride,
             accumulate: !self.beta.is_zero(),
             block: const { Layout::panels(T::FORMAT).block() },
+            bias: Default::default(),
             upcoming: Default::default(),
         };
         let shortcut = known.get::<T>(self.order, self.m, self.n);

@@ -67,7 +67,7 @@ impl<'a> Worker<'a> {
     pub unsafe fn run(&mut self, index: usize) {
         let task = self.task(index);
         let (schedule, kernel) = (self.schedule, self.schedule.choice.kernel);
-        let k = schedule.geometry.k;
+        let (k, bias) = (schedule.geometry.k, self.call.bias(task.item).from(task.features.start));
         // SAFETY: every range below lies within the task, and the task within the product.
         unsafe {
             for depth in pieces(k, schedule.segment) {
@@ -91,6 +91,7 @@ impl<'a> Worker<'a> {
                         sum_stride: block.sum_stride,
                         accumulate: depth.start > 0 || self.call.accumulates(),
                         block: schedule.kernel_block(),
+                        bias,
                         upcoming: upcoming.from(0, rows.start),
                     };
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {

@@ -48,8 +48,36 @@ pub struct Job {
     pub block: Block,
     /// From one of a token's activations to the next. Only kernels on [`Order::Columns`] heed it.
     pub activation_step: isize,
+    /// Given only to kernels that [take one](KernelSpec::takes_bias), and never with `accumulate`.
+    pub bias: Bias,
     /// A hint, which a kernel is free to ignore.
     pub upcoming: Upcoming,
+}
+
+/// A value to add to each feature's sums, and bounds to hold them within after that. NaN stays NaN.
+///
+/// It is the one part of an epilogue that a kernel may do itself. On a shallow layer, a pass of its own would take a
+/// sixth of the time.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Bias {
+    /// One for each of the job's features; null if the sums are to be left alone.
+    pub values: *const f32,
+    /// The least result and the greatest.
+    pub bounds: [f32; 2],
+}
+
+// SAFETY: the pointer is only read, and only by unsafe code that was promised so.
+unsafe impl Send for Bias {}
+// SAFETY: as above.
+unsafe impl Sync for Bias {}
+
+impl Bias {
+    /// The bias of the part of a job that starts at this feature.
+    #[inline(always)]
+    pub(crate) fn from(self, feature: usize) -> Self {
+        Self { values: self.values.wrapping_add(if self.values.is_null() { 0 } else { feature }), ..self }
+    }
 }
 
 /// The panels that the next job will read, for this one to bring near while it computes. Otherwise that job's first
@@ -145,6 +173,8 @@ pub struct KernelSpec {
     pub summation: Summation,
     /// Whether a multiply-add rounds once. If not, its bits differ from other CPUs'.
     pub fused: bool,
+    /// Whether it applies a job's [`Bias`]. If not, the driver's epilogue does.
+    pub takes_bias: bool,
 }
 impl_spec!(KernelSpec, TileEntry);
 

@@ -17,7 +17,7 @@ use alloc::vec::Vec;
 pub use attention::{Attend, NextRows, Phase};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
-pub use kernel::{Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};
+pub use kernel::{Bias, Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};
 pub use layout::{Layout, Order, Strides};
 pub(crate) use routine::RoutineJob;
 pub use routine::{Code, Normalize, Operation, Pass, Rotate, Routine, RoutineSpec};

@@ -3,7 +3,7 @@
 use super::batch::Batch;
 use super::request::Request;
 use crate::driver::Sums;
-use crate::inventory::{Operation, Strides};
+use crate::inventory::{Bias, Ending, Operation, Strides};
 use crate::routines::{Passes, Place};
 use crate::{DataType, Error, Float, Operand, Quantization, Result, Step};
 
@@ -26,7 +26,41 @@ pub(super) struct Epilogue<'a, T> {
     pub output: Option<(f32, i32)>,
 }
 
-impl<T: Float> Epilogue<'_, T> {
+/// The first steps of an epilogue, which an operator can apply while its sums are in registers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lead<'a, T = f32> {
+    pub bias: Option<&'a [T]>,
+    pub bounds: Option<[T; 2]>,
+}
+
+impl<T: Float> Lead<'_, T> {
+    /// As kernels take it, from this feature on. It must be in `f32`. Without a bias, it is nothing to them.
+    pub fn for_kernels(&self, feature: usize) -> Bias {
+        let bounds = self.bounds.map_or(Ending::NONE.bounds, |bounds| bounds.map(|bound| bound.as_() as f32));
+        self.bias.map_or_else(Bias::default, |bias| Bias { values: bias[feature..].as_ptr().cast(), bounds })
+    }
+}
+
+impl<'a, T: Float> Epilogue<'a, T> {
+    /// Takes away a first step that adds a value to each column, or else to each row, and a clamp that comes next.
+    pub fn take_lead(&mut self, by_column: bool) -> Lead<'a, T> {
+        let mut lead = Lead::default();
+        if !self.alpha.is_one() || !self.beta.is_zero() {
+            return lead;
+        }
+        (lead.bias, self.steps) = match self.steps {
+            [Step::Add(Operand::PerColumn(bias)), rest @ ..] if by_column => (Some(*bias), rest),
+            [Step::Add(Operand::PerRow(bias)), rest @ ..] if !by_column => (Some(*bias), rest),
+            all => (None, all),
+        };
+        (lead.bounds, self.steps) = match self.steps {
+            [Step::Clamp { min, max }, rest @ ..] => (Some([*min, *max]), rest),
+            [Step::Relu, rest @ ..] => (Some([T::zero(), T::infinity()]), rest),
+            all => (None, all),
+        };
+        lead
+    }
+
     pub fn plain() -> Self {
         Self { alpha: T::one(), beta: T::zero(), steps: &[], output: None }
     }

@@ -3,7 +3,7 @@
 use core::ptr;
 
 use super::batch::Batch;
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, Lead};
 use super::request::{Orientation, Request};
 use super::{Integers, Product};
 use crate::context::Context;
@@ -21,13 +21,6 @@ pub(crate) struct Finisher<'a> {
     epilogue: Epilogue<'a, f32>,
     batch: Batch,
     store: DataType,
-}
-
-/// The first steps of an epilogue, which an operator can apply while its sums are in registers.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Lead<'a> {
-    pub bias: Option<&'a [f32]>,
-    pub bounds: Option<[f32; 2]>,
 }
 
 impl<'a> Product<'a, f32> {
@@ -74,21 +67,7 @@ impl<'a> Finisher<'a> {
     /// Takes away a first step that adds a value to each column, or else to each row, and a clamp that comes next.
     /// The caller must apply them to its float sums.
     pub fn take_lead(&mut self, by_column: bool) -> Lead<'a> {
-        let mut lead = Lead::default();
-        if self.epilogue.alpha != 1.0 || self.reads_output() {
-            return lead;
-        }
-        (lead.bias, self.epilogue.steps) = match self.epilogue.steps {
-            [Step::Add(Operand::PerColumn(bias)), rest @ ..] if by_column => (Some(*bias), rest),
-            [Step::Add(Operand::PerRow(bias)), rest @ ..] if !by_column => (Some(*bias), rest),
-            all => (None, all),
-        };
-        (lead.bounds, self.epilogue.steps) = match self.epilogue.steps {
-            [Step::Clamp { min, max }, rest @ ..] => (Some([*min, *max]), rest),
-            [Step::Relu, rest @ ..] => (Some([0.0, f32::INFINITY]), rest),
-            all => (None, all),
-        };
-        lead
+        self.epilogue.take_lead(by_column)
     }
 
     /// Applies it to a block whose outputs have these strides, from token to token and from feature to feature.
@@ -112,6 +91,7 @@ impl<'a> Finisher<'a> {
             epilogue,
             integers,
             accumulates: false,
+            bias: Default::default(),
         };
         // SAFETY: the steps were checked against the output, and the caller vouches for the block.
         unsafe { request.finish(block) }

@@ -115,6 +115,7 @@ impl<'a> Projection<'a> {
             epilogue: self.epilogue,
             integers: None,
             accumulates: false,
+            bias: Default::default(),
         }
     }
 }

@@ -15,12 +15,13 @@ pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
 use self::epilogue::Epilogue;
-pub(crate) use self::finisher::{Finisher, Lead};
+pub(crate) use self::epilogue::Lead;
+pub(crate) use self::finisher::Finisher;
 pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
 use crate::context::{Context, context_methods};
 use crate::driver::{self, Geometry, Schedule, Small};
-use crate::inventory::{Form, Strides};
+use crate::inventory::{Bias, Form, Strides};
 use crate::pack::IntegerTerms;
 use crate::{
     DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch, Step,
@@ -311,9 +312,24 @@ impl<'a, T: Float> Product<'a, T> {
                 && integers.is_none()
                 && (1..=schedule.segment).contains(&geometry.k)
                 && schedule.sums_fit_output();
-            let epilogue = Epilogue { beta: if accumulates { T::zero() } else { epilogue.beta }, ..epilogue };
-            let request =
-                Request { engine, geometry: &geometry, orientation, batch, origins, epilogue, integers, accumulates };
+            let mut epilogue = Epilogue { beta: if accumulates { T::zero() } else { epilogue.beta }, ..epilogue };
+            let mut bias = Bias::default();
+            if schedule.takes_bias() && !accumulates {
+                let mut rest = epilogue;
+                bias = rest.take_lead(orientation == Orientation::RowsAreTokens).for_kernels(0);
+                epilogue = if bias.values.is_null() { epilogue } else { rest };
+            }
+            let request = Request {
+                engine,
+                geometry: &geometry,
+                orientation,
+                batch,
+                origins,
+                epilogue,
+                integers,
+                accumulates,
+                bias,
+            };
             // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
             unsafe { driver::run(engine, schedule, &request, executor, seats) }
         })

@@ -4,7 +4,7 @@ use super::batch::Batch;
 use super::epilogue::Epilogue;
 use super::integer::Integers;
 use crate::driver::{Call, Geometry, Operands, Sums};
-use crate::inventory::{Form, Layout};
+use crate::inventory::{Bias, Form, Layout};
 use crate::{DataType, Engine, Error, Float, Precision, Result, Shape};
 
 /// Kernels run along the output's contiguous side, so that side is the features.
@@ -93,6 +93,8 @@ pub(super) struct Request<'a, T> {
     pub integers: Option<Integers<'a>>,
     /// See [`Call::accumulates`].
     pub accumulates: bool,
+    /// See [`Call::bias`].
+    pub bias: Bias,
 }
 
 // SAFETY: the origins stand for borrowed views. The inputs are only read, and each task writes its own outputs.
@@ -119,6 +121,10 @@ impl<T: Float> Call for Request<'_, T> {
 
     fn accumulates(&self) -> bool {
         self.accumulates
+    }
+
+    fn bias(&self, _item: usize) -> Bias {
+        self.bias
     }
 
     unsafe fn finish(&self, block: &Sums) {

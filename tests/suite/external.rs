@@ -59,6 +59,7 @@ const fn spec(name: &'static str, features: usize, tokens: usize) -> KernelSpec 
         lanes: 1,
         boost: 1,
         summation: Summation::Chain,
+        takes_bias: false,
         fused: false,
     }
 }

@@ -13,7 +13,7 @@ use core::marker::PhantomData;
 use super::Encoded;
 use super::reader::Reader;
 use crate::generic::target::Family;
-use crate::generic::tile::{self, Edge, Microkernel, Tiled};
+use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
 
@@ -39,7 +39,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, fresh: bool) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
         const { assert!(!W::BY_LANE || VECTORS <= 4) };
         // SAFETY: weights and activations are both padded to whole groups.
         unsafe {
