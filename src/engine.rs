@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::dispatch::Dispatcher;
 use crate::driver::Shortcuts;
-use crate::inventory::{Code, Entry, Inventory, Operation, RoutineJob};
+use crate::inventory::{Code, Entry, Inventory, Operation, Order, RoutineJob};
 use crate::isa::Host;
 use crate::{DataType, Error, Result, generic};
 
@@ -21,7 +21,7 @@ struct Shared {
     host: Host,
     dispatcher: Dispatcher,
     routines: Vec<Option<Code>>,
-    /// None if a kernel is forced, which small products must then take too.
+    /// None if a kernel is forced that the path of small products would pass over.
     shortcuts: Option<Shortcuts>,
 }
 
@@ -53,7 +53,8 @@ impl Engine {
 
     /// This engine with one kernel [ahead of all tiers](Dispatcher::forcing).
     pub fn forcing(&self, kernel: &str) -> Result<Self> {
-        Self::build(self.dispatcher().forcing(kernel)?, self.0.host, None)
+        let reads_columns = self.dispatcher().inventory().kernel(kernel)?.packing.order == Order::Columns;
+        Self::build(self.dispatcher().forcing(kernel)?, self.0.host, reads_columns.then(Shortcuts::new))
     }
 
     fn build(dispatcher: Dispatcher, host: Host, shortcuts: Option<Shortcuts>) -> Result<Self> {

@@ -4,13 +4,13 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use super::Cause;
-use super::matrix::{Matrix, padded, seeded};
+use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::weights::Weights;
 use crate::dispatch::{Query, Reason};
 use crate::driver::PACKED_SEGMENT;
 use crate::inventory::{Kernel, Layout, Order, Tile};
-use crate::{Engine, MatMut, MatRef, Plan, Product};
+use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
 
 /// Two rounds of the longest unrolled loop, and a remainder.
 const SHALLOW: usize = 35;
@@ -71,10 +71,15 @@ impl Bench {
         let stored = self.unpacked.map(|layout| weights.stored(layout)).transpose()?;
         let mut values = seeded(!(k as u64));
         let activations = Matrix::input(padded(tokens, k), |_, _| values.next().unwrap_or_default())?;
+        // Every other depth tries what only some kernels do: activations with a step, or a bias and a clamp.
+        let has_step = k % 2 == 1 && self.kernel.packing.order == Order::Columns;
+        let has_bias = k % 2 == 1 && self.kernel.takes_bias && stored.is_none();
+        let apart = Matrix::input(scattered(tokens, k), |token, depth| activations.at(token, depth))?;
+        let (bias, min, max): (Vec<T>, _, _) = (values.take(features).collect(), -T::one(), T::one());
 
         let (mut summed_segment, mut sums) = (0, vec![]);
         for &(m, n) in sizes {
-            let ((x, x_shape), y_shape) = (activations.first_rows(n), padded(n, m));
+            let ((x, x_shape), y_shape) = (if has_step { &apart } else { &activations }.first_rows(n), padded(n, m));
             let mut y = Matrix::output(y_shape)?;
             let segment = if let Some((stored, _)) = &stored {
                 let (w, w_shape) = stored.first_rows(m);
@@ -87,13 +92,18 @@ impl Bench {
                 let packed = weights.packed(&self.engine, m)?;
                 require_chosen(&self.engine, self.kernel, &packed.query(n))?;
                 let (x, y) = (MatRef::new(x, x_shape)?, MatMut::new(y.slice_mut(), y_shape)?);
-                Product::<T>::new().engine(&self.engine).linear(x, &packed, y)?;
+                let steps = [Step::Add(Operand::PerColumn(&bias[..m])), Step::Clamp { min, max }];
+                Product::<T>::new()
+                    .engine(&self.engine)
+                    .epilogue(if has_bias { &steps } else { &[] })
+                    .linear(x, &packed, y)?;
                 PACKED_SEGMENT
             };
             if segment != summed_segment {
                 let sum = |index| {
                     let (token, feature) = (index / features, index % features);
-                    reference::sum(self.kernel, weights.decoded(feature), activations.row(token), segment)
+                    let sum = reference::sum(self.kernel, weights.decoded(feature), activations.row(token), segment);
+                    if has_bias { num_traits::clamp(sum + bias[feature], min, max) } else { sum }
                 };
                 (summed_segment, sums) = (segment, (0..tokens * features).map(sum).collect());
             }
