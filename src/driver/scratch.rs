@@ -7,8 +7,9 @@ use super::{Geometry, Schedule, Seats};
 use crate::inventory::Kernel;
 use crate::{Engine, Result};
 
-/// Schedules are remembered in this many slots, by their sizes.
-const SLOTS: usize = 32;
+/// Schedules are remembered in this many slots, in sets so that a model's few shapes never evict one another.
+const SLOTS: usize = 64;
+const WAYS: usize = 4;
 
 /// The working memory of products, and their latest dispatch decisions.
 ///
@@ -63,11 +64,16 @@ impl Scratch {
             self.schedules.resize(SLOTS, None);
         }
         let mix = |hash: u32, size: usize| (hash ^ size as u32).wrapping_mul(0x9e37_79b1);
-        let hash = [geometry.m, geometry.k, geometry.n].into_iter().fold(geometry.layout.format as u32, mix);
-        let slot = &mut self.schedules[(hash >> (u32::BITS - SLOTS.ilog2())) as usize];
-        if slot.as_ref().is_some_and(|(id, known)| *id != engine.id() || known.geometry != *geometry) {
-            *slot = None;
-        }
+        let kinds = [geometry.layout.format as usize, geometry.output_type as usize, geometry.output.row as usize];
+        let hash = [geometry.m, geometry.k, geometry.n].into_iter().chain(kinds).fold(0, mix);
+        let set = &mut self.schedules[(hash >> (u32::BITS - (SLOTS / WAYS).ilog2())) as usize * WAYS..][..WAYS];
+        let is_wanted = |(id, known): &(usize, Schedule)| *id == engine.id() && known.geometry == *geometry;
+        let way = set.iter().position(|slot| slot.as_ref().is_some_and(is_wanted)).unwrap_or_else(|| {
+            set.rotate_right(1);
+            set[0] = None;
+            0
+        });
+        let slot = &mut set[way];
         let (_, schedule) = match slot {
             Some(known) => known,
             None => slot.insert((engine.id(), Schedule::new(engine, *geometry)?)),
