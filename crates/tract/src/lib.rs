@@ -34,6 +34,7 @@ use self::operators::{Fused, Runtime};
 #[derive(Clone, Default)]
 pub struct Millstone {
     executor: Option<Arc<dyn Executor + Send>>,
+    avoids_winograd: bool,
 }
 
 impl Millstone {
@@ -51,7 +52,14 @@ impl Millstone {
     /// Runs the models on these threads.
     #[must_use]
     pub fn executor(self, executor: Arc<dyn Executor + Send>) -> Self {
-        Self { executor: Some(executor) }
+        Self { executor: Some(executor), ..self }
+    }
+
+    /// Convolves with plain sums only. By default, 3 x 3 filters use [Winograd's](millstone::Filters::winograd), which
+    /// are faster but take more memory and round otherwise.
+    #[must_use]
+    pub fn without_winograd(self) -> Self {
+        Self { avoids_winograd: true, ..self }
     }
 }
 
@@ -64,7 +72,13 @@ impl ModelTransform for Millstone {
         // A bad `TRACT_CPU_ISA` is reported here, while the model is still whole.
         Engine::native()?;
         model.declutter()?;
-        *model = lower::lower(std::mem::take(model), Runtime::new(self.executor.clone()))?;
+        *model = lower::lower(std::mem::take(model), Runtime::new(self.executor.clone()), !self.avoids_winograd)?;
+        // glibc would keep the original weights' pages for as long as anything lies above them in its heap.
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        // SAFETY: it only releases memory that is already free.
+        unsafe {
+            libc::malloc_trim(0)
+        };
         Ok(())
     }
 }

@@ -19,18 +19,20 @@ pub struct Builder {
     pub packed: HashMap<(OutletId, Layout), Arc<PackedWeights>>,
     /// The operators on rows whose input has no other reader.
     pub sole_inputs: HashSet<usize>,
+    pub allows_winograd: bool,
     runtime: Arc<Runtime>,
     /// The model holds each of these tensors, so no address is used twice.
     constants: HashMap<*const Tensor, OutletId>,
 }
 
 impl Builder {
-    pub fn new(model: TypedModel, runtime: Arc<Runtime>) -> Self {
+    pub fn new(model: TypedModel, runtime: Arc<Runtime>, allows_winograd: bool) -> Self {
         Self {
             model,
             name: String::new(),
             packed: HashMap::new(),
             sole_inputs: HashSet::new(),
+            allows_winograd,
             runtime,
             constants: HashMap::new(),
         }

@@ -11,6 +11,9 @@ use super::elementwise::{Right, join};
 use super::value::Value;
 use crate::operators::{Binary, Convolve, Operator, Pool, Pooled, elements};
 
+/// A smaller output uses each of Winograd's larger weights too seldom to repay reading it.
+const MIN_WINOGRAD_PIXELS: i64 = 100;
+
 /// A node's input and output as images, rows, columns and channels.
 struct Images {
     x: Value,
@@ -89,8 +92,12 @@ fn convolve(
 
 pub fn convolution(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> TractResult<Option<Value>> {
     rule_if_some!(op = node.op_as::<Conv>().filter(|op| op.kernel_fmt == KernelFormat::OIHW));
+    let output = op.pool_spec.data_format.shape(node.outputs[0].fact.shape.to_tvec())?;
+    let pixels = output.hw_dims().iter().product::<TDim>().as_i64();
+    let gains = builder.allows_winograd && pixels.is_none_or(|pixels| pixels >= MIN_WINOGRAD_PIXELS);
+    let pack = if gains { Filters::winograd } else { Filters::new };
     convolve(builder, node, inputs, (&op.pool_spec, op.group), |weights, window| {
-        Ok(Filters::new(TensorRef::new(elements(weights)?, weights.shape())?, op.group, window)?)
+        Ok(pack(TensorRef::new(elements(weights)?, weights.shape())?, op.group, window)?)
     })
 }
 

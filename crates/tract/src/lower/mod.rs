@@ -46,13 +46,13 @@ const RULES: &[Rule] = &[
     images::downsample,
 ];
 
-pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>) -> TractResult<TypedModel> {
+pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>, allows_winograd: bool) -> TractResult<TypedModel> {
     let mut order: Vec<usize> = source.inputs.iter().map(|input| input.node).collect();
     order.extend(source.eval_order()?.into_iter().filter(|&node| source.inputs.iter().all(|input| input.node != node)));
     let mut nodes: Vec<_> = std::mem::take(&mut source.nodes).into_iter().map(Some).collect();
     let (inputs, outputs, labels) =
         (source.inputs.clone(), source.outputs.clone(), std::mem::take(&mut source.outlet_labels));
-    let mut builder = Builder::new(source, runtime);
+    let mut builder = Builder::new(source, runtime, allows_winograd);
 
     // Each with the number of readers still to come. Weights are freed as soon as they are packed.
     let mut values: HashMap<OutletId, (Value, usize)> = HashMap::new();

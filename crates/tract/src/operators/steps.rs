@@ -26,6 +26,7 @@ impl Binary {
             Self::Mul => Step::Mul(operand),
             Self::Div => Step::Div(operand),
             Self::Min => Step::Min(operand),
+            Self::Max if matches!(operand, Operand::Scalar(0.0)) => Step::Relu,
             Self::Max => Step::Max(operand),
         }
     }
@@ -75,7 +76,7 @@ impl Steps {
     pub fn routines(&self) -> Vec<(Operation, DataType)> {
         let step = |stage: &Stage| match stage {
             Stage::Fixed(step) => *step,
-            Stage::Tensor { binary, .. } => binary.with(Operand::Scalar(0.0)),
+            Stage::Tensor { binary, .. } => binary.with(Operand::PerColumn(&[])),
         };
         self.0.iter().map(|stage| (step(stage).operation(), DataType::F32)).collect()
     }
@@ -125,13 +126,19 @@ impl<'a> Bound<'a> {
         run(&self.list(|index| Ok(Operand::Batch(&tensors[index])))?)
     }
 
-    fn list<'b>(&self, operand: impl Fn(usize) -> TractResult<Operand<'b>>) -> TractResult<TVec<Step<'b>>> {
-        let mut operands = 0;
+    /// `operand` makes those that are more than one row of values. Epilogues have faster paths for the others.
+    fn list<'b>(&self, operand: impl Fn(usize) -> TractResult<Operand<'b>>) -> TractResult<TVec<Step<'b>>>
+    where
+        'a: 'b,
+    {
+        let mut operands = self.operands.iter().enumerate();
         let step = |stage: &Stage| match stage {
             Stage::Fixed(step) => Ok(*step),
             Stage::Tensor { binary, .. } => {
-                operands += 1;
-                Ok(binary.with(operand(operands - 1)?))
+                let (index, (values, strides)) = operands.next().context("a step lacks its operand")?;
+                let is_row =
+                    matches!(strides.split_last(), Some((1, outer)) if outer.iter().all(|&stride| stride == 0));
+                Ok(binary.with(if is_row { Operand::PerColumn(values) } else { operand(index)? }))
             }
         };
         self.steps.0.iter().map(step).collect()

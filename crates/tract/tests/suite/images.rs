@@ -1,8 +1,11 @@
 //! Convolution and pooling.
 
+use millstone_tract::Millstone;
+use tract_onnx::prelude::*;
+
 use crate::graph::Attribute::{self, Int, Ints, Text};
 use crate::graph::{Graph, Id};
-use crate::support::check;
+use crate::support::{assert_agree, check, load, load_plain};
 
 fn conv(g: &Graph, x: Id, shape: &[usize], attributes: &[(&str, Attribute)]) -> Id {
     g.with("Conv", &[x, g.weights(shape), g.weights(&shape[..1])], attributes)
@@ -28,6 +31,19 @@ fn a_strided_shortcut_stays_channels_last() {
         conv(&g, x, &[5, 4, size, size], &[("strides", Ints(&[2, 3])), ("pads", Ints(&pads))])
     });
     check(&g.model(&[g.op("Add", &[shortcut, main])]), "Conv Conv Linear Pool Pool Rearrange");
+}
+
+#[test]
+fn without_winograd_a_centre_tap_gives_its_pixel_exactly() {
+    let g = Graph::default();
+    let identity =
+        tract_ndarray::Array4::from_shape_fn((16, 16, 3, 3), |(o, i, y, x)| f32::from(o == i && (y, x) == (1, 1)));
+    let inputs = [g.input("1 16 S T"), g.constant(identity.into())];
+    let model = g.model(&[g.with("Conv", &inputs, &[("pads", Ints(&[1; 4]))])]);
+    check(&model, "Conv Rearrange");
+    let mut exact = load(&model);
+    exact.transform(&Millstone::new().without_winograd()).unwrap();
+    assert_agree(exact, load_plain(&model), 0.0);
 }
 
 #[test]
