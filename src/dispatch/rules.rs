@@ -14,7 +14,7 @@ struct Standing {
     wrong_route: bool,
     rank: core::cmp::Reverse<super::Rank>,
     repeated_gemv: bool,
-    not_one_stream: bool,
+    too_many_streams: bool,
     work: u64,
 }
 
@@ -37,8 +37,8 @@ impl Dispatcher {
             Reason::Outranked
         } else if own.repeated_gemv != best.repeated_gemv {
             Reason::RepeatedGemv
-        } else if own.not_one_stream != best.not_one_stream {
-            Reason::NotOneStream
+        } else if own.too_many_streams != best.too_many_streams {
+            Reason::TooManyStreams
         } else {
             Reason::MoreWork(((own.work - best.work) * 1000 / best.work) as u32)
         }
@@ -66,22 +66,25 @@ impl Dispatcher {
                 wrong_route: choice.extractor.is_some() != extract,
                 rank: core::cmp::Reverse(rank),
                 repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
-                not_one_stream: !self.streams_from_memory(choice, query),
+                too_many_streams: !self.streams_from_memory(choice, query),
                 work: padded_work(choice.kernel, query),
             };
             (standing, choice)
         })
     }
 
-    /// Whether blocks that cannot stay in cache are read once, from end to end, which memory serves fastest.
-    /// Other formats need the sums of several panels to keep the pipes busy.
+    /// Whether weights that cannot stay in cache are read once, as few streams, which memory serves fastest.
     fn streams_from_memory(&self, Choice { kernel, extractor, .. }: Choice, query: &Query) -> bool {
-        let bytes = size(query.m) * kernel.packing.block().row_bytes(size(query.k));
-        kernel.summation == Summation::Groups
-            && extractor.is_none()
-            && bytes > self.cpu.caches.plausible().l2 / 4
-            && kernel.tile.features == kernel.packing.panel_width()
-            && kernel.tile.tokens >= size(query.n)
+        let l2 = self.cpu.caches.plausible().l2;
+        // Other sums need the chains of several panels to keep the pipes busy.
+        let (panels, tokens, least_bytes) = match kernel.summation {
+            Summation::Groups => (1, kernel.tile.tokens, l2 / 4),
+            _ => (4, 1, l2),
+        };
+        extractor.is_none()
+            && matches!(kernel.packing.order, Order::Panels(width) if kernel.tile.features <= panels * usize::from(width))
+            && size(query.n) <= tokens
+            && size(query.m) * kernel.packing.block().row_bytes(size(query.k)) > least_bytes
     }
 
     fn repays(&self, extractor: &Extractor, query: &Query) -> bool {

@@ -72,8 +72,8 @@ pub enum Reason {
     NotGemv,
     /// It is a GEMV, and another kernel reads the weights once for several tokens.
     RepeatedGemv,
-    /// The weights are too large for the cache, and another kernel reads them once, a panel at a time.
-    NotOneStream,
+    /// The weights are too large for the cache, and another kernel reads them once, fewer panels at a time.
+    TooManyStreams,
     /// It needs an extractor, which this product is too small to repay.
     ExtractorNotRepaid,
     /// It reads the weights directly, and this product repays an extractor.
@@ -103,7 +103,7 @@ impl Reason {
             Self::Overruled(_) | Self::Outranked => 4,
             Self::NotGemv
             | Self::RepeatedGemv
-            | Self::NotOneStream
+            | Self::TooManyStreams
             | Self::ExtractorNotRepaid
             | Self::ExtractorRepaid => 5,
             Self::MoreWork(_) => 6,
@@ -130,7 +130,7 @@ impl fmt::Display for Reason {
             Self::Outranked => f.write_str("a kernel of a higher ISA level or boost is suitable"),
             Self::NotGemv => f.write_str("n = 1 takes a true GEMV"),
             Self::RepeatedGemv => f.write_str("a GEMV would read the weights again for each token"),
-            Self::NotOneStream => f.write_str("weights this large come from memory fastest as one stream"),
+            Self::TooManyStreams => f.write_str("weights this large come from memory fastest as few streams"),
             Self::ExtractorNotRepaid => f.write_str("needs an extractor, which this size does not repay"),
             Self::ExtractorRepaid => f.write_str("this size repays an extractor"),
             Self::MoreWork(0) => f.write_str("about as much padded work"),

@@ -13,13 +13,13 @@ target! {
 pub(super) const ROWS: &[Rows] = &[
     float_rows! {
         "avx512_f32" for Avx512, built if target_arch = "x86_64": F32 in 16 lanes of F32x16, fused true;
-        panels: 128 x 1, 128 x 2, 64 x 6, 48 x 8;
+        panels: 64 x 1, 128 x 1, 128 x 2, 64 x 6, 48 x 8;
         columns: 128 x 1, 128 x 2, 64 x 6, 48 x 8;
         rows: 8 x 1, 4 x 3, 4 x 6;
     },
     float_rows! {
         "avx512_f64" for Avx512, built if target_arch = "x86_64": F64 in 8 lanes of F64x8, fused true;
-        panels: 64 x 1, 64 x 2, 32 x 6, 24 x 8;
+        panels: 32 x 1, 64 x 1, 64 x 2, 32 x 6, 24 x 8;
         columns: 64 x 1, 64 x 2, 32 x 6, 24 x 8;
         rows: 8 x 1, 4 x 3, 4 x 6;
     },

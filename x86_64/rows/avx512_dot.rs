@@ -24,10 +24,10 @@ pub(super) const ROWS: &[Rows] = &[
     }),
     lanewise_rows! {
         "avx512vnni_int8" for Avx512Vnni, built if target_arch = "x86_64": I8 by U8Quads in 16 lanes of Quads<I32x16<true>>;
-        tiles: 128 x 1, 64 x 3, 64 x 6;
+        tiles: 64 x 1, 128 x 1, 64 x 3, 64 x 6;
     },
     lanewise_rows! {
         "avx512bf16_bf16" for Avx512Bf16, built if target_arch = "x86_64": Bf16 by Bf16Pairs in 16 lanes of Bf16Dot;
-        tiles: 128 x 1, 64 x 3, 64 x 6;
+        tiles: 64 x 1, 128 x 1, 64 x 3, 64 x 6;
     },
 ];

@@ -15,7 +15,7 @@ target! {
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(exact_rows! {
         "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
-        halves: 128 x 1, 64 x 3, 64 x 6; extracted from 64 tokens;
+        halves: 64 x 1, 128 x 1, 64 x 3, 64 x 6; extracted from 64 tokens;
         blocks: 64 x 1, 32 x 4; extracted from 5 tokens;
         bytes: extracted from 25 tokens;
     }),
