@@ -8,7 +8,7 @@ use crate::dispatch::Dispatcher;
 use crate::driver::Shortcuts;
 use crate::inventory::{Code, Entry, Inventory, Operation, Order, RoutineJob};
 use crate::isa::Host;
-use crate::{DataType, Error, Result, generic};
+use crate::{DataType, Error, Result, SystemBlas, generic};
 
 /// A dispatcher for the running CPU. Clones are cheap, and engines for different feature sets can work side by side.
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ struct Shared {
     host: Host,
     dispatcher: Dispatcher,
     routines: Vec<Option<Code>>,
-    /// None if a kernel is forced that the path of small products would pass over.
+    /// None if the path of small products would pass over a forced kernel, or a system BLAS.
     shortcuts: Option<Shortcuts>,
 }
 
@@ -57,8 +57,15 @@ impl Engine {
         Self::build(self.dispatcher().forcing(kernel)?, self.0.host, reads_columns.then(Shortcuts::new))
     }
 
+    /// This engine with a system BLAS ahead of all tiers.
+    pub fn with_system_blas(&self, blas: SystemBlas) -> Result<Self> {
+        Self::build(self.dispatcher().with_system_blas(blas), self.0.host, self.shortcuts().map(|_| Shortcuts::new()))
+    }
+
     fn build(dispatcher: Dispatcher, host: Host, shortcuts: Option<Shortcuts>) -> Result<Self> {
         static ENGINES: AtomicUsize = AtomicUsize::new(0);
+        let leaves_small_products = |blas: &SystemBlas| blas.least_size() >= Shortcuts::SIZE_LIMIT;
+        let shortcuts = shortcuts.filter(|_| dispatcher.system_blas().is_none_or(leaves_small_products));
         let mut routines = alloc::vec![None; Operation::ALL.len() * DataType::ALL.len()];
         // Calls use only the routines that have a portable row.
         for needed in generic::ROWS.iter().flat_map(|rows| rows.routines) {

@@ -47,6 +47,10 @@ pub enum Error {
     NoKernel(Query),
     /// An inventory row that breaks the rules for rows.
     InvalidRow { name: &'static str, why: &'static str },
+    /// A system BLAS that cannot be loaded, with the loader's reason.
+    LibraryNotLoaded { library: String, why: String },
+    /// A system BLAS that lacks a function.
+    MissingSymbol { library: String, symbol: &'static str },
     /// The allocator refused this many bytes.
     OutOfMemory { bytes: usize },
 }
@@ -134,6 +138,8 @@ impl fmt::Display for Error {
             }
             Self::NoKernel(query) => write!(f, "no runnable kernel suits {query}"),
             Self::InvalidRow { name, why } => write!(f, "inventory row `{name}` {why}"),
+            Self::LibraryNotLoaded { library, why } => write!(f, "cannot load the system BLAS `{library}`: {why}"),
+            Self::MissingSymbol { library, symbol } => write!(f, "`{library}` is not a CBLAS: it has no `{symbol}`"),
             Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),
         }
     }

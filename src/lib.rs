@@ -50,6 +50,7 @@ mod product;
 mod routines;
 #[cfg(feature = "std")]
 pub mod selftest;
+mod system_blas;
 mod tensor;
 mod types;
 mod view;
@@ -65,6 +66,7 @@ pub use half::{bf16, f16};
 pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
 pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, matmul};
 pub use routines::{InOut, Input, Norm, Operand, Output, Pairing, Rotary, Routines, Step};
+pub use system_blas::SystemBlas;
 pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};

@@ -27,7 +27,7 @@ pub use verdict::{Choice, Explanation, Reason};
 
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};
 use crate::isa::{Cpu, Host};
-use crate::{DataType, Error, Format, Result};
+use crate::{DataType, Error, Format, Result, SystemBlas};
 
 /// An opinion that outranks the general rules, such as the kernel that suits one core.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +56,7 @@ pub struct Dispatcher {
     /// Whether rows need code in this build. For a described CPU they do not, so audits never depend on their host.
     native: bool,
     forced: Option<&'static Kernel>,
+    system_blas: Option<SystemBlas>,
     /// The runnable rows and the tiers, each with the most preferred first.
     kernels: Vec<(Rank, &'static Kernel)>,
     by_format: Vec<Readers>,
@@ -90,7 +91,7 @@ impl Dispatcher {
 
     fn build(inventory: Inventory, cpu: Cpu, native: bool, forced: Option<&'static Kernel>) -> Self {
         let (kernels, by_format, routines, tiers) = Default::default();
-        let mut this = Self { inventory, cpu, native, forced, kernels, by_format, routines, tiers };
+        let mut this = Self { inventory, cpu, native, forced, system_blas: None, kernels, by_format, routines, tiers };
         let kernels = this.preferred(this.inventory.kernels(), |kernel| kernel.boost).into_iter();
         this.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
         let extractors = this.preferred(this.inventory.extractors(), |_| 0);
@@ -114,7 +115,12 @@ impl Dispatcher {
     /// This dispatcher with one kernel ahead of all tiers, for tests and benchmarks. Like a tier, it defers on queries
     /// that it does not suit. This is also how to opt in to an unproven kernel.
     pub fn forcing(&self, kernel: &str) -> Result<Self> {
-        Ok(Self::build(self.inventory.clone(), self.cpu, self.native, Some(self.inventory.kernel(kernel)?)))
+        let forcing = Self::build(self.inventory.clone(), self.cpu, self.native, Some(self.inventory.kernel(kernel)?));
+        Ok(Self { system_blas: self.system_blas.clone(), ..forcing })
+    }
+
+    pub(crate) fn with_system_blas(&self, blas: SystemBlas) -> Self {
+        Self { system_blas: Some(blas), ..self.clone() }
     }
 
     /// The declared rows.
@@ -168,7 +174,15 @@ impl Dispatcher {
     }
 
     /// The best way to serve a query.
+    ///
+    /// A query has no epilogue, and no strides but the weights'. Where the answer is a [`SystemBlas`], it holds for the
+    /// products that such a library takes.
     pub fn choose(&self, query: &Query) -> Result<Choice> {
+        self.ask_system_blas(query).map_or_else(|| self.choose_kernel(query), Ok)
+    }
+
+    /// The best way among the inventory's kernels.
+    pub(crate) fn choose_kernel(&self, query: &Query) -> Result<Choice> {
         self.ask_tiers(query).or_else(|| self.apply_rules(query)).ok_or(Error::NoKernel(*query))
     }
 
@@ -195,6 +209,18 @@ impl Dispatcher {
     /// The preferred routine for an operation.
     pub fn routine(&self, operation: Operation, data: DataType) -> Option<&'static Routine> {
         self.routines.iter().copied().find(|routine| (routine.operation, routine.data) == (operation, data))
+    }
+
+    #[inline]
+    pub(crate) fn system_blas(&self) -> Option<&SystemBlas> {
+        self.system_blas.as_ref()
+    }
+
+    /// It comes after a forced kernel, and before all other tiers.
+    pub(crate) fn ask_system_blas(&self, query: &Query) -> Option<Choice> {
+        let is_forced =
+            || self.forced.is_some() && self.ask_tiers(query).is_some_and(|way| way.tier == Some(Choice::FORCED));
+        self.system_blas()?.choose(query).filter(|_| !is_forced())
     }
 
     fn ask_tiers(&self, query: &Query) -> Option<Choice> {

@@ -55,7 +55,7 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub fn new(engine: &Engine, geometry: Geometry) -> Result<Self> {
         let query = geometry.query();
-        let choice = engine.dispatcher().choose(&query)?;
+        let choice = engine.dispatcher().choose_kernel(&query)?;
         if geometry.activation_form.is_some_and(|form| form.rounds() && form != choice.kernel.activations) {
             return Err(Error::InvalidArgument("the chosen kernel does not read these rounded activations"));
         }

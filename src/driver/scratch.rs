@@ -21,7 +21,7 @@ pub struct Scratch {
     seats: Seats,
     /// Each with the id of its engine.
     schedules: Vec<Option<(usize, Schedule)>>,
-    last_kernel: Option<&'static Kernel>,
+    pub(crate) last_kernel: Option<&'static Kernel>,
 }
 
 impl Scratch {

@@ -38,6 +38,9 @@ struct Shortcut {
 }
 
 impl Shortcuts {
+    /// Every small product has fewer multiply-adds than this.
+    pub const SIZE_LIMIT: usize = MAX_WORK / size_of::<f32>();
+
     pub fn new() -> Self {
         // SAFETY: zero bytes are null pointers.
         Self(unsafe { Box::new_zeroed().assume_init() })

@@ -43,10 +43,11 @@ impl Batch {
         self.items
     }
 
-    /// The distances in bytes to an item's `a`, `b` and `c`.
+    /// The origins of an item's `a`, `b` and `c`, given those of the first.
     #[inline]
-    pub fn offsets(&self, item: usize) -> [isize; 3] {
-        self.walk(item, &self.strides)
+    pub fn origins(&self, first: [*const u8; 3], item: usize) -> [*const u8; 3] {
+        let offsets = self.walk(item, &self.strides);
+        core::array::from_fn(|index| first[index].wrapping_offset(offsets[index]))
     }
 
     /// The first element of an item's matrix in another input.

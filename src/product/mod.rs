@@ -23,6 +23,7 @@ use crate::context::{Context, context_methods};
 use crate::driver::{self, Geometry, Schedule, Small};
 use crate::inventory::{Bias, Form, Strides};
 use crate::pack::IntegerTerms;
+use crate::system_blas::BlasCall;
 use crate::{
     DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch, Step,
     TensorMut, TensorRef,
@@ -295,6 +296,14 @@ impl<'a, T: Float> Product<'a, T> {
         }
         if epilogue.alpha.is_zero() || geometry.k == 0 {
             (epilogue.alpha, geometry.k, planned) = (T::one(), 0, None);
+        }
+        if let Some(call) = BlasCall::new(engine, &geometry).filter(|_| epilogue.steps.is_empty()) {
+            for item in 0..batch.items() {
+                // SAFETY: the caller vouches for each item's operands.
+                unsafe { call.run(epilogue.alpha, epilogue.beta, orientation.operands(batch.origins(origins, item))) };
+            }
+            Scratch::with(scratch, |scratch| scratch.last_kernel = Some(call.choice.kernel));
+            return Ok(());
         }
         Scratch::with(scratch, |scratch| {
             let (schedule, seats) = match planned {

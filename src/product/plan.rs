@@ -6,6 +6,7 @@ use super::Product;
 use super::request::Orientation;
 use crate::dispatch::Choice;
 use crate::driver::Schedule;
+use crate::system_blas::BlasCall;
 use crate::view::Extent;
 use crate::{Engine, Float, Result, Shape};
 
@@ -45,7 +46,8 @@ impl<T: Float> Plan<T> {
             return Err(crate::Error::SizeOverflow);
         }
         let (orientation, geometry) = Orientation::of::<T>(a, b, c)?;
-        let schedule = Schedule::new(engine, geometry)?;
+        let mut schedule = Schedule::new(engine, geometry)?;
+        schedule.direct.take_if(|_| BlasCall::new(engine, &geometry).is_some());
         Ok(Self { engine: engine.clone(), schedule, orientation, extents, element: PhantomData })
     }
 
@@ -64,9 +66,9 @@ impl<T: Float> Plan<T> {
         Product::new().planned_in_full(self, a, b, c)
     }
 
-    /// What dispatch chose.
+    /// What dispatch chose for a product with no epilogue.
     pub fn choice(&self) -> Choice {
-        self.schedule.choice
+        BlasCall::new(&self.engine, &self.schedule.geometry).map_or(self.schedule.choice, |call| call.choice)
     }
 
     #[inline]

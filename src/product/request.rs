@@ -106,8 +106,7 @@ impl<T: Float> Call for Request<'_, T> {
     }
 
     fn operands(&self, item: usize) -> Operands {
-        let offsets = self.batch.offsets(item);
-        self.orientation.operands(core::array::from_fn(|index| self.origins[index].wrapping_offset(offsets[index])))
+        self.orientation.operands(self.batch.origins(self.origins, item))
     }
 
     fn is_plain(&self) -> bool {

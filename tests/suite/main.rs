@@ -21,3 +21,5 @@ mod routines;
 mod rows;
 mod same_bits;
 mod support;
+#[cfg(feature = "system-blas")]
+mod system_blas;

@@ -1,11 +1,13 @@
 //! `millstone explain`
 
+use std::ffi::OsString;
+
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use millstone::dispatch::{Dispatcher, Query, Reason};
 use millstone::inventory::{Inventory, Kernel, Layout, Order};
 use millstone::isa::{Arch, Cpu, Host, OVERRIDE_VARIABLE};
-use millstone::{DataType, DataTypes, Engine, Format, Precision};
+use millstone::{DataType, DataTypes, Engine, Format, Precision, SystemBlas};
 use serde::Serialize;
 
 use crate::output::Column::{Prose, Word};
@@ -19,6 +21,7 @@ Examples:
   millstone explain --weights i8 --activations i8 --store u8
   millstone explain --cpu cortex-a53 -n 128
   millstone explain --cpu zen5 --isa -avx512f --layout rows --no-extractor
+  millstone explain --system-blas libopenblas.so.0 --layout columns -m 512 -k 512 -n 512
   millstone explain --arch x86_64 --isa +avx2,+fma --json";
 
 /// Show which kernel serves a product, and why each other one lost
@@ -64,6 +67,12 @@ pub struct Args {
     /// Edit the CPU's features: -x removes, +x adds, =x caps [default: $TRACT_CPU_ISA]
     #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
     isa: Option<String>,
+    /// Load this CBLAS as a tier, for unpacked f32 and f64 products of known size
+    #[arg(long, value_name = "LIBRARY", conflicts_with_all = ["cpu", "arch"])]
+    system_blas: Option<OsString>,
+    /// The multiply-adds from which the system BLAS takes a product
+    #[arg(long, value_name = "SIZE", default_value_t = 0, requires = "system_blas")]
+    least_size: usize,
     /// List every kernel, instead of counting those that were never in the running
     #[arg(long)]
     all: bool,
@@ -110,8 +119,15 @@ impl Args {
         let blame = || format!("bad {}", if self.isa.is_some() { "--isa" } else { OVERRIDE_VARIABLE });
         Ok(match self.described() {
             Some(cpu) => Dispatcher::new(Inventory::builtin(), cpu.edited(&list).with_context(blame)?),
-            None => Engine::new(Host::detect().edited(&list).with_context(blame)?)?.dispatcher().clone(),
+            None => self.engine(Host::detect().edited(&list).with_context(blame)?)?.dispatcher().clone(),
         })
+    }
+
+    fn engine(&self, host: Host) -> millstone::Result<Engine> {
+        let engine = Engine::new(host)?;
+        let Some(library) = &self.system_blas else { return Ok(engine) };
+        // SAFETY: the user says that it is a CBLAS.
+        engine.with_system_blas(unsafe { SystemBlas::load(library, self.least_size) }?)
     }
 }
 

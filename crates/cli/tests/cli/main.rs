@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod gguf;
 mod inspect;
+mod system_blas;
 
 use std::process::Command;
 
