@@ -19,7 +19,7 @@ AVX2_SWITCHES = {
     "openblas": {"OPENBLAS_CORETYPE": "Haswell"},
     "onednn": {"ONEDNN_MAX_CPU_ISA": "AVX2"},
     "libxsmm": {"LIBXSMM_TARGET": "hsw"},
-}
+} | {name: {"LD_LIBRARY_PATH": str(YARD / "ggml-avx2/ggml/src")} for name in ("ggml", "ggml-repack")}
 CAPPED_AT_AVX2 = os.environ.get("TRACT_CPU_ISA", "").strip(" '\"").lower() == "=avx2"
 OUT_OF_THE_RACE = 1.4  # a peer this much slower than the best gets no more rounds
 INT8_CEILINGS = ("i8_gops", "i8_vpmaddubsw_gops")
