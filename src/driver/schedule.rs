@@ -8,7 +8,7 @@ use crate::isa::Caches;
 use crate::{DataType, Engine, Error, Executor, Precision, Result};
 
 /// The [`work`] that takes a few microseconds.
-const WORK_PER_THREAD: usize = 1 << 19;
+const WORK_PER_THREAD: usize = 1 << 20;
 
 /// A product's sizes, types and strides, with its weights as m x k, its activations as n x k and its output as n x m.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
