@@ -16,6 +16,11 @@ fn main() {
     let prefix = format!("millstone_{}_", variable("CARGO_PKG_VERSION").replace(['.', '-', '+'], "_"));
     println!("cargo::rustc-env=MILLSTONE_SYMBOL_PREFIX={prefix}");
 
+    println!("cargo::rustc-check-cfg=cfg(unoptimized)");
+    if variable("OPT_LEVEL") == "0" {
+        println!("cargo::rustc-cfg=unoptimized");
+    }
+
     let mut assembler = cc::Build::new();
     assembler.define("SYMBOL_PREFIX", prefix.as_str()).prefer_clang_cl_over_msvc(true);
     share_job_offsets(&mut assembler);

@@ -24,10 +24,11 @@ macro_rules! target {
 }
 
 /// A counted loop, written out so that its index is a constant whatever the compiler thinks of the body's size.
-/// It stays a loop for [`Words`](super::words::Words) that gain nothing by that.
+/// It stays a loop for [`Words`](super::words::Words) that gain nothing by that, and in unoptimised builds, where the
+/// copies would take minutes to compile.
 macro_rules! unrolled {
     (for $words:ty, $index:ident in 0..$count:expr, of at most [$($value:literal)*] => $body:block) => {
-        if const { <$words>::EMULATED } {
+        if const { <$words>::EMULATED || cfg!(unoptimized) } {
             for $index in 0..<$words>::count($count) $body
         } else {
             $({
