@@ -84,9 +84,15 @@ impl Schedule {
         self.choice.extractor.map_or(self.geometry.block, |extractor| extractor.to.block())
     }
 
-    /// Whether the kernel can apply a bias, because its one call makes whole sums.
+    /// Whether one kernel call makes whole sums.
+    #[inline]
+    pub fn is_one_segment(&self) -> bool {
+        (1..=self.segment).contains(&self.geometry.k)
+    }
+
+    /// Whether the kernel can apply a bias.
     pub fn takes_bias(&self) -> bool {
-        self.choice.kernel.takes_bias && (1..=self.segment).contains(&self.geometry.k)
+        self.choice.kernel.takes_bias && self.is_one_segment()
     }
 
     /// Whether the kernel can write its sums to the output.
@@ -128,26 +134,14 @@ pub(crate) struct Direct {
 
 impl Direct {
     fn new(schedule: &Schedule) -> Option<Self> {
-        let Geometry { m, k, n, layout, weights, activations, output, .. } = schedule.geometry;
+        let Geometry { m, n, weights, .. } = schedule.geometry;
         let in_place =
             schedule.extract.is_none() && schedule.reads_activations_in_place() && schedule.sums_fit_output();
-        let one_block = (1..=schedule.segment).contains(&k) && (1..=blocking::cached_features(schedule)).contains(&m);
+        let one_block = schedule.is_one_segment() && (1..=blocking::cached_features(schedule)).contains(&m);
         if !in_place || !one_block || n == 0 {
             return None;
         }
-        let job = Job {
-            depth: k,
-            features: m,
-            tokens: n,
-            weight_stride: layout.kernel_stride(weights),
-            activation_stride: activations.row,
-            activation_step: activations.col,
-            sum_stride: output.row,
-            accumulate: false,
-            block: schedule.geometry.block,
-            bias: Default::default(),
-            upcoming: Upcoming::default(),
-        };
+        let job = Job { upcoming: Upcoming::default(), ..schedule.job(core::ptr::null()) };
         let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);
         Some(Self { first: calls.next()?, rest: core::array::from_fn(|_| calls.next()) })
     }

@@ -214,7 +214,6 @@ macro_rules! routine_jobs {
 
         $(impl RoutineJob for $job {
             #[inline]
-            #[allow(irrefutable_let_patterns)]
             fn entry(code: Code) -> Option<Entry<Self>> {
                 if let Code::$job(entry) = code { Some(entry) } else { None }
             }

@@ -319,7 +319,7 @@ impl<'a, T: Float> Product<'a, T> {
             let accumulates = epilogue.alpha.is_one()
                 && epilogue.beta.is_one()
                 && integers.is_none()
-                && (1..=schedule.segment).contains(&geometry.k)
+                && schedule.is_one_segment()
                 && schedule.sums_fit_output();
             let mut epilogue = Epilogue { beta: if accumulates { T::zero() } else { epilogue.beta }, ..epilogue };
             let mut bias = Bias::default();
