@@ -20,8 +20,9 @@ macro_rules! packed_rows {
         }
 
         const KERNELS: &[Kernel] = &[
-            $(kernel!($tuned $tuned_name, $gemv x 1), kernel!($tuned $tuned_name, $features x $tokens),)*
-            $(kernel!($other $other_name, $gemv x 1),)*
+            $(#[cfg(feature = $tuned_name)] kernel!($tuned $tuned_name, $features x $tokens),)*
+            $(#[cfg(feature = $tuned_name)] kernel!($tuned $tuned_name, $gemv x 1),)*
+            $(#[cfg(feature = $other_name)] kernel!($other $other_name, $gemv x 1),)*
         ];
         Rows { kernels: KERNELS, ..Rows::NONE }
     }};
@@ -66,9 +67,14 @@ macro_rules! signed_rows {
             };
         }
 
-        const KERNELS: &[Kernel] = &[$(kernel!($tuned $tuned_name),)* $(kernel!($other $other_name),)*];
-        const EXTRACTORS: &[Extractor] =
-            &[$(extractor!($tuned $tuned_name, $tuned_break_even),)* $(extractor!($other $other_name, $other_break_even),)*];
+        const KERNELS: &[Kernel] = &[
+            $(#[cfg(feature = $tuned_name)] kernel!($tuned $tuned_name),)*
+            $(#[cfg(feature = $other_name)] kernel!($other $other_name),)*
+        ];
+        const EXTRACTORS: &[Extractor] = &[
+            $(#[cfg(feature = $tuned_name)] extractor!($tuned $tuned_name, $tuned_break_even),)*
+            $(#[cfg(feature = $other_name)] extractor!($other $other_name, $other_break_even),)*
+        ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, ..Rows::NONE }
     }};
 }

@@ -15,8 +15,14 @@ pub(super) const BLOCKS: Rows = with_block_formats!(signed_rows! {
     extracted from 11 or 8 tokens;
 });
 
-pub(super) const INT8: Rows =
-    Rows { kernels: &[INT8_KERNEL], tiers: &[Tier { name: "i8mm", precedence: 0, choose }], ..Rows::NONE };
+pub(super) const INT8: Rows = Rows {
+    kernels: &[
+        #[cfg(feature = "i8")]
+        INT8_KERNEL,
+    ],
+    tiers: &[Tier { name: "i8mm", precedence: 0, choose }],
+    ..Rows::NONE
+};
 
 const INT8_SPEC: KernelSpec = KernelSpec {
     boost: -2,

@@ -53,6 +53,36 @@ macro_rules! row {
     }};
 }
 
+/// Rows that are declared only with a cargo feature.
+macro_rules! rows_with {
+    ($feature:literal, $rows:expr) => {{
+        #[cfg(feature = $feature)]
+        let rows = $rows;
+        #[cfg(not(feature = $feature))]
+        let rows = $crate::inventory::Rows::NONE;
+        rows
+    }};
+}
+
+/// The rows of a format, which are declared only with the cargo feature of its name.
+macro_rules! rows_of {
+    (F32, $rows:expr) => {
+        $rows
+    };
+    (F64, $rows:expr) => {
+        rows_with!("f64", $rows)
+    };
+    (F16, $rows:expr) => {
+        rows_with!("f16", $rows)
+    };
+    (Bf16, $rows:expr) => {
+        rows_with!("bf16", $rows)
+    };
+    (I8, $rows:expr) => {
+        rows_with!("i8", $rows)
+    };
+}
+
 /// The row of a routine, whose body takes a job of the named type.
 macro_rules! routine {
     ($name:expr, for $target:ident, built if $built:meta: $operation:ident of $data:ident, $job:ident => $body:ty) => {
@@ -73,7 +103,7 @@ macro_rules! float_rows {
         panels: $($panel_features:literal x $panel_tokens:literal),+;
         columns: $($column_features:literal x $column_tokens:literal),+;
         rows: $($row_features:literal x $row_tokens:literal),+;
-    ) => {{
+    ) => { rows_of!($data, {
         #[cfg($built)]
         use $crate::generic::{copy, dense, dot, routines::elementwise, target::{Target, tiles}, vector::Vector};
         use $crate::inventory::*;
@@ -120,5 +150,5 @@ macro_rules! float_rows {
             routine!(concat!($prefix, "_clamp"), for $target, built if $built: Clamp of $data, Pass => elementwise::Map<$vector, elementwise::Clamp>),
         ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
-    }};
+    })};
 }

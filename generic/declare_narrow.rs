@@ -37,7 +37,7 @@ macro_rules! exact_rows {
         halves: $($half_features:literal x $half_tokens:literal),+; extracted from $half_break_even:literal tokens;
         blocks: $gemv:literal x 1, $features:literal x $tokens:literal; extracted from $break_even:literal tokens;
         bytes: extracted from $byte_break_even:literal tokens;
-    ) => {{
+    ) => { rows_with!("conversions", {
         #[cfg($built)]
         use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, groups, halves::Halves, target::{Target, tiles}};
         use $crate::generic::{extractor_spec, kernel_spec};
@@ -92,18 +92,21 @@ macro_rules! exact_rows {
         }
 
         const KERNELS: &[Kernel] = &[
-            $(half_kernel!(F16 "f16", false, $half_features x $half_tokens),)+
-            $(half_kernel!(Bf16 "bf16", true, $half_features x $half_tokens),)+
-            $(exact_kernel!($tuned $tuned_name, $gemv x 1), exact_kernel!($tuned $tuned_name, $features x $tokens),)*
-            $(exact_kernel!($other $other_name, $gemv x 1),)*
-            exact_kernel!(Fp8 "fp8", $gemv x 1),
+            $(#[cfg(feature = "f16")] half_kernel!(F16 "f16", false, $half_features x $half_tokens),)+
+            $(#[cfg(feature = "bf16")] half_kernel!(Bf16 "bf16", true, $half_features x $half_tokens),)+
+            $(#[cfg(feature = $tuned_name)] exact_kernel!($tuned $tuned_name, $features x $tokens),)*
+            $(#[cfg(feature = $tuned_name)] exact_kernel!($tuned $tuned_name, $gemv x 1),)*
+            $(#[cfg(feature = $other_name)] exact_kernel!($other $other_name, $gemv x 1),)*
+            #[cfg(feature = "fp8")] exact_kernel!(Fp8 "fp8", $gemv x 1),
         ];
         const EXTRACTORS: &[Extractor] = &[
-            extractor!(F16, "f16_to_f32", F32, $half_break_even, Halves<$words, false>),
-            extractor!(Bf16, "bf16_to_f32", F32, $half_break_even, Halves<$words, true>),
-            $(decoder!($tuned $tuned_name, $break_even), unpacker!($tuned $tuned_name, $byte_break_even),)*
-            $(decoder!($other $other_name, GEMV_BREAK_EVEN), unpacker!($other $other_name, GEMV_BREAK_EVEN),)*
-            decoder!(Fp8 "fp8", GEMV_BREAK_EVEN),
+            #[cfg(feature = "f16")] extractor!(F16, "f16_to_f32", F32, $half_break_even, Halves<$words, false>),
+            #[cfg(feature = "bf16")] extractor!(Bf16, "bf16_to_f32", F32, $half_break_even, Halves<$words, true>),
+            $(#[cfg(feature = $tuned_name)] decoder!($tuned $tuned_name, $break_even),)*
+            $(#[cfg(feature = $other_name)] decoder!($other $other_name, GEMV_BREAK_EVEN),)*
+            $(#[cfg(feature = $tuned_name)] unpacker!($tuned $tuned_name, $byte_break_even),)*
+            $(#[cfg(feature = $other_name)] unpacker!($other $other_name, GEMV_BREAK_EVEN),)*
+            #[cfg(feature = "fp8")] decoder!(Fp8 "fp8", GEMV_BREAK_EVEN),
         ];
         const ROUTINES: &[Routine] = &[
             pass!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
@@ -125,7 +128,7 @@ macro_rules! exact_rows {
             pass!("i8_to_u16_quads", ToU16Quads, I8, Stage<forms::WideQuads<128>, 32>),
         ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
-    }};
+    })};
 }
 
 /// The kernels of fast precision on one target: on packed blocks, and on byte panels. Tiles are features x tokens.
@@ -166,8 +169,8 @@ macro_rules! fast_rows {
         }
 
         const PARTS: &[&[Kernel]] = &[
-            $(&tuned!($tuned $tuned_name),)*
-            $(&[packed!($other $other_name, $gemv x 1), unpacked!($other $other_name)],)*
+            $(#[cfg(feature = $tuned_name)] &tuned!($tuned $tuned_name),)*
+            $(#[cfg(feature = $other_name)] &[packed!($other $other_name, $gemv x 1), unpacked!($other $other_name)],)*
         ];
         const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
         Rows { kernels: &KERNELS, ..Rows::NONE }
@@ -179,7 +182,7 @@ macro_rules! lanewise_rows {
     (
         $prefix:literal for $target:ident, built if $built:meta: $format:ident by $form:ident in $lanes:literal lanes of $dot:ty;
         tiles: $($features:literal x $tokens:literal),+;
-    ) => {{
+    ) => { rows_of!($format, {
         use $crate::inventory::*;
 
         const KERNELS: &[Kernel] = &[$(row!(
@@ -190,5 +193,5 @@ macro_rules! lanewise_rows {
             $crate::generic::target::tiles::<$target, $crate::generic::lanewise::Lanewise<$dot>, { $features / $lanes }, $tokens>
         )),+];
         Rows { kernels: KERNELS, ..Rows::NONE }
-    }};
+    })};
 }

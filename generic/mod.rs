@@ -33,9 +33,9 @@ use self::portable::Lanes;
 use self::portable_words::PortableWords;
 pub(crate) use self::spec::{extractor_spec, joined, kernel_spec, routine_spec, total_len};
 use self::target::Target;
-use crate::DataType;
 use crate::inventory::{Entry, Extraction, Proof, Rows};
 use crate::isa::Arch;
+use crate::{DataType, Error, Format, Result};
 
 target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
@@ -71,6 +71,12 @@ pub(crate) static ROWS: &[Rows] = &[
         tiles: 16 x 1, 16 x 2, 16 x 4;
     },
 ];
+
+/// A format's feature declares its portable rows, so those tell whether it is on.
+pub(crate) fn check_in_build(format: Format) -> Result<()> {
+    let is_read = ROWS.iter().flat_map(|rows| rows.extractors).any(|row| row.from.format == format);
+    if is_read { Ok(()) } else { Err(Error::NotInBuild { feature: format.name() }) }
+}
 
 /// Packs any view into panels of any width, for other crates' layouts that have no extractor.
 pub(crate) fn any_width_packer(data: DataType) -> Entry<Extraction> {

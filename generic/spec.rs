@@ -1,7 +1,10 @@
 //! The descriptions of generated rows, derived from their target.
 
+use super::Portable;
 use super::target::Target;
-use crate::inventory::{ExtractorSpec, Form, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile};
+use crate::inventory::{
+    ExtractorSpec, Form, Kernel, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile,
+};
 use crate::{DataType, Format};
 
 pub(crate) const fn kernel_spec<T: Target>(
@@ -56,8 +59,9 @@ pub(crate) const fn total_len<T>(parts: &[&[T]]) -> usize {
 }
 
 /// The rows of all parts in one array, since a macro cannot repeat over two lists at once.
-pub(crate) const fn joined<T: Copy, const LEN: usize>(mut parts: &[&[T]]) -> [T; LEN] {
-    let (mut rows, mut filled) = ([parts[0][0]; LEN], 0);
+pub(crate) const fn joined<const LEN: usize>(mut parts: &[&[Kernel]]) -> [Kernel; LEN] {
+    let blank = kernel_spec::<Portable>("", Layout::panels(Format::F32), Form::F32, [0; 3], false);
+    let (mut rows, mut filled) = ([Kernel::declared(blank); LEN], 0);
     while let [first, rest @ ..] = parts {
         rows.split_at_mut(filled).1.split_at_mut(first.len()).0.copy_from_slice(first);
         (filled, parts) = (filled + first.len(), rest);

@@ -43,6 +43,8 @@ pub enum Error {
     UnevenGroups { channels: usize, groups: usize },
     /// A row of 16-bit or strided elements that does not fit a thread's scratch as `f32`.
     RowTooLong { len: usize, limit: usize },
+    /// A format or an operation that this build leaves out, with the cargo feature that brings it in.
+    NotInBuild { feature: &'static str },
     /// No runnable kernel suits the query.
     NoKernel(Query),
     /// An inventory row that breaks the rules for rows.
@@ -136,6 +138,7 @@ impl fmt::Display for Error {
             Self::RowTooLong { len, limit } => {
                 write!(f, "a row of {len} elements must be contiguous f32; for others the limit is {limit}")
             }
+            Self::NotInBuild { feature } => write!(f, "this needs millstone's cargo feature `{feature}`, which is off"),
             Self::NoKernel(query) => write!(f, "no runnable kernel suits {query}"),
             Self::InvalidRow { name, why } => write!(f, "inventory row `{name}` {why}"),
             Self::LibraryNotLoaded { library, why } => write!(f, "cannot load the system BLAS `{library}`: {why}"),

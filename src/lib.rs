@@ -21,6 +21,15 @@
 //! rows). A product with `n = 1` is a GEMV.
 
 #![no_std]
+#![cfg_attr(
+    not(feature = "full"),
+    allow(
+        dead_code,
+        unused_imports,
+        unused_macros,
+        reason = "features gate rows, and the bodies without one go unused"
+    )
+)]
 
 extern crate alloc;
 #[cfg(any(feature = "std", test))]
@@ -34,9 +43,11 @@ mod arm64;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 
+#[cfg(feature = "attention")]
 mod attention;
 mod buffer;
 mod context;
+#[cfg(feature = "convolution")]
 mod conv;
 pub mod dispatch;
 mod driver;
@@ -55,7 +66,9 @@ mod tensor;
 mod types;
 mod view;
 
+#[cfg(feature = "attention")]
 pub use attention::{Attention, Mask};
+#[cfg(feature = "convolution")]
 pub use conv::{Channels, Filters, Pooling, Same, Window};
 pub use driver::Scratch;
 pub use driver::grouped::Routes;
@@ -65,7 +78,9 @@ pub use executor::*;
 pub use half::{bf16, f16};
 pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
 pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, matmul};
-pub use routines::{InOut, Input, Norm, Operand, Output, Pairing, Rotary, Routines, Step};
+#[cfg(feature = "routines")]
+pub use routines::{InOut, Input, Norm, Output, Pairing, Rotary, Routines};
+pub use routines::{Operand, Step};
 pub use system_blas::SystemBlas;
 pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};

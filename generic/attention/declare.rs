@@ -7,7 +7,7 @@ macro_rules! attention_rows {
         $prefix:literal for $target:ident, built if $built:meta;
         prefill: $vectors:literal x $rows:literal of $vector:ty;
         decode: $queries:literal of $words:ty;
-    ) => {{
+    ) => { rows_with!("attention", {
         #[cfg($built)]
         use $crate::generic::attention::{decode::Decode, prefill::Prefill};
         use $crate::inventory::{Routine, Rows};
@@ -25,5 +25,5 @@ macro_rules! attention_rows {
             attention!("bf16_attention_decode", Decode, Bf16, Decode<$words, half::bf16, $queries>),
         ];
         Rows { routines: ROUTINES, ..Rows::NONE }
-    }};
+    })};
 }

@@ -2,7 +2,7 @@
 
 /// The routines of one target that go beyond a product's needs, on a vector of `f32` and on words.
 macro_rules! routine_rows {
-    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => {{
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => { rows_with!("routines", {
         #[cfg($built)]
         use $crate::generic::{
             convert::{self, Convert},
@@ -55,5 +55,5 @@ macro_rules! routine_rows {
             named!("f16_copy", Copy, F16, Pass, Convert<convert::CopyHalves>),
         ];
         Rows { routines: ROUTINES, ..Rows::NONE }
-    }};
+    })};
 }

@@ -10,7 +10,7 @@ pub(crate) mod winograd;
 
 /// The rows of one target.
 macro_rules! window_rows {
-    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty) => {{
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty) => { rows_with!("convolution", {
         #[cfg($built)]
         use $crate::generic::window::{add_clamp::AddClamp, fold::*, planes::AlongRows, sweep::AcrossChannels, winograd::Transform};
         use $crate::inventory::{Routine, Rows};
@@ -33,7 +33,7 @@ macro_rules! window_rows {
             named!("add_clamp", AddClamp, Pass, AddClamp<$vector>),
         ];
         Rows { routines: ROUTINES, ..Rows::NONE }
-    }};
+    })};
 }
 
 /// The portable rows, in a module of their own so that they compile beside the others.

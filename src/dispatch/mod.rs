@@ -27,7 +27,7 @@ pub use verdict::{Choice, Explanation, Reason};
 
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};
 use crate::isa::{Cpu, Host};
-use crate::{DataType, Error, Format, Result, SystemBlas};
+use crate::{DataType, Error, Format, Result, SystemBlas, generic};
 
 /// An opinion that outranks the general rules, such as the kernel that suits one core.
 #[derive(Clone, Copy, Debug)]
@@ -183,7 +183,12 @@ impl Dispatcher {
 
     /// The best way among the inventory's kernels.
     pub(crate) fn choose_kernel(&self, query: &Query) -> Result<Choice> {
-        self.ask_tiers(query).or_else(|| self.apply_rules(query)).ok_or(Error::NoKernel(*query))
+        let is_plain = |data| matches!(data, DataType::F32 | DataType::F64);
+        if !(cfg!(feature = "conversions") || is_plain(query.activations) && is_plain(query.store)) {
+            return Err(Error::NotInBuild { feature: "conversions" });
+        }
+        let choice = self.ask_tiers(query).or_else(|| self.apply_rules(query));
+        choice.ok_or_else(|| generic::check_in_build(query.weights).err().unwrap_or(Error::NoKernel(*query)))
     }
 
     /// The choice for a query, and why each other declared kernel lost.

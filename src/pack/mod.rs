@@ -16,7 +16,7 @@ pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::buffer::Buffer;
 use crate::dispatch::Query;
 use crate::inventory::{Block, Layout, Strides};
-use crate::{Engine, Error, Format, MatRef, Result, Shape, Weight};
+use crate::{Engine, Error, Format, MatRef, Result, Shape, Weight, generic};
 
 /// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].
 ///
@@ -68,6 +68,7 @@ impl PackedWeights {
     }
 
     fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
+        generic::check_in_build(layout.format)?;
         let padded = features.checked_next_multiple_of(layout.panel_width());
         let bytes = padded.and_then(|padded| padded.checked_mul(block.row_bytes(depth))).ok_or(Error::SizeOverflow)?;
         Ok(Self { layout, block, features, depth, buffer: Buffer::for_streaming(bytes)?, integer: None })

@@ -127,8 +127,12 @@ impl<'a, T: Float> Step<'a, T> {
     #[inline(always)]
     pub(crate) fn check(&self, rows: usize, cols: usize) -> Result<()> {
         let (operation, operand, [min, max]) = self.routine();
-        if T::TYPE == DataType::F64 && !matches!(operation, Operation::Add | Operation::Mul | Operation::Clamp) {
-            return Err(Error::InvalidArgument("the only steps in f64 are Add, Mul, Clamp and Relu"));
+        if !matches!(operation, Operation::Add | Operation::Mul | Operation::Clamp) {
+            if T::TYPE == DataType::F64 {
+                return Err(Error::InvalidArgument("the only steps in f64 are Add, Mul, Clamp and Relu"));
+            } else if !cfg!(feature = "routines") {
+                return Err(Error::NotInBuild { feature: "routines" });
+            }
         }
         match operand {
             Some(operand) => operand.check(rows, cols),
@@ -147,6 +151,9 @@ impl<T: Float> Operand<'_, T> {
             Self::PerRow(values) => return Error::check_size("values of a per-row operand", rows, values.len()),
             Self::F16(_) | Self::Bf16(_) if T::TYPE == DataType::F64 => {
                 return Err(Error::InvalidArgument("a step in f64 takes no 16-bit operand"));
+            }
+            Self::F16(_) | Self::Bf16(_) if !cfg!(feature = "conversions") => {
+                return Err(Error::NotInBuild { feature: "conversions" });
             }
             Self::Matrix(matrix) => matrix.shape(),
             Self::F16(matrix) => matrix.shape(),

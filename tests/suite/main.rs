@@ -2,10 +2,14 @@
 //!
 //! `MILLSTONE_TEST_EFFORT` is the percentage of the usual work to do: less under emulators, more for a soak.
 
+#![cfg_attr(not(feature = "full"), allow(dead_code, reason = "the topics of missing features are left out"))]
+
 mod arm64;
+#[cfg(feature = "attention")]
 mod attention;
 mod batches;
 mod blocking;
+#[cfg(feature = "convolution")]
 mod conv;
 mod dispatch;
 mod errors;
@@ -17,6 +21,7 @@ mod isa;
 mod narrow;
 mod packing;
 mod products;
+#[cfg(feature = "routines")]
 mod routines;
 mod rows;
 mod same_bits;

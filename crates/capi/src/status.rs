@@ -58,7 +58,10 @@ impl From<Error> for Failure {
             Error::SliceTooShort { .. } => MILLSTONE_BUFFER_TOO_SHORT,
             Error::OverlappingOutput => MILLSTONE_OVERLAP,
             Error::SizeMismatch { .. } => MILLSTONE_SIZE_MISMATCH,
-            Error::NoKernel(_) | Error::FeatureUnavailable { .. } | Error::UnknownGgufType(_) => MILLSTONE_UNSUPPORTED,
+            Error::NoKernel(_)
+            | Error::NotInBuild { .. }
+            | Error::FeatureUnavailable { .. }
+            | Error::UnknownGgufType(_) => MILLSTONE_UNSUPPORTED,
             Error::OutOfMemory { .. } => MILLSTONE_OUT_OF_MEMORY,
             Error::LibraryNotLoaded { .. } | Error::MissingSymbol { .. } => MILLSTONE_LOAD_FAILED,
             _ => MILLSTONE_INVALID_ARGUMENT,
