@@ -6,9 +6,21 @@ use std::{env, fs};
 /// Each assembly file with its `target_arch`. Once `name.S` is assembled, the library sees `cfg(assembled = "name")`.
 const SOURCES: &[(&str, &str)] = &[("aarch64", "arm64/a53_f32.S")];
 
-/// The leading fields of `Job`, a word each. Assembly gets their offsets as `JOB_DEPTH` and so on.
-const JOB_FIELDS: &[&str] =
-    &["depth", "features", "tokens", "weight_stride", "activation_stride", "sum_stride", "accumulate"];
+/// Fields of `Job`, with their offsets where pointers have 32 bits and 64. Assembly gets them as `JOB_DEPTH`,
+/// `JOB_BIAS_VALUES` and so on.
+const JOB_FIELDS: &[(&str, [usize; 2])] = &[
+    ("depth", [0, 0]),
+    ("features", [4, 8]),
+    ("tokens", [8, 16]),
+    ("weight_stride", [12, 24]),
+    ("activation_stride", [16, 32]),
+    ("sum_stride", [20, 40]),
+    ("accumulate", [24, 48]),
+    ("block.header", [30, 54]),
+    ("activation_step", [36, 64]),
+    ("bias.values", [40, 72]),
+    ("bias.bounds", [44, 80]),
+];
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -32,8 +44,8 @@ fn main() {
         if arch != variable("CARGO_CFG_TARGET_ARCH") || variable("CARGO_CFG_TARGET_ENDIAN") != "little" {
             continue;
         }
-        println!("cargo::rerun-if-changed={}", path.with_file_name("assembly.h").display());
         println!("cargo::rerun-if-changed={source}");
+        [path.parent().expect("a source is in a folder"), Path::new("generic")].into_iter().for_each(watch_headers);
         match assembler.clone().file(path).try_compile(&format!("{prefix}{name}")) {
             Ok(()) => println!("cargo::rustc-cfg=assembled=\"{name}\""),
             Err(error) => println!("cargo::warning={source} is not built, so other kernels serve instead: {error}"),
@@ -41,12 +53,20 @@ fn main() {
     }
 }
 
+fn watch_headers(folder: &Path) {
+    let paths = fs::read_dir(folder).expect("the sources are readable").flatten().map(|entry| entry.path());
+    for header in paths.filter(|path| path.extension().is_some_and(|extension| extension == "h")) {
+        println!("cargo::rerun-if-changed={}", header.display());
+    }
+}
+
 /// Defines the offsets for assembly, and writes the assertions that stop the build if `Job` disagrees with them.
 fn share_job_offsets(assembler: &mut cc::Build) {
-    let word = variable("CARGO_CFG_TARGET_POINTER_WIDTH").parse::<usize>().expect("a width is a number") / 8;
+    let is_wide = variable("CARGO_CFG_TARGET_POINTER_WIDTH") == "64";
     let mut assertions = String::new();
-    for (field, offset) in JOB_FIELDS.iter().zip((0..).step_by(word)) {
-        assembler.define(&format!("JOB_{}", field.to_uppercase()), offset.to_string().as_str());
+    for (field, offsets) in JOB_FIELDS {
+        let offset = offsets[usize::from(is_wide)];
+        assembler.define(&format!("JOB_{}", field.to_uppercase().replace('.', "_")), offset.to_string().as_str());
         assertions += &format!("const _: () = assert!(core::mem::offset_of!(Job, {field}) == {offset});\n");
     }
     fs::write(PathBuf::from(variable("OUT_DIR")).join("job_offsets.rs"), assertions).expect("OUT_DIR is writable");
