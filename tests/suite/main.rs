@@ -9,6 +9,7 @@ mod arm64;
 mod attention;
 mod batches;
 mod blocking;
+mod contract;
 #[cfg(feature = "convolution")]
 mod conv;
 mod dispatch;

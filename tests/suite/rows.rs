@@ -4,13 +4,13 @@ use millstone::Engine;
 use millstone::inventory::{Row, Spec};
 use millstone::selftest::{self, Cause, Failure};
 
-use crate::support::{engine, report_skipped};
+use crate::support::{engine, is_selected, report_skipped};
 
 type Check<S> = fn(&Engine, &'static Row<S>) -> Result<usize, Failure>;
 
 fn check_all<S: Spec>(rows: impl Iterator<Item = &'static Row<S>>, check: Check<S>) {
     let (mut passed, mut skipped, mut failed) = (0, vec![], vec![]);
-    for row in rows {
+    for row in rows.filter(|row| is_selected(row.name())) {
         match check(engine(), row) {
             Ok(0) => failed.push(format!("`{}` has no cases", row.name())),
             Ok(_) => passed += 1,
@@ -22,7 +22,7 @@ fn check_all<S: Spec>(rows: impl Iterator<Item = &'static Row<S>>, check: Check<
         report_skipped(&format!("rows that this CPU or build cannot run: {}", skipped.join(" ")));
     }
     assert!(failed.is_empty(), "{}", failed.join("\n"));
-    assert!(passed > 0, "the portable rows run everywhere");
+    assert!(passed > 0, "the portable rows run everywhere, so none is selected");
 }
 
 #[test]

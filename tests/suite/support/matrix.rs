@@ -105,13 +105,14 @@ pub enum Place {
     BeforeGuard,
 }
 
-enum Memory<T> {
+/// Elements in one of the places.
+pub enum Memory<T> {
     Heap(Vec<T>),
     Guarded { pages: region::Allocation, offset: usize, len: usize },
 }
 
 impl<T: Number> Memory<T> {
-    fn new(len: usize, place: Place) -> Self {
+    pub fn new(len: usize, place: Place) -> Self {
         if place == Place::Offset {
             return Self::Heap(vec![T::default(); len + 1]);
         }
@@ -133,7 +134,7 @@ impl<T: Number> Memory<T> {
         }
     }
 
-    fn slice_mut(&mut self) -> &mut [T] {
+    pub fn slice_mut(&mut self) -> &mut [T] {
         match self {
             Self::Heap(values) => &mut values[1..],
             // SAFETY: as in `slice`, and the pages are writable.

@@ -24,6 +24,11 @@ pub fn effort() -> usize {
     std::env::var("MILLSTONE_TEST_EFFORT").map_or(100, percent).max(1)
 }
 
+/// Whether a row's name has one of the words of `MILLSTONE_TEST_ROWS`. Without that variable, every name does.
+pub fn is_selected(name: &str) -> bool {
+    std::env::var("MILLSTONE_TEST_ROWS").map_or(true, |words| words.split_whitespace().any(|word| name.contains(word)))
+}
+
 /// All items at full effort; otherwise the first, and a scattered share of the rest.
 pub fn sample<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
     sample_at_least(0, items)
