@@ -10,11 +10,29 @@
 #define LOCAL(name) .L##name
 #endif
 
-// Saves or restores two of the callee-saved d8 to d15, and tells debuggers and profilers.
-.macro move_saved instruction, first, second, at
+#define PAGE 4096
+
+// Moves sp by `bytes`, and tells debuggers and profilers.
+.macro move_stack instruction, bytes
+  .if \bytes
+    \instruction sp, sp, \bytes
+#ifdef _WIN32
+    .seh_stackalloc \bytes
+#else
+   .ifc \instruction, sub
+    .cfi_adjust_cfa_offset \bytes
+   .else
+    .cfi_adjust_cfa_offset -\bytes
+   .endif
+#endif
+  .endif
+.endm
+
+// Saves or restores two callee-saved registers, and tells them too. `kind` is Windows' name for the pair.
+.macro move_saved instruction, kind, first, second, at
     \instruction \first, \second, [sp, \at]
 #ifdef _WIN32
-    .seh_save_fregp \first, \at
+    .seh_save_\kind \first, \at
 #else
   .ifc \instruction, stp
     .cfi_rel_offset \first, \at
@@ -23,16 +41,26 @@
 #endif
 .endm
 
-.macro move_all_saved instruction, at
-    move_saved \instruction, d8, d9, (\at)
-    move_saved \instruction, d10, d11, (\at + 16)
-    move_saved \instruction, d12, d13, (\at + 32)
-    move_saved \instruction, d14, d15, (\at + 48)
+.macro move_all_saved instruction, more_registers
+    move_saved \instruction, fregp, d8, d9, 0
+    move_saved \instruction, fregp, d10, d11, 16
+    move_saved \instruction, fregp, d12, d13, 32
+    move_saved \instruction, fregp, d14, d15, 48
+  .if \more_registers
+    move_saved \instruction, regp, x19, x20, 64
+    move_saved \instruction, regp, x21, x22, 80
+    move_saved \instruction, regp, x23, x24, 96
+  .endif
 .endm
 
-// Opens a function that may use x0 to x17, every vector register, and `locals` bytes at sp (at most 448).
-.macro begin_function name, locals
+// Opens a function that may use x0 to x17, every vector register, and `locals` bytes at sp, a multiple of 16.
+// With `more_registers`, it may use x19 to x24 too. The linker drops it if nothing names it.
+.macro begin_function name, locals, more_registers=0
+#ifdef __ELF__
+    .section .text.\name, "ax", %progbits
+#else
     .text
+#endif
     .p2align 4
     .globl \name
 #if defined(_WIN32)
@@ -42,10 +70,6 @@
     .endef
 \name:
     .seh_proc \name
-    sub sp, sp, \locals + 64
-    .seh_stackalloc \locals + 64
-    move_all_saved stp, \locals
-    .seh_endprologue
 #else
 #ifdef __APPLE__
     .private_extern \name
@@ -56,25 +80,35 @@
 \name:
     .cfi_startproc
     hint 34 // bti c, which older assemblers lack and older cores ignore
-    sub sp, sp, \locals + 64
-    .cfi_def_cfa_offset \locals + 64
-    move_all_saved stp, \locals
+#endif
+    move_stack sub, (64 + 48 * \more_registers)
+    move_all_saved stp, \more_registers
+  .rept (\locals) / PAGE // Each page is touched, so that none steps over the stack's guard.
+    move_stack sub, PAGE
+    str xzr, [sp]
+#ifdef _WIN32
+    .seh_nop
+#endif
+  .endr
+    move_stack sub, ((\locals) % PAGE)
+#ifdef _WIN32
+    .seh_endprologue
 #endif
 .endm
 
-.macro end_function name, locals
-#if defined(_WIN32)
+.macro end_function name, locals, more_registers=0
+#ifdef _WIN32
     .seh_startepilogue
-    move_all_saved ldp, \locals
-    add sp, sp, \locals + 64
-    .seh_stackalloc \locals + 64
+#endif
+    move_stack add, ((\locals) % PAGE)
+    move_stack add, ((\locals) / PAGE * PAGE)
+    move_all_saved ldp, \more_registers
+    move_stack add, (64 + 48 * \more_registers)
+#ifdef _WIN32
     .seh_endepilogue
     ret
     .seh_endproc
 #else
-    move_all_saved ldp, \locals
-    add sp, sp, \locals + 64
-    .cfi_def_cfa_offset 0
     ret
     .cfi_endproc
 #endif
@@ -82,6 +116,10 @@
     .size \name, . - \name
 #endif
 .endm
+
+#ifdef __APPLE__
+    .subsections_via_symbols
+#endif
 
 #ifdef __ELF__
 // Without these notes, the linker would give the whole program an executable stack and no branch protection.
