@@ -90,3 +90,6 @@ pub use view::{MatMut, MatRef, Shape};
 ///
 /// A `static`, because each crate that named a `const` would compile all its kernels again.
 static ARCHITECTURES: &[&isa::Architecture] = &[&x86_64::ARCHITECTURE, &arm64::ARCHITECTURE];
+
+/// What the architectures have to ask an operating system for.
+static PERMISSIONS: &[isa::Permission] = &[x86_64::TILES];

@@ -9,7 +9,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use millstone::isa::{Host, OVERRIDE_VARIABLE};
+use millstone::isa::{Host, OVERRIDE_VARIABLE, UNPROVEN_VARIABLE};
 use millstone::selftest::Sample;
 use millstone::{
     Element, Engine, Error, Executor, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Pool, Precision, Product,
@@ -55,6 +55,7 @@ fn main() {
     }
     // The first ones need a process that has never had another thread.
     run!(
+        only_its_own_variable_admits_unproven_rows,
         the_variable_narrows_the_host_and_its_errors_reach_the_first_call,
         #[cfg(target_os = "linux")]
         limits::a_pool_copes_with_threads_that_cannot_start,
@@ -144,6 +145,20 @@ fn warmed_up_routines_do_not_allocate() {
     };
     run();
     assert_eq!(allocations_in(run), 0);
+}
+
+fn only_its_own_variable_admits_unproven_rows() {
+    let admits = |value: &str, features: &str| {
+        // SAFETY: the process has no other thread.
+        unsafe {
+            std::env::set_var(UNPROVEN_VARIABLE, value);
+            std::env::set_var(OVERRIDE_VARIABLE, features);
+        }
+        Host::from_env().and_then(Engine::new).map(|engine| engine.dispatcher().admits_unproven())
+    };
+    assert_eq!([admits("1", ""), admits(" 'True' ", "=generic")], [Ok(true), Ok(true)]);
+    assert!(admits("amx", "").unwrap_err().to_string().contains(UNPROVEN_VARIABLE));
+    assert_eq!([admits("0", ""), admits("", &Host::detect().cpu().isa.to_string())], [Ok(false), Ok(false)]);
 }
 
 fn the_variable_narrows_the_host_and_its_errors_reach_the_first_call() {

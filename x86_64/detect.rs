@@ -1,5 +1,6 @@
 //! Describes an x86-64 CPU from its registers.
 
+use super::permission::TILE_STATE;
 use crate::isa::Feature::*;
 use crate::isa::{Arch, Caches, Cpu, IsaSet};
 
@@ -9,8 +10,8 @@ trait Probe {
     fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4];
     /// The register state that the operating system saves: XCR0. Asked only if CPUID says that it can be.
     fn saved_state(&self) -> u64;
-    /// Whether this process may use the AMX tiles.
-    fn tiles_permitted(&self) -> bool;
+    /// Whether the operating system lets processes ask for the AMX tiles.
+    fn tiles_offered(&self) -> bool;
 
     /// Leaves past the last return another leaf's values, so they are read as zeros.
     fn leaf(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
@@ -37,26 +38,9 @@ pub(super) fn native() -> Cpu {
             (unsafe { _xgetbv(0) }) | on_demand
         }
 
-        fn tiles_permitted(&self) -> bool {
-            !cfg!(any(target_os = "linux", target_os = "android")) || linux_offers_tiles()
+        fn tiles_offered(&self) -> bool {
+            super::permission::tiles_offered()
         }
-    }
-
-    /// Asks without requesting: a request would enlarge the signal frames of the whole process.
-    fn linux_offers_tiles() -> bool {
-        const ARCH_PRCTL: i64 = 158;
-        const GET_SUPPORTED_STATE: u64 = 0x1021;
-        let (mut supported, status): (u64, i64);
-        supported = 0;
-        // SAFETY: on Linux, this system call only writes the eight bytes that it is given.
-        unsafe {
-            core::arch::asm!(
-                "syscall",
-                inlateout("rax") ARCH_PRCTL => status, in("rdi") GET_SUPPORTED_STATE, in("rsi") &raw mut supported,
-                lateout("rcx") _, lateout("r11") _, options(nostack),
-            );
-        }
-        status == 0 && supported & TILE_STATE == TILE_STATE
     }
 
     describe(&Native)
@@ -65,7 +49,6 @@ pub(super) fn native() -> Cpu {
 // Bits of XCR0.
 const YMM_STATE: u64 = 0b110;
 const ZMM_STATE: u64 = 0b1110_0000;
-const TILE_STATE: u64 = 0b11 << 17;
 
 fn describe(probe: &impl Probe) -> Cpu {
     let isa = features(probe).union(Arch::X86_64.baseline()).consistent(Arch::X86_64);
@@ -79,7 +62,7 @@ fn features(probe: &impl Probe) -> IsaSet {
     let [newer, ..] = if last_subleaf >= 1 { probe.leaf(7, 1) } else { [0; 4] };
     let state = if has(basic, &[27]) { probe.saved_state() } else { 0 };
     let saves = |bits: u64| state & bits == bits;
-    let tiles = has(edx, &[24]) && saves(TILE_STATE) && probe.tiles_permitted();
+    let tiles = has(edx, &[24]) && saves(TILE_STATE) && probe.tiles_offered();
     let offered = [
         (Avx, has(basic, &[28]) && saves(YMM_STATE)),
         (Fma, has(basic, &[12])),
@@ -172,7 +155,7 @@ mod tests {
             self.state
         }
 
-        fn tiles_permitted(&self) -> bool {
+        fn tiles_offered(&self) -> bool {
             self.tiles
         }
     }
@@ -195,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn refused_tiles_hide_amx() {
+    fn tiles_that_the_system_does_not_offer_hide_amx() {
         let hidden = isa_of("sapphire-rapids").difference(describe(&MadeUp { tiles: false, ..WHOLE }).isa);
         assert_eq!(hidden, IsaSet::of(&[AmxInt8, AmxBf16]));
     }

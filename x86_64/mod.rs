@@ -9,6 +9,7 @@ mod cpus;
 mod detect;
 #[cfg(target_arch = "x86_64")]
 mod math;
+mod permission;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod sse;
@@ -16,6 +17,7 @@ mod tiers;
 #[cfg(target_arch = "x86_64")]
 mod words;
 
+pub(crate) use self::permission::TILES;
 use crate::isa::Architecture;
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {

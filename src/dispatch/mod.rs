@@ -17,6 +17,8 @@
 mod query;
 mod rules;
 mod suitable;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 use alloc::vec::Vec;
@@ -26,8 +28,8 @@ pub(crate) use rules::{PACKING_BREAK_EVEN, rows_are_too_short};
 pub use verdict::{Choice, Explanation, Reason};
 
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};
-use crate::isa::{Cpu, Host};
-use crate::{DataType, Error, Format, Result, SystemBlas, generic};
+use crate::isa::{Cpu, Host, Permission};
+use crate::{DataType, Error, Format, PERMISSIONS, Result, SystemBlas, generic};
 
 /// An opinion that outranks the general rules, such as the kernel that suits one core.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +57,9 @@ pub struct Dispatcher {
     cpu: Cpu,
     /// Whether rows need code in this build. For a described CPU they do not, so audits never depend on their host.
     native: bool,
+    /// What rows may have to ask for. A described CPU has it all.
+    permissions: &'static [Permission],
+    unproven: bool,
     forced: Option<&'static Kernel>,
     system_blas: Option<SystemBlas>,
     /// The runnable rows and the tiers, each with the most preferred first.
@@ -82,24 +87,40 @@ impl Readers {
 impl Dispatcher {
     /// The dispatcher of a described CPU, for which every declared row counts as built.
     pub fn new(inventory: Inventory, cpu: Cpu) -> Self {
-        Self::build(inventory, cpu, false, None)
+        Self::empty(inventory, cpu).filled()
     }
 
     pub(crate) fn native(inventory: Inventory, host: Host) -> Self {
-        Self::build(inventory, *host.cpu(), true, None)
+        let (permissions, unproven) = (PERMISSIONS, host.admits_unproven());
+        Self { native: true, permissions, unproven, ..Self::empty(inventory, *host.cpu()) }.filled()
     }
 
-    fn build(inventory: Inventory, cpu: Cpu, native: bool, forced: Option<&'static Kernel>) -> Self {
-        let (kernels, by_format, routines, tiers) = Default::default();
-        let mut this = Self { inventory, cpu, native, forced, system_blas: None, kernels, by_format, routines, tiers };
-        let kernels = this.preferred(this.inventory.kernels(), |kernel| kernel.boost).into_iter();
-        this.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
-        let extractors = this.preferred(this.inventory.extractors(), |_| 0);
-        this.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &this.kernels, &extractors)).collect();
-        this.routines = this.preferred(this.inventory.routines(), |_| 0);
-        this.tiers = this.inventory.tiers().collect();
-        this.tiers.sort_unstable_by_key(|tier| (core::cmp::Reverse(tier.precedence), tier.name));
-        this
+    fn empty(inventory: Inventory, cpu: Cpu) -> Self {
+        Self {
+            inventory,
+            cpu,
+            native: false,
+            permissions: &[],
+            unproven: false,
+            forced: None,
+            system_blas: None,
+            kernels: Vec::new(),
+            by_format: Vec::new(),
+            routines: Vec::new(),
+            tiers: Vec::new(),
+        }
+    }
+
+    /// Lists the rows that its settings make runnable.
+    fn filled(mut self) -> Self {
+        let kernels = self.preferred(self.inventory.kernels(), |kernel| kernel.boost).into_iter();
+        self.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
+        let extractors = self.preferred(self.inventory.extractors(), |_| 0);
+        self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &self.kernels, &extractors)).collect();
+        self.routines = self.preferred(self.inventory.routines(), |_| 0);
+        self.tiers = self.inventory.tiers().collect();
+        self.tiers.sort_unstable_by_key(|tier| (core::cmp::Reverse(tier.precedence), tier.name));
+        self
     }
 
     fn preferred<S: Spec>(
@@ -113,10 +134,19 @@ impl Dispatcher {
     }
 
     /// This dispatcher with one kernel ahead of all tiers, for tests and benchmarks. Like a tier, it defers on queries
-    /// that it does not suit. This is also how to opt in to an unproven kernel.
+    /// that it does not suit. The kernel may be unproven.
     pub fn forcing(&self, kernel: &str) -> Result<Self> {
-        let forcing = Self::build(self.inventory.clone(), self.cpu, self.native, Some(self.inventory.kernel(kernel)?));
-        Ok(Self { system_blas: self.system_blas.clone(), ..forcing })
+        Ok(Self { forced: Some(self.inventory.kernel(kernel)?), ..self.clone() }.filled())
+    }
+
+    /// This dispatcher with unproven rows admitted or not, as [`Host::with_unproven`] decides for an engine.
+    pub fn with_unproven(self, admitted: bool) -> Self {
+        if admitted == self.unproven { self } else { Self { unproven: admitted, ..self }.filled() }
+    }
+
+    /// Whether it may choose unproven rows.
+    pub fn admits_unproven(&self) -> bool {
+        self.unproven
     }
 
     pub(crate) fn with_system_blas(&self, blas: SystemBlas) -> Self {
@@ -140,16 +170,22 @@ impl Dispatcher {
 
     /// Why this CPU is not offered a row, if it is not.
     pub fn check_runnable<S: Spec>(&self, row: &Row<S>) -> core::result::Result<(), Reason> {
+        self.check_row(row, self.unproven || self.forced.is_some_and(|forced| forced.name == row.name()))
+    }
+
+    /// Permission is asked for last, so only on behalf of a row that would then run.
+    pub(crate) fn check_row<S: Spec>(&self, row: &Row<S>, may_be_unproven: bool) -> core::result::Result<(), Reason> {
         match row.needs().arch() {
             Some(arch) if arch != self.cpu.arch => Err(Reason::OtherArchitecture(arch)),
             _ if !self.is_built(row) => Err(Reason::NotBuilt),
             _ if !self.cpu.isa.includes(row.needs()) => {
                 Err(Reason::MissingFeatures(row.needs().difference(self.cpu.isa)))
             }
-            _ if row.proof() == Proof::Unproven && self.forced.is_none_or(|forced| forced.name != row.name()) => {
-                Err(Reason::Unproven)
-            }
-            _ => Ok(()),
+            _ if row.proof() == Proof::Unproven && !may_be_unproven => Err(Reason::Unproven),
+            _ => self.permissions.iter().try_for_each(|permission| {
+                let needed = row.needs().intersection(permission.features);
+                if needed.is_empty() || (permission.request)() { Ok(()) } else { Err(Reason::NotPermitted(needed)) }
+            }),
         }
     }
 

@@ -46,8 +46,10 @@ pub enum Reason {
     NotBuilt,
     /// The CPU lacks these features.
     MissingFeatures(IsaSet),
-    /// It has never been executed.
+    /// It has never been executed, and such rows are not [admitted](crate::isa::Host::with_unproven).
     Unproven,
+    /// The operating system does not let this process use these features.
+    NotPermitted(IsaSet),
     /// It reads activations in this form, which the query's cannot take.
     Activations(Form),
     /// It computes in this other precision.
@@ -97,7 +99,7 @@ impl Reason {
     pub(super) fn stage(self) -> u8 {
         match self {
             Self::OtherArchitecture(_) => 0,
-            Self::NotBuilt | Self::MissingFeatures(_) | Self::Unproven => 1,
+            Self::NotBuilt | Self::MissingFeatures(_) | Self::Unproven | Self::NotPermitted(_) => 1,
             Self::Activations(_) | Self::Precision(_) | Self::Accumulator(_) | Self::Store(_) => 2,
             Self::Packing(_) | Self::ExtractorForbidden | Self::NotThePacking | Self::IncompletePacking => 3,
             Self::Overruled(_) | Self::Outranked => 4,
@@ -117,7 +119,8 @@ impl fmt::Display for Reason {
             Self::OtherArchitecture(arch) => write!(f, "is for {arch}"),
             Self::NotBuilt => f.write_str("is not in this build"),
             Self::MissingFeatures(features) => write!(f, "needs {features}"),
-            Self::Unproven => f.write_str("has never been executed"),
+            Self::Unproven => f.write_str("has never been executed, and unproven rows are not admitted"),
+            Self::NotPermitted(features) => write!(f, "needs {features}, which the operating system has refused"),
             Self::Activations(data) => write!(f, "reads {data} activations"),
             Self::Precision(precision) => write!(f, "is for {precision} precision"),
             Self::Accumulator(data) => write!(f, "sums in {data}"),

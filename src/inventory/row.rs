@@ -16,7 +16,7 @@ named_enum! {
         Hardware = "hardware",
         /// — its tests have passed under an emulator.
         Emulated = "emulated",
-        /// — it has never been executed, so dispatch takes it only when it is forced.
+        /// — it has never been executed, so dispatch takes it only when it is forced or [admitted](crate::isa::Host::with_unproven).
         Unproven = "unproven",
     }
 }

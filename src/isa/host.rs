@@ -8,6 +8,15 @@ use crate::{ARCHITECTURES, Result};
 pub struct Host {
     cpu: Cpu,
     detected: IsaSet,
+    unproven: bool,
+}
+
+/// Features that a process must ask its operating system for. That has a cost, so it waits for a row that needs them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Permission {
+    pub features: IsaSet,
+    /// Asks, and says whether it was granted. The answer never changes.
+    pub request: fn() -> bool,
 }
 
 lazy_static::lazy_static! {
@@ -22,16 +31,32 @@ lazy_static::lazy_static! {
 impl Host {
     /// All that the CPU offers and its operating system has enabled.
     pub fn detect() -> Self {
-        Self { cpu: *DETECTED, detected: DETECTED.isa }
+        Self { cpu: *DETECTED, detected: DETECTED.isa, unproven: false }
     }
 
-    /// [`Host::detect`], narrowed by `TRACT_CPU_ISA`. Without the `std` feature there is no environment to read.
+    /// [`Host::detect`], narrowed by `TRACT_CPU_ISA`, and with unproven rows if `MILLSTONE_UNPROVEN` admits them.
+    /// Without the `std` feature there is no environment to read.
     pub fn from_env() -> Result<Self> {
+        let host = Self::detect().with_unproven(environment_admits_unproven()?);
         #[cfg(feature = "std")]
         if let Some(list) = std::env::var_os(super::OVERRIDE_VARIABLE) {
-            return Self::detect().edited(&list.to_string_lossy());
+            return host.edited(&list.to_string_lossy());
         }
-        Ok(Self::detect())
+        Ok(host)
+    }
+
+    /// This host with [unproven](crate::inventory::Proof::Unproven) rows admitted to dispatch, or not.
+    ///
+    /// No CPU or emulator has executed them, so run `millstone selftest` there first. An engine that admits
+    /// AMX asks Linux for the tiles, which enlarges the signal frames of the whole process. If Linux refuses, other
+    /// kernels serve.
+    pub fn with_unproven(self, admitted: bool) -> Self {
+        Self { unproven: admitted, ..self }
+    }
+
+    /// Whether its engines may choose unproven rows.
+    pub fn admits_unproven(&self) -> bool {
+        self.unproven
     }
 
     /// This host with its features [edited](IsaSet::edited). Only detected features can be added back.
@@ -54,4 +79,18 @@ impl Host {
     pub fn removed(&self) -> IsaSet {
         self.detected.difference(self.cpu.isa)
     }
+}
+
+/// What [`UNPROVEN_VARIABLE`](super::UNPROVEN_VARIABLE) says: `1`, `true`, `yes` or `on`, or their opposites. Unset or
+/// empty, it says no. Anything else is an error.
+pub fn environment_admits_unproven() -> Result<bool> {
+    #[cfg(feature = "std")]
+    if let Some(value) = std::env::var_os(super::UNPROVEN_VARIABLE) {
+        return match value.to_string_lossy().trim().trim_matches(['"', '\'']).to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(true),
+            "0" | "false" | "no" | "off" | "" => Ok(false),
+            _ => Err(crate::Error::InvalidArgument("MILLSTONE_UNPROVEN must be 1 or 0")),
+        };
+    }
+    Ok(false)
 }

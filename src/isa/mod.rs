@@ -9,8 +9,12 @@ mod set;
 pub(crate) use cpu::Architecture;
 pub use cpu::{Caches, Cpu};
 pub use feature::{Arch, Feature};
-pub use host::Host;
+pub(crate) use host::Permission;
+pub use host::{Host, environment_admits_unproven};
 pub use set::IsaSet;
 
 /// The environment variable that narrows the native feature set, in the syntax of [`IsaSet::edited`].
 pub const OVERRIDE_VARIABLE: &str = "TRACT_CPU_ISA";
+
+/// The environment variable that [admits unproven rows](Host::with_unproven) to the native engine.
+pub const UNPROVEN_VARIABLE: &str = "MILLSTONE_UNPROVEN";

@@ -5,7 +5,8 @@
 //! [tolerance](Expected::tolerance).
 //!
 //! Each check returns the number of cases that passed. It also runs a row that is
-//! [unproven](crate::inventory::Proof::Unproven), since this is how a row gets its proof.
+//! [unproven](crate::inventory::Proof::Unproven), since this is how a row gets its proof, and asks the operating
+//! system for any permission that the row needs.
 //!
 //! ```
 //! use millstone::{Engine, selftest};
@@ -85,10 +86,7 @@ fn check<S: Spec>(
     row: &Row<S>,
     cases: impl FnOnce(S::Entry) -> Result<usize, Cause>,
 ) -> Result<usize, Failure> {
-    let entry = match engine.dispatcher().check_runnable(row) {
-        Ok(()) | Err(Reason::Unproven) => row.entry().ok_or(Reason::NotBuilt),
-        Err(reason) => Err(reason),
-    };
+    let entry = engine.dispatcher().check_row(row, true).and_then(|()| row.entry().ok_or(Reason::NotBuilt));
     entry.map_err(Cause::NotRunnable).and_then(cases).map_err(|cause| Failure { row: row.name(), cause })
 }
 

@@ -228,7 +228,7 @@ fn tiers_are_asked_by_precedence_then_name() {
 }
 
 #[test]
-fn an_unproven_kernel_is_chosen_only_when_forced() {
+fn an_unproven_kernel_is_chosen_only_when_forced_or_admitted() {
     let gemm = Inventory::builtin().kernel(portable(Role::Gemm).unwrap()).unwrap();
     let spec = KernelSpec { name: "untried", proof: Proof::Unproven, boost: i8::MAX, ..**gemm };
     let tiers = &[Tier { name: "eager", precedence: 1, choose: |_, _| Some("untried") }];
@@ -238,6 +238,9 @@ fn an_unproven_kernel_is_chosen_only_when_forced() {
         assert_ne!(dispatcher.choose(&query).unwrap().kernel.name, "untried");
         let forced = dispatcher.forcing("untried").unwrap().choose(&query).unwrap();
         assert_eq!((forced.kernel.name, forced.tier), ("untried", Some(Choice::FORCED)));
+        let admitting = dispatcher.with_unproven(true);
+        assert_eq!(admitting.choose(&query).unwrap().tier, Some("eager"));
+        assert_ne!(admitting.with_unproven(false).choose(&query).unwrap().kernel.name, "untried");
     }
 }
 
