@@ -9,7 +9,7 @@ target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64",
 pub(super) const BLOCKS: Rows = with_block_formats!(fast_rows! {
     "neon" for Neon, built if target_arch = "aarch64": 4 lanes of super::words::I32x4<false>, fused true;
     blocks: 16 x 1, 16 x 2;
-    bytes: 16 x 2;
+    bytes: 16 x 2, other formats 16 x 2;
 });
 
 pub(super) const INT8: Rows = lanewise_rows! {

@@ -52,18 +52,20 @@ impl<C: Conversion> Body for Convert<C> {
             }
             return;
         }
+        // Where there are chunks, rows that share their operand are too short here for a loop of their own to gain.
+        let (is_unit, is_sharing) = (unit[1] > 0 && strides == unit, C::CHUNK == 0 && strides == sharing);
         for row in 0..rows {
             let [x, y, out] = row_of(row);
             let in_place = unit[0] == unit[2] && x == out;
             // SAFETY: the pass has this row. Each arm makes constants of what it can, for the loop to vectorise on.
             unsafe {
-                if strides == unit && in_place {
+                if is_unit && in_place {
                     Self::elements([out, y, out], unit, scalars, cols);
-                } else if strides == unit {
+                } else if is_unit {
                     Self::elements([x, y, out], unit, scalars, cols);
-                } else if strides == sharing && in_place {
+                } else if is_sharing && in_place {
                     Self::elements([out, y, out], sharing, scalars, cols);
-                } else if strides == sharing {
+                } else if is_sharing {
                     Self::elements([x, y, out], sharing, scalars, cols);
                 } else {
                     Self::elements([x, y, out], strides, scalars, cols);

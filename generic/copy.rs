@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use super::target::Body;
-use super::vector::{GROUP_BYTES, Vector};
+use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
 
@@ -187,7 +187,6 @@ unsafe fn transpose<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, r
 /// Turns one group of lanes from each of `LANES` columns into whole vectors of rows.
 #[inline(always)]
 unsafe fn transpose_block<V: Vector>(from: *const V::Scalar, from_stride: isize, to: *mut V::Scalar, to_stride: isize) {
-    const MAX_GROUP: usize = GROUP_BYTES / size_of::<f32>();
     let group = GROUP_BYTES / size_of::<V::Scalar>();
     // SAFETY: the caller has the block in both matrices.
     unsafe {

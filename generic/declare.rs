@@ -24,7 +24,7 @@ macro_rules! target {
 }
 
 /// A counted loop, written out so that its index is a constant whatever the compiler thinks of the body's size.
-/// It stays a loop for [`Words`](super::words::Words) that gain nothing by that, and in unoptimised builds, where the
+/// It stays a loop for emulated vectors and words, and in unoptimised builds, where the
 /// copies would take minutes to compile.
 macro_rules! unrolled {
     (for $words:ty, $index:ident in 0..$count:expr, of at most [$($value:literal)*] => $body:block) => {
@@ -94,13 +94,35 @@ macro_rules! routine {
     };
 }
 
-/// All rows of one float type on one target: kernels for each order of weights, with their tiles as features x
-/// tokens; the extractors that pack unpacked weights; and the routines of epilogues.
-macro_rules! float_rows {
+/// The kernels of one float type on packed panels. Tiles are features x tokens.
+macro_rules! panel_rows {
     (
         $prefix:literal for $target:ident, built if $built:meta: $data:ident in $lanes:literal lanes of $vector:ty,
         fused $fused:literal;
-        panels: $($panel_features:literal x $panel_tokens:literal),+;
+        tiles: $($features:literal x $tokens:literal),+;
+    ) => { rows_of!($data, {
+        #[cfg($built)]
+        use $crate::generic::{dense, target::tiles, vector::Vector};
+        use $crate::inventory::*;
+
+        #[cfg($built)]
+        const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
+        const KERNELS: &[Kernel] = &[$(row!(
+            $crate::generic::kernel_spec::<$target>(
+                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::Format::$data), Form::$data, [$features, $tokens, $lanes], $fused,
+            ),
+            built if $built, tiles::<$target, dense::Panels<$vector>, { $features / $lanes }, $tokens>
+        )),+];
+        Rows { kernels: KERNELS, ..Rows::NONE }
+    })};
+}
+
+/// What one float type needs beside its kernels on panels: kernels for each order of unpacked weights, the extractors
+/// that pack those, and the routines of epilogues.
+macro_rules! view_rows {
+    (
+        $prefix:literal for $target:ident, built if $built:meta: $data:ident in $lanes:literal lanes of $vector:ty,
+        fused $fused:literal;
         columns: $($column_features:literal x $column_tokens:literal),+;
         rows: $($row_features:literal x $row_tokens:literal),+;
     ) => { rows_of!($data, {
@@ -125,10 +147,6 @@ macro_rules! float_rows {
 
         const KERNELS: &[Kernel] = &[
             $(row!(
-                kernel(concat!($prefix, "_", $panel_features, "x", $panel_tokens), PANELS.order, $panel_features, $panel_tokens),
-                built if $built, tiles::<$target, dense::Panels<$vector>, { $panel_features / $lanes }, $panel_tokens>
-            ),)+
-            $(row!(
                 kernel(concat!($prefix, "_columns_", $column_features, "x", $column_tokens), Order::Columns, $column_features, $column_tokens),
                 built if $built, tiles::<$target, dense::Columns<$vector>, { $column_features / $lanes }, $column_tokens>
             ),)+
@@ -151,4 +169,28 @@ macro_rules! float_rows {
         ];
         Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
     })};
+}
+
+/// All rows of one float type on one target: `panel_rows!` and `view_rows!`.
+macro_rules! float_rows {
+    (
+        $prefix:literal for $target:ident, built if $built:meta: $data:ident in $lanes:literal lanes of $vector:ty,
+        fused $fused:literal;
+        panels: $($features:literal x $tokens:literal),+;
+        $($views:tt)*
+    ) => {{
+        use $crate::inventory::{Kernel, Rows};
+
+        const ON_PANELS: Rows = panel_rows! {
+            $prefix for $target, built if $built: $data in $lanes lanes of $vector, fused $fused;
+            tiles: $($features x $tokens),+;
+        };
+        const ON_VIEWS: Rows = view_rows! {
+            $prefix for $target, built if $built: $data in $lanes lanes of $vector, fused $fused;
+            $($views)*
+        };
+        const PARTS: &[&[Kernel]] = &[ON_PANELS.kernels, ON_VIEWS.kernels];
+        const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
+        Rows { kernels: &KERNELS, ..ON_VIEWS }
+    }};
 }

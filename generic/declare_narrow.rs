@@ -1,16 +1,31 @@
 //! The macros with which architectures declare the rows of narrow formats.
 
 /// Calls a macro with the block formats: those that get few-token kernels of their own, and the rest.
+///
+/// A target that is to spend less code on some names the `common` formats apart from the `uncommon` ones.
 macro_rules! with_block_formats {
-    ($macro:ident! { $($arguments:tt)* }) => {
-        $macro! {
-            tuned: Q4_0 "q4_0" Q5_0 "q5_0" Q8_0 "q8_0" Q4_K "q4_k" Q5_K "q5_k" Q6_K "q6_k" NBits4 "nbits4" NBits4Z "nbits4z" NBits8 "nbits8";
-            other: I8 "i8" Q4_1 "q4_1" Q5_1 "q5_1" Q2_K "q2_k" Q3_K "q3_k" Iq4Nl "iq4_nl" Iq4Xs "iq4_xs" Mxfp4 "mxfp4"
-                Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits2Z "nbits2z" NBits8Z "nbits8z" NBits2B16 "nbits2b16" NBits4B16 "nbits4b16"
-                NBits8B16 "nbits8b16";
+    (@lists $($arguments:tt)*) => {
+        with_block_formats! {
+            [Q4_0 "q4_0" Q8_0 "q8_0" Q4_K "q4_k" Q6_K "q6_k" NBits4 "nbits4" NBits4Z "nbits4z"]
+            [Q5_0 "q5_0" Q5_K "q5_k" NBits8 "nbits8"]
+            [
+                I8 "i8" Q4_1 "q4_1" Q5_1 "q5_1" Q2_K "q2_k" Q3_K "q3_k" Iq4Nl "iq4_nl" Iq4Xs "iq4_xs" Mxfp4 "mxfp4"
+                Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits2Z "nbits2z" NBits8Z "nbits8z" NBits2B16 "nbits2b16"
+                NBits4B16 "nbits4b16" NBits8B16 "nbits8b16"
+            ]
             $($arguments)*
         }
     };
+    ([$($common:tt)*] [$($tuned:tt)*] [$($other:tt)*] $macro:ident! { $($arguments:tt)* }) => {
+        $macro! { tuned: $($common)* $($tuned)*; other: $($other)*; $($arguments)* }
+    };
+    ([$($common:tt)*] $_tuned:tt $_other:tt common: $macro:ident! { $($arguments:tt)* }) => {
+        $macro! { tuned: $($common)*; other: ; $($arguments)* }
+    };
+    ($_common:tt [$($tuned:tt)*] [$($other:tt)*] uncommon: $macro:ident! { $($arguments:tt)* }) => {
+        $macro! { tuned: $($tuned)*; other: $($other)*; $($arguments)* }
+    };
+    ($($arguments:tt)*) => { with_block_formats!(@lists $($arguments)*) };
 }
 
 /// A kernel of a block format. Its family has one width, and serves narrower edges with it.
@@ -28,14 +43,14 @@ macro_rules! block_kernel {
 }
 
 /// The rows that take narrow weights to `f32` on one target: kernels of exact precision, all extractors, and the
-/// routines that convert types. Tiles are features x tokens.
+/// routines that convert types. Tiles are features x tokens; without any, the extractors serve every n.
 macro_rules! exact_rows {
     (
         tuned: $($tuned:ident $tuned_name:literal)*;
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
-        halves: $($half_features:literal x $half_tokens:literal),+; extracted from $half_break_even:literal tokens;
-        blocks: $gemv:literal x 1, $features:literal x $tokens:literal; extracted from $break_even:literal tokens;
+        halves: $($($half_features:literal x $half_tokens:literal),+;)? extracted from $half_break_even:literal tokens;
+        blocks: $($gemv:literal x 1, $features:literal x $tokens:literal;)? extracted from $break_even:literal tokens;
         bytes: extracted from $byte_break_even:literal tokens;
     ) => { rows_with!("conversions", {
         #[cfg($built)]
@@ -48,6 +63,7 @@ macro_rules! exact_rows {
         /// With fewer tokens than this, a GEMV for each beats an extractor.
         const GEMV_BREAK_EVEN: usize = 3;
 
+        #[allow(unused_macros, reason = "a target may have no tiles")]
         macro_rules! half_kernel {
             ($format:ident $name:literal, $brain:literal, $wide:literal x $tall:literal) => {
                 row!(
@@ -56,6 +72,7 @@ macro_rules! exact_rows {
                 )
             };
         }
+        #[allow(unused_macros, reason = "as above")]
         macro_rules! exact_kernel {
             ($format:ident $name:literal, $wide:literal x $tall:literal) => {
                 block_kernel!(
@@ -91,14 +108,24 @@ macro_rules! exact_rows {
             };
         }
 
-        const KERNELS: &[Kernel] = &[
-            $(#[cfg(feature = "f16")] half_kernel!(F16 "f16", false, $half_features x $half_tokens),)+
-            $(#[cfg(feature = "bf16")] half_kernel!(Bf16 "bf16", true, $half_features x $half_tokens),)+
-            $(#[cfg(feature = $tuned_name)] exact_kernel!($tuned $tuned_name, $features x $tokens),)*
-            $(#[cfg(feature = $tuned_name)] exact_kernel!($tuned $tuned_name, $gemv x 1),)*
-            $(#[cfg(feature = $other_name)] exact_kernel!($other $other_name, $gemv x 1),)*
-            #[cfg(feature = "fp8")] exact_kernel!(Fp8 "fp8", $gemv x 1),
+        macro_rules! kernels {
+            (half $format:ident $name:literal, $brain:literal) => {
+                &[$($(half_kernel!($format $name, $brain, $half_features x $half_tokens)),+)?]
+            };
+            (tuned $format:ident $name:literal) => {
+                &[$(exact_kernel!($format $name, $gemv x 1), exact_kernel!($format $name, $features x $tokens))?]
+            };
+            (other $format:ident $name:literal) => { &[$(exact_kernel!($format $name, $gemv x 1))?] };
+        }
+
+        const PARTS: &[&[Kernel]] = &[
+            #[cfg(feature = "f16")] kernels!(half F16 "f16", false),
+            #[cfg(feature = "bf16")] kernels!(half Bf16 "bf16", true),
+            $(#[cfg(feature = $tuned_name)] kernels!(tuned $tuned $tuned_name),)*
+            $(#[cfg(feature = $other_name)] kernels!(other $other $other_name),)*
+            #[cfg(feature = "fp8")] kernels!(other Fp8 "fp8"),
         ];
+        const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
         const EXTRACTORS: &[Extractor] = &[
             #[cfg(feature = "f16")] extractor!(F16, "f16_to_f32", F32, $half_break_even, Halves<$words, false>),
             #[cfg(feature = "bf16")] extractor!(Bf16, "bf16_to_f32", F32, $half_break_even, Halves<$words, true>),
@@ -127,7 +154,7 @@ macro_rules! exact_rows {
             pass!("u8_to_u16_quads", ToU16Quads, U8, Stage<forms::WideQuads<0>, 32>),
             pass!("i8_to_u16_quads", ToU16Quads, I8, Stage<forms::WideQuads<128>, 32>),
         ];
-        Rows { kernels: KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
+        Rows { kernels: &KERNELS, extractors: EXTRACTORS, routines: ROUTINES, tiers: &[] }
     })};
 }
 
@@ -137,40 +164,44 @@ macro_rules! fast_rows {
         tuned: $($tuned:ident $tuned_name:literal)*;
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
-        blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;
-        bytes: $byte_features:literal x $byte_tokens:literal;
+        $(blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;)?
+        bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;
     ) => {{
         #[cfg($built)]
-        use $crate::generic::blocks::{Packed, Unpacked, first_alike};
+        use $crate::generic::blocks::{Unpacked, first_alike};
         use $crate::Format;
         use $crate::inventory::*;
 
+        #[allow(unused_macros, reason = "a target may have only byte panels")]
         macro_rules! packed {
             ($format:ident $name:literal, $wide:literal x $tall:literal) => {
                 block_kernel!(
                     concat!($prefix, "_", $name), $target, $built, Layout::panels(Format::$format), Format::$format.groups().unwrap(), $fused,
-                    Fast<$words, Packed<{ Format::$format as usize }>>, $lanes, $wide x $tall
+                    Fast<$words, $crate::generic::blocks::Packed<{ Format::$format as usize }>>, $lanes, $wide x $tall
                 )
             };
         }
         macro_rules! unpacked {
-            ($format:ident $name:literal) => {
+            ($format:ident $name:literal, $wide:literal x $tall:literal) => {
                 block_kernel!(
                     concat!($prefix, "_", $name, "_bytes"), $target, $built, Layout { format: Format::$format, order: Order::BytePanels },
-                    Format::$format.groups().unwrap(), $fused, Fast<$words, Unpacked<{ first_alike(Format::$format) }>>, $lanes, $byte_features x $byte_tokens
+                    Format::$format.groups().unwrap(), $fused, Fast<$words, Unpacked<{ first_alike(Format::$format) }>>, $lanes, $wide x $tall
                 )
             };
         }
-
-        macro_rules! tuned {
-            ($format:ident $name:literal) => {
-                [packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)+ unpacked!($format $name)]
+        macro_rules! kernels {
+            (tuned $format:ident $name:literal) => {&[
+                $(packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)+)?
+                unpacked!($format $name, $byte_features x $byte_tokens),
+            ]};
+            (other $format:ident $name:literal) => {
+                &[$(packed!($format $name, $gemv x 1),)? unpacked!($format $name, $other_features x $other_tokens)]
             };
         }
 
         const PARTS: &[&[Kernel]] = &[
-            $(#[cfg(feature = $tuned_name)] &tuned!($tuned $tuned_name),)*
-            $(#[cfg(feature = $other_name)] &[packed!($other $other_name, $gemv x 1), unpacked!($other $other_name)],)*
+            $(#[cfg(feature = $tuned_name)] kernels!(tuned $tuned $tuned_name),)*
+            $(#[cfg(feature = $other_name)] kernels!(other $other $other_name),)*
         ];
         const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
         Rows { kernels: &KERNELS, ..Rows::NONE }

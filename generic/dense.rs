@@ -17,8 +17,6 @@ use crate::inventory::{Entry, Job};
 pub(crate) trait Source {
     type Vector: Vector;
     const EDGE: Edge;
-    /// The depths that one turn of the loop takes.
-    const UNROLL: usize;
     /// See [`Family::EDGE_VECTORS`].
     const EDGE_VECTORS: usize = 0;
     /// The bytes of one depth in a panel; 0 if the weights are not in panels.
@@ -39,7 +37,6 @@ pub(crate) struct Panels<V>(PhantomData<V>);
 impl<V: Vector> Source for Panels<V> {
     type Vector = V;
     const EDGE: Edge = Edge::Partial;
-    const UNROLL: usize = 4;
     const DEPTH_BYTES: usize = CACHE_LINE;
     const TAKES_BIAS: bool = size_of::<V::Scalar>() == size_of::<f32>();
 
@@ -70,7 +67,6 @@ pub(crate) struct Strided<V, const NARROW: bool, const SHORT: bool>(PhantomData<
 impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NARROW, SHORT> {
     type Vector = V;
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
-    const UNROLL: usize = 2;
     const EDGE_VECTORS: usize = if NARROW || V::MASKS { 2 } else { 0 };
     const DEPTH_BYTES: usize = 0;
 
@@ -136,14 +132,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
             let rows = tile::rows::<TOKENS>(job, activations);
-            // The tiles of tiny products would spend more on setting up a second loop than it saves.
-            let unroll = if V::BY_LANE {
-                V::LANES
-            } else if Self::ONE_ACROSS {
-                1
-            } else {
-                S::UNROLL
-            };
+            let unroll = Self::UNROLL;
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
             let whole = if by_steps { 0 } else { job.depth - job.depth % unroll };
             let mut depth = 0;
@@ -173,6 +162,16 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
 }
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
+    /// The depths that one turn of the loop takes: just enough for its own instructions not to count.
+    const UNROLL: usize = match VECTORS * TOKENS * size_of::<V>() / CACHE_LINE {
+        _ if V::BY_LANE => V::LANES,
+        // The tiles of tiny products would spend more on setting up a second loop than it saves.
+        _ if Self::ONE_ACROSS || V::EMULATED => 1,
+        // Narrow weights come a line at a time.
+        12.. if S::DEPTH_BYTES != CACHE_LINE / 2 => 1,
+        _ => 2,
+    };
+
     #[inline(always)]
     unsafe fn add_bias(job: &Job, tile: &mut [[V; VECTORS]; TOKENS], values: *const V::Scalar) {
         // SAFETY: there is a value for each of the tile's features.

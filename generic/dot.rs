@@ -7,8 +7,8 @@
 use core::marker::PhantomData;
 
 use super::target::Family;
-use super::tile::{Microkernel, Place, Tiled};
-use super::vector::{GROUP_BYTES, Vector};
+use super::tile::{Microkernel, Place, Tiled, opaque};
+use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
 
@@ -19,6 +19,7 @@ pub(crate) struct Dots<V>(PhantomData<V>);
 
 impl<V: Vector> Family for Dots<V> {
     const LANES: usize = 1;
+    const ONE_TOKEN: bool = V::EMULATED;
     type Body<const FEATURES: usize, const TOKENS: usize> = Tiled<Dot<V, FEATURES, TOKENS>>;
 }
 
@@ -28,6 +29,7 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
     type Sum = V::Scalar;
     const FEATURES: usize = FEATURES;
     const TOKENS: usize = TOKENS;
+    const PANELS: usize = 0;
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {
@@ -53,30 +55,51 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
                 }
             }
 
+            let group = V::Narrow::LANES;
             for token in 0..TOKENS {
-                for feature in 0..FEATURES {
-                    let [a, b, c, d] = [
-                        parts[0][token][feature],
-                        parts[1][token][feature],
-                        parts[2][token][feature],
-                        parts[3][token][feature],
-                    ];
-                    let sum = match Self::PARTS {
-                        1 => a.sum(),
-                        2 => a.add(b).sum(),
-                        _ => a.add(c).add(b.add(d)).sum(),
-                    };
-                    let target = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>().add(feature);
-                    // Volatile, or compilers add whatever is there regardless, and may raise a floating-point flag.
-                    target.write(if job.accumulate { target.read_volatile() + sum } else { sum });
+                for first in 0..FEATURES.div_ceil(group) {
+                    let (first, mut folded) = (first * group, [V::Narrow::zero(); MAX_GROUP]);
+                    let count = group.min(FEATURES - first);
+                    for index in 0..count {
+                        folded[index] = Self::folded(&parts, token, first + index);
+                    }
+                    let target = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>().add(first);
+                    let mut totals = sum_each(folded);
+                    if job.accumulate {
+                        // Hidden, or compilers add whatever is there regardless, and may raise a floating-point flag.
+                        totals = V::Narrow::load_first(target.map_addr(opaque), count).add(totals);
+                    }
+                    totals.store_first(target, count);
                 }
             }
         }
     }
 }
 
+/// The sums of as many 16-byte vectors as one has lanes. They share their shuffles, and add as [`Vector::sum`] does.
+#[inline(always)]
+fn sum_each<V: Vector>([a, b, c, d]: [V; MAX_GROUP]) -> V {
+    #[inline(always)]
+    fn merge<V: Vector>(a: V, b: V) -> V {
+        let [low, high] = a.zip(b);
+        low.add(high)
+    }
+    if V::LANES == 2 { merge(a, b) } else { merge(merge(a, c), merge(b, d)) }
+}
+
 impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOKENS> {
     const PARTS: usize = CACHE_LINE / size_of::<V>();
+
+    /// One sum's chains, added by halves down to 16 bytes.
+    #[inline(always)]
+    fn folded(parts: &[[[V; FEATURES]; TOKENS]; MAX_PARTS], token: usize, feature: usize) -> V::Narrow {
+        let [a, b] = [parts[0][token][feature], parts[1][token][feature]];
+        match Self::PARTS {
+            1 => a.folded(),
+            2 => a.add(b).folded(),
+            _ => a.add(parts[2][token][feature]).add(b.add(parts[3][token][feature])).folded(),
+        }
+    }
 
     /// Adds the products of `lanes` depths. Lanes past them add zero times zero.
     #[inline(always)]

@@ -42,19 +42,22 @@ impl<P: Piece<DEPTH>, const DEPTH: usize> Body for Stage<P, DEPTH> {
                 unsafe {
                     let from = input.offset(pass.input.offset(row, piece * DEPTH));
                     let to = output.offset(pass.output.offset(row, 0)).cast::<P::To>().add(piece);
-                    if piece < in_place {
-                        P::write(&*from.cast(), to);
-                        continue;
+                    let values = if piece < in_place {
+                        &*from.cast()
+                    } else {
+                        let gathered = gathered.write([P::PADDING; DEPTH]);
+                        if contiguous {
+                            gathered.as_mut_ptr().copy_from_nonoverlapping(from.cast(), depth);
+                        }
+                        for index in 0..if contiguous { 0 } else { depth } {
+                            gathered[index] = from.offset(index as isize * pass.input.col).cast::<P::From>().read();
+                        }
+                        &*gathered
+                    };
+                    P::write(values, if depth == DEPTH { to } else { last.as_mut_ptr() });
+                    if depth < DEPTH {
+                        to.cast::<u8>().copy_from_nonoverlapping(last.as_ptr().cast(), P::bytes(depth));
                     }
-                    let gathered = gathered.write([P::PADDING; DEPTH]);
-                    if contiguous {
-                        gathered.as_mut_ptr().copy_from_nonoverlapping(from.cast(), depth);
-                    }
-                    for index in 0..if contiguous { 0 } else { depth } {
-                        gathered[index] = from.offset(index as isize * pass.input.col).cast::<P::From>().read();
-                    }
-                    P::write(gathered, last.as_mut_ptr());
-                    to.cast::<u8>().copy_from_nonoverlapping(last.as_ptr().cast(), P::bytes(depth));
                 }
             }
         }

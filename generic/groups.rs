@@ -53,9 +53,9 @@ unsafe fn round<W: Words, const HALVE: bool>(values: &[f32; SPAN], quants: *mut 
             rounded.exponents[group] = halvings.min(MOST_HALVINGS) << MANTISSA_BITS;
         }
         let (inverse, rounder) = (W::from_bits(W::Floats::splat(127.0 / magnitude)), W::Floats::splat(ROUNDER));
-        for pair in 0..GROUPS / 2 {
+        for pair in 0..W::count(GROUPS / 2) {
             let mut sums = [W::splat(0); 4];
-            for part in 0..4 {
+            for part in 0..W::count(4) {
                 let group = 2 * pair + part / 2;
                 let inverse = inverse.add(W::splat(rounded.exponents[group] as i32)).bits_as_floats();
                 for vector in 0..16 / W::LANES {
@@ -81,9 +81,9 @@ unsafe fn magnitudes<W: Words>(values: &[f32; SPAN]) -> [u32; GROUPS] {
     let mut magnitudes = [0; GROUPS];
     // SAFETY: the caller vouches for the CPU, and the loops stay within the span.
     unsafe {
-        for half in 0..GROUPS / 4 {
+        for half in 0..W::count(GROUPS / 4) {
             let mut largest = [W::splat(0); 4];
-            for group in 0..4 {
+            for group in 0..W::count(4) {
                 for vector in 0..32 / W::LANES {
                     let bits = W::load(values.as_ptr().add(32 * (4 * half + group) + vector * W::LANES).cast());
                     largest[group] = largest[group].max(bits.masked(0x7fff_ffff));

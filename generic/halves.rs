@@ -32,7 +32,6 @@ impl<W: Words, const BRAIN: bool> Halves<W, BRAIN> {
 impl<W: Words, const BRAIN: bool> Source for Halves<W, BRAIN> {
     type Vector = W::Floats;
     const EDGE: Edge = Edge::Partial;
-    const UNROLL: usize = 4;
     const DEPTH_BYTES: usize = CACHE_LINE / 2;
 
     #[inline(always)]

@@ -89,6 +89,7 @@ pub(crate) struct Lanewise<D>(PhantomData<D>);
 
 impl<D: LaneDot> Family for Lanewise<D> {
     const LANES: usize = D::Words::LANES;
+    const ONE_TOKEN: bool = D::Words::EMULATED;
     type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<LanewiseTile<D, VECTORS, TOKENS>>;
 }
 
@@ -100,12 +101,6 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
-    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
-
-    #[inline(always)]
-    fn tile_stride(job: &Job) -> isize {
-        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
-    }
 
     #[inline(always)]
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {

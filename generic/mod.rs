@@ -42,33 +42,38 @@ target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 pub(crate) static ROWS: &[Rows] = &[
     attention::portable::ROWS,
     routines::portable::ROWS,
-    float_rows! {
+    panel_rows! {
+        "generic_f32" for Portable, built if all(): F32 in 16 lanes of Lanes<f32, 16>, fused false;
+        tiles: 32 x 1, 16 x 4;
+    },
+    view_rows! {
         "generic_f32" for Portable, built if all(): F32 in 4 lanes of Lanes<f32, 4>, fused false;
-        panels: 32 x 1, 16 x 2, 16 x 4;
-        columns: 32 x 1, 8 x 4;
+        columns: 16 x 1, 8 x 4;
         rows: 2 x 1, 1 x 4;
     },
-    float_rows! {
+    panel_rows! {
+        "generic_f64" for Portable, built if all(): F64 in 8 lanes of Lanes<f64, 8>, fused false;
+        tiles: 16 x 1, 8 x 4;
+    },
+    view_rows! {
         "generic_f64" for Portable, built if all(): F64 in 2 lanes of Lanes<f64, 2>, fused false;
-        panels: 16 x 1, 8 x 2, 8 x 4;
-        columns: 16 x 1, 4 x 4;
+        columns: 8 x 1, 4 x 4;
         rows: 2 x 1, 1 x 4;
     },
     window::portable::ROWS,
     with_block_formats!(exact_rows! {
         "generic" for Portable, built if all(): 16 lanes of PortableWords, fused false;
-        halves: 16 x 1; extracted from 2 tokens;
-        blocks: 16 x 1, 16 x 2; extracted from 3 tokens;
-        bytes: extracted from 5 tokens;
+        halves: extracted from 1 tokens;
+        blocks: extracted from 1 tokens;
+        bytes: extracted from 1 tokens;
     }),
     with_block_formats!(fast_rows! {
         "generic" for Portable, built if all(): 16 lanes of PortableWords, fused false;
-        blocks: 16 x 1, 16 x 2;
-        bytes: 16 x 4;
+        bytes: 16 x 4, other formats 16 x 4;
     }),
     lanewise_rows! {
         "generic_int8" for Portable, built if all(): I8 by U8Quads in 16 lanes of lanewise::Quads<PortableWords>;
-        tiles: 16 x 1, 16 x 2, 16 x 4;
+        tiles: 16 x 1, 16 x 4;
     },
 ];
 

@@ -15,6 +15,7 @@ impl<T: Float, const N: usize> Vector for Lanes<T, N> {
     const LANES: usize = N;
     /// Without the instruction, a fused multiply-add is a slow library call.
     const FUSED: bool = false;
+    const EMULATED: bool = true;
 
     #[inline(always)]
     unsafe fn splat(value: T) -> Self {

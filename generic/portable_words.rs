@@ -50,7 +50,6 @@ impl Words for PortableWords {
     type Floats = Lanes<f32, LANES>;
     const PAIRED_SUMS: bool = false;
     const SMALL_QUANTS: bool = false;
-    const EMULATED: bool = true;
 
     lanewise! {
         and(a, b: Self) = a & b;

@@ -29,6 +29,8 @@ pub(crate) trait Family {
     const LANES: usize;
     /// Tiles of up to this many vectors are only ever the edge of a wider row, so a job has one across.
     const EDGE_VECTORS: usize = 0;
+    /// Whether a taller tile would gain nothing, so that the code for one token serves all.
+    const ONE_TOKEN: bool = false;
     type Body<const VECTORS: usize, const TOKENS: usize>: Body<Job = Job>;
 
     /// The code for a tile that is narrower than one vector, if the family has its own for that.
@@ -42,14 +44,14 @@ pub(crate) trait Family {
 pub(crate) fn tiles<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(tile: Tile) -> Entry<Job> {
     const { assert!(F::EDGE_VECTORS < VECTORS && VECTORS <= 8 && TOKENS <= 8) };
     macro_rules! by_tokens {
-        ($($count:literal)*) => {$(
-            if const { $count < TOKENS } && tile.tokens == $count {
+        ($($count:literal)*) => {{
+            $(if const { $count < TOKENS } && tile.tokens == $count {
                 return of_height::<T, F, VECTORS, $count>(tile.features);
-            }
-        )*};
+            })*
+            of_height::<T, F, VECTORS, TOKENS>(tile.features)
+        }};
     }
-    by_tokens!(1 2 3 4 5 6 7);
-    of_height::<T, F, VECTORS, TOKENS>(tile.features)
+    if const { F::ONE_TOKEN } { of_height::<T, F, VECTORS, 1>(tile.features) } else { by_tokens!(1 2 3 4 5 6 7) }
 }
 
 fn of_height<T: Target, F: Family, const VECTORS: usize, const TOKENS: usize>(features: usize) -> Entry<Job> {

@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use super::target::Body;
 use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
-use crate::inventory::{Job, Upcoming};
+use crate::inventory::{Block, Job, Upcoming};
 
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
@@ -25,12 +25,14 @@ pub(crate) trait Microkernel {
     const TOKENS: usize;
     /// Whether a job is never more than one tile wide.
     const ONE_ACROSS: bool = false;
-
     /// The panels that a tile reads, if it reads panels.
-    const PANELS: usize = 0;
+    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
 
     /// From one tile's weights to those of the next.
-    fn tile_stride(job: &Job) -> isize;
+    #[inline(always)]
+    fn tile_stride(job: &Job) -> isize {
+        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
+    }
 
     /// # Safety
     /// As for [`Body::run`](super::target::Body::run), with the pointers at one of the job's tiles.
@@ -298,8 +300,9 @@ impl Edge {
 }
 
 /// Stores a tile that is wider than its job. Without masks that takes much code, so kernels share this one copy.
+/// Its ABI tells them that it does not unwind, which spares each a landing pad.
 #[inline(never)]
-unsafe fn store_spilled<V: Vector, A: Addition<V>>(
+unsafe extern "C" fn store_spilled<V: Vector, A: Addition<V>>(
     job: &Job,
     tile: *const V::Scalar,
     width: usize,

@@ -4,6 +4,8 @@ use crate::Float;
 
 /// The bytes of the groups of lanes that shuffles can cheaply stay within.
 pub(crate) const GROUP_BYTES: usize = 16;
+/// The most lanes in such a group.
+pub(crate) const MAX_GROUP: usize = GROUP_BYTES / size_of::<f32>();
 
 /// A register of floats.
 ///
@@ -20,6 +22,14 @@ pub(crate) trait Vector: Copy {
     const MASKS: bool = false;
     /// Whether a multiply-add can take its factor from one lane of a register, so that one load serves several depths.
     const BY_LANE: bool = false;
+    /// Whether it is plain Rust, each operation of which is so much code that unrolling would gain nothing.
+    const EMULATED: bool = false;
+
+    /// The length of a loop, hidden from the compiler if the loop should stay one.
+    #[inline(always)]
+    fn count(length: usize) -> usize {
+        if Self::EMULATED { core::hint::black_box(length).min(length) } else { length }
+    }
 
     unsafe fn splat(value: Self::Scalar) -> Self;
     unsafe fn load(from: *const Self::Scalar) -> Self;
@@ -46,6 +56,14 @@ pub(crate) trait Vector: Copy {
     unsafe fn zero() -> Self {
         // SAFETY: the caller's promise is the same.
         unsafe { Self::splat(Self::Scalar::default()) }
+    }
+
+    /// Adds the upper half of the lanes to the lower, until one 16-byte group is left.
+    #[inline(always)]
+    fn folded(self) -> Self::Narrow {
+        const { assert!(size_of::<Self>() == GROUP_BYTES) };
+        // SAFETY: a vector is an array of its lanes, and proof of its instructions.
+        unsafe { Self::Narrow::load((&raw const self).cast()) }
     }
 
     /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.

@@ -15,13 +15,12 @@ pub(crate) trait Words: Copy {
     const SMALL_QUANTS: bool;
     /// Whether a dot product can take its activations from one lane of a register, so that a load serves four quads.
     const BY_LANE: bool = false;
-    /// Whether its operations are calls and not instructions, so that unrolling would only add code.
-    const EMULATED: bool = false;
+    const EMULATED: bool = <Self::Floats as Vector>::EMULATED;
 
-    /// The length of a loop, hidden from the compiler if the loop should stay one.
+    /// See [`Vector::count`].
     #[inline(always)]
     fn count(length: usize) -> usize {
-        if Self::EMULATED { core::hint::black_box(length).min(length) } else { length }
+        Self::Floats::count(length)
     }
 
     unsafe fn splat(value: i32) -> Self;

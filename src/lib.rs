@@ -86,10 +86,15 @@ pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};
 
-/// What each architecture's folder declares. All of it is compiled on every host.
+/// What each architecture's folder declares. All of it compiles on every host.
 ///
 /// A `static`, because each crate that named a `const` would compile all its kernels again.
-static ARCHITECTURES: &[&isa::Architecture] = &[&x86_64::ARCHITECTURE, &arm64::ARCHITECTURE];
+static ARCHITECTURES: &[&isa::Architecture] = &[
+    #[cfg(any(feature = "audit", target_arch = "x86_64"))]
+    &x86_64::ARCHITECTURE,
+    #[cfg(any(feature = "audit", target_arch = "aarch64"))]
+    &arm64::ARCHITECTURE,
+];
 
 /// What the architectures have to ask an operating system for.
 static PERMISSIONS: &[isa::Permission] = &[x86_64::TILES];

@@ -72,9 +72,14 @@ impl Vector for F32x8 {
     }
 
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn folded(self) -> F32x4 {
         // SAFETY: a vector is proof of its instructions.
-        unsafe { F32x4(_mm256_castps256_ps128(self.0)).add(F32x4(_mm256_extractf128_ps::<1>(self.0))).sum() }
+        unsafe { F32x4(_mm256_castps256_ps128(self.0)).add(F32x4(_mm256_extractf128_ps::<1>(self.0))) }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.folded().sum()
     }
 }
 
@@ -113,8 +118,13 @@ impl Vector for F64x4 {
     }
 
     #[inline(always)]
-    fn sum(self) -> f64 {
+    fn folded(self) -> F64x2 {
         // SAFETY: a vector is proof of its instructions.
-        unsafe { F64x2(_mm256_castpd256_pd128(self.0)).add(F64x2(_mm256_extractf128_pd::<1>(self.0))).sum() }
+        unsafe { F64x2(_mm256_castpd256_pd128(self.0)).add(F64x2(_mm256_extractf128_pd::<1>(self.0))) }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f64 {
+        self.folded().sum()
     }
 }

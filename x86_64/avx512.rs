@@ -52,9 +52,14 @@ impl Vector for F32x16 {
     }
 
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn folded(self) -> F32x4 {
         // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
-        unsafe { F32x8(_mm512_castps512_ps256(self.0)).add(F32x8(_mm512_extractf32x8_ps::<1>(self.0))).sum() }
+        unsafe { F32x8(_mm512_castps512_ps256(self.0)).add(F32x8(_mm512_extractf32x8_ps::<1>(self.0))).folded() }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.folded().sum()
     }
 }
 
@@ -88,8 +93,13 @@ impl Vector for F64x8 {
     }
 
     #[inline(always)]
-    fn sum(self) -> f64 {
+    fn folded(self) -> F64x2 {
         // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
-        unsafe { F64x4(_mm512_castpd512_pd256(self.0)).add(F64x4(_mm512_extractf64x4_pd::<1>(self.0))).sum() }
+        unsafe { F64x4(_mm512_castpd512_pd256(self.0)).add(F64x4(_mm512_extractf64x4_pd::<1>(self.0))).folded() }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f64 {
+        self.folded().sum()
     }
 }

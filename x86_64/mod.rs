@@ -15,6 +15,8 @@ mod rows;
 mod sse;
 mod tiers;
 #[cfg(target_arch = "x86_64")]
+mod unfused;
+#[cfg(target_arch = "x86_64")]
 mod words;
 
 pub(crate) use self::permission::TILES;

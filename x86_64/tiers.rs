@@ -26,7 +26,6 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
         (Format::Q6_K, _) if !at_least(query.n, 128) => "avx512vnni_q6_k_32x6",
         (Format::NBits4, _) => "avx512vnni_nbits4_32x6",
         (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
-        (Format::NBits8, _) => "avx512vnni_nbits8_32x6",
         _ => return None,
     })
 }

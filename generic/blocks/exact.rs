@@ -153,12 +153,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
-    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
-
-    #[inline(always)]
-    fn tile_stride(job: &Job) -> isize {
-        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
-    }
 
     #[inline(always)]
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {

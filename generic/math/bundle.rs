@@ -46,7 +46,7 @@ impl<V: Vector, const N: usize> Vector for Bundle<V, N> {
     const LANES: usize = N * V::LANES;
     const FUSED: bool = V::FUSED;
 
-    partwise!(add(other), mul(other), mul_add(factor, addend), at_least(bound), at_most(bound));
+    partwise!(add(other), mul(other), mul_add(factor, addend), at_least(bound), at_most(bound), settled());
 
     #[inline(always)]
     unsafe fn splat(value: V::Scalar) -> Self {

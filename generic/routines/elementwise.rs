@@ -1,6 +1,7 @@
 //! Routines that compute each output from the elements in the same place.
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 
 use super::walk::{self, Span, Values, Wide};
 use crate::Float;
@@ -106,16 +107,21 @@ impl<V: Vector, F: Function<V> + Function<Wide<V>>> Body for Map<V, F> {
                 if stride == 0 {
                     let y = if has_operand { y.read() } else { Default::default() };
                     Self::row(x, Operand::Shared(y), scalars, out, cols);
-                } else if stride == size {
-                    Self::row(x, Operand::Contiguous(y), scalars, out, cols);
                 } else {
-                    let mut gathered = [V::Scalar::default(); GATHERED];
-                    for piece in 0..cols.div_ceil(GATHERED) {
-                        let (col, count) = (piece * GATHERED, GATHERED.min(cols - piece * GATHERED));
-                        for (index, value) in gathered[..count].iter_mut().enumerate() {
-                            *value = y.byte_offset((col + index) as isize * stride).read();
+                    let (mut gathered, mut col) = (MaybeUninit::<[V::Scalar; GATHERED]>::uninit(), 0);
+                    while col < cols {
+                        let (mut piece, mut count) = (y, cols);
+                        if stride != size {
+                            count = GATHERED.min(cols - col);
+                            piece = gather(
+                                y.byte_offset(col as isize * stride),
+                                stride,
+                                count,
+                                gathered.as_mut_ptr().cast(),
+                            );
                         }
-                        Self::row(x.add(col), Operand::Contiguous(gathered.as_ptr()), scalars, out.add(col), count);
+                        Self::row(x.add(col), Operand::Contiguous(piece), scalars, out.add(col), count);
+                        col += count;
                     }
                 }
                 x = x.wrapping_byte_offset(pass.input.row);
@@ -124,6 +130,15 @@ impl<V: Vector, F: Function<V> + Function<Wide<V>>> Body for Map<V, F> {
             }
         }
     }
+}
+
+#[inline(never)]
+unsafe fn gather<T>(from: *const T, stride: isize, count: usize, to: *mut T) -> *const T {
+    for index in 0..count {
+        // SAFETY: the caller has that many on both sides.
+        unsafe { to.add(index).write(from.byte_offset(index as isize * stride).read()) }
+    }
+    to
 }
 
 impl<T: Float, V: Vector<Scalar = T>, F: Function<V> + Function<Wide<V>>> Map<V, F> {

@@ -135,7 +135,8 @@ impl<V: Math, const LOG: bool> Body for Softmax<V, LOG> {
         // SAFETY: the caller's promises are the same. Each arm drops the loops that its rows are too short for.
         unsafe {
             match pass.cols {
-                cols @ ..=WIDEST => Self::groups::<true>(group, cols, WIDEST),
+                cols if V::EMULATED => Self::groups::<false>(group, cols, 0),
+                cols @ ..=WIDEST if V::MASKS => Self::groups::<true>(group, cols, WIDEST),
                 cols @ ..=SHORT => Self::groups::<true>(group, cols, cols.next_multiple_of(WIDEST)),
                 cols => Self::groups::<false>(group, cols, 0),
             }

@@ -99,13 +99,13 @@ pub(crate) unsafe fn write<V: Vector, R: Values<V> + Values<Wide<V>>>(values: &R
     let mut col = 0;
     // SAFETY: each span lies within the columns.
     unsafe {
-        if cols >= ALIGNED_FROM {
+        if !V::EMULATED && cols >= ALIGNED_FROM {
             col = output.addr().wrapping_neg() / size_of::<V::Scalar>() % V::LANES;
             if col > 0 {
                 write_span::<V, R>(values, output, Span::partial(0, col));
             }
         }
-        while col + IN_FLIGHT * V::LANES <= cols {
+        while !V::EMULATED && col + IN_FLIGHT * V::LANES <= cols {
             write_span::<Wide<V>, R>(values, output, Span::whole(col));
             col += IN_FLIGHT * V::LANES;
         }
@@ -178,17 +178,11 @@ pub(crate) unsafe fn reduce<V: Math, F: Reduction, R: Values<V> + Values<Wide<V>
     values: &R,
     cols: Range<usize>,
 ) -> f32 {
-    /// Runs the body for each vector of the widest one's lanes, with a constant index.
+    /// Runs the body for each vector of the widest one's lanes.
     macro_rules! for_each_part {
         ($part:ident => $body:block) => {
-            for_each_part!($part => $body, 0 1 2 3)
+            unrolled!(for V, $part in 0..WIDEST / V::LANES, of at most [0 1 2 3] => $body)
         };
-        ($part:ident => $body:block, $($index:literal)*) => {$(
-            if const { $index < WIDEST / V::LANES } {
-                let $part: usize = $index;
-                $body
-            }
-        )*};
     }
     let (Range { start: mut col, end }, parts) = (cols, WIDEST / V::LANES);
     // SAFETY: each span lies within the columns.

@@ -52,7 +52,7 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
         let ((margin, pitch), scratch) = (job.margin_and_pitch(), job.scratch.cast::<f32>());
         let staged = &Staged { job: *job, origin: scratch.wrapping_add(margin), pitch, row: pitch * job.strides[1] };
         let job = &staged.job;
-        let is_small = job.taps == [3, 3] && job.dilations[0] == 1 && job.output_size[0] >= VECTORS;
+        let is_small = !V::EMULATED && job.taps == [3, 3] && job.dilations[0] == 1 && job.output_size[0] >= VECTORS;
         // SAFETY: scratch is as large as the job says, and the loops stay within its channels.
         unsafe {
             // Planes differ only within the image, so the padding is written once.

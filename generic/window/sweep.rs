@@ -43,7 +43,8 @@ impl<V: Math, F: Fold> Body for AcrossChannels<V, F> {
         // SAFETY: the caller's promises are the same, and each arm's constants are the job's.
         unsafe {
             match job.taps[1] {
-                _ if job.pixels[1] < PIXELS => Self::single_pixels(&job, place),
+                _ if job.pixels[1] < PIXELS || !V::MASKS && job.channels < V::LANES => Self::single_pixels(&job, place),
+                _ if V::EMULATED => Self::rows::<0, 0>(&job, place),
                 3 if is_shared => Self::rows::<3, 1>(&job, place),
                 3 if job.input.col == job.tap.col.wrapping_mul(2) => Self::rows::<3, 2>(&job, place),
                 5 if F::WEIGHTED && is_shared => Self::rows::<5, 1>(&job, place),
@@ -69,7 +70,7 @@ impl<V: Math, F: Fold> AcrossChannels<V, F> {
     unsafe fn rows<const TAPS: usize, const STEP: usize>(job: &Sweep, place: Place) {
         let width = job.pixels[1];
         // Wider tiles take the pixels that are left over, if there are enough of them.
-        let wide = if width % PIXELS <= width / PIXELS { width % PIXELS } else { 0 };
+        let wide = if F::WEIGHTED && !V::EMULATED && width % PIXELS <= width / PIXELS { width % PIXELS } else { 0 };
         for row in 0..job.pixels[0] {
             // SAFETY: a last tile is moved back to overlap the one before, so all lie within the row.
             unsafe {
@@ -103,7 +104,12 @@ impl<V: Math, F: Fold> AcrossChannels<V, F> {
                 channel += 2 * V::LANES;
             }
             while channel < job.channels {
-                Self::tile::<WIDTH, 1, TAPS, STEP>(job, place, channel, V::LANES.min(job.channels - channel));
+                if V::MASKS || WIDTH == 1 {
+                    Self::tile::<WIDTH, 1, TAPS, STEP>(job, place, channel, V::LANES.min(job.channels - channel));
+                } else {
+                    // Without masks a partial vector takes far more code and time than one that overlaps the last.
+                    Self::tile::<WIDTH, 1, TAPS, STEP>(job, place, channel.min(job.channels - V::LANES), V::LANES);
+                }
                 channel += V::LANES;
             }
         }

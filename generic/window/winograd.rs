@@ -50,11 +50,14 @@ impl<V: Math, const OUTPUT: bool> Body for Transform<V, OUTPUT> {
                 let tile = Tile { pixels: image.wrapping_offset(offset).cast(), matrices: matrices.cast(), within };
                 // SAFETY: the tile is one of the job's. Twice, so that most tiles test nothing.
                 unsafe {
-                    match within {
-                        [[true, true, true, true], [true, true, true, true]] => {
-                            Self::channels(job, Tile { within: [[true; 4]; 2], ..tile });
-                        }
-                        _ => Self::channels(job, tile),
+                    if !V::EMULATED && within == [[true; 4]; 2] {
+                        Self::whole_vectors(job, Tile { within: [[true; 4]; 2], ..tile });
+                    } else {
+                        Self::whole_vectors(job, tile);
+                    }
+                    let rest = job.channels % V::LANES;
+                    if rest > 0 {
+                        Self::vector(job, &tile, job.channels - rest, rest);
                     }
                 }
                 matrices = matrices.wrapping_offset(job.matrices.col);
@@ -65,16 +68,10 @@ impl<V: Math, const OUTPUT: bool> Body for Transform<V, OUTPUT> {
 
 impl<V: Math, const OUTPUT: bool> Transform<V, OUTPUT> {
     #[inline(always)]
-    unsafe fn channels(job: &Winograd, tile: Tile) {
-        let whole = job.channels - job.channels % V::LANES;
-        // SAFETY: the vectors stay within the channels.
-        unsafe {
-            for vector in 0..whole / V::LANES {
-                Self::vector(job, &tile, vector * V::LANES, V::LANES);
-            }
-            if whole < job.channels {
-                Self::vector(job, &tile, whole, job.channels - whole);
-            }
+    unsafe fn whole_vectors(job: &Winograd, tile: Tile) {
+        for vector in 0..job.channels / V::LANES {
+            // SAFETY: the vector lies within the channels.
+            unsafe { Self::vector(job, &tile, vector * V::LANES, V::LANES) }
         }
     }
 

@@ -22,6 +22,7 @@ mod tests;
 mod verdict;
 
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 
 pub use query::Query;
 pub(crate) use rules::{PACKING_BREAK_EVEN, rows_are_too_short};
@@ -48,6 +49,15 @@ type Rank = (bool, i16);
 
 fn rank(spec: &impl Spec, boost: i8) -> Rank {
     (!spec.needs().is_empty(), i16::from(spec.needs().level()) + i16::from(boost))
+}
+
+/// By insertion, since each use of the standard sort is up to 10 KB of code, and these lists are short.
+fn sorted<T, K: Ord>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let mut sorted = Vec::new();
+    for item in items {
+        sorted.insert(sorted.partition_point(|other| key(other) <= key(&item)), item);
+    }
+    sorted
 }
 
 /// An inventory seen from one CPU. It only answers questions; an [`Engine`](crate::Engine) runs the answers.
@@ -118,8 +128,7 @@ impl Dispatcher {
         let extractors = self.preferred(self.inventory.extractors(), |_| 0);
         self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &self.kernels, &extractors)).collect();
         self.routines = self.preferred(self.inventory.routines(), |_| 0);
-        self.tiers = self.inventory.tiers().collect();
-        self.tiers.sort_unstable_by_key(|tier| (core::cmp::Reverse(tier.precedence), tier.name));
+        self.tiers = sorted(self.inventory.tiers(), |tier| (Reverse(tier.precedence), tier.name));
         self
     }
 
@@ -128,9 +137,9 @@ impl Dispatcher {
         rows: impl Iterator<Item = &'static Row<S>>,
         boost: fn(&S) -> i8,
     ) -> Vec<&'static Row<S>> {
-        let mut rows: Vec<_> = rows.filter(|row| self.check_runnable(row).is_ok()).collect();
-        rows.sort_by_cached_key(|row| (core::cmp::Reverse(rank(&***row, boost(row))), row.name()));
-        rows
+        let runnable = rows.filter(|row| self.check_runnable(row).is_ok());
+        let keyed = runnable.map(|row| ((Reverse(rank(&**row, boost(row))), row.name()), row));
+        sorted(keyed, |&(key, _)| key).into_iter().map(|(_, row)| row).collect()
     }
 
     /// This dispatcher with one kernel ahead of all tiers, for tests and benchmarks. Like a tier, it defers on queries
@@ -234,7 +243,7 @@ impl Dispatcher {
             .filter(|&kernel| choice.is_none_or(|choice| choice.kernel != kernel))
             .map(|kernel| (kernel, self.why_not(kernel, query, choice.as_ref())))
             .collect();
-        losers.sort_by_key(|&(kernel, reason)| (core::cmp::Reverse(reason.stage()), kernel.name));
+        losers.sort_by_key(|&(kernel, reason)| (Reverse(reason.stage()), kernel.name));
         Explanation { choice, losers }
     }
 

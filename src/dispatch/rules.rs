@@ -44,23 +44,28 @@ impl Dispatcher {
         }
     }
 
-    /// The candidates of the best rank, and the GEMV kernels of their packings, which a better GEMM must not displace.
+    /// The candidates of the best rank, and those of lower ranks that read their packings where they have none to: a
+    /// better GEMM must displace neither a GEMV nor the only way round its extractor.
     fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
         let best = self.candidates(query).next().map(|(rank, _)| rank);
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
         let extract = leaders().filter_map(|(_, choice)| choice.extractor).any(|row| self.repays(row, query));
         let gemv = query.n == Some(1);
-        // Where the leaders have a GEMV, one that rounds otherwise would make a token's bits depend on n.
-        let rounds_otherwise = move |kernel: &Kernel| {
-            leaders().any(|(_, leader)| leader.kernel.role() == Role::Gemv && leader.kernel.fused != kernel.fused)
+        let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
+        // With packed weights, a kernel that rounds otherwise than the leaders would make a token's bits depend on n.
+        let rounds_otherwise = move |Choice { kernel, packing, .. }: Choice| {
+            let could_serve = |leader: &Kernel| leader.role() == Role::Gemv || kernel.role() != Role::Gemv;
+            matches!(packing.order, Order::Panels(_))
+                && leaders().any(|(_, leader)| could_serve(leader.kernel) && leader.kernel.fused != kernel.fused)
         };
-        let kept_gemvs = self.candidates(query).take_while(move |_| gemv).filter(move |&(rank, choice)| {
-            Some(rank) != best
-                && choice.kernel.role() == Role::Gemv
-                && leaders().any(|(_, leader)| leader.packing == choice.packing)
-                && !rounds_otherwise(choice.kernel)
-        });
-        leaders().chain(kept_gemvs).map(move |(rank, choice)| {
+        let kept =
+            self.candidates(query).take_while(move |_| gemv || lacks_direct_way).filter(move |&(rank, choice)| {
+                Some(rank) != best
+                    && (gemv && choice.kernel.role() == Role::Gemv || lacks_direct_way && choice.extractor.is_none())
+                    && leaders().any(|(_, leader)| leader.packing == choice.packing)
+                    && !rounds_otherwise(choice)
+            });
+        leaders().chain(kept).map(move |(rank, choice)| {
             let standing = Standing {
                 not_gemv: gemv && choice.kernel.role() != Role::Gemv,
                 wrong_route: choice.extractor.is_some() != extract,

@@ -44,7 +44,11 @@ impl Dispatcher {
         }
     }
 
+    /// The library's own packing always does. Any other must have both a GEMV and a GEMM.
     fn serves_every_n(&self, packing: Layout, query: &Query) -> bool {
+        if packing == Layout::panels(packing.format) {
+            return true;
+        }
         let kernels = &self.by_format[query.weights as usize].kernels;
         let query = Query { packing: Some(packing), ..*query };
         let has =

@@ -1,7 +1,7 @@
 //! The CPU that is running.
 
 use super::{Arch, Caches, Cpu, IsaSet};
-use crate::{ARCHITECTURES, Result};
+use crate::{ARCHITECTURES, Error, Result};
 
 /// A description that is true of the running CPU: the only thing that an [`Engine`](crate::Engine) can be built on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,9 +29,31 @@ lazy_static::lazy_static! {
 }
 
 impl Host {
-    /// All that the CPU offers and its operating system has enabled.
+    /// All that the CPU offers and its operating system has enabled. Where only `std` could ask, it has the features
+    /// that the build was compiled with.
     pub fn detect() -> Self {
         Self { cpu: *DETECTED, detected: DETECTED.isa, unproven: false }
+    }
+
+    /// A host on the caller's word, for a system that detection cannot ask, such as Arm or RISC-V without `std`.
+    ///
+    /// ```
+    /// use millstone::isa::{Arch, Cpu, Host};
+    ///
+    /// // SAFETY: every CPU has its architecture's baseline.
+    /// let host = unsafe { Host::vouched(Cpu::baseline(Arch::NATIVE))? };
+    /// let engine = millstone::Engine::new(host)?;
+    /// # Ok::<(), millstone::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// Each core that runs an engine on it must have all the features of `cpu`, with their registers enabled.
+    pub unsafe fn vouched(cpu: Cpu) -> Result<Self> {
+        if cpu.arch != Arch::NATIVE {
+            return Err(Error::InvalidArgument("the CPU is of another architecture than this build"));
+        }
+        let isa = cpu.isa.consistent(cpu.arch);
+        Ok(Self { cpu: Cpu { isa, ..cpu }, detected: isa, unproven: false })
     }
 
     /// [`Host::detect`], narrowed by `TRACT_CPU_ISA`, and with unproven rows if `MILLSTONE_UNPROVEN` admits them.

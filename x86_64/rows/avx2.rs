@@ -17,7 +17,7 @@ pub(super) const ROWS: &[Rows] = &[
     float_rows! {
         "avx2_f64" for Avx2, built if target_arch = "x86_64": F64 in 4 lanes of F64x4, fused true;
         panels: 32 x 1, 16 x 3, 8 x 6;
-        columns: 32 x 1, 16 x 3, 12 x 4, 8 x 6, 4 x 8;
+        columns: 32 x 1, 16 x 3, 12 x 4, 8 x 6;
         rows: 4 x 1, 2 x 3, 1 x 4;
     },
 ];

@@ -19,7 +19,7 @@ pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(fast_rows! {
         "avx2" for Avx2F16c, built if target_arch = "x86_64": 8 lanes of I32x8<false>, fused true;
         blocks: 16 x 1, 32 x 1, 16 x 5;
-        bytes: 16 x 5;
+        bytes: 16 x 5, other formats 16 x 4;
     }),
     lanewise_rows! {
         "avx2_int8" for Avx2F16c, built if target_arch = "x86_64": I8 by U16Quads in 8 lanes of Pairs<I32x8<false>>;

@@ -19,8 +19,8 @@ pub(super) const ROWS: &[Rows] = &[
     },
     float_rows! {
         "avx512_f64" for Avx512, built if target_arch = "x86_64": F64 in 8 lanes of F64x8, fused true;
-        panels: 32 x 1, 64 x 1, 64 x 2, 32 x 6, 24 x 8;
-        columns: 64 x 1, 64 x 2, 32 x 6, 24 x 8;
-        rows: 8 x 1, 4 x 3, 4 x 6;
+        panels: 32 x 1, 64 x 1, 32 x 6;
+        columns: 64 x 1, 32 x 6, 24 x 8;
+        rows: 8 x 1, 4 x 4;
     },
 ];

@@ -17,17 +17,22 @@ target! {
 }
 
 pub(super) const ROWS: &[Rows] = &[
-    with_block_formats!(fast_rows! {
+    with_block_formats!(common: fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
         blocks: 16 x 1, 32 x 1, 16 x 8, 32 x 6;
-        bytes: 32 x 6;
+        bytes: 32 x 6, other formats 32 x 4;
+    }),
+    with_block_formats!(uncommon: fast_rows! {
+        "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
+        blocks: 16 x 1, 32 x 1, 16 x 6;
+        bytes: 32 x 6, other formats 32 x 4;
     }),
     lanewise_rows! {
         "avx512vnni_int8" for Avx512Vnni, built if target_arch = "x86_64": I8 by U8Quads in 16 lanes of Quads<I32x16<true>>;
-        tiles: 64 x 1, 128 x 1, 64 x 3, 64 x 6;
+        tiles: 64 x 1, 64 x 3, 64 x 6;
     },
     lanewise_rows! {
         "avx512bf16_bf16" for Avx512Bf16, built if target_arch = "x86_64": Bf16 by Bf16Pairs in 16 lanes of Bf16Dot;
-        tiles: 64 x 1, 128 x 1, 64 x 3, 64 x 6;
+        tiles: 64 x 1, 64 x 3, 64 x 6;
     },
 ];

@@ -1,4 +1,6 @@
 //! Narrow formats on AVX-512 without its dot products.
+//!
+//! Fast precision is left to AVX2. Kernels of its own would serve one generation of CPUs, at an eighth of the library's size.
 
 #[cfg(target_arch = "x86_64")]
 use crate::generic::lanewise::Pairs;
@@ -15,17 +17,12 @@ target! {
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(exact_rows! {
         "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
-        halves: 64 x 1, 128 x 1, 64 x 3, 64 x 6; extracted from 64 tokens;
+        halves: 64 x 1, 64 x 3, 64 x 6; extracted from 64 tokens;
         blocks: 64 x 1, 32 x 4; extracted from 5 tokens;
         bytes: extracted from 25 tokens;
     }),
-    with_block_formats!(fast_rows! {
-        "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
-        blocks: 32 x 1, 32 x 4;
-        bytes: 32 x 5;
-    }),
     lanewise_rows! {
         "avx512_int8" for Avx512Bw, built if target_arch = "x86_64": I8 by U16Quads in 16 lanes of Pairs<I32x16<false>>;
-        tiles: 64 x 1, 64 x 3, 64 x 5;
+        tiles: 64 x 1, 64 x 4;
     },
 ];

@@ -1,4 +1,4 @@
-//! Integer products on AVX-VNNI.
+//! Integer products on AVX-VNNI. Uncommon formats are left to AVX2.
 
 #[cfg(target_arch = "x86_64")]
 use crate::generic::lanewise::Quads;
@@ -13,10 +13,10 @@ target! {
 }
 
 pub(super) const ROWS: &[Rows] = &[
-    with_block_formats!(fast_rows! {
+    with_block_formats!(common: fast_rows! {
         "avxvnni" for AvxVnni, built if target_arch = "x86_64": 8 lanes of I32x8<true>, fused true;
         blocks: 16 x 1, 32 x 1, 16 x 4;
-        bytes: 16 x 5;
+        bytes: 16 x 5, other formats 16 x 4;
     }),
     lanewise_rows! {
         "avxvnni_int8" for AvxVnni, built if target_arch = "x86_64": I8 by U8Quads in 8 lanes of Quads<I32x8<true>>;

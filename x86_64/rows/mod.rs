@@ -10,11 +10,13 @@ mod avx512_dot;
 mod avx512_narrow;
 mod avx512_routines;
 mod avx_vnni;
+mod unfused;
 mod window;
 
 use crate::inventory::Rows;
 
 pub(super) const ALL: &[&[Rows]] = &[
+    unfused::ROWS,
     avx2::ROWS,
     avx2_attention::ROWS,
     avx512_attention::ROWS,

@@ -15,13 +15,14 @@ use super::reader::Reader;
 use crate::generic::target::Family;
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::words::Words;
-use crate::inventory::{Block, Job};
+use crate::inventory::Job;
 
 /// The kernels of one encoding, all `VECTORS` wide.
 pub(crate) struct Fast<W, E, const VECTORS: usize>(PhantomData<(W, E)>);
 
 impl<W: Words, E: Encoded, const VECTORS: usize> Family for Fast<W, E, VECTORS> {
     const LANES: usize = VECTORS * W::LANES;
+    const ONE_TOKEN: bool = W::EMULATED;
     type Body<const ONE: usize, const TOKENS: usize> = Tiled<FastTile<W, E, VECTORS, TOKENS>>;
 }
 
@@ -31,12 +32,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
-    const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
-
-    #[inline(always)]
-    fn tile_stride(job: &Job) -> isize {
-        (Self::FEATURES / Block::PANEL) as isize * job.weight_stride
-    }
 
     #[inline(always)]
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
