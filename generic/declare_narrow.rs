@@ -54,8 +54,8 @@ macro_rules! exact_rows {
         bytes: extracted from $byte_break_even:literal tokens;
     ) => { rows_with!("conversions", {
         #[cfg($built)]
-        use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, groups, halves::Halves, target::{Target, tiles}};
-        use $crate::generic::{extractor_spec, kernel_spec};
+        use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, groups, halves::Halves, target::Target};
+        use $crate::generic::extractor_spec;
         use $crate::inventory::*;
         use $crate::Format;
 
@@ -67,8 +67,8 @@ macro_rules! exact_rows {
         macro_rules! half_kernel {
             ($format:ident $name:literal, $brain:literal, $wide:literal x $tall:literal) => {
                 row!(
-                    kernel_spec::<$target>(concat!($prefix, "_", $name, "_", $wide, "x", $tall), Layout::panels(Format::$format), Form::F32, [$wide, $tall, $lanes], $fused),
-                    built if $built, tiles::<$target, Halves<$words, $brain>, { $wide / $lanes }, $tall>
+                    $crate::generic::kernel_spec::<$target>(concat!($prefix, "_", $name, "_", $wide, "x", $tall), Layout::panels(Format::$format), Form::F32, [$wide, $tall, $lanes], $fused),
+                    built if $built, $crate::generic::target::tiles::<$target, Halves<$words, $brain>, { $wide / $lanes }, $tall>
                 )
             };
         }
