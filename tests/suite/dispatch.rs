@@ -113,6 +113,14 @@ fn a_packing_chosen_for_unknown_n_has_a_gemv_and_a_gemm() {
     }
 }
 
+/// CPUs with no rows for narrow formats reach them through the portable extractors alone.
+fn is_read_directly(dispatcher: &Dispatcher, query: &Query) -> bool {
+    let is_direct = dispatcher.suitable(query).any(|way| way.extractor.is_none());
+    let has = |names: &str| names.split(' ').all(|name| dispatcher.cpu().isa.contains(name.parse().unwrap()));
+    assert!(is_direct || !has("avx2 fma f16c") && !has("aarch64 neon"), "{:?}: {query}", dispatcher.cpu());
+    is_direct
+}
+
 const TOKEN_COUNTS: [usize; 10] = [1, 2, 3, 4, 6, 9, 16, 33, 64, 512];
 
 #[test]
@@ -129,7 +137,8 @@ fn the_arithmetic_of_narrow_weights_does_not_depend_on_n() {
                 _ => Summation::Chain,
             };
             let agree = kernels.iter().all(|kernel| (kernel.summation, kernel.fused) == (summation, first.fused));
-            assert!(agree && first.role() == Role::Gemv, "{:?}: {query}: {kernels:?}", dispatcher.cpu());
+            let is_gemv = first.role() == Role::Gemv || !is_read_directly(&dispatcher, &query);
+            assert!(agree && is_gemv, "{:?}: {query}: {kernels:?}", dispatcher.cpu());
         }
     }
 }
@@ -139,8 +148,9 @@ fn a_query_that_forbids_extractors_gets_none() {
     for dispatcher in dispatchers() {
         for mut query in narrow_queries().flat_map(|query| [None, Some(1), Some(512)].map(|n| query.n(n))) {
             let extracted: Vec<_> = dispatcher.suitable(&query).filter(|way| way.extractor.is_some()).collect();
+            let expected = if is_read_directly(&dispatcher, &query) { Some(None) } else { None };
             query.allow_extractor = false;
-            assert_eq!(dispatcher.choose(&query).unwrap().extractor, None, "{query}");
+            assert_eq!(dispatcher.choose(&query).ok().map(|choice| choice.extractor), expected, "{query}");
             let direct =
                 |way: Choice| way.extractor.is_none() && extracted.iter().all(|other| other.kernel != way.kernel);
             assert!(dispatcher.suitable(&query).all(direct), "{query}");
@@ -155,10 +165,28 @@ fn extractors_are_chosen_by_n() {
             let extractors = TOKEN_COUNTS.map(|n| dispatcher.choose(&query.n(n)).unwrap().extractor);
             let context = format!("{:?}: {query}: {extractors:?}", dispatcher.cpu());
             // Once there are tokens enough to repay one, more never turn back.
-            assert!(extractors[0].is_none() && extractors.is_sorted_by_key(Option::is_some), "{context}");
+            assert!(extractors.is_sorted_by_key(Option::is_some), "{context}");
+            assert_eq!(extractors[0].is_none(), is_read_directly(&dispatcher, &query), "{context}");
             let decodes_blocks =
                 query.weights.groups().is_some() && query.precision == Precision::Exact && !query.activations.is_byte();
             assert!(!decodes_blocks || extractors.last().unwrap().is_some(), "{context}");
+        }
+    }
+}
+
+#[test]
+fn old_x86_cpus_get_their_own_gemm_and_still_read_views_in_place_for_few_tokens() {
+    for (core, prefix) in [("nehalem", "sse2_f32"), ("sandy-bridge", "avx_f32")] {
+        let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named(core).unwrap());
+        let chosen = |order, n| {
+            let query = Query::stored(Layout { format: Format::F32, order }).m(1024).k(1024).n(n);
+            dispatcher.choose(&query).unwrap().kernel.name
+        };
+        for n in [1, 4, 64] {
+            assert!(chosen(Order::Panels(16), n).starts_with(prefix), "{core}, n = {n}");
+            for order in [Order::Rows, Order::Columns] {
+                assert!(chosen(order, n).starts_with(if n == 64 { prefix } else { "generic" }), "{core}, n = {n}");
+            }
         }
     }
 }
