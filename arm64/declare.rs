@@ -34,11 +34,11 @@ macro_rules! signed_rows {
     (
         tuned: $($tuned:ident $tuned_name:literal)*;
         other: $($other:ident $other_name:literal)*;
-        $prefix:literal for $target:ident, boost $boost:literal: 16 x $tokens:literal in runs of $run:literal;
+        $prefix:literal for $target:ident, boost $boost:literal: by $multiply:ident in runs of $run:literal;
         extracted from $tuned_break_even:literal or $other_break_even:literal tokens;
     ) => {{
         #[cfg(target_arch = "aarch64")]
-        use $crate::generic::{blocks::{Fast, Packed, Signed, Unpack, first_alike_signed}, target::{Target, tiles}};
+        use $crate::generic::{blocks::{Packed, Signed, Unpack, first_alike_signed}, target::Target};
         use $crate::Format;
         use $crate::generic::{extractor_spec, kernel_spec};
         use $crate::inventory::*;
@@ -46,14 +46,17 @@ macro_rules! signed_rows {
         const fn panels(format: Format) -> Layout {
             Layout { format, order: Order::SignedPanels($run) }
         }
-        const fn spec(name: &'static str, format: Format) -> KernelSpec {
-            KernelSpec { boost: $boost, ..kernel_spec::<$target>(name, panels(format), format.groups().unwrap(), [16, $tokens, 16], true) }
+        // Only formats with sub-scales have the registers for eight tokens.
+        const fn spec([short, tall]: [&'static str; 2], format: Format) -> KernelSpec {
+            let (name, tokens) = if format.encoding().unwrap().is_two_level() { (tall, 8) } else { (short, 4) };
+            KernelSpec { boost: $boost, ..kernel_spec::<$target>(name, panels(format), format.groups().unwrap(), [16, tokens, 16], true) }
         }
         macro_rules! kernel {
             ($format:ident $name:literal) => {
                 row!(
-                    spec(concat!($prefix, "_", $name, "_signed_16x", $tokens), Format::$format), built if target_arch = "aarch64",
-                    tiles::<$target, Fast<super::words::I32x4<true>, Signed<{ first_alike_signed(Format::$format) }, $run>, 4>, 1, $tokens>
+                    spec([concat!($prefix, "_", $name, "_signed_16x4"), concat!($prefix, "_", $name, "_signed_16x8")], Format::$format),
+                    built if target_arch = "aarch64",
+                    super::signed::tiles::<$target, super::signed::$multiply, Signed<{ first_alike_signed(Format::$format) }>>
                 )
             };
         }

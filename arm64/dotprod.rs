@@ -8,7 +8,7 @@ target!(Dotprod for Arch::Aarch64, enable "neon,dotprod", built if target_arch =
 pub(super) const PACKED: Rows = with_block_formats!(packed_rows! { "dotprod" for Dotprod: 16 x 1, 16 x 4; });
 
 pub(super) const SIGNED: Rows = with_block_formats!(signed_rows! {
-    "dotprod" for Dotprod, boost 0: 16 x 4 in runs of 4;
+    "dotprod" for Dotprod, boost 0: by Sdot in runs of 4;
     extracted from 13 or 3 tokens;
 });
 

@@ -11,7 +11,7 @@ use crate::{DataType, Format};
 target!(I8mm for Arch::Aarch64, enable "neon,dotprod,i8mm", built if target_arch = "aarch64", proof Proof::Emulated);
 
 pub(super) const BLOCKS: Rows = with_block_formats!(signed_rows! {
-    "i8mm" for I8mm, boost -2: 16 x 4 in runs of 8;
+    "i8mm" for I8mm, boost -2: by Smmla in runs of 8;
     extracted from 11 or 8 tokens;
 });
 

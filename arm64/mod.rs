@@ -5,7 +5,6 @@
 #[macro_use]
 mod declare;
 
-mod a53;
 mod attention;
 mod bf16;
 mod cpus;
@@ -14,6 +13,7 @@ mod detect;
 mod dotprod;
 mod exact;
 mod i8mm;
+mod in_order;
 #[cfg(target_arch = "aarch64")]
 mod math;
 #[cfg(target_arch = "aarch64")]
@@ -21,6 +21,8 @@ mod neon;
 #[cfg(target_arch = "aarch64")]
 mod octets;
 mod routines;
+#[cfg(all(target_arch = "aarch64", feature = "conversions"))]
+mod signed;
 mod widening;
 mod window;
 #[cfg(target_arch = "aarch64")]
@@ -32,7 +34,7 @@ use crate::isa::{Arch, Architecture};
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,
     rows: &[
-        &[NEON_F32, NEON_F64, a53::ROWS, exact::ROWS, bf16::ROWS],
+        &[NEON_F32, NEON_F64, in_order::ROWS, exact::ROWS, bf16::ROWS],
         &[attention::ROWS],
         &[window::ROWS],
         &[routines::ROWS],

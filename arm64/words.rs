@@ -10,6 +10,7 @@ use crate::generic::words::Words;
 
 /// With `DOT`, one instruction sums a quad to 32 bits. Without, widening multiplies leave a pair of 16-bit sums.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(super) struct I32x4<const DOT: bool>(pub int32x4_t);
 
 /// Methods that are one instruction on two registers.
@@ -46,7 +47,7 @@ macro_rules! by_lane {
 impl<const DOT: bool> I32x4<DOT> {
     /// Picks bytes by their indices. One that is out of range gives zero.
     #[inline(always)]
-    fn shuffled(self, indices: [u8; 16]) -> int8x16_t {
+    pub fn shuffled(self, indices: [u8; 16]) -> int8x16_t {
         // SAFETY: a register is proof of its instructions, and there are 16 indices.
         unsafe { vqtbl1q_s8(vreinterpretq_s8_s32(self.0), vld1q_u8(indices.as_ptr())) }
     }
@@ -253,9 +254,12 @@ impl<const DOT: bool> Words for I32x4<DOT> {
         // SAFETY: only rows that need `dotprod` multiply quads of such words.
         unsafe { by_lane!("sdot {:v}.4s, {:v}.16b, {:v}.4b", self, quants, signed, lane) }
     }
+}
 
+impl I32x4<true> {
+    /// Adds the four sums of two tokens' eight signed bytes by two features', the first token's first.
     #[inline(always)]
-    fn dot_octets(mut self, tokens: Self, features: Self) -> Self {
+    pub fn dot_octets(mut self, tokens: Self, features: Self) -> Self {
         // SAFETY: only rows that need `i8mm` have octets.
         unsafe {
             asm!(
@@ -267,8 +271,9 @@ impl<const DOT: bool> Words for I32x4<DOT> {
         self
     }
 
+    /// The first eight bytes of both registers, and the second eight.
     #[inline(always)]
-    fn zip_octets(self, other: Self) -> [Self; 2] {
+    pub fn zip_octets(self, other: Self) -> [Self; 2] {
         // SAFETY: a register is proof of its instructions.
         unsafe {
             let (a, b) = (vreinterpretq_s64_s32(self.0), vreinterpretq_s64_s32(other.0));

@@ -52,8 +52,10 @@ impl<K: Microkernel> Body for Tiled<K> {
             let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
             loop {
                 if K::PANELS > 0 && K::TOKENS >= Self::PREVIEWING_TOKENS && job.upcoming.share > 0 {
-                    Self::preview(
+                    preview(
                         job.upcoming.from((job.features - features) / K::FEATURES * K::PANELS, job.tokens - tokens),
+                        K::TOKENS,
+                        K::PANELS,
                     );
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
@@ -87,18 +89,18 @@ impl<K: Microkernel> Body for Tiled<K> {
 impl<K: Microkernel> Tiled<K> {
     /// Shorter tiles serve only products of few tokens, or the edges of others.
     const PREVIEWING_TOKENS: usize = 3;
+}
 
-    /// Asks for one tile's share of the upcoming panels.
-    #[inline(always)]
-    fn preview(upcoming: Upcoming) {
-        let mut offset = 0;
-        while offset < K::TOKENS * upcoming.share {
-            for panel in 0..K::PANELS {
-                prefetch_far(upcoming.from(panel, 0).address.wrapping_add(offset));
-            }
-            // Hidden, since unrolling would only add code.
-            offset = opaque(offset + CACHE_LINE);
+/// Asks for a tile's share of the upcoming panels.
+#[inline(always)]
+pub(crate) fn preview(upcoming: Upcoming, tokens: usize, panels: usize) {
+    let mut offset = 0;
+    while offset < tokens * upcoming.share {
+        for panel in 0..panels {
+            prefetch_far(upcoming.from(panel, 0).address.wrapping_add(offset));
         }
+        // Hidden, since unrolling would only add code.
+        offset = opaque(offset + CACHE_LINE);
     }
 }
 

@@ -74,17 +74,6 @@ pub(crate) trait Words: Copy {
         self.dot_quads(quants, Self::from_bits(signed.bits_as_floats().splat_lane(lane)))
     }
 
-    /// Adds the four sums of two tokens' eight signed bytes by two features', the first token's first.
-    /// Only words of 16 bytes with such an instruction are given octets.
-    fn dot_octets(self, _tokens: Self, _features: Self) -> Self {
-        unreachable!()
-    }
-
-    /// The first eight bytes of both registers, and the second eight. For [`Words::dot_octets`].
-    fn zip_octets(self, _other: Self) -> [Self; 2] {
-        unreachable!()
-    }
-
     /// Adds both halves of each lane's pair, times a factor if there is one. Its two halves must be equal.
     #[inline(always)]
     fn add_pairs(self, pairs: Self, factors: Option<Self>) -> Self {

@@ -17,8 +17,6 @@ use crate::types::Encoding;
 /// An encoding, as a type.
 pub(crate) trait Encoded {
     const ENCODING: Encoding;
-    /// Whether the words of each two quads are zipped, so that a register has eight depths of two features.
-    const OCTETS: bool = false;
 }
 
 /// The packed panels of the format with this index.
@@ -27,9 +25,9 @@ pub(crate) struct Packed<const FORMAT: usize>;
 /// The byte panels of the format with this index. Name it by [`first_alike`], so that formats share their code.
 pub(crate) struct Unpacked<const FORMAT: usize>;
 
-/// The signed panels of the format with this index, in runs of `RUN` depths. Name it by [`first_alike_signed`].
+/// The signed panels of the format with this index. Name it by [`first_alike_signed`].
 #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code, reason = "only Arm needs it"))]
-pub(crate) struct Signed<const FORMAT: usize, const RUN: u8>;
+pub(crate) struct Signed<const FORMAT: usize>;
 
 impl<const FORMAT: usize> Encoded for Packed<FORMAT> {
     const ENCODING: Encoding = Format::ALL[FORMAT].encoding().unwrap();
@@ -39,9 +37,8 @@ impl<const FORMAT: usize> Encoded for Unpacked<FORMAT> {
     const ENCODING: Encoding = Packed::<FORMAT>::ENCODING.unpacked();
 }
 
-impl<const FORMAT: usize, const RUN: u8> Encoded for Signed<FORMAT, RUN> {
+impl<const FORMAT: usize> Encoded for Signed<FORMAT> {
     const ENCODING: Encoding = Packed::<FORMAT>::ENCODING.signed();
-    const OCTETS: bool = RUN == 8;
 }
 
 /// The index of the first format whose signed panels are encoded as this one's are.

@@ -37,9 +37,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     ) {
         // SAFETY: the caller's group is within both operands.
         unsafe {
-            if const { E::OCTETS } {
-                return Self::group_of_octets::<SCALED>(totals, readers, at, first_quad, rows, position, factors);
-            }
             let zero = W::splat(0);
             let mut partial = [[zero; VECTORS]; TOKENS];
             for token in 0..W::count(TOKENS) {
@@ -79,44 +76,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                     }
                 }
             });
-        }
-    }
-
-    /// [`Self::group`] for two tokens at a time, on signed quants. An odd token is paired with itself.
-    #[inline(always)]
-    unsafe fn group_of_octets<const SCALED: bool>(
-        totals: &mut Grid<W, VECTORS, TOKENS>,
-        readers: &[Reader<W>; VECTORS],
-        at: &Cursor<E>,
-        first_quad: usize,
-        rows: &[*const u8; TOKENS],
-        position: usize,
-        factors: [W; VECTORS],
-    ) {
-        // SAFETY: the caller's group is within both operands.
-        unsafe {
-            let mut partial = [[[W::splat(0); 2]; VECTORS]; TOKENS];
-            unrolled!(for W, octet in 0..Self::QUADS / 2, of at most [0 1 2 3] => {
-                let run = position + octet / 2 * 16;
-                for vector in 0..VECTORS {
-                    for pair in 0..TOKENS.div_ceil(2) {
-                        let (first, second) = (rows[2 * pair], rows[(2 * pair + 1).min(TOKENS - 1)]);
-                        let tokens = W::load(first.add(run)).zip_octets(W::load(second.add(run)))[octet % 2];
-                        for half in 0..2 {
-                            let [features, _] = readers[vector].quad(at, first_quad + 2 * octet + half).centre();
-                            partial[pair][vector][half] = partial[pair][vector][half].dot_octets(tokens, features).settled();
-                        }
-                    }
-                }
-            });
-            for vector in 0..VECTORS {
-                for token in 0..TOKENS {
-                    let [low, high] = partial[token / 2][vector];
-                    let sums = low.zip_octets(high)[token % 2];
-                    totals[token][vector] =
-                        Self::absorb::<SCALED>(totals[token][vector], sums, factors[vector]).settled();
-                }
-            }
         }
     }
 

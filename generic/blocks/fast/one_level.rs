@@ -66,7 +66,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             let sum = 4 * if Self::GROUP == 32 { 0 } else { 1 + half };
 
             // Sums start from the bits of a float, so a subtraction both converts and halves them.
-            let starts_last = W::PAIRED_SUMS || E::OCTETS;
+            let starts_last = W::PAIRED_SUMS;
             let mut totals = [[W::splat(0); VECTORS]; TOKENS];
             let starts = if starts_last { [W::splat(0); TOKENS] } else { Self::biased_offsets(rows, record, sum) };
             let ones = [W::splat(0x0001_0001); VECTORS];
