@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
+use super::factors::Factors;
 use super::multiply::{Multiply, RUN, Sdot};
 use super::one_level::{self, RECORD};
 use super::two_level::{InnerLoop, TwoLevel};
@@ -113,12 +114,11 @@ impl InnerLoop<PAIRS> for Scheduled {
     ) -> ByToken<W, PAIRS> {
         // SAFETY: the caller's block is within the panel, and is staged with room after it.
         unsafe {
-            let (mut factors, mut following) = ([MaybeUninit::<W>::uninit(); SPAN / RUN], W::splat(0));
-            for couple in (0..E::ENCODING.sub_bytes() / 2).rev() {
-                let [first, second] = TwoLevel::<M, E>::sub_scales(TwoLevel::<M, E>::sub_field(header, couple, vector));
-                factors[2 * couple].write(TwoLevel::<M, E>::differences(first, second)[0]);
-                factors[2 * couple + 1].write(TwoLevel::<M, E>::differences(second, following)[0]);
-                following = first;
+            let (mut source, mut factors) =
+                (Factors::<M, E>::new(header, vector), [MaybeUninit::uninit(); SPAN / RUN / 2]);
+            for couple in 0..E::ENCODING.sub_bytes() / 2 {
+                let [[first, _], [second, _]] = source.next();
+                factors[couple].write([first, second]);
             }
             let (run, mut totals) =
                 (if E::ENCODING.group == 16 { two_level_16 } else { two_level_32 }, Totals::uninit());

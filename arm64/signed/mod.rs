@@ -7,6 +7,7 @@
 
 #[cfg(assembled = "a55_groups")]
 pub(super) mod a55;
+mod factors;
 mod multiply;
 mod one_level;
 mod two_level;

@@ -1,15 +1,11 @@
 //! Formats that have an integer scale for each group: one vector of features at a time, by up to eight tokens.
-//!
-//! Clearing the sums for each group would take a slot of the multiplications'. So they run on through the block, and
-//! are summed by parts: after each group, the running sum counts by that group's sub-scale less the next's.
 
 use core::arch::aarch64::*;
-use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
+use super::factors::{Factors, sub_field};
 use super::multiply::{Multiply, RUN};
 use super::{ByToken, F32x4, SPAN, Span, VECTORS, W, float_field, prefetch_share};
-use crate::arm64::words::I32x4;
 use crate::generic::blocks::Encoded;
 use crate::generic::tile::opaque;
 use crate::generic::vector::Vector;
@@ -32,7 +28,7 @@ impl<M: Multiply, E: Encoded, I: InnerLoop<PAIRS>, const PAIRS: usize> Span<PAIR
     /// With a run to spare, for a loop that reads ahead.
     type Staged = [ByToken<W, PAIRS>; SPAN / RUN + 1];
     const ROW_BYTES: usize = size_of::<Group256>();
-    const PANEL_BYTES: usize = Self::BLOCK.bytes as usize * Block::PANEL;
+    const PANEL_BYTES: usize = E::ENCODING.block().bytes as usize * Block::PANEL;
 
     #[inline(always)]
     unsafe fn stage(rows: &ByToken<*const u8, PAIRS>, _: usize, staged: *mut Self::Staged) {
@@ -69,43 +65,8 @@ impl<M: Multiply, E: Encoded, I: InnerLoop<PAIRS>, const PAIRS: usize> Span<PAIR
 }
 
 impl<M: Multiply, E: Encoded, I> TwoLevel<M, E, I> {
-    const BLOCK: Block = E::ENCODING.block();
     const GROUPS: usize = E::ENCODING.sub_bytes();
     const NIBBLES: bool = matches!(E::ENCODING.sub, SubScales::Nibbles);
-
-    /// The field of two groups' sub-scales. Those of the sub-mins follow the last.
-    #[inline(always)]
-    pub fn sub_field(header: *const u8, couple: usize, vector: usize) -> *const i8 {
-        let position = usize::from(Self::BLOCK.scale_bytes + Self::BLOCK.offset_bytes) + 2 * couple;
-        header.wrapping_add(position * Block::PANEL + 2 * vector * W::LANES).cast()
-    }
-
-    /// The sub-scales of two groups, in 16 bits. Each half of a register lines up with a register of sums.
-    #[inline(always)]
-    pub unsafe fn sub_scales(field: *const i8) -> [W; 2] {
-        let order: [u8; 16] = match M::ZIPPED {
-            true => [0, 2, 0, 2, 4, 6, 4, 6, 1, 3, 1, 3, 5, 7, 5, 7],
-            false => [0, 2, 4, 6, 0, 2, 4, 6, 1, 3, 5, 7, 1, 3, 5, 7],
-        };
-        // SAFETY: the caller has 16 bytes there, of which the field is the first eight.
-        unsafe {
-            let bytes = W::load(field.cast());
-            let bytes = if Self::NIBBLES { bytes.masked(0x0f0f_0f0f) } else { bytes }.shuffled(order);
-            let (first, second) = (vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes));
-            [I32x4(vreinterpretq_s32_s16(first)).settled(), I32x4(vreinterpretq_s32_s16(second)).settled()]
-        }
-    }
-
-    /// One group's [sub-scales](Self::sub_scales) less another's, for each register of a pair's sums.
-    #[inline(always)]
-    pub fn differences(own: W, following: W) -> [W; 2] {
-        // SAFETY: a register is proof of its instructions.
-        unsafe {
-            let (own, following) = (vreinterpretq_s16_s32(own.0), vreinterpretq_s16_s32(following.0));
-            let first = I32x4(vsubl_s16(vget_low_s16(own), vget_low_s16(following)));
-            [first, if M::ZIPPED { I32x4(vsubl_high_s16(own, following)) } else { first }]
-        }
-    }
 
     /// Each token's sum over the block of `sub_min * activation`.
     #[inline(always)]
@@ -121,7 +82,7 @@ impl<M: Multiply, E: Encoded, I> TwoLevel<M, E, I> {
                 let mut mins = [vdup_n_s16(0); 8];
                 for couple in 0..4 {
                     let field = 4 * eight + couple + if Self::NIBBLES { 0 } else { Self::GROUPS / 2 };
-                    let bytes = vreinterpret_u8_s8(vld1_s8(Self::sub_field(header, field, vector)));
+                    let bytes = vreinterpret_u8_s8(vld1_s8(sub_field::<E>(header, field, vector)));
                     let both = vreinterpret_u16_u8(if Self::NIBBLES { vshr_n_u8::<4>(bytes) } else { bytes });
                     mins[2 * couple] = vreinterpret_s16_u16(vand_u16(both, vdup_n_u16(0xff)));
                     mins[2 * couple + 1] = vreinterpret_s16_u16(vshr_n_u16::<8>(both));
@@ -170,31 +131,22 @@ impl<const PAIRS: usize> InnerLoop<PAIRS> for Compiled {
         vector: usize,
         mut staged: *const ByToken<W, PAIRS>,
     ) -> ByToken<W, PAIRS> {
-        static AFTER_LAST: [i8; 16] = [0; 16];
         let (runs, is_scaled) = const { (E::ENCODING.group / RUN, !matches!(E::ENCODING.sub, SubScales::Ones)) };
         // SAFETY: the loop stays within the block.
         unsafe {
             let mut quants = header.add(usize::from(const { E::ENCODING.block().header }) * Block::PANEL);
             let mut sums = Sums { running: [[W::splat(0); 2]; PAIRS], totals: [[W::splat(0); 2]; PAIRS] };
-            let (mut field, mut couples) =
-                (TwoLevel::<M, E>::sub_field(header, 0, vector), opaque(E::ENCODING.sub_bytes() / 2));
-            let mut scales = TwoLevel::<M, E>::sub_scales(field);
+            let mut factors = Factors::<M, E>::new(header, vector);
             loop {
-                (field, couples) = (field.add(2 * Block::PANEL), couples - 1);
-                let next = TwoLevel::<M, E>::sub_scales(select_unpredictable(couples == 0, AFTER_LAST.as_ptr(), field));
-                let factors = [
-                    TwoLevel::<M, E>::differences(scales[0], scales[1]),
-                    TwoLevel::<M, E>::differences(scales[1], next[0]),
-                ];
+                let factors_of_couple = factors.next();
                 unrolled!(for W, run in 0..2 * runs, of at most [0 1 2 3] => {
                     let ends_group = is_scaled && (run + 1).is_multiple_of(runs);
-                    sums.add_run::<M>(quants, run, vector, staged.add(run), ends_group.then_some(factors[run / runs]));
+                    sums.add_run::<M>(quants, run, vector, staged.add(run), ends_group.then_some(factors_of_couple[run / runs]));
                 });
-                if couples == 0 {
+                (quants, staged) = (quants.add(2 * runs * RUN * Block::PANEL), staged.add(2 * runs));
+                if factors.is_done() {
                     break;
                 }
-                scales = next;
-                (quants, staged) = (quants.add(2 * runs * RUN * Block::PANEL), staged.add(2 * runs));
             }
             for pair in 0..PAIRS {
                 sums.totals[pair] = M::arrange(if is_scaled { sums.totals[pair] } else { sums.running[pair] });
@@ -225,7 +177,8 @@ impl<const PAIRS: usize> Sums<PAIRS> {
         unsafe {
             let mut weights = [W::splat(0); 4];
             unrolled!(for W, pair in 0..PAIRS, of at most [0 1 2 3] => {
-                let activations = M::load_pair(&raw const (*staged)[pair]);
+                let [first, second] = M::load_pair(&raw const (*staged)[pair]);
+                let activations = [first.settled(), second];
                 unrolled!(for W, index in 0..4, of at most [0 1 2 3] => {
                     if pair == 0 {
                         weights[index] = M::weights(quants, run, index, vector);
