@@ -166,7 +166,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     const UNROLL: usize = match VECTORS * TOKENS * size_of::<V>() / CACHE_LINE {
         _ if V::BY_LANE => V::LANES,
         // The tiles of tiny products would spend more on setting up a second loop than it saves.
-        _ if Self::ONE_ACROSS || V::EMULATED => 1,
+        _ if Self::ONE_ACROSS || V::EMULATED || V::LOADS_FIRST => 1,
         // Narrow weights come a line at a time.
         12.. if S::DEPTH_BYTES != CACHE_LINE / 2 => 1,
         _ => 2,

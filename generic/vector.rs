@@ -22,6 +22,8 @@ pub(crate) trait Vector: Copy {
     const MASKS: bool = false;
     /// Whether a multiply-add can take its factor from one lane of a register, so that one load serves several depths.
     const BY_LANE: bool = false;
+    /// Whether its compiler issues all the loads of a loop's body before any arithmetic, so that unrolling spills.
+    const LOADS_FIRST: bool = false;
     /// Whether it is plain Rust, each operation of which is so much code that unrolling would gain nothing.
     const EMULATED: bool = false;
 

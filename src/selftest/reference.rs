@@ -7,14 +7,20 @@ use num_traits::MulAdd;
 use super::matrix::Number;
 use crate::Float;
 use crate::inventory::{KernelSpec, Operation, Summation};
+use crate::isa::{Feature, IsaSet};
 
 /// A float that has a fused multiply-add, in software if need be.
 pub(super) trait Real: Float + Number + MulAdd<Output = Self> {}
 
 impl<T: Float + Number + MulAdd<Output = T>> Real for T {}
 
+/// Whether a row's multiply-adds round once here. Relaxed SIMD leaves that to the engine, whatever the row says.
+pub(super) fn fuses(needs: IsaSet, declared: bool) -> bool {
+    if needs.contains(Feature::RelaxedSimd) { crate::wasm32::engine_fuses() } else { declared }
+}
+
 pub(super) fn mul_add<T: Real>(kernel: &KernelSpec, a: T, b: T, sum: T) -> T {
-    if kernel.fused { a.mul_add(b, sum) } else { a * b + sum }
+    if fuses(kernel.needs, kernel.fused) { a.mul_add(b, sum) } else { a * b + sum }
 }
 
 /// One output of a kernel whose depth is cut every `segment` products. Segments add in order.

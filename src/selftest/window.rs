@@ -4,10 +4,12 @@ use alloc::vec::Vec;
 
 use super::Cause;
 use super::matrix::{Matrix, padded, seeded};
+use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
 use crate::buffer::Buffer;
 use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Strides, Sweep};
+use crate::isa::Feature;
 
 /// Rows and columns: single pixels, a strip that is tiled downwards, and whole, wider and overlapping tiles.
 const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 1], [1, 9], [5, 7]];
@@ -57,9 +59,8 @@ impl Case {
             let (down, across) = (tap / self.taps[1] * self.dilation, tap % self.taps[1] * self.dilation);
             Some((x(row * self.stride + down, col * self.stride + across)?, weights.at(tap, channel)))
         });
-        let step = |sum, (x, weight): (f32, f32)| {
-            if routine.needs.is_empty() { x * weight + sum } else { x.mul_add(weight, sum) }
-        };
+        let fused = fuses(routine.needs, !routine.needs.is_empty() && !routine.needs.contains(Feature::Simd128));
+        let step = |sum, (x, weight): (f32, f32)| if fused { x.mul_add(weight, sum) } else { x * weight + sum };
         match routine.operation {
             Operation::Depthwise | Operation::DepthwisePlanes => bias.end(window.fold(0.0, step), channel),
             Operation::AveragePool | Operation::AveragePoolPlanes => {
