@@ -40,6 +40,8 @@ extern crate std;
 mod generic;
 #[path = "../arm64/mod.rs"]
 mod arm64;
+#[path = "../wasm32/mod.rs"]
+mod wasm32;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 
@@ -94,6 +96,8 @@ static ARCHITECTURES: &[&isa::Architecture] = &[
     &x86_64::ARCHITECTURE,
     #[cfg(any(feature = "audit", target_arch = "aarch64"))]
     &arm64::ARCHITECTURE,
+    #[cfg(any(feature = "audit", target_arch = "wasm32"))]
+    &wasm32::ARCHITECTURE,
 ];
 
 /// What the architectures have to ask an operating system for.

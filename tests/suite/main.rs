@@ -29,3 +29,5 @@ mod same_bits;
 mod support;
 #[cfg(feature = "system-blas")]
 mod system_blas;
+#[cfg(feature = "audit")]
+mod wasm32;
