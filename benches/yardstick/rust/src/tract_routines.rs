@@ -89,11 +89,11 @@ fn prepare(op: &'static Operator) -> Option<Job> {
 
 /// tract-linalg's RMS norm has no weights, and its own multiplication takes only its own tensors.
 fn multiply(row: &mut [f32], weights: &[f32]) {
-    #[target_feature(enable = "avx2")]
-    fn vectorised(row: &mut [f32], weights: &[f32]) {
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+    unsafe fn vectorised(row: &mut [f32], weights: &[f32]) {
         row.iter_mut().zip(weights).for_each(|(value, weight)| *value *= weight);
     }
-    // SAFETY: the yardstick needs AVX2.
+    // SAFETY: on x86 the yardstick needs AVX2.
     unsafe { vectorised(row, weights) }
 }
 
