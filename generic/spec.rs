@@ -17,6 +17,7 @@ pub(crate) const fn kernel_spec<T: Target>(
     let summation = match (activations, packing.order) {
         (Form::F32 | Form::F64, Order::Rows) => Summation::Interleaved,
         (Form::F32 | Form::F64, _) => Summation::Chain,
+        (Form::F16, _) => Summation::F16Runs,
         (Form::Bf16Pairs, _) => Summation::Pairs,
         (Form::U8Quads | Form::I8Quads | Form::U16Quads, _) => Summation::Integer,
         (Form::Groups32 | Form::Groups256, _) => Summation::Groups,

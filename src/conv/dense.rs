@@ -32,6 +32,7 @@ pub(super) fn geometry(weights: &PackedWeights) -> Geometry {
         block: weights.block(),
         packed: true,
         precision: Precision::Exact,
+        f16_sums: false,
         activation_type: DataType::F32,
         activation_form: None,
         output_type: DataType::F32,

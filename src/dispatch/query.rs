@@ -15,7 +15,7 @@ pub struct Query {
     pub packing: Option<Layout>,
     /// The type of the caller's activations.
     pub activations: DataType,
-    /// The types that sums may be kept in.
+    /// The types that sums may be kept in. With `f16`, activations may be rounded to that too, at either precision.
     pub accumulators: DataTypes,
     /// The type of the output.
     pub store: DataType,
@@ -64,6 +64,11 @@ impl Query {
         Self { precision, ..self }
     }
 
+    /// Adds `f16` to the accumulators or takes it out, as [`Product::allow_f16_sums`](crate::Product::allow_f16_sums) does.
+    pub fn allow_f16_sums(self, allowed: bool) -> Self {
+        Self { accumulators: self.accumulators.with(DataType::F16, allowed), ..self }
+    }
+
     /// Sets the types of the activations and of the output.
     pub fn types(self, activations: DataType, store: DataType) -> Self {
         Self { activations, store, ..self }
@@ -94,6 +99,9 @@ impl fmt::Display for Query {
         write!(f, " weights by {} activations into {}", self.activations, self.store)?;
         if self.precision == Precision::Fast {
             f.write_str(", fast")?;
+        }
+        if self.accumulators.contains(DataType::F16) {
+            f.write_str(", f16 sums allowed")?;
         }
         [("m", self.m), ("k", self.k), ("n", self.n)].iter().try_for_each(|(name, size)| match size {
             Some(size) => write!(f, ", {name} = {size}"),

@@ -66,12 +66,12 @@ fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
     };
     if !kernel.activations.is_made_from(query.activations) {
         Err(Reason::Activations(kernel.activations))
-    } else if kernel.activations.rounds() && query.precision != Precision::Fast {
+    } else if kernel.activations.rounds() && kernel.activations != Form::F16 && query.precision != Precision::Fast {
         Err(Reason::Precision(Precision::Fast))
     } else if kernel.activations == Form::F32 && must_round {
         Err(Reason::Precision(Precision::Exact))
-    } else if !query.accumulators.contains(kernel.accumulator) {
-        Err(Reason::Accumulator(kernel.accumulator))
+    } else if !query.accumulators.contains(kernel.narrowest_sums()) {
+        Err(Reason::Accumulator(kernel.narrowest_sums()))
     } else if !stores {
         Err(Reason::Store(query.store))
     } else {

@@ -21,6 +21,7 @@ pub(crate) struct Geometry {
     /// Whether the weights are [`PackedWeights`](crate::PackedWeights), whose order of summation is promised.
     pub packed: bool,
     pub precision: Precision,
+    pub f16_sums: bool,
     pub activation_type: DataType,
     /// The form that the activations are in already, if a kernel could read them as they are.
     pub activation_form: Option<Form>,
@@ -33,7 +34,8 @@ pub(crate) struct Geometry {
 impl Geometry {
     pub fn query(&self) -> Query {
         let query = if self.packed { Query::packed(self.layout) } else { Query::stored(self.layout) };
-        query.types(self.activation_type, self.output_type).precision(self.precision).m(self.m).k(self.k).n(self.n)
+        let query = query.types(self.activation_type, self.output_type).precision(self.precision);
+        query.allow_f16_sums(self.f16_sums).m(self.m).k(self.k).n(self.n)
     }
 }
 
@@ -56,7 +58,9 @@ impl Schedule {
     pub fn new(engine: &Engine, geometry: Geometry) -> Result<Self> {
         let query = geometry.query();
         let choice = engine.dispatcher().choose_kernel(&query)?;
-        if geometry.activation_form.is_some_and(|form| form.rounds() && form != choice.kernel.activations) {
+        // The caller's own `f16` can still be staged in any other form.
+        let is_final = |form: &Form| form.rounds() && *form != Form::F16;
+        if geometry.activation_form.filter(is_final).is_some_and(|form| form != choice.kernel.activations) {
             return Err(Error::InvalidArgument("the chosen kernel does not read these rounded activations"));
         }
         let caches = engine.host().cpu().caches.plausible();

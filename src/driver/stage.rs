@@ -29,10 +29,9 @@ impl Unstaged {
         if !form.rounds() || self.data == DataType::F32 && self.strides.col == F32_ROWS.col {
             let output = Strides { row: stride as isize, col: form.quant_size() as isize };
             let pass = Pass { rows: self.tokens, cols: self.depth, input: self.strides, output, ..Pass::default() };
+            let (operation, data) = form.routine(self.data);
             // SAFETY: the caller vouches for both sides.
-            return unsafe {
-                engine.routine(form.operation(self.data), self.data)(&pass, self.origin, ptr::null(), rows)
-            };
+            return unsafe { engine.routine(operation, data)(&pass, self.origin, ptr::null(), rows) };
         }
 
         // Rounding reads only contiguous f32, so anything else goes through that a piece at a time.

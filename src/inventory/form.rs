@@ -10,6 +10,8 @@ named_enum! {
     Form as "activation form" {
         F32 = "f32",
         F64 = "f64",
+        /// — rounded to nearest even, with no padding. Only kernels that sum in `f16` read it.
+        F16 = "f16",
         /// — `bf16`, rounded to nearest even.
         Bf16Pairs = "bf16-pairs",
         /// — `u8`; an `i8` is given as 128 more.
@@ -70,7 +72,7 @@ impl Form {
     #[inline]
     pub const fn bytes(self, depth: usize) -> usize {
         match self {
-            Self::F32 | Self::F64 => depth.saturating_mul(self.quant_size()),
+            Self::F32 | Self::F64 | Self::F16 => depth.saturating_mul(self.quant_size()),
             Self::Bf16Pairs => depth.div_ceil(2).saturating_mul(4),
             Self::U8Quads | Self::I8Quads | Self::U16Quads => depth.div_ceil(32).saturating_mul(32 * self.quant_size()),
             Self::Groups32 => depth.div_ceil(32).saturating_mul(size_of::<Group32>()),
@@ -78,9 +80,9 @@ impl Form {
         }
     }
 
-    /// Whether it loses bits of float activations, and so serves only fast precision.
+    /// Whether it loses bits of float activations, and so serves only callers who allow that.
     pub const fn rounds(self) -> bool {
-        matches!(self, Self::Bf16Pairs | Self::Groups32 | Self::Groups256)
+        matches!(self, Self::F16 | Self::Bf16Pairs | Self::Groups32 | Self::Groups256)
     }
 
     /// Whether activations of this type can be given in it.
@@ -98,6 +100,7 @@ impl Form {
         match data {
             DataType::F32 => Some(Self::F32),
             DataType::F64 => Some(Self::F64),
+            DataType::F16 => Some(Self::F16),
             DataType::U8 if Self::U8Quads.bytes(depth) == depth => Some(Self::U8Quads),
             DataType::I8 if Self::I8Quads.bytes(depth) == depth => Some(Self::I8Quads),
             _ => None,
@@ -110,12 +113,12 @@ impl Form {
         match self {
             Self::F64 => 8,
             Self::F32 => 4,
-            Self::Bf16Pairs | Self::U16Quads => 2,
+            Self::F16 | Self::Bf16Pairs | Self::U16Quads => 2,
             Self::U8Quads | Self::I8Quads | Self::Groups32 | Self::Groups256 => 1,
         }
     }
 
-    /// The type that its products are summed in.
+    /// The type that the sums of its products are stored in.
     pub(crate) const fn accumulator(self) -> DataType {
         match self {
             Self::F64 => DataType::F64,
@@ -139,8 +142,9 @@ impl Form {
     }
 
     /// The routine that makes it from activations of this type.
-    pub(crate) const fn operation(self, data: DataType) -> Operation {
-        match self {
+    pub(crate) const fn routine(self, data: DataType) -> (Operation, DataType) {
+        let operation = match self {
+            Self::F16 => return (Operation::Narrow, DataType::F16),
             Self::F32 if !matches!(data, DataType::F32) => Operation::Widen,
             Self::F32 | Self::F64 => Operation::Copy,
             Self::Bf16Pairs => Operation::ToBf16Pairs,
@@ -149,6 +153,7 @@ impl Form {
             Self::U16Quads => Operation::ToU16Quads,
             Self::Groups32 => Operation::ToGroups32,
             Self::Groups256 => Operation::ToGroups256,
-        }
+        };
+        (operation, data)
     }
 }

@@ -145,6 +145,24 @@ named_enum! {
         Integer = "integer",
         /// — a chain of the hardware's own sums of pairs, whose rounding differs between CPUs.
         Pairs = "pairs",
+        /// — for each run of 128 depths, a chain of fused multiply-adds in `f16`. The runs add in order, in `f32`.
+        F16Runs = "f16-runs",
+        /// — the same in runs of 256, whose even and odd depths have a chain each. Those two are added first.
+        F16PairRuns = "f16-pair-runs",
+    }
+}
+
+impl Summation {
+    /// The most products in a chain of `f16`. Longer chains would be less exact, and shorter ones slower.
+    pub(crate) const F16_CHAIN: usize = 128;
+
+    /// The chains of `f16` that take a run's depths in turn; 0 if its sums are wider.
+    pub(crate) const fn f16_chains(self) -> usize {
+        match self {
+            Self::F16Runs => 1,
+            Self::F16PairRuns => 2,
+            _ => 0,
+        }
     }
 }
 
@@ -161,7 +179,7 @@ pub struct KernelSpec {
     pub packing: Layout,
     /// The activations that it reads.
     pub activations: Form,
-    /// The type of its sums.
+    /// The type that it stores its sums in.
     pub accumulator: DataType,
     /// Its largest tile, which spans whole panels and whole vectors.
     pub tile: Tile,
@@ -191,13 +209,20 @@ impl KernelSpec {
         }
     }
 
+    /// The narrowest type that it keeps any sum in, which a query must accept.
+    pub fn narrowest_sums(&self) -> DataType {
+        if self.summation.f16_chains() > 0 { DataType::F16 } else { self.accumulator }
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         let Tile { features, tokens } = self.tile;
         let why = if ![features, tokens].iter().all(|side| (1..=Self::MAX_TILE_SIDE).contains(side)) {
             "has a tile side outside 1 to 128"
         } else if !features.is_multiple_of(self.lanes) || !features.is_multiple_of(self.packing.panel_width()) {
             "has a tile that does not span whole vectors and panels"
-        } else if self.activations.accumulator() != self.accumulator {
+        } else if self.activations.accumulator() != self.accumulator
+            || (self.activations == Form::F16) != (self.narrowest_sums() == DataType::F16)
+        {
             "sums in another type than its activations allow"
         } else if self.packing.format.decoded() != self.activations.epilogue() {
             "mixes f64 with another type"

@@ -109,6 +109,7 @@ const NO_INPUTS: Geometry = {
         block: layout.block(),
         packed: true,
         precision: Precision::Exact,
+        f16_sums: false,
         activation_type: DataType::F32,
         activation_form: None,
         output_type: DataType::F32,

@@ -37,6 +37,7 @@ use crate::{DataType, Element, Engine, Error, MatMut, MatRef, PackedWeights, Pre
 #[must_use = "a group does nothing until it is given its products"]
 pub struct Grouped<'a> {
     precision: Precision,
+    f16_sums: bool,
     context: Context<'a>,
 }
 
@@ -75,14 +76,15 @@ impl<'a> Projection<'a> {
     }
 
     /// Checks it against the input, and completes its geometry.
-    fn prepare(&mut self, x: &Unstaged, precision: Precision) -> Result<Geometry> {
+    fn prepare(&mut self, x: &Unstaged, precision: Precision, f16_sums: bool) -> Result<Geometry> {
         let geometry = self.geometry.as_mut().map_err(|error| error.clone())?;
         Error::check_size("columns of x, the weights' depth", geometry.k, x.depth)?;
         if !x.data.widens_to_f32() || !geometry.output_type.widens_to_f32() {
             return Err(Error::InvalidArgument("a group's input and outputs are f32, f16 or bf16"));
         }
         self.epilogue.check(geometry.output_type, (geometry.n, geometry.m), &Batch::SINGLE)?;
-        (geometry.precision, geometry.activation_type, geometry.activations) = (precision, x.data, x.strides);
+        (geometry.precision, geometry.f16_sums) = (precision, f16_sums);
+        (geometry.activation_type, geometry.activations) = (x.data, x.strides);
         geometry.activation_form =
             Form::of_contiguous(x.data, geometry.k).filter(|_| x.strides.col == x.data.size() as isize);
         Ok(*geometry)
@@ -130,13 +132,19 @@ impl<'a> Grouped<'a> {
     /// Exact products, on the native engine and the calling thread.
     #[inline]
     pub fn new() -> Self {
-        Self { precision: Precision::Exact, context: Context::default() }
+        Self { precision: Precision::Exact, f16_sums: false, context: Context::default() }
     }
 
     /// Lets the products round the activations for speed.
     #[inline]
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// As [`Product::allow_f16_sums`], for those of the products whose weights are `f16`.
+    #[inline]
+    pub fn allow_f16_sums(self, allowed: bool) -> Self {
+        Self { f16_sums: allowed, ..self }
     }
 
     context_methods!('a);
@@ -149,7 +157,8 @@ impl<'a> Grouped<'a> {
     ) -> Result<()> {
         let (engine, x) = (self.context.engine()?, unstaged(x));
         for projection in &mut projections {
-            Error::check_size("rows of y, one for each token", x.tokens, projection.prepare(&x, self.precision)?.n)?;
+            let geometry = projection.prepare(&x, self.precision, self.f16_sums)?;
+            Error::check_size("rows of y, one for each token", x.tokens, geometry.n)?;
             Error::check_size("experts of a projection that is not routed", 1, projection.weights.len())?;
         }
         let requests = projections.each_ref().map(|projection| projection.request(engine, &x));
@@ -189,7 +198,7 @@ impl<'a> Grouped<'a> {
             Error::check_size("rows of x, one for each token or each route", tokens, x.tokens)?;
         }
         for projection in &mut projections {
-            let geometry = projection.prepare(&x, self.precision)?;
+            let geometry = projection.prepare(&x, self.precision, self.f16_sums)?;
             projection.check_routes(&geometry, &routes, tokens)?;
         }
         let requests = projections.each_ref().map(|projection| projection.request(engine, &x));

@@ -56,6 +56,7 @@ pub fn matmul<T: Float>(a: MatRef<'_, T>, b: MatRef<'_, T>, c: MatMut<'_, T>) ->
 pub struct Product<'a, T = f32> {
     epilogue: Epilogue<'a, T>,
     precision: Precision,
+    f16_sums: bool,
     input: Option<Quantization<'a>>,
     /// Set by a call on 8-bit activations.
     integer_weights: Option<&'a IntegerTerms>,
@@ -75,6 +76,7 @@ impl<'a, T: Float> Product<'a, T> {
         Self {
             epilogue: Epilogue::plain(),
             precision: Precision::Exact,
+            f16_sums: false,
             input: None,
             integer_weights: None,
             context: Context::default(),
@@ -106,6 +108,16 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline]
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Lets [`linear`](Product::linear) on `f16` weights round its activations to `f16`, and sum short runs in `f16`,
+    /// where the CPU does that at nearly twice the rate. No [`Precision`] implies it, since it can overflow.
+    ///
+    /// An output is then off by at most 1/15 of the sum of its products' magnitudes, besides underflow, and typically
+    /// by 0.15% of an output's size. It is infinite or NaN if an activation or a run's sum passes 65,504.
+    #[inline]
+    pub fn allow_f16_sums(self, allowed: bool) -> Self {
+        Self { f16_sums: allowed, ..self }
     }
 
     /// Says what 8-bit activations stand for, in all or token by token. By default they stand for themselves.
@@ -205,6 +217,7 @@ impl<'a, T: Float> Product<'a, T> {
             block: weights.block(),
             packed: true,
             precision: self.precision,
+            f16_sums: self.f16_sums,
             activation_type: DataType::F32,
             activation_form: None,
             output_type: Y::TYPE,

@@ -42,6 +42,7 @@ impl Orientation {
             block: const { Layout::panels(T::FORMAT).block() },
             packed: false,
             precision: Precision::Exact,
+            f16_sums: false,
             activation_form: Form::of_contiguous(T::TYPE, weights.cols).filter(|_| activations.has_contiguous_rows()),
             activation_type: T::TYPE,
             output_type: T::TYPE,

@@ -221,6 +221,7 @@ fn fields(form: Form, row: &[u8]) -> Vec<f32> {
     let words = || row.as_chunks().0.iter().map(|&bytes| u16::from_ne_bytes(bytes));
     match form {
         Form::Bf16Pairs => words().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
+        Form::F16 => words().map(|bits| f16::from_bits(bits).to_f32()).collect(),
         Form::U16Quads => words().map(f32::from).collect(),
         Form::I8Quads => row.iter().map(|&byte| (byte as i8).into()).collect(),
         Form::Groups32 => (row.chunks_exact(size_of::<Group32>()))
@@ -258,6 +259,7 @@ fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
     }
     match form {
         Form::Bf16Pairs => token.iter().map(|&x| bf16::from_f32(x).to_f32()).collect(),
+        Form::F16 => token.iter().map(|&x| f16::from_f32(x).to_f32()).collect(),
         Form::U8Quads => shifted(DataType::I8, 128.0).collect(),
         Form::I8Quads => shifted(DataType::U8, -128.0).collect(),
         Form::U16Quads => {

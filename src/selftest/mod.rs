@@ -22,6 +22,7 @@ mod approximation;
 mod attention;
 mod conversion;
 mod extractor;
+mod f16_sums;
 mod kernel;
 mod matrix;
 mod narrow;

@@ -78,6 +78,7 @@ fn run<X: Number, Y: Number + Element<Epilogue = f32>>(
     let (features, tokens) = sizes.iter().fold((0, 0), |(most_m, most_n), &(m, n)| (m.max(most_m), n.max(most_n)));
     let (sample, x) = (Sample::new(kernel.packing.format, features, k, seed)?, activations::<X>(tokens, k)?);
     let precision = if kernel.activations.rounds() { Precision::Fast } else { Precision::Exact };
+    let f16_sums = kernel.narrowest_sums() == DataType::F16;
     let zero_point = if X::TYPE.is_byte() { [0, 77, 127][seed % 3] } else { 0 };
     let sums = (0..tokens).map(|token| {
         let token: Vec<_> = x.row(token).iter().map(|x| x.value() as f32 - zero_point as f32).collect();
@@ -88,8 +89,9 @@ fn run<X: Number, Y: Number + Element<Epilogue = f32>>(
     for same_width in sizes.chunk_by(|a, b| a.0 == b.0) {
         let packed = sample.packed(same_width[0].0)?;
         for &(m, n) in same_width {
-            require_chosen(engine, kernel, &packed.query(n).types(X::TYPE, Y::TYPE).precision(precision))?;
-            let mut product = Product::new().engine(engine).precision(precision);
+            let query = packed.query(n).types(X::TYPE, Y::TYPE).precision(precision);
+            require_chosen(engine, kernel, &query.allow_f16_sums(f16_sums))?;
+            let mut product = Product::new().engine(engine).precision(precision).allow_f16_sums(f16_sums);
             if X::TYPE.is_byte() {
                 let zero_points = core::slice::from_ref(&zero_point);
                 product = product.input_quantization(Quantization { zero_points, ..Quantization::NONE });

@@ -102,6 +102,11 @@ impl DataTypes {
         Self(types.iter().fold(0, |bits, &member| bits | 1 << member as u16))
     }
 
+    /// This set with or without one type.
+    pub(crate) fn with(self, member: DataType, included: bool) -> Self {
+        Self(self.0 & !(1 << member as u16) | u16::from(included) << member as u16)
+    }
+
     /// Whether `member` is in the set.
     pub fn contains(self, member: DataType) -> bool {
         self.0 & 1 << member as u16 != 0
@@ -122,7 +127,8 @@ impl Debug for DataTypes {
 named_enum! {
     /// Whether float activations may be rounded for speed. It is chosen for each call, on the same packed weights.
     Precision as "precision" {
-        /// — the f32 product on the dequantised weights, bit for bit. The default.
+        /// — the f32 product on the dequantised weights, bit for bit, unless
+        /// [`f16` sums are allowed](crate::Product::allow_f16_sums). The default.
         Exact = "exact" | "default",
         /// — against block formats and `i8`, activations are rounded to 8 bits in groups, so each is off by at most
         /// 1/254 of the largest among its 256. Against `bf16`, they are rounded to `bf16` if the CPU can multiply that.

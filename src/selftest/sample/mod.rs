@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use half::bf16;
 
 use self::source::Source;
+use super::f16_sums;
 use super::reference::{self, Rounded};
 use crate::driver::PACKED_SEGMENT;
 use crate::inventory::{Form, KernelSpec, Summation};
@@ -136,6 +137,9 @@ impl Sample {
                     terms.iter().zip(&token).map(|(term, x)| i64::from(term.quant - zero_point) * x).sum::<i64>()
                 };
                 rows.enumerate().map(|row| Expected::exactly(sum(row) as f64)).collect()
+            }
+            Summation::F16Runs | Summation::F16PairRuns => {
+                rows.map(|row| f16_sums::sum(kernel.summation, &self.values[row], token)).collect()
             }
             Summation::Pairs => {
                 let token: Vec<_> = token.iter().map(|&value| bf16::from_f32(value).to_f64()).collect();

@@ -49,7 +49,11 @@ impl Problem {
                 let zero_point = |token| if symmetric { 0 } else { byte(x, hash(seed, token, 1)) };
                 let zero_points = rows(token_zeros).map(zero_point).collect();
                 let output = ([0.03, 0.4, 7.0][seed % 3], byte(y, hash(seed, 0, 2)));
-                Self { format, seed, layer: Layer { case, precision, x, y, scales, zero_points, output } }
+                Self {
+                    format,
+                    seed,
+                    layer: Layer { case, precision, f16_sums: seed % 4 == 0, x, y, scales, zero_points, output },
+                }
             })
     }
 

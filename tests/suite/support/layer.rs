@@ -63,6 +63,7 @@ pub fn forcing(kernel: &'static Kernel) -> Engine {
 pub struct Layer {
     pub case: Case,
     pub precision: Precision,
+    pub f16_sums: bool,
     pub x: DataType,
     pub y: DataType,
     /// Of 8-bit activations: one of each, or one for each token.
@@ -76,7 +77,7 @@ impl Layer {
     /// A plain product from `f32` to `f32`.
     pub fn new(weights: &PackedWeights, n: usize, precision: Precision) -> Self {
         let (case, [x, y]) = (Case::new(weights.features(), weights.depth(), n), [DataType::F32; 2]);
-        Self { case, precision, x, y, scales: vec![1.0], zero_points: vec![0], output: (1.0, 0) }
+        Self { case, precision, f16_sums: false, x, y, scales: vec![1.0], zero_points: vec![0], output: (1.0, 0) }
     }
 
     pub fn types(self, x: DataType, y: DataType) -> Self {
@@ -88,7 +89,7 @@ impl Layer {
     }
 
     pub fn query(&self, weights: &PackedWeights) -> Query {
-        weights.query(self.case.n).types(self.x, self.y).precision(self.precision)
+        weights.query(self.case.n).types(self.x, self.y).precision(self.precision).allow_f16_sums(self.f16_sums)
     }
 
     pub fn choice(&self, engine: &Engine, weights: &PackedWeights) -> Choice {
@@ -119,7 +120,8 @@ impl Layer {
     ) -> Vec<f64> {
         let operands = self.case.operands(values);
         let steps = self.case.epilogue_steps(&operands);
-        let product = Product::new().engine(engine).precision(self.precision).epilogue(&steps);
+        let product =
+            Product::new().engine(engine).precision(self.precision).allow_f16_sums(self.f16_sums).epilogue(&steps);
         let mut product = product.alpha(self.case.alpha as f32).beta(self.case.beta as f32);
         if let Some(executor) = executor {
             product = product.executor(executor);

@@ -1,0 +1,49 @@
+//! The arithmetic of kernels that sum in `f16`, and its error bound.
+
+use alloc::vec::Vec;
+
+use half::f16;
+
+use super::Expected;
+use crate::driver::PACKED_SEGMENT;
+use crate::inventory::Summation;
+
+/// The step between the smallest values of `f16`, 2⁻²⁴.
+const LEAST_STEP: f64 = 1.0 / (1 << 24) as f64;
+
+/// `a * b + sum`, rounded once.
+pub(crate) fn f16_mul_add(a: f16, b: f16, sum: f16) -> f16 {
+    // This is inexact only if the product is too small to move the sum, or so large that it overflows.
+    let exact = a.to_f64() * b.to_f64() + sum.to_f64();
+    // Adding this rounds to the step of `f16`. `f16::from_f64` alone would round twice.
+    let power_of_two = f64::from_bits(exact.to_bits() & f64::INFINITY.to_bits());
+    let rounder = (power_of_two / 1024.0).max(LEAST_STEP) * (1.5 * (1u64 << 52) as f64);
+    f16::from_f64(if exact.is_finite() { exact + rounder - rounder } else { exact })
+}
+
+/// One output, which must have the bits of its order. If that order broke the documented bound, the bound is expected.
+pub(super) fn sum(summation: Summation, weights: &[f32], token: &[f32]) -> Expected {
+    let (ordered, bound) = (f64::from(ordered_sum(summation.f16_chains(), weights, token)), bound(weights, token));
+    if !ordered.is_finite() || bound.admits(ordered) { Expected::exactly(ordered) } else { bound }
+}
+
+fn ordered_sum(chains: usize, weights: &[f32], token: &[f32]) -> f32 {
+    let pairs: Vec<_> = weights.iter().zip(token).map(|(&w, &x)| (f16::from_f32(w), f16::from_f32(x))).collect();
+    let run_sum = |run: &[(f16, f16)]| -> f32 {
+        let chain =
+            |first| run.iter().skip(first).step_by(chains).fold(f16::ZERO, |sum, &(w, x)| f16_mul_add(w, x, sum));
+        (0..chains).map(|first| chain(first).to_f32()).sum()
+    };
+    let segment_sum = |segment: &[_]| segment.chunks(chains * Summation::F16_CHAIN).map(run_sum).sum::<f32>();
+    pairs.chunks(PACKED_SEGMENT).map(segment_sum).sum()
+}
+
+/// A product passes through 129 roundings of at most 2⁻¹¹ each, its activation's included, which come to less than 1/15.
+/// Among subnormals each is off by half a step instead.
+fn bound(weights: &[f32], token: &[f32]) -> Expected {
+    weights.iter().zip(token).fold(Expected::exactly(0.0), |Expected { value, tolerance }, (&weight, &x)| {
+        let (product, weight) = (f64::from(weight) * f64::from(x), f64::from(weight));
+        let error = product.abs() / 15.0 + (1.0 + weight.abs()) * LEAST_STEP;
+        Expected { value: value + product, tolerance: tolerance + error }
+    })
+}
