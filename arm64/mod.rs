@@ -12,6 +12,7 @@ mod cpus;
 mod detect;
 mod dotprod;
 mod exact;
+mod fp16;
 mod i8mm;
 mod in_order;
 #[cfg(target_arch = "aarch64")]
@@ -35,6 +36,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,
     rows: &[
         &[NEON_F32, NEON_F64, in_order::ROWS, exact::ROWS, bf16::ROWS],
+        &[fp16::ROWS],
         &[attention::ROWS],
         &[window::ROWS],
         &[routines::ROWS],

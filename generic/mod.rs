@@ -12,11 +12,14 @@ pub(crate) mod convert;
 pub(crate) mod copy;
 pub(crate) mod dense;
 pub(crate) mod dot;
+#[macro_use]
+pub(crate) mod f16_sums;
 pub(crate) mod forms;
 pub(crate) mod groups;
 pub(crate) mod halves;
 pub(crate) mod lanewise;
 pub(crate) mod math;
+pub(crate) mod panel_sums;
 mod portable;
 mod portable_words;
 #[macro_use]
