@@ -33,6 +33,13 @@ fn main() {
         println!("cargo::rustc-cfg=unoptimized");
     }
 
+    // Tests run some x86 kernels on software models of their instructions, which no release build has.
+    println!("cargo::rustc-check-cfg=cfg(modelled)");
+    let has_std = env::var_os("CARGO_FEATURE_STD").is_some();
+    if variable("PROFILE") == "debug" && variable("CARGO_CFG_TARGET_ARCH") == "x86_64" && has_std {
+        println!("cargo::rustc-cfg=modelled");
+    }
+
     let mut assembler = cc::Build::new();
     assembler.define("SYMBOL_PREFIX", prefix.as_str()).prefer_clang_cl_over_msvc(true);
     share_job_offsets(&mut assembler);

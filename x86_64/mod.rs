@@ -1,5 +1,6 @@
 //! x86-64: its rows, described CPUs and detection.
 
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -7,8 +8,11 @@ mod avx512;
 mod cpus;
 #[cfg(any(target_arch = "x86_64", test))]
 mod detect;
+mod fp16;
 #[cfg(target_arch = "x86_64")]
 mod math;
+#[cfg(modelled)]
+pub(crate) mod modelled;
 mod permission;
 mod rows;
 #[cfg(target_arch = "x86_64")]

@@ -1,17 +1,27 @@
 //! The tiers of x86-64.
 
+use super::amx;
 use crate::dispatch::{Query, Tier};
 use crate::inventory::Rows;
 use crate::isa::Cpu;
 use crate::{Format, Precision};
 
-pub(super) const ROWS: Rows =
-    Rows { tiers: &[Tier { name: "zen-unpacking", precedence: 0, choose: unpack_in_the_kernel }], ..Rows::NONE };
+pub(super) const ROWS: Rows = Rows {
+    tiers: &[
+        Tier { name: "zen-unpacking", precedence: 0, choose: unpack_in_the_kernel },
+        Tier { name: "amx", precedence: 0, choose: fill_the_matrix_unit },
+    ],
+    ..Rows::NONE
+};
+
+/// A size that is unknown counts as large.
+fn at_least(size: Option<usize>, least: usize) -> bool {
+    size.is_none_or(|size| size >= least)
+}
 
 /// These cores have two vector pipes beside those that multiply. So a kernel unpacks weights for free, where an extractor
 /// would cost a pass of its own and double the bytes in the cache.
 fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
-    let at_least = |size: Option<usize>, least: usize| size.is_none_or(|size| size >= least);
     // The shape rules serve what one tile can take.
     if !matches!(cpu.core, "zen4" | "zen5") || !at_least(query.n, 9) || !at_least(query.m, 17) {
         return None;
@@ -28,4 +38,20 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
         (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
         _ => return None,
     })
+}
+
+/// The limits come from the instructions' rates, and have not been timed.
+fn fill_the_matrix_unit(cpu: &Cpu, query: &Query) -> Option<&'static str> {
+    /// Loading a register of weights takes the unit as long as vectors take to multiply them by about four tokens.
+    const TOKENS: usize = 5;
+    /// Half a register of weights, in features and in words of depth.
+    const SIDE: usize = 8;
+    /// In products of words: several times what vectors get through while the unit is configured and released.
+    const WORK: usize = 1 << 15;
+
+    let kernel = [amx::INT8, amx::BF16].into_iter().find(|kernel| kernel.packing.format == query.weights)?;
+    let (m, words, n) = (query.m, query.k.map(|k| k / (4 / kernel.activations.quant_size())), query.n);
+    let work = [m, words, n].into_iter().try_fold(1usize, |work, size| Some(work.saturating_mul(size?)));
+    let is_filled = at_least(n, TOKENS) && at_least(m, SIDE) && at_least(words, SIDE) && at_least(work, WORK);
+    (is_filled && cpu.isa.includes(kernel.needs)).then_some(kernel.name)
 }

@@ -38,9 +38,14 @@ use alloc::string::String;
 use core::fmt;
 
 pub use self::approximation::approximation;
+#[cfg(modelled)]
+pub(crate) use self::f16_sums::f16_mul_add;
 pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
 use crate::inventory::{Code, Extractor, Kernel, Operation, Routine, Row, Spec};
+#[cfg(modelled)]
+#[doc(hidden)]
+pub use crate::x86_64::modelled::MODELLED;
 use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.

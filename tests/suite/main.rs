@@ -4,6 +4,8 @@
 
 #![cfg_attr(not(feature = "full"), allow(dead_code, reason = "the topics of missing features are left out"))]
 
+#[cfg(all(feature = "i8", feature = "bf16"))]
+mod amx;
 mod arm64;
 #[cfg(feature = "attention")]
 mod attention;

@@ -28,5 +28,6 @@ pub(super) const ALL: &[&[Rows]] = &[
     avx2_routines::ROWS,
     avx512_routines::ROWS,
     avx_vnni::ROWS,
+    &[super::amx::ROWS, super::fp16::ROWS],
     &[super::tiers::ROWS],
 ];
