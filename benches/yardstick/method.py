@@ -65,7 +65,7 @@ def take_turns(
     return seconds
 
 
-def median_seconds(call: Callable[[], object], total: float = 0.08) -> float:
+def median_seconds(call: Callable[[], object], total: float = float(os.environ.get("YARD_SECONDS", 0.08))) -> float:
     """As native/timing.h, for a peer that is called from Python."""
     call()
     times: list[float] = []
@@ -87,10 +87,14 @@ def build_peers() -> None:
 
 
 def build_contender() -> Path:
-    command = ["cargo", "build", "-q", "--release", "-p", "millstone-contender"]
+    return build("millstone-contender", "libmillstone_contender.so")
+
+
+def build(package: str, artifact: str) -> Path:
+    command = ["cargo", "build", "-q", "--release", "-p", package]
     output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], cwd=HERE)
     files = (file for line in output.splitlines() for file in json.loads(line).get("filenames", []))
-    return Path(next(file for file in files if file.endswith("libmillstone_contender.so")))
+    return Path(next(file for file in files if file.endswith(f"/{artifact}")))
 
 
 def select(known: dict[str, T], names: str | None, what: str) -> dict[str, T]:

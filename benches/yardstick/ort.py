@@ -59,6 +59,8 @@ def model(product: Product, copies: int, cold: bool) -> ModelProto:
 
 def main() -> None:
     m, k, n, threads = map(int, sys.argv[2:6])
+    if "aliased" in sys.argv[7]:
+        sys.exit(UNSUPPORTED)
     product, cold = draw(sys.argv[1], m, k, n), sys.argv[6] == "cold"
     if cold:
         copies = -(-COLD_BYTES // sum(constant.nbytes for constant in product.constants))

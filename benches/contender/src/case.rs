@@ -1,4 +1,4 @@
-//! The Rust side of `contender.h`.
+//! The Rust side of `contender.h`, which the Rust peers share.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
@@ -19,31 +19,41 @@ pub struct Case {
     w_bytes: usize,
     x: *const c_void,
     y: *mut c_void,
+    /// Of each matrix's rows and columns, in elements.
+    pub w_strides: [usize; 2],
+    pub x_strides: [usize; 2],
+    pub y_strides: [usize; 2],
+    x_len: usize,
+    y_len: usize,
 }
 
 impl Case {
-    pub fn kind(&self) -> Option<&str> {
+    pub fn contender(&self) -> &'static str {
         // SAFETY: the driver passes a C string that outlives the case.
-        unsafe { CStr::from_ptr(self.kind) }.to_str().ok()
+        unsafe { CStr::from_ptr(self.contender) }.to_str().unwrap_or_default()
     }
 
-    /// Whether the contender is the one named `exact`, which rounds no activations.
-    pub fn is_exact(&self) -> bool {
-        // SAFETY: the driver passes a C string that outlives the case.
-        unsafe { CStr::from_ptr(self.contender) == c"exact" }
-    }
-
-    pub fn w<W>(&self) -> &[W] {
-        // SAFETY: see the type.
-        unsafe { slice::from_raw_parts(self.w.cast(), self.w_bytes / size_of::<W>()) }
+    pub fn kind(&self) -> &'static str {
+        // SAFETY: as above.
+        unsafe { CStr::from_ptr(self.kind) }.to_str().unwrap_or_default()
     }
 
     #[inline]
-    pub fn buffers<W, X, Y>(&mut self) -> (&[W], &[X], &mut [Y]) {
+    pub fn w<T>(&self) -> &'static [T] {
         // SAFETY: see the type.
-        unsafe {
-            let x = slice::from_raw_parts(self.x.cast(), self.n * self.k);
-            (self.w(), x, slice::from_raw_parts_mut(self.y.cast(), self.n * self.m))
-        }
+        unsafe { slice::from_raw_parts(self.w.cast(), self.w_bytes / size_of::<T>()) }
+    }
+
+    #[inline]
+    pub fn x<T>(&self) -> &'static [T] {
+        // SAFETY: see the type.
+        unsafe { slice::from_raw_parts(self.x.cast(), self.x_len) }
+    }
+
+    /// Each call's result must be dropped before the next.
+    #[inline]
+    pub fn y<T>(&self) -> &'static mut [T] {
+        // SAFETY: see the type.
+        unsafe { slice::from_raw_parts_mut(self.y.cast(), self.y_len) }
     }
 }

@@ -11,7 +11,7 @@ use self::case::Case;
 
 /// What is made before the timing starts.
 enum Weights {
-    /// Nothing is packed: the weights are `[k][m]`, and may change between calls.
+    /// Nothing is packed: the weights may change between calls.
     Sgemm(Plan<f32>),
     Dgemm(Plan<f64>),
     Packed(PackedWeights),
@@ -27,28 +27,29 @@ struct Prepared {
 impl Prepared {
     fn new(case: Case) -> Option<Self> {
         let Case { m, k, n, .. } = case;
-        let (x, w, y) = (Shape::row_major(n, k), Shape::row_major(k, m), Shape::row_major(n, m));
-        let weights = match case.kind()? {
+        let (x, y) = (shape(n, k, case.x_strides), shape(n, m, case.y_strides));
+        let w = shape(m, k, case.w_strides).transposed();
+        let weights = match case.kind() {
             "sgemm" => Plan::new(x, w, y).map(Weights::Sgemm),
             "dgemm" => Plan::new(x, w, y).map(Weights::Dgemm),
             kind => PackedWeights::from_bytes(kind.parse().ok()?, case.w(), m, k).map(Weights::Packed),
         };
-        let precision = if case.is_exact() { Precision::Exact } else { Precision::Fast };
+        let precision = if case.contender() == "exact" { Precision::Exact } else { Precision::Fast };
         Some(Self { pool: pool(case.threads), precision, weights: weights.ok()?, case })
     }
 
     #[inline]
-    fn run(&mut self) {
+    fn run(&self) {
         match (&self.weights, self.pool) {
-            (Weights::Sgemm(plan), None) => run_plan(plan, &mut self.case),
-            (Weights::Dgemm(plan), None) => run_plan(plan, &mut self.case),
+            (Weights::Sgemm(plan), None) => run_plan(plan, &self.case),
+            (Weights::Dgemm(plan), None) => run_plan(plan, &self.case),
             _ => self.run_product(),
         }
     }
 
     #[inline(never)]
-    fn run_product(&mut self) {
-        let (case, pool) = (&mut self.case, self.pool);
+    fn run_product(&self) {
+        let (case, pool) = (&self.case, self.pool);
         let done = match &self.weights {
             Weights::Sgemm(plan) => planned(product(pool), plan, case),
             Weights::Dgemm(plan) => planned(product(pool), plan, case),
@@ -63,9 +64,13 @@ impl Prepared {
 }
 
 #[inline]
-fn run_plan<T: Float>(plan: &Plan<T>, case: &mut Case) {
-    let (w, x, y) = case.buffers();
-    plan.run(x, w, y).expect("the yardstick's cases are valid");
+fn run_plan<T: Float>(plan: &Plan<T>, case: &Case) {
+    plan.run(case.x(), case.w(), case.y()).expect("the yardstick's cases are valid");
+}
+
+#[inline]
+fn shape(rows: usize, cols: usize, [row, col]: [usize; 2]) -> Shape {
+    Shape { rows, cols, row_stride: row.cast_signed(), col_stride: col.cast_signed() }
 }
 
 /// One pool for all the copies of a cold case.
@@ -78,19 +83,18 @@ fn product<T: Float>(pool: Option<&Pool>) -> Product<'_, T> {
     pool.map_or_else(Product::new, |pool| Product::new().executor(pool))
 }
 
-fn planned<T: Float>(product: Product<'_, T>, plan: &Plan<T>, case: &mut Case) -> Result<()> {
-    let (w, x, y) = case.buffers();
-    product.planned(plan, x, w, y)
+fn planned<T: Float>(product: Product<'_, T>, plan: &Plan<T>, case: &Case) -> Result<()> {
+    product.planned(plan, case.x(), case.w(), case.y())
 }
 
 fn linear<X: Element, Y: Element<Epilogue = f32>>(
     product: Product<'_>,
     weights: &PackedWeights,
-    case: &mut Case,
+    case: &Case,
 ) -> Result<()> {
     let Case { m, k, n, .. } = *case;
-    let (_, x, y) = case.buffers::<u8, X, Y>();
-    product.linear(MatRef::row_major(x, n, k)?, weights, MatMut::row_major(y, n, m)?)
+    let x = MatRef::new(case.x::<X>(), shape(n, k, case.x_strides))?;
+    product.linear(x, weights, MatMut::row_major(case.y::<Y>(), n, m)?)
 }
 
 #[unsafe(no_mangle)]
@@ -99,6 +103,6 @@ extern "C" fn yard_prepare(case: &Case) -> Option<Box<Prepared>> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn yard_run(prepared: &mut Prepared) {
+extern "C" fn yard_run(prepared: &Prepared) {
     prepared.run();
 }

@@ -6,7 +6,13 @@
 extern "C" {
 #endif
 
-/* y[n][m] = x[n][k] * w[m][k]^T, all row-major. Kinds "sgemm" and "dgemm" store w as [k][m] instead. */
+/* In elements. One of the two is 1. */
+typedef struct {
+    size_t row, col;
+} Strides;
+
+/* y[n][m] = x[n][k] * w[m][k]^T. Only the kinds "sgemm" and "dgemm" may have any strides; in the others, only the rows
+ * of x may lie apart. */
 typedef struct {
     const char *contender;
     const char *kind; /* sgemm dgemm f32 f16 bf16 i8, or a GGUF block format such as q4_0 */
@@ -15,6 +21,8 @@ typedef struct {
     size_t w_bytes;
     const void *x; /* f32; f64 for "dgemm", u8 for "i8" */
     void *y;       /* f32; f64 for "dgemm", i32 for "i8" */
+    Strides w_strides, x_strides, y_strides;
+    size_t x_len, y_len; /* the elements that they span */
 } Case;
 
 /* Untimed: may pack w (never for "sgemm" or "dgemm") but must not read x. NULL when unsupported. */

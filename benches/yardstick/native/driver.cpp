@@ -1,5 +1,5 @@
 // Times one contender on one case and checks its answer.
-// Usage: driver LIB CONTENDER KIND M K N THREADS hot|cold
+// Usage: driver LIB CONTENDER KIND M K N THREADS hot|cold [FORM]
 // Prints "SECONDS RELATIVE_ERROR", or exits 3 when the contender lacks the case.
 #include <dlfcn.h>
 
@@ -13,21 +13,22 @@
 constexpr size_t COLD_BYTES = 384u << 20;
 
 int main(int argc, char **argv) {
-    if (argc != 9) return 2;
+    if (argc != 9 && argc != 10) return 2;
     void *lib = dlopen(argv[1], RTLD_NOW);
     if (!lib) return fprintf(stderr, "%s\n", dlerror()), 2;
     auto prepare = reinterpret_cast<decltype(&yard_prepare)>(dlsym(lib, "yard_prepare"));
     auto run = reinterpret_cast<decltype(&yard_run)>(dlsym(lib, "yard_run"));
     const size_t m = atol(argv[4]), k = atol(argv[5]), n = atol(argv[6]), threads = atol(argv[7]);
     const bool cold = !strcmp(argv[8], "cold");
-    Problem problem(argv[3], m, k, n);
+    Problem problem(argv[3], m, k, n, Form(argc == 10 ? argv[9] : ""));
 
     std::vector<void *> copies;
     char *w = nullptr;
     for (size_t held = 0; held < (cold ? COLD_BYTES : 1); held += problem.w_bytes) {
-        problem.copy_w(w = aligned(problem.w_bytes), copies.size());
-        copies.push_back(
-            prepare(new Case{argv[2], argv[3], m, k, n, threads, w, problem.w_bytes, problem.x, problem.y}));
+        problem.copy_w(w = problem.allocate(problem.w_bytes), copies.size());
+        copies.push_back(prepare(new Case{argv[2], argv[3], m, k, n, threads, w, problem.w_bytes, problem.x, problem.y,
+                                          problem.w_strides, problem.x_strides, problem.y_strides,
+                                          span(problem.x_strides, n, k), span(problem.y_strides, n, m)}));
         if (!copies.back()) return 3;
     }
 

@@ -53,9 +53,12 @@ void *yard_prepare(const Case *c) {
     const bool plain = sgemm || blocks;
     primitive_attr attr;
     if (blocks) attr.set_scales(DNNL_ARG_WEIGHTS, 3, {32, 1}, dt::f32), attr.set_fpmath_mode(fpmath_mode::bf16, true);
-    const memory::desc given_w({k, m}, w_type, sgemm ? tag::ab : tag::ba), any_w({k, m}, w_type, tag::any);
-    const memory::desc given_x({n, k}, integer ? dt::u8 : dt::f32, tag::ab), bf16_x({n, k}, dt::bf16, tag::ab);
-    const memory::desc y({n, m}, integer ? dt::s32 : dt::f32, tag::ab);
+    const auto dims = [](size_t first, size_t second) { return memory::dims{memory::dim(first), memory::dim(second)}; };
+    const memory::desc given_w = sgemm ? memory::desc({k, m}, w_type, dims(c->w_strides.col, c->w_strides.row))
+                                       : memory::desc({k, m}, w_type, tag::ba);
+    const memory::desc given_x({n, k}, integer ? dt::u8 : dt::f32, dims(c->x_strides.row, c->x_strides.col));
+    const memory::desc any_w({k, m}, w_type, tag::any), bf16_x({n, k}, dt::bf16, tag::ab);
+    const memory::desc y({n, m}, integer ? dt::s32 : dt::f32, dims(c->y_strides.row, 1));
     const matmul::primitive_desc plan(cpu, bf16 ? bf16_x : given_x, plain ? given_w : any_w, y, attr, true);
     if (!plan || !strncmp(plan.impl_info_str(), "ref", 3)) return nullptr;
 

@@ -7,9 +7,26 @@
 #include <string>
 #include <vector>
 
+#include "contender.h"
 #include "formats.h"
 
-inline char *aligned(size_t bytes) { return static_cast<char *>(aligned_alloc(64, (bytes + 127) / 64 * 64)); }
+// How the matrices lie, from words in a text. Kinds with packed weights heed only what is said of x.
+struct Form {
+    bool turned_x, turned_w, aliased, misaligned;
+
+    explicit Form(const char *words)
+        : turned_x(strstr(words, "xt")), turned_w(strstr(words, "wt")), aliased(strstr(words, "aliased")),
+          misaligned(strstr(words, "misaligned")) {}
+
+    // Aliased lines start a multiple of 4 KiB apart, and so compete for the same cache sets.
+    Strides strides(size_t rows, size_t cols, bool by_columns, size_t size) const {
+        const size_t page = aliased ? 4096 / size : 1, line = ((by_columns ? rows : cols) + page - 1) / page * page;
+        return by_columns ? Strides{1, line} : Strides{line, 1};
+    }
+};
+
+inline size_t index_of(Strides strides, size_t row, size_t col) { return row * strides.row + col * strides.col; }
+inline size_t span(Strides strides, size_t rows, size_t cols) { return index_of(strides, rows - 1, cols - 1) + 1; }
 
 class Problem {
     // Larger weights repeat these rows: quantising every row would outlast the timing.
@@ -20,6 +37,7 @@ class Problem {
     }
 
     const ggml_type type;
+    const Form form;
     const size_t m, k, n, rows, row_bytes, scalar_bytes;
     std::vector<char> w;
     std::vector<double> exact_w, exact_x;
@@ -27,17 +45,28 @@ class Problem {
 
   public:
     std::mt19937 rng{std::random_device{}()};
-    // A BLAS kind: w is stored as [k][m], and may change between calls.
+    // A BLAS kind: w lies by columns unless it is turned, and may change between calls.
     const bool blas;
-    const size_t w_bytes;
+    const Strides w_strides, x_strides, y_strides;
+    const size_t w_bytes, y_bytes;
     char *const x, *const y;
 
-    Problem(const std::string &kind, size_t m, size_t k, size_t n)
-        : type(type_of(kind)), m(m), k(k), n(n), rows(std::min(m, DISTINCT_ROWS)), row_bytes(ggml_row_size(type, k)),
-          scalar_bytes(type == GGML_TYPE_F64 ? 8 : 4), w(rows * row_bytes), exact_w(rows * k), exact_x(n * k),
-          blas(kind == "sgemm" || kind == "dgemm"), w_bytes(m * row_bytes), x(aligned(n * k * scalar_bytes)),
-          y(aligned(n * m * scalar_bytes)) {
+    Problem(const std::string &kind, size_t m, size_t k, size_t n, Form form)
+        : type(type_of(kind)), form(form), m(m), k(k), n(n), rows(std::min(m, DISTINCT_ROWS)),
+          row_bytes(ggml_row_size(type, k)), scalar_bytes(type == GGML_TYPE_F64 ? 8 : 4), w(rows * row_bytes),
+          exact_w(rows * k), exact_x(n * k), blas(kind == "sgemm" || kind == "dgemm"),
+          w_strides(blas ? form.strides(m, k, !form.turned_w, scalar_bytes) : Strides{k, 1}),
+          x_strides(form.strides(n, k, blas && form.turned_x, type == GGML_TYPE_I8 ? 1 : scalar_bytes)),
+          y_strides(blas ? form.strides(n, m, false, scalar_bytes) : Strides{m, 1}),
+          w_bytes(blas ? span(w_strides, m, k) * scalar_bytes : m * row_bytes),
+          y_bytes(span(y_strides, n, m) * scalar_bytes), x(allocate(span(x_strides, n, k) * scalar_bytes)),
+          y(allocate(y_bytes)) {
         draw_w();
+    }
+
+    // On a cache line, or else 24 bytes into one.
+    char *allocate(size_t bytes) const {
+        return static_cast<char *>(aligned_alloc(64, (bytes + 191) / 64 * 64)) + 24 * form.misaligned;
     }
 
     // Row r of a copy is distinct row (r + shift) % rows, so no copy can stand in for another.
@@ -48,17 +77,18 @@ class Problem {
         else
             for (size_t p = 0; p < k; p++)
                 for (size_t r = 0; r < m; r++)
-                    memcpy(to + (p * m + r) * scalar_bytes, row(r) + p * scalar_bytes, scalar_bytes);
+                    memcpy(to + index_of(w_strides, r, p) * scalar_bytes, row(r) + p * scalar_bytes, scalar_bytes);
     }
 
     // Draws new activations, and spoils the last answer.
     void draw_x() {
         for (size_t i = 0; i < n * k; i++) {
-            if (type == GGML_TYPE_I8) exact_x[i] = reinterpret_cast<uint8_t *>(x)[i] = uint8_t(rng());
-            else if (type == GGML_TYPE_F64) exact_x[i] = reinterpret_cast<double *>(x)[i] = normal(rng) * outlier(i);
-            else exact_x[i] = reinterpret_cast<float *>(x)[i] = normal(rng) * outlier(i);
+            const size_t at = index_of(x_strides, i / k, i % k);
+            if (type == GGML_TYPE_I8) exact_x[i] = reinterpret_cast<uint8_t *>(x)[at] = uint8_t(rng());
+            else if (type == GGML_TYPE_F64) exact_x[i] = reinterpret_cast<double *>(x)[at] = normal(rng) * outlier(i);
+            else exact_x[i] = reinterpret_cast<float *>(x)[at] = normal(rng) * outlier(i);
         }
-        memset(y, 0xff, n * m * scalar_bytes);
+        memset(y, 0xff, y_bytes);
     }
 
     // Of y as a whole; a single output may be off by eight times as much, no more.
@@ -67,7 +97,7 @@ class Problem {
         for (size_t t = 0; t < n; t++) {
             const std::vector<double> wanted = reference(t);
             for (size_t r = 0; r < m; r++) {
-                const double want = wanted[(r + shift) % rows], miss = output(t * m + r) - want;
+                const double want = wanted[(r + shift) % rows], miss = output(index_of(y_strides, t, r)) - want;
                 error += miss * miss;
                 worst = std::max(worst, miss * miss);
                 norm += want * want;

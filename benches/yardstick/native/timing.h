@@ -2,9 +2,10 @@
 #pragma once
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <vector>
 
-constexpr double SAMPLE_SECONDS = 2e-3, TOTAL_SECONDS = 0.08;
+inline const double TOTAL_SECONDS = atof(getenv("YARD_SECONDS") ?: "0.08"), SAMPLE_SECONDS = TOTAL_SECONDS / 40;
 
 inline double now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();

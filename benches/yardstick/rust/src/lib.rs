@@ -2,6 +2,7 @@
 
 #[path = "../../../contender/src/operators/abi.rs"]
 mod abi;
+#[path = "../../../contender/src/case.rs"]
 mod case;
 mod faer;
 mod rten;

@@ -8,23 +8,33 @@ use crate::case::Case;
 
 pub fn prepare(c: &'static Case) -> Option<Job> {
     let (m, k, n) = (c.m, c.k, c.n);
+    if c.y_strides != [m, 1] {
+        return None;
+    }
     macro_rules! job {
         ($x:ty, $w:ty, $y:ty, $matrix:expr, $pack:expr) => {{
             let gemm = GemmExecutor::<$x, $w, $y>::new();
             let w = $matrix;
             let packed = $pack.then(|| gemm.prepack_b(w));
             Some(Box::new(move || {
-                let x = GemmInputA::Unpacked(Matrix::from_data([n, k], c.x::<$x>()));
+                let x =
+                    GemmInputA::Unpacked(Matrix::from_slice_with_strides([n, k], c.x::<$x>(), c.x_strides).unwrap());
                 let w = packed.as_ref().map_or(GemmInputB::Unpacked(w), GemmInputB::Packed);
                 gemm.gemm(c.y(), x, w, Default::default()).unwrap();
             }) as Job)
         }};
     }
     match c.kind() {
-        "sgemm" => job!(f32, f32, f32, Matrix::from_data([k, m], c.w::<f32>()), false),
+        "sgemm" => job!(
+            f32,
+            f32,
+            f32,
+            Matrix::from_slice_with_strides([m, k], c.w::<f32>(), c.w_strides).ok()?.transposed(),
+            false
+        ),
         "f32" => job!(f32, f32, f32, Matrix::from_data([m, k], c.w::<f32>()).transposed(), n > 1),
         "i8" => job!(u8, i8, i32, Matrix::from_data([m, k], c.w::<i8>()).transposed(), n > 1),
-        "q4_0" => prepare_q4(c),
+        "q4_0" if c.x_strides == [k, 1] => prepare_q4(c),
         _ => None,
     }
 }

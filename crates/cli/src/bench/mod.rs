@@ -9,6 +9,7 @@ mod model;
 mod operators;
 mod pass;
 mod report;
+mod rivals;
 mod shapes;
 mod timing;
 mod totals;
@@ -78,8 +79,11 @@ pub struct Args {
     /// Force this kernel wherever it suits
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
+    /// Also time every other suitable kernel, and say how near the chosen one is to the fastest
+    #[arg(long, conflicts_with = "kernel")]
+    rivals: bool,
     /// Run only the routines, attention and convolution, which otherwise follow the built-in layers
-    #[arg(long, conflicts_with_all = ["model", "shapes", "tokens", "weights", "precision", "kernel"])]
+    #[arg(long, conflicts_with_all = ["model", "shapes", "tokens", "weights", "precision", "kernel", "rivals"])]
     operators: bool,
     /// The most time to spend on repeating products, in all
     #[arg(long, default_value = "8", value_parser = seconds)]
@@ -135,13 +139,13 @@ pub fn run(args: &Args) -> Result<Benchmark> {
         "the shapes together are past the limit of {MAX_WEIGHTS} weights; --no-sum runs them one at a time"
     );
     let pool = Pool::with_threads(args.threads);
-    let bench = Bench { engine: &engine, pool: &pool, precision: args.precision };
+    let bench = Bench { engine: &engine, pool: &pool, precision: args.precision, rivals: args.rivals };
     if let Some(kernel) = &args.kernel {
         check_forced(&bench, kernel, products())?;
     }
 
     // The operators get an eighth of the time, and the products and the passes each half of the rest.
-    let has_operators = args.model.is_none() && args.shapes.is_none() && args.kernel.is_none();
+    let has_operators = args.model.is_none() && args.shapes.is_none() && args.kernel.is_none() && !args.rivals;
     let for_operators = if has_operators { (args.seconds / 8).min(LONGEST_OPERATORS) } else { Duration::ZERO };
     let share = |parts: usize| (args.seconds - for_operators).div_f64(2.0 * parts.max(1) as f64);
     let shapes = products().map(|(matrix, n)| (matrix.format, matrix.m, matrix.k, n)).unique().count();

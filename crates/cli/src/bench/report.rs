@@ -13,6 +13,7 @@ use super::matrix::Matrix;
 use super::measure::Run;
 use super::model::Skipped;
 use super::operators::{self, Timed};
+use super::rivals::{self, Fastest};
 use super::totals::Totals;
 use crate::isa;
 use crate::output::Column::{Number, Prose, Word};
@@ -56,6 +57,8 @@ pub struct Row {
     multiplies: DataType,
     #[serde(flatten)]
     speed: Speed,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fastest: Option<Fastest>,
     /// The names of those whose outputs were wrong.
     wrong: Vec<String>,
     unchecked_features: usize,
@@ -91,6 +94,7 @@ impl Row {
             extractor: run.choice.extractor.map(|extractor| extractor.name),
             multiplies: ceiling::multiplied_by(run.choice.kernel),
             speed: Speed { seconds: run.seconds, gops, share_of_ceiling: None },
+            fastest: run.fastest,
             wrong: Vec::new(),
             unchecked_features: 0,
         }
@@ -180,6 +184,25 @@ impl Benchmark {
         output::table([Prose("matrix"), Word("weights"), Number("m x k"), n, Word("kernel"), time, gops, share], rows)
     }
 
+    fn rivals(&self) -> String {
+        let raced: Vec<_> = self.results.iter().filter_map(|row| Some((row, row.fastest?))).collect();
+        if raced.is_empty() {
+            return String::new();
+        }
+        let beaten = raced.iter().filter(|(_, fastest)| fastest.chosen_over_it > rivals::NEAR);
+        let mut lines: Vec<_> = beaten
+            .map(|(row, Fastest { kernel, chosen_over_it })| {
+                format!("{} at n = {} takes {chosen_over_it:.2} times as long as on {kernel}.", row.title(), row.n)
+            })
+            .collect();
+        let (near, all) = (raced.len() - lines.len(), raced.len());
+        lines.push(format!(
+            "The chosen kernel is within 5% of the fastest in {near} of {}.",
+            count(all, "case", "cases")
+        ));
+        lines.join("\n")
+    }
+
     fn verdict(&self) -> String {
         let wrong = self.results.iter().flat_map(|row| row.wrong.iter().map(move |name| (row, printable(name))));
         let mut lines: Vec<_> =
@@ -211,6 +234,7 @@ impl Report for Benchmark {
         vec![
             self.setting(),
             self.result_table(),
+            self.rivals(),
             self.totals.table(),
             self.totals.notes(),
             operators::table(&self.operators),
@@ -235,8 +259,13 @@ mod tests {
         let engine = Engine::native().unwrap();
         let matrix = Matrix::new("up".into(), Format::F32, 8, 8);
         let choice = engine.dispatcher().choose(&Query::new(Format::F32)).unwrap();
-        let run =
-            Run { tokens: 2, choice, seconds: 1.0, verdict: Verdict { wrong_features: 1, unchecked_features: 0 } };
+        let run = Run {
+            tokens: 2,
+            choice,
+            seconds: 1.0,
+            verdict: Verdict { wrong_features: 1, unchecked_features: 0 },
+            fastest: None,
+        };
         let mut row = Row::new(&matrix, &run);
         row.add(&matrix, run.verdict);
         let benchmark = Benchmark::new(

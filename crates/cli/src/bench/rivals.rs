@@ -1,0 +1,48 @@
+//! Races the chosen kernel against the others that suit its query.
+
+use std::time::Duration;
+
+use millstone::Result;
+use millstone::dispatch::Query;
+use serde::Serialize;
+
+use super::measure::Bench;
+
+/// Kernels take turns, since the clock drifts.
+const ROUNDS: u32 = 4;
+/// A kernel that is this much slower than the fastest gets no more turns.
+const OUT_OF_THE_RACE: f64 = 1.5;
+/// A choice this near the fastest counts as right.
+pub const NEAR: f64 = 1.05;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Fastest {
+    pub kernel: &'static str,
+    /// The chosen kernel's time over this one's.
+    pub chosen_over_it: f64,
+}
+
+/// Each kernel gets up to half of `budget`. Portable ones are left out unless one of them is chosen.
+pub fn fastest(
+    bench: &Bench,
+    query: &Query,
+    budget: Duration,
+    mut time: impl FnMut(&Bench, Duration) -> Result<f64>,
+) -> Result<Fastest> {
+    let dispatcher = bench.engine.dispatcher();
+    let chosen = dispatcher.choose(query)?.kernel;
+    let rivals = dispatcher.suitable(query).map(|way| way.kernel);
+    let rivals = rivals.filter(|kernel| chosen.needs.is_empty() || !kernel.needs.is_empty());
+    let mut field: Vec<_> =
+        rivals.map(|kernel| Ok((kernel, bench.engine.forcing(kernel.name)?, f64::INFINITY))).collect::<Result<_>>()?;
+    let (mut best, mut own) = ((chosen, f64::INFINITY), f64::INFINITY);
+    for _ in 0..ROUNDS {
+        for (kernel, engine, seconds) in &mut field {
+            *seconds = seconds.min(time(&Bench { engine, ..*bench }, budget / (2 * ROUNDS))?);
+            best = if *seconds < best.1 { (kernel, *seconds) } else { best };
+            own = if *kernel == chosen { *seconds } else { own };
+        }
+        field.retain(|&(kernel, _, seconds)| kernel == chosen || seconds < OUT_OF_THE_RACE * best.1);
+    }
+    Ok(Fastest { kernel: best.0.name, chosen_over_it: own / best.1 })
+}
