@@ -11,10 +11,10 @@ use crate::arguments::{Batch, Gemm, Gemv};
 use crate::threads::Threads;
 use crate::xerbla::complain;
 
-/// A BLAS cannot refuse to work, so it only complains about a `TRACT_CPU_ISA` that it cannot follow.
+/// A BLAS cannot refuse to work, so it only complains about an environment that it cannot follow.
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     let host = Host::from_env().unwrap_or_else(|error| {
-        complain(format_args!("ignoring TRACT_CPU_ISA: {error}"));
+        complain(format_args!("ignoring TRACT_CPU_ISA and MILLSTONE_UNPROVEN: {error}"));
         Host::detect()
     });
     or_abort(Engine::new(host))

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use millstone::dispatch::{Dispatcher, Query, Reason};
 use millstone::inventory::{Inventory, Kernel, Layout, Order};
-use millstone::isa::{Arch, Cpu, Host, OVERRIDE_VARIABLE};
+use millstone::isa::{Arch, Cpu, Host, OVERRIDE_VARIABLE, environment_admits_unproven};
 use millstone::{DataType, DataTypes, Engine, Format, Precision, SystemBlas};
 use serde::Serialize;
 
@@ -20,6 +20,8 @@ Examples:
   millstone explain --weights q4_k --precision fast -n 512
   millstone explain --weights i8 --activations i8 --store u8
   millstone explain --cpu cortex-a53 -n 128
+  millstone explain --cpu neoverse-n1 --weights f16 --f16-sums
+  millstone explain --cpu sapphire-rapids --weights i8 -n 64 --unproven
   millstone explain --cpu zen5 --isa -avx512f --layout rows --no-extractor
   millstone explain --system-blas libopenblas.so.0 --layout columns -m 512 -k 512 -n 512
   millstone explain --arch x86_64 --isa +avx2,+fma --json";
@@ -52,6 +54,9 @@ pub struct Args {
     /// The types that sums may be kept in [default: what the weights decode to, and i32]
     #[arg(long, alias = "accumulator", value_name = "TYPES", value_delimiter = ',')]
     accumulators: Vec<DataType>,
+    /// Add f16 to those types
+    #[arg(long)]
+    f16_sums: bool,
     /// The type of the output [default: what the weights decode to; i32 for 8-bit activations]
     #[arg(long, value_name = "TYPE")]
     store: Option<DataType>,
@@ -67,6 +72,9 @@ pub struct Args {
     /// Edit the CPU's features: -x removes, +x adds, =x caps [default: $TRACT_CPU_ISA]
     #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
     isa: Option<String>,
+    /// Admit rows that no CPU or emulator has executed [default: $MILLSTONE_UNPROVEN]
+    #[arg(long)]
+    unproven: bool,
     /// Load this CBLAS as a tier, for unpacked f32 and f64 products of known size
     #[arg(long, value_name = "LIBRARY", conflicts_with_all = ["cpu", "arch"])]
     system_blas: Option<OsString>,
@@ -107,6 +115,9 @@ impl Args {
         if !self.accumulators.is_empty() {
             query.accumulators = DataTypes::of(&self.accumulators);
         }
+        if self.f16_sums {
+            query = query.allow_f16_sums(true);
+        }
         query.precision(self.precision).m(self.m).k(self.k).n(self.n)
     }
 
@@ -117,10 +128,11 @@ impl Args {
     fn dispatcher(&self) -> Result<Dispatcher> {
         let list = self.isa.clone().or_else(isa::override_list).unwrap_or_default();
         let blame = || format!("bad {}", if self.isa.is_some() { "--isa" } else { OVERRIDE_VARIABLE });
-        Ok(match self.described() {
+        let dispatcher = match self.described() {
             Some(cpu) => Dispatcher::new(Inventory::builtin(), cpu.edited(&list).with_context(blame)?),
             None => self.engine(Host::detect().edited(&list).with_context(blame)?)?.dispatcher().clone(),
-        })
+        };
+        Ok(dispatcher.with_unproven(self.unproven || environment_admits_unproven()?))
     }
 
     fn engine(&self, host: Host) -> millstone::Result<Engine> {

@@ -6,12 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use millstone::Engine;
-use millstone::isa::OVERRIDE_VARIABLE;
+use millstone::isa::{OVERRIDE_VARIABLE, environment_admits_unproven};
 
 /// The most that a shape list or a saved audit may hold.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 
 pub fn native_engine() -> Result<&'static Engine> {
+    // Its error names its own variable.
+    environment_admits_unproven()?;
     Engine::native().with_context(|| format!("bad {OVERRIDE_VARIABLE}"))
 }
 

@@ -1,7 +1,7 @@
 //! `millstone isa`
 
 use anyhow::Result;
-use millstone::isa::OVERRIDE_VARIABLE;
+use millstone::isa::{OVERRIDE_VARIABLE, UNPROVEN_VARIABLE};
 use serde::Serialize;
 
 use crate::input;
@@ -24,6 +24,7 @@ pub struct Isa {
     features: Vec<&'static str>,
     r#override: Option<String>,
     removed: Vec<&'static str>,
+    unproven: bool,
     caches: Caches,
     scalable_bits: usize,
     streaming_bits: usize,
@@ -45,6 +46,7 @@ pub fn run() -> Result<Isa> {
         features: feature_names(cpu.isa),
         r#override: override_list(),
         removed: feature_names(host.removed()),
+        unproven: host.admits_unproven(),
         caches: Caches { l1: cpu.caches.l1, l2: cpu.caches.l2, l3: cpu.caches.l3 },
         scalable_bits: cpu.scalable_bits,
         streaming_bits: cpu.streaming_bits,
@@ -77,6 +79,7 @@ impl Report for Isa {
         if let Some(list) = &self.r#override {
             fields.extend([(OVERRIDE_VARIABLE, output::printable(list)), ("removed", listed(&self.removed))]);
         }
+        fields.extend(self.unproven.then(|| (UNPROVEN_VARIABLE, "admits unproven rows".into())));
         vec![output::fields(fields)]
     }
 }

@@ -53,8 +53,10 @@ fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
         Command::Isa(_) => output::print(&isa::run()?, json),
         Command::Kernels(args) => output::print(&kernels::run(&args)?, json),
         Command::Explain(args) => output::print(&explain::run(&args)?, json),
-        Command::Audit(audit::Args { check: None }) => output::print(&audit::run(), json),
-        Command::Audit(audit::Args { check: Some(saved) }) => output::print(&audit::check(&saved)?, json),
+        Command::Audit(audit::Args { check: None, unproven }) => output::print(&audit::run(unproven), json),
+        Command::Audit(audit::Args { check: Some(saved), unproven }) => {
+            output::print(&audit::check(&saved, unproven)?, json)
+        }
         Command::Selftest(args) => output::print(&selftest::run(&args)?, json),
         Command::Bench(args) => output::print(&bench::run(&args)?, json),
     }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use millstone::Engine;
 use millstone::inventory::Row;
-use millstone::selftest::{self, Failure};
+use millstone::selftest::{self, Cause, Failure};
 use serde::Serialize;
 
 use crate::filter::{Filter, Filtered, Kind};
@@ -18,7 +18,7 @@ Examples:
   millstone selftest --weights q4_k --all
   TRACT_CPU_ISA='=generic' millstone selftest --json";
 
-/// Test every runnable kernel, extractor and routine against the scalar reference
+/// Test every kernel, extractor and routine that this CPU can run, unproven ones too, against the scalar reference
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -62,10 +62,10 @@ fn pending<S: Filtered>(
     check: fn(&Engine, &'static Row<S>) -> Result<usize, Failure>,
 ) -> Option<Pending> {
     let test = move || {
-        let (status, cases, reason) = match engine.dispatcher().check_runnable(row).map(|()| check(engine, row)) {
-            Ok(Ok(cases)) => (PASSED, cases, None),
-            Ok(Err(failure)) => (FAILED, 0, Some(failure.to_string())),
-            Err(reason) => (SKIPPED, 0, Some(reason.to_string())),
+        let (status, cases, reason) = match check(engine, row) {
+            Ok(cases) => (PASSED, cases, None),
+            Err(Failure { cause: Cause::NotRunnable(reason), .. }) => (SKIPPED, 0, Some(reason.to_string())),
+            Err(failure) => (FAILED, 0, Some(failure.to_string())),
         };
         Outcome { name: row.name(), kind: S::KIND, status, cases, reason }
     };

@@ -28,9 +28,9 @@ struct Change {
     now: Option<String>,
 }
 
-pub fn check(path: &Path) -> Result<Comparison> {
+pub fn check(path: &Path, unproven: bool) -> Result<Comparison> {
     let saved = read(path).with_context(|| format!("cannot read the audit {}", path.display()))?;
-    let now = facts(&super::run().text())?;
+    let now = facts(&super::run(unproven).text())?;
     let subjects = saved.keys().merge(now.keys()).dedup();
     let all = subjects.map(|subject| Change {
         subject: subject.clone(),

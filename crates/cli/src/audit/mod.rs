@@ -20,7 +20,8 @@ const EXAMPLES: &str = "\
 Examples:
   millstone audit | less
   millstone audit > audit.txt
-  millstone audit --check audit.txt";
+  millstone audit --check audit.txt
+  millstone audit --check audit.txt --unproven";
 
 /// Show every described CPU's choice for each weight format, precision, shape class and routine, with gaps flagged
 #[derive(clap::Args)]
@@ -29,11 +30,17 @@ pub struct Args {
     /// Compare with a saved audit, text or JSON, and exit 1 on a change
     #[arg(long, value_name = "FILE")]
     pub check: Option<PathBuf>,
+    /// Admit rows that no CPU or emulator has executed
+    #[arg(long)]
+    pub unproven: bool,
 }
 
 /// One token, a few, a batch and a prompt.
 const TOKENS: [usize; 4] = [1, 3, 16, 512];
 const LARGE: usize = 4096;
+/// What a caller may allow. Each is shown wherever it changes a choice.
+const RELAXATIONS: [fn(Query) -> Query; 2] =
+    [|query| query.precision(Precision::Fast), |query| query.allow_f16_sums(true)];
 
 #[derive(Serialize, Deserialize)]
 pub struct Audit {
@@ -49,7 +56,7 @@ struct AuditedCpu {
     routines: Vec<AuditedRoutine>,
 }
 
-/// What is absent is as usual: packed weights, float activations and exact precision.
+/// What is absent is as usual: packed weights, float activations, exact precision and no `f16` sums.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct AuditedClass {
     weights: String,
@@ -58,6 +65,7 @@ struct AuditedClass {
     order: Option<String>,
     activations: Option<String>,
     precision: Option<String>,
+    sums: Option<String>,
     choices: Vec<Entry>,
 }
 
@@ -77,18 +85,20 @@ struct Answer {
     gaps: Vec<String>,
 }
 
-pub fn run() -> Audit {
+pub fn run(unproven: bool) -> Audit {
     let cpus = Cpu::described().map(|cpu| {
-        let dispatcher = Dispatcher::new(Inventory::builtin(), cpu);
+        let dispatcher = Dispatcher::new(Inventory::builtin(), cpu).with_unproven(unproven);
         let audited =
             |queries: &[Query]| queries.iter().map(|query| AuditedClass::new(&dispatcher, query)).collect_vec();
         let exact = Format::ALL.iter().flat_map(|&format| exact_queries(format)).collect_vec();
-        let fast = exact.iter().map(|query| query.precision(Precision::Fast)).collect_vec();
         let bytes = Query::new(Format::I8).types(DataType::U8, DataType::I32).m(LARGE).k(LARGE);
 
         let mut classes = audited(&exact);
-        let pairs = audited(&fast).into_iter().zip(&classes);
-        classes.extend(pairs.filter(|(fast, exact)| fast.choices != exact.choices).map(|(fast, _)| fast).collect_vec());
+        for relaxed in RELAXATIONS {
+            let pairs = audited(&exact.iter().copied().map(relaxed).collect_vec()).into_iter().zip(&classes);
+            let differing = pairs.filter(|(relaxed, exact)| relaxed.choices != exact.choices);
+            classes.extend(differing.map(|(relaxed, _)| relaxed).collect_vec());
+        }
         classes.extend(audited(&[bytes]));
         let features = cpu.isa.iter().map(|feature| feature.to_string()).collect();
         let routines = routines::audit(&dispatcher);
@@ -115,12 +125,13 @@ fn exact_queries(format: Format) -> Vec<Query> {
 
 impl AuditedClass {
     fn new(dispatcher: &Dispatcher, query: &Query) -> Self {
+        let f16_sums = query.accumulators.contains(DataType::F16);
         let stored = match query.packing {
             Some(_) => Some(*query),
             // Weights are packed before n, the precision and the activations are known.
             None => dispatcher.choose(&Query::new(query.weights).m(query.m).k(query.k)).ok().map(|choice| {
                 let packed = Query::packed(choice.packing).m(query.m).k(query.k);
-                packed.precision(query.precision).types(query.activations, query.store)
+                packed.precision(query.precision).allow_f16_sums(f16_sums).types(query.activations, query.store)
             }),
         };
         let answer = |n| Answer::new(stored.and_then(|query| dispatcher.choose(&query.n(n)).ok()), n);
@@ -132,6 +143,7 @@ impl AuditedClass {
             order: query.packing.map(|layout| format!("{:?}", layout.order).to_lowercase()),
             activations: query.activations.is_byte().then(|| query.activations.to_string()),
             precision: (query.precision != Precision::Exact).then(|| query.precision.to_string()),
+            sums: f16_sums.then(|| DataType::F16.to_string()),
             choices: runs.into_iter().map(|(answer, n)| Entry { n: n.collect(), answer }).collect(),
         }
     }

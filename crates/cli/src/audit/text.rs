@@ -73,9 +73,10 @@ fn gap_note(gaps: &[String]) -> Option<String> {
 
 impl AuditedClass {
     fn title(&self) -> String {
-        let Self { m, k, order, activations, precision, .. } = self;
+        let Self { m, k, order, activations, precision, sums, .. } = self;
         let by = activations.as_ref().map(|activations| format!("by {activations}"));
-        [Some(format!("{m}x{k}")), order.clone(), by, precision.clone()].into_iter().flatten().join(" ")
+        let sums = sums.as_ref().map(|sums| format!("with {sums} sums"));
+        [Some(format!("{m}x{k}")), order.clone(), by, precision.clone(), sums].into_iter().flatten().join(" ")
     }
 
     /// Its choices, with this name for its format.

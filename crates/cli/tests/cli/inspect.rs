@@ -89,6 +89,22 @@ fn explain_follows_the_described_features() {
 }
 
 #[test]
+fn explain_admits_unproven_rows_and_f16_sums_only_when_asked() {
+    let ask = |args| millstone(&format!("explain --cpu sapphire-rapids -n 64 --weights {args}"));
+    let family = |run: crate::Millstone| run.json()["kernel"].as_str().unwrap().split('_').next().unwrap().to_owned();
+    assert_eq!(family(ask("i8").isa("+amx-int8")), "avx512vnni");
+    assert_eq!([family(ask("i8 --unproven")), family(ask("i8").unproven("1"))], ["amx"; 2]);
+    assert_eq!([family(ask("f16 --f16-sums")), family(ask("f16 --precision fast --unproven"))], ["avx512"; 2]);
+    for args in ["f16 --f16-sums --unproven", "f16 --accumulators f16 --unproven"] {
+        assert_eq!(family(ask(args)), "avx512fp16");
+    }
+    assert_eq!(millstone("isa").unproven("1").json()["unproven"], true);
+    for run in [ask("i8"), millstone("isa")] {
+        run.unproven("maybe").refuses("error: MILLSTONE_UNPROVEN must be 1 or 0");
+    }
+}
+
+#[test]
 fn explain_takes_layouts_and_types() {
     let query = "explain --cpu haswell --layout rows -m 4096 -k 4096 -n 512";
     assert!(millstone(query).json()["extractor"].is_string());

@@ -17,13 +17,18 @@ struct Millstone(Command);
 /// The command with these arguments, which are separated by spaces.
 fn millstone(args: &str) -> Millstone {
     let mut command = Command::new(env!("CARGO_BIN_EXE_millstone"));
-    command.args(args.split_whitespace()).env_remove("TRACT_CPU_ISA");
+    command.args(args.split_whitespace()).env_remove("TRACT_CPU_ISA").env_remove("MILLSTONE_UNPROVEN");
     Millstone(command)
 }
 
 impl Millstone {
     fn isa(mut self, list: &str) -> Self {
         self.0.env("TRACT_CPU_ISA", list);
+        self
+    }
+
+    fn unproven(mut self, value: &str) -> Self {
+        self.0.env("MILLSTONE_UNPROVEN", value);
         self
     }
 
