@@ -86,6 +86,9 @@ typedef struct {
     void *pool;
     // Edits of the CPU's features, such as "=avx2", after those of TRACT_CPU_ISA.
     const char *isa;
+    // Unless 0, admits kernels that no CPU or emulator has executed, as MILLSTONE_UNPROVEN=1 does. For AMX, that asks
+    // Linux for the tiles, which enlarges the signal frames of the whole process.
+    uint32_t unproven;
     // The name or path of a CBLAS with 32-bit integers, to load for plain products of `millstone_matmul`.
     const char *system_blas;
     // The multiply-adds from which it takes a product.
@@ -168,6 +171,8 @@ typedef struct {
     size_t step_count;
     // For packed weights.
     millstone_precision precision;
+    // Unless 0, lets a CPU sum short runs in F16 against packed `f16` weights. That is faster, and can overflow.
+    uint32_t f16_sums;
     // What 8-bit activations stand for, in all or token by token.
     millstone_quantization input;
     // An 8-bit output needs this. It gets `round(value / scale) + zero_point`, saturated, with ties to even.
@@ -194,6 +199,8 @@ typedef struct {
 typedef struct {
     // For all projections.
     millstone_precision precision;
+    // As in `millstone_product_options`.
+    uint32_t f16_sums;
     // For `millstone_routed`: an F32 factor for each route, with no gaps; if absent, 1.
     millstone_tensor route_weights;
     // Zeros.
@@ -328,6 +335,8 @@ typedef struct {
     millstone_type store;
     // Whether activations may be rounded.
     millstone_precision precision;
+    // Unless 0, allows sums in F16.
+    uint32_t f16_sums;
     // Unless 0, forbids panel extractors.
     uint32_t no_extractor;
     // Output features; 0 if unknown.

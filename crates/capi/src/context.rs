@@ -36,6 +36,9 @@ pub struct millstone_context_options {
     pool: *mut c_void,
     /// Edits of the CPU's features, such as "=avx2", after those of TRACT_CPU_ISA.
     isa: *const c_char,
+    /// Unless 0, admits kernels that no CPU or emulator has executed, as MILLSTONE_UNPROVEN=1 does. For AMX, that asks
+    /// Linux for the tiles, which enlarges the signal frames of the whole process.
+    unproven: u32,
     /// The name or path of a CBLAS with 32-bit integers, to load for plain products of `millstone_matmul`.
     system_blas: *const c_char,
     /// The multiply-adds from which it takes a product.
@@ -125,9 +128,11 @@ impl millstone_context_options {
         // SAFETY: the header's contract.
         let (isa, library) =
             unsafe { (optional_text(self.isa, "isa")?, optional_text(self.system_blas, "system_blas")?) };
-        let engine = match isa {
-            Some(edits) => Engine::new(Host::from_env()?.edited(edits)?)?,
-            None => Engine::native()?.clone(),
+        let engine = if isa.is_none() && self.unproven == 0 {
+            Engine::native()?.clone()
+        } else {
+            let host = Host::from_env()?.edited(isa.unwrap_or_default())?;
+            Engine::new(host.with_unproven(self.unproven != 0 || host.admits_unproven()))?
         };
         let Some(library) = library else { return Ok(engine) };
         // SAFETY: the caller says that it is a CBLAS.

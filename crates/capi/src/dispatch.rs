@@ -47,6 +47,8 @@ pub struct millstone_query {
     store: millstone_type,
     /// Whether activations may be rounded.
     precision: millstone_precision,
+    /// Unless 0, allows sums in F16.
+    f16_sums: u32,
     /// Unless 0, forbids panel extractors.
     no_extractor: u32,
     /// Output features; 0 if unknown.
@@ -113,7 +115,7 @@ unsafe fn dispatcher<'a>(
         return Ok(Cow::Borrowed(own));
     }
     let cpu = cpu.map_or(Ok(*own.cpu()), Cpu::named)?.edited(isa.unwrap_or_default())?;
-    Ok(Cow::Owned(Dispatcher::new(Inventory::builtin(), cpu)))
+    Ok(Cow::Owned(Dispatcher::new(Inventory::builtin(), cpu).with_unproven(own.admits_unproven())))
 }
 
 impl millstone_query {
@@ -140,7 +142,7 @@ impl millstone_query {
         query.allow_extractor &= self.no_extractor == 0;
         let typed = |tag, default| if tag == 0 { Ok(default) } else { data_type(tag) };
         let query = query.types(typed(self.activations, query.activations)?, typed(self.store, query.store)?);
-        Ok(query.precision(types::precision(self.precision)?).n(known(self.n)))
+        Ok(query.precision(types::precision(self.precision)?).allow_f16_sums(self.f16_sums != 0).n(known(self.n)))
     }
 }
 

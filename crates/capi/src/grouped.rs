@@ -33,6 +33,8 @@ pub struct millstone_projection {
 pub struct millstone_group_options {
     /// For all projections.
     precision: millstone_precision,
+    /// As in `millstone_product_options`.
+    f16_sums: u32,
     /// For `millstone_routed`: an F32 factor for each route, with no gaps; if absent, 1.
     route_weights: millstone_tensor,
     /// Zeros.
@@ -114,6 +116,7 @@ unsafe fn run_group(
         projections[index] = Some(given[index].translate(y, room, &spans)?);
     }
     let group = placed!(Grouped::new(), place).precision(types::precision(options.precision)?);
+    let group = group.allow_f16_sums(options.f16_sums != 0);
     with_type!(X: floats = x => run_as_array(group, x.matrix::<X>()?, routes, projections))
 }
 

@@ -25,6 +25,8 @@ pub struct millstone_product_options {
     step_count: usize,
     /// For packed weights.
     precision: millstone_precision,
+    /// Unless 0, lets a CPU sum short runs in F16 against packed `f16` weights. That is faster, and can overflow.
+    f16_sums: u32,
     /// What 8-bit activations stand for, in all or token by token.
     input: millstone_quantization,
     /// An 8-bit output needs this. It gets `round(value / scale) + zero_point`, saturated, with ties to even.
@@ -50,7 +52,8 @@ impl millstone_product_options {
             .alpha(T::from_f64(alpha.copied().unwrap_or(1.0)))
             .beta(T::from_f64(self.beta))
             .epilogue(steps)
-            .precision(types::precision(self.precision)?);
+            .precision(types::precision(self.precision)?)
+            .allow_f16_sums(self.f16_sums != 0);
         if let Some(input) = self.input.translate(target.spans)? {
             product = product.input_quantization(input);
         }

@@ -40,6 +40,15 @@ static void described_cpus(void) {
     REFUSED(NULL_POINTER, "`choice`", millstone_choose(NULL, NULL, NULL));
     REFUSED(NULL_POINTER, "`visit`", millstone_explain(NULL, NULL, NULL, NULL));
 
+    millstone_context *admitting;
+    OK(millstone_context_new(CONTEXT(.unproven = 1), &admitting));
+    for (uint32_t asked = 0; asked < 4; asked++) {
+        query = (millstone_query){.cpu = "sapphire-rapids", .format = "f16", .f16_sums = asked & 1};
+        OK(millstone_choose(asked & 2 ? admitting : NULL, &query, &choice));
+        CHECK(!strstr(choice.kernel, "avx512fp16") == (asked < 3));
+    }
+    millstone_context_free(admitting);
+
     Wanted listed = {.name = "cortex-a53"};
     OK(millstone_list_cpus(find, &listed));
     OK(millstone_describe_cpu(NULL, "cortex-a53", NULL, &cpu));
