@@ -4,7 +4,14 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// Each assembly file with its `target_arch`. Once `name.S` is assembled, the library sees `cfg(assembled = "name")`.
-const SOURCES: &[(&str, &str)] = &[("aarch64", "arm64/in_order.S"), ("aarch64", "arm64/a55_groups.S")];
+const SOURCES: &[(&str, &str)] = &[
+    ("aarch64", "arm64/a55_groups.S"),
+    ("aarch64", "arm64/in_order.S"),
+    ("aarch64", "arm64/sme.S"),
+    ("aarch64", "arm64/sme2.S"),
+    ("aarch64", "arm64/sve_blocks.S"),
+    ("aarch64", "arm64/sve_dense.S"),
+];
 
 /// Fields of `Job`, with their offsets where pointers have 32 bits and 64. Assembly gets them as `JOB_DEPTH`,
 /// `JOB_BIAS_VALUES` and so on.

@@ -20,7 +20,8 @@ pub(super) const INT8: Rows = Rows {
         #[cfg(feature = "i8")]
         INT8_KERNEL,
     ],
-    tiers: &[Tier { name: "i8mm", precedence: 0, choose }],
+    // After those of SME and SVE.
+    tiers: &[Tier { name: "i8mm", precedence: -3, choose }],
     ..Rows::NONE
 };
 

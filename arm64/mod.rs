@@ -22,6 +22,7 @@ mod neon;
 #[cfg(target_arch = "aarch64")]
 mod octets;
 mod routines;
+mod scalable;
 #[cfg(all(target_arch = "aarch64", feature = "conversions"))]
 mod signed;
 mod widening;
@@ -40,6 +41,7 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
         &[attention::ROWS],
         &[window::ROWS],
         &[routines::ROWS],
+        &[scalable::sve::ROWS, scalable::sme::ROWS],
         &[widening::BLOCKS, widening::INT8],
         &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],
         &[i8mm::BLOCKS, i8mm::INT8],

@@ -37,7 +37,7 @@ use crate::{DataType, Error, Format, PERMISSIONS, Result, SystemBlas, generic};
 pub struct Tier {
     /// Its name, unique in the inventory.
     pub name: &'static str,
-    /// Tiers are asked from the highest precedence down. The built-in ones are at 0.
+    /// Tiers are asked from the highest precedence down. The built-in ones are at 0 or below.
     pub precedence: i32,
     /// Names a kernel. With `None`, or a kernel that is not suitable, the tier defers to the next.
     /// Answers are remembered, so they must depend on the arguments alone.

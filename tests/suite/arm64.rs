@@ -10,7 +10,6 @@ const CORES: &[(&str, &str, &str, &str)] = &[
     ("cortex-a53", "neon_", "neon_", "neon_"),
     ("neoverse-n1", "dotprod_", "dotprod_", "neon_"),
     ("apple-m1", "dotprod_", "dotprod_", "neon_"),
-    ("neoverse-v1", "dotprod_", "i8mm_", "bfdot_"),
     ("neoverse-n2", "dotprod_", "i8mm_", "bfdot_"),
     ("neoverse-v2", "dotprod_", "i8mm_", "bfdot_"),
 ];

@@ -28,6 +28,7 @@ mod products;
 mod routines;
 mod rows;
 mod same_bits;
+mod scalable;
 mod support;
 #[cfg(feature = "system-blas")]
 mod system_blas;
