@@ -35,9 +35,9 @@ fn uniform(weight: f32, k: usize) -> PackedWeights {
 fn only_callers_who_allow_them_get_them() {
     for cpu in Cpu::described() {
         let dispatcher = Dispatcher::new(Inventory::builtin(), cpu).with_unproven(true);
-        // A matrix unit may well beat them with wider sums.
+        // A matrix unit or long vectors may well beat them with wider sums.
         let has_them = cpu.isa.contains(Feature::Fp16) || cpu.isa.contains(Feature::Avx512Fp16);
-        let has_better = cpu.isa.contains(Feature::Sme);
+        let has_better = cpu.isa.contains(Feature::Sme) || cpu.scalable_bits >= 512;
         for (&precision, n) in itertools::iproduct!(Precision::ALL, [1, 2, 512]) {
             let query = Query::new(Format::F16).precision(precision).m(4096).k(4096).n(n);
             assert!(dispatcher.suitable(&query).all(|way| way.kernel.narrowest_sums() == F32), "{cpu:?}: {query}");
