@@ -11,6 +11,11 @@ const SOURCES: &[(&str, &str)] = &[
     ("aarch64", "arm64/sme2.S"),
     ("aarch64", "arm64/sve_blocks.S"),
     ("aarch64", "arm64/sve_dense.S"),
+    ("arm", "arm32/neon32_f32.S"),
+    ("arm", "arm32/neon32_int8.S"),
+    ("riscv64", "riscv64/rvv_dots.S"),
+    ("riscv64", "riscv64/rvv_f32.S"),
+    ("riscv64", "riscv64/rvv_int8.S"),
 ];
 
 /// Fields of `Job`, with their offsets where pointers have 32 bits and 64. Assembly gets them as `JOB_DEPTH`,

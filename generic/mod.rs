@@ -6,6 +6,8 @@ mod declare;
 mod declare_narrow;
 
 #[macro_use]
+pub(crate) mod assembled;
+#[macro_use]
 pub(crate) mod attention;
 pub(crate) mod blocks;
 pub(crate) mod convert;

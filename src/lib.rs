@@ -38,10 +38,14 @@ extern crate std;
 #[path = "../generic/mod.rs"]
 #[macro_use]
 mod generic;
+#[path = "../arm32/mod.rs"]
+mod arm32;
 #[path = "../arm64/mod.rs"]
 mod arm64;
 #[path = "../wasm32/mod.rs"]
 mod wasm32;
+#[path = "../riscv64/mod.rs"]
+mod riscv64;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 
@@ -98,6 +102,10 @@ static ARCHITECTURES: &[&isa::Architecture] = &[
     &arm64::ARCHITECTURE,
     #[cfg(any(feature = "audit", target_arch = "wasm32"))]
     &wasm32::ARCHITECTURE,
+    #[cfg(any(feature = "audit", target_arch = "arm"))]
+    &arm32::ARCHITECTURE,
+    #[cfg(any(feature = "audit", target_arch = "riscv64"))]
+    &riscv64::ARCHITECTURE,
 ];
 
 /// What the architectures have to ask an operating system for.

@@ -5,6 +5,10 @@
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+#[cfg(target_arch = "arm")]
+mod arm;
+#[cfg(target_arch = "riscv64")]
+mod riscv64;
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -16,6 +20,10 @@ use millstone::{DataType, Format};
 
 #[cfg(target_arch = "aarch64")]
 use self::aarch64::call;
+#[cfg(target_arch = "arm")]
+use self::arm::call;
+#[cfg(target_arch = "riscv64")]
+use self::riscv64::call;
 use crate::support::matrix::{Memory, Place};
 use crate::support::{engine, hash, is_selected, sample_at_least};
 
@@ -26,7 +34,7 @@ const SPAN: usize = 2 << 20;
 const INTEGER_BLOCK: u16 = 1024;
 
 /// Runs a job. An architecture that has assembly checks its calling convention here.
-#[cfg(not(target_arch = "aarch64"))]
+#[cfg(not(any(target_arch = "aarch64", target_arch = "arm", target_arch = "riscv64")))]
 unsafe fn call(entry: millstone::inventory::Entry<Job>, job: &Job, weights: *const u8, rows: *const u8, sums: *mut u8) {
     // SAFETY: the caller vouches for the job.
     unsafe { entry(job, weights, rows, sums) }

@@ -1,0 +1,51 @@
+//! 64-bit RISC-V: its rows, described CPUs and detection. Stable Rust has no RVV, so the kernels are assembly.
+
+#[cfg(any(target_arch = "riscv64", test))]
+mod detect;
+
+use crate::generic::assembled::Assembly;
+use crate::inventory::{Proof, Rows};
+use crate::isa::Feature::{Rvv, Vlen256, Zvfh};
+use crate::isa::{Arch, Architecture, Caches, Cpu, Feature};
+
+pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    cpus: DESCRIBED,
+    rows: &[&[F32, DOTS, INT8]],
+    #[cfg(target_arch = "riscv64")]
+    detect: Some(detect::native),
+    #[cfg(not(target_arch = "riscv64"))]
+    detect: None,
+};
+
+const fn cpu(core: &'static str, features: &[Feature], scalable_bits: usize, l2: usize) -> Cpu {
+    Cpu { scalable_bits, ..Cpu::new(core, Arch::Riscv64, features, Caches::kib(32, l2, 0)) }
+}
+
+/// Cores are sold with caches of many sizes; these are typical.
+const DESCRIBED: &[Cpu] = &[
+    cpu("sifive-u74", &[], 0, 2048),
+    cpu("xuantie-c908", &[Rvv, Zvfh], 128, 256),
+    cpu("spacemit-x60", &[Rvv, Vlen256, Zvfh], 256, 512),
+    cpu("sifive-x280", &[Rvv, Vlen256, Zvfh], 512, 256),
+    cpu("sifive-x390", &[Rvv, Vlen256, Zvfh], 1024, 256),
+];
+
+// Each call reads the vector length and cuts its job to fit, so one row serves all lengths and needs no tier.
+const RVV: Assembly =
+    Assembly { needs: Arch::Riscv64.baseline().with(Rvv), proof: Proof::Emulated, fused: true, takes_bias: true };
+
+const F32: Rows = assembled_rows! {
+    "rvv_f32" for RVV: F32 by F32;
+    "rvv_f32" on Panels in 16 lanes, by tokens: 64 x 1, 64 x 6;
+    "rvv_f32_columns" on Columns in 16 lanes, by tokens: 64 x 1, 64 x 6;
+};
+// Weights of a few features are packed as rows, and would get the portable kernels' bits without these.
+const DOTS: Rows = assembled_rows! {
+    "rvv_dots" for RVV: F32 by F32;
+    "rvv_f32_rows" on Rows in 1 lanes, by features: 4 x 1;
+    "rvv_f32_rows" on Rows in 1 lanes, by tokens: 1 x 4;
+};
+const INT8: Rows = assembled_rows! {
+    "rvv_int8" for RVV: I8 by U8Quads;
+    "rvv_int8" on Panels in 16 lanes, by tokens: 64 x 1, 64 x 5;
+};
