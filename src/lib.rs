@@ -42,10 +42,10 @@ mod generic;
 mod arm32;
 #[path = "../arm64/mod.rs"]
 mod arm64;
-#[path = "../wasm32/mod.rs"]
-mod wasm32;
 #[path = "../riscv64/mod.rs"]
 mod riscv64;
+#[path = "../wasm32/mod.rs"]
+mod wasm32;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 

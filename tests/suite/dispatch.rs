@@ -7,7 +7,7 @@ use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, 
 use millstone::isa::{Arch, Cpu};
 use millstone::{DataType, Engine, Format, Precision};
 
-use crate::support::layer::modes;
+use crate::support::layer::{modes, narrow_formats};
 use crate::support::{engines, hash, level_edits, sample};
 
 /// Each described CPU and each architecture's baseline, at each level and with each feature removed.
@@ -42,7 +42,7 @@ fn queries() -> impl Iterator<Item = Query> {
     });
     let weights = [(None, None), (Some(1), Some(4096)), (Some(24), Some(256)), (Some(4096), Some(4096))];
     let sizes = weights.into_iter().flat_map(|(m, k)| [None, Some(1), Some(3), Some(13), Some(512)].map(|n| (m, k, n)));
-    let unsized_queries = Format::ALL.iter().map(|&format| Query::new(format)).chain(stored);
+    let unsized_queries = [Format::F32, Format::F64].into_iter().chain(narrow_formats()).map(Query::new).chain(stored);
     let narrow = narrow_queries().flat_map(|query| [None, Some(1), Some(3), Some(512)].map(|n| query.n(n)));
     unsized_queries.flat_map(move |query| sizes.clone().map(move |(m, k, n)| query.m(m).k(k).n(n))).chain(narrow)
 }

@@ -1,8 +1,10 @@
 //! Faults that users of other kernel libraries have met, each on every runnable kernel.
 
+use millstone::isa::Arch;
+
 use crate::support::case::{Case, Kind, Op, Route, Values};
 use crate::support::matrix::{Lay, Place, places};
-use crate::support::{FLOATS, effort, engine, engines, float_kernels, sample, sample_at_least};
+use crate::support::{FLOATS, Forced, effort, engine, engines, float_kernels, sample, sample_at_least};
 
 const NAN: f64 = f64::NAN;
 
@@ -14,7 +16,18 @@ fn assert_on_every_kernel(
     values: Values,
     expected: impl Fn(usize, usize) -> f64,
 ) {
-    for forced in float_kernels() {
+    assert_on(float_kernels(), k, edit, values, expected);
+}
+
+#[track_caller]
+fn assert_on(
+    kernels: impl IntoIterator<Item = Forced>,
+    k: usize,
+    edit: impl Fn(Case) -> Case,
+    values: Values,
+    expected: impl Fn(usize, usize) -> f64,
+) {
+    for forced in kernels {
         let tile = forced.kernel.tile;
         for n in [1, tile.tokens + 1] {
             let case = edit(forced.case(tile.features + 5, k, n));
@@ -88,9 +101,12 @@ fn nan_survives_clamps() {
 }
 
 #[test]
-fn denormals_are_not_flushed() {
+fn denormals_are_flushed_only_by_32_bit_neon() {
     let tiny = f64::from(f32::from_bits(1));
-    assert_on_every_kernel(3, |case| case, Values { weights: &|_, _| tiny, ..Values::ONES }, |_, _| 3.0 * tiny);
+    for forced in float_kernels() {
+        let sum = if forced.kernel.needs.arch() == Some(Arch::Arm) { 0.0 } else { 3.0 * tiny };
+        assert_on([forced], 3, |case| case, Values { weights: &|_, _| tiny, ..Values::ONES }, |_, _| sum);
+    }
 }
 
 #[test]

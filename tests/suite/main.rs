@@ -6,6 +6,8 @@
 
 #[cfg(all(feature = "i8", feature = "bf16"))]
 mod amx;
+#[cfg(feature = "audit")]
+mod arm32_riscv;
 mod arm64;
 #[cfg(feature = "attention")]
 mod attention;

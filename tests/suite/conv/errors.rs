@@ -64,7 +64,8 @@ fn filters_that_make_no_sense_are_refused() {
 
 #[test]
 fn filters_too_large_for_memory_are_refused() {
-    let huge = isize::MAX as usize / 16;
+    // Nearly all of a 32-bit address space can be had, so there the filters must be larger than it.
+    let huge = isize::MAX as usize / if usize::BITS > 32 { 16 } else { 4 };
     for dims in [[huge, 2, 1], [2, 1, huge], [2, 2, huge]] {
         let error = Filters::new(filled(&1.0, &dims), 1, WINDOW).unwrap_err();
         assert!(matches!(error, Error::OutOfMemory { .. } | Error::SizeOverflow), "{error}");

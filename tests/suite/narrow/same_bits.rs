@@ -1,5 +1,6 @@
 //! The promise of the same bits, in both precisions.
 
+use itertools::iproduct;
 use millstone::inventory::Summation;
 use millstone::{DataType, Format, MatMut, MatRef, PackedWeights, Precision, Product, RoundedActivations, f16};
 
@@ -63,6 +64,23 @@ fn exact_precision_is_the_f32_product_on_the_dequantised_weights() {
             let (wide, layer) = (PackedWeights::for_engine(engine, wide).unwrap(), layer(&packed, n, Precision::Exact));
             let [found, expected] = [&packed, &wide].map(|weights| layer.run(engine, weights, Values::INEXACT));
             layer.case.assert_same(&found, &expected, format.name());
+        }
+    }
+}
+
+/// Some kernels flush subnormals, so no product may take those for one n and others for another.
+#[test]
+fn subnormals_do_not_make_a_token_depend_on_n_or_on_the_format() {
+    let tiny = |token, depth| (Values::INEXACT.activations)(token, depth) * 1e-38;
+    let values = Values { activations: &tiny, ..Values::INEXACT };
+    for (engine, format) in sample(iproduct!(engines(), narrow_formats())) {
+        let (sample, packed) = weights(format, 21, K, 7);
+        let wide = MatRef::row_major(sample.dequantized(), 21, packed.depth()).unwrap();
+        let wide = PackedWeights::for_engine(engine, wide).unwrap();
+        let all = Layer::new(&wide, 14, Precision::Exact).run(engine, &wide, values);
+        for (weights, n) in iproduct!([&packed, &wide], [1, 2, 3, 14]) {
+            let layer = Layer::new(weights, n, Precision::Exact);
+            layer.case.assert_same(&layer.run(engine, weights, values), &all[..21 * n], format.name());
         }
     }
 }

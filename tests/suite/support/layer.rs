@@ -30,9 +30,10 @@ macro_rules! with_type {
     };
 }
 
-/// Every format but `f32` and `f64`.
+/// Every format in the build but `f32` and `f64`.
 pub fn narrow_formats() -> impl Iterator<Item = Format> + Clone {
-    Format::ALL.iter().copied().filter(|format| ![Format::F32, Format::F64].contains(format))
+    let is_built = |format| cfg!(feature = "full") || engine().dispatcher().choose(&Query::new(format)).is_ok();
+    Format::ALL.iter().copied().filter(move |&format| ![Format::F32, Format::F64].contains(&format) && is_built(format))
 }
 
 /// Each narrow format in each precision.
