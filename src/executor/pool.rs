@@ -43,14 +43,17 @@ struct Shared {
     state: AtomicUsize,
     /// The work and its number of threads. Written by the holder of `busy` while the call is closed and empty; read
     /// by workers that are inside.
-    call: UnsafeCell<Option<(&'static Work, usize)>>,
+    call: UnsafeCell<Option<(*const Work, usize)>>,
     busy: AtomicBool,
     quit: AtomicBool,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// All are kept for the caller, since dropping one may panic too, and that would strand it.
+    panics: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
-// SAFETY: `call` is the only field that is not `Sync`, and `state` orders all access to it.
+// SAFETY: `call` is the only field that is not `Sync`. `state` orders all access to it, and the work is `Sync`.
 unsafe impl Sync for Shared {}
+// SAFETY: as above.
+unsafe impl Send for Shared {}
 
 impl Pool {
     /// A pool with a thread for each CPU that this process may use.
@@ -88,13 +91,17 @@ impl Executor for Pool {
         }
         // SAFETY: holding `busy`, this thread alone opens calls, and the last one is closed and empty. The lifetime
         // is erased only until `close` below, which no panic can skip and after which no worker has the reference.
-        unsafe { *shared.call.get() = Some((core::mem::transmute::<&(dyn Fn(usize) + Sync), &Work>(work), threads)) };
+        unsafe {
+            *shared.call.get() = Some((core::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work), threads))
+        };
         shared.state.fetch_add(CALL + OPEN, Release);
         self.workers.iter().take(threads - 1).for_each(|worker| worker.thread().unpark());
 
         let own_panic = catch_unwind(AssertUnwindSafe(|| work(0))).err();
-        let worker_panic = shared.close();
-        if let Some(payload) = own_panic.or(worker_panic) {
+        let worker_panics = shared.close();
+        // The other payloads are dropped before unwinding starts, when a panic of theirs would abort.
+        let first = own_panic.into_iter().chain(worker_panics).next();
+        if let Some(payload) = first {
             resume_unwind(payload);
         }
     }
@@ -102,12 +109,12 @@ impl Executor for Pool {
 
 impl Shared {
     /// Shuts out workers that have not entered, waits for those that have, and frees the pool.
-    fn close(&self) -> Option<Box<dyn Any + Send>> {
+    fn close(&self) -> Vec<Box<dyn Any + Send>> {
         self.state.fetch_and(!OPEN, AcqRel);
         wait_until(|| self.state.load(Acquire) & INSIDE == 0, thread::yield_now);
-        let panic = self.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let panics = core::mem::take(&mut *self.panics.lock().unwrap_or_else(PoisonError::into_inner));
         self.busy.store(false, Release);
-        panic
+        panics
     }
 
     fn serve(&self, index: usize) {
@@ -129,11 +136,12 @@ impl Shared {
 
     fn take_part(&self, index: usize) {
         // SAFETY: this worker is counted as inside, so the caller neither rewrites the call nor returns.
-        let Some((work, threads)) = (unsafe { *self.call.get() }) else { return };
+        let call = unsafe { (*self.call.get()).map(|(work, threads)| (&*work, threads)) };
+        let Some((work, threads)) = call else { return };
         if index < threads
             && let Err(payload) = catch_unwind(AssertUnwindSafe(|| work(index)))
         {
-            self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
+            self.panics.lock().unwrap_or_else(PoisonError::into_inner).push(payload);
         }
     }
 }
