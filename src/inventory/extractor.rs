@@ -46,11 +46,16 @@ pub struct ExtractorSpec {
 impl_spec!(ExtractorSpec, Entry<Extraction>);
 
 impl ExtractorSpec {
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let why = match (self.from.order, self.to.order) {
             (Order::Panels(from), _) if usize::from(from) != self.to.panel_width() => "changes the width of panels",
             _ if self.to.encoding().is_some_and(|encoding| encoding.has_own_block()) => {
                 "writes blocks of no fixed size"
+            }
+            _ if self.to.format.decoded() != self.from.format.decoded() => "mixes f64 with another type",
+            // Their kernels count on whole blocks, which the depth of other weights need not make.
+            _ if self.to.encoding().is_some() && self.to.format != self.from.format => {
+                "writes the blocks of another format"
             }
             (_, Order::Panels(1..) | Order::BytePanels | Order::SignedPanels(_)) => return Ok(()),
             _ => "does not write panels",

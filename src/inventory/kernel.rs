@@ -226,6 +226,8 @@ impl KernelSpec {
             "sums in another type than its activations allow"
         } else if self.packing.format.decoded() != self.activations.epilogue() {
             "mixes f64 with another type"
+        } else if self.takes_bias && self.accumulator != DataType::F32 {
+            "takes a bias, which is for f32 sums"
         } else if self.packing.order == Order::Scattered {
             "reads scattered weights, for which a job has too few strides"
         } else {

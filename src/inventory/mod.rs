@@ -64,6 +64,7 @@ impl Inventory {
     pub fn with(mut self, rows: Rows) -> Result<Self> {
         rows.kernels.iter().try_for_each(|kernel| kernel.validate())?;
         rows.extractors.iter().try_for_each(|extractor| extractor.validate())?;
+        rows.routines.iter().try_for_each(Routine::validate)?;
         self.groups.push(rows);
         let mut names: Vec<_> = self.names().collect();
         names.sort_unstable();

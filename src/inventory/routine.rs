@@ -1,10 +1,12 @@
 //! Vector routines, and their contract.
 
+use core::mem::discriminant;
+
 use super::row::impl_spec;
 use super::{Attend, Entry, Planes, Proof, Row, Strides, Sweep, Winograd};
-use crate::DataType;
 use crate::isa::IsaSet;
 use crate::types::named_enum;
+use crate::{DataType, Error, Result, generic};
 
 /// A pass over a block of elements. Epilogues are made of these.
 pub type Routine = Row<RoutineSpec>;
@@ -196,6 +198,20 @@ pub struct RoutineSpec {
     pub data: DataType,
 }
 impl_spec!(RoutineSpec, Code);
+
+impl Routine {
+    /// The portable rows show which job each operation takes.
+    pub(crate) fn validate(&self) -> Result<()> {
+        let job = |row: &Self| row.entry().as_ref().map(discriminant);
+        let portable = generic::ROWS.iter().flat_map(|rows| rows.routines).find(|row| row.operation == self.operation);
+        match (job(self), portable.and_then(job)) {
+            (Some(own), Some(right)) if own != right => {
+                Err(Error::InvalidRow { name: self.name, why: "has code for another job than its operation takes" })
+            }
+            _ => Ok(()),
+        }
+    }
+}
 
 /// The job of some routines.
 pub(crate) trait RoutineJob: Sized {

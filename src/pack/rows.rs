@@ -22,8 +22,11 @@ impl PackedWeights {
 
         let engine = Engine::native()?;
         let (width, strides, size) = (self.layout.panel_width(), self.strides(), size_of::<T>());
-        let extractor = engine.dispatcher().extractor(self.layout, Layout::panels(T::FORMAT));
-        let extract = extractor.and_then(|extractor| extractor.entry());
+        let decoder = || {
+            let extractor = engine.dispatcher().extractor(self.layout, Layout::panels(T::FORMAT));
+            extractor.and_then(|row| row.entry()).ok_or(Error::NotInBuild { feature: self.layout.format.name() })
+        };
+        let extract = (self.layout.format != T::FORMAT).then(decoder).transpose()?;
         let (output, output_strides) = (rows.origin(), rows.shape().byte_strides(size));
         Scratch::with(None, |scratch| {
             let decoded = scratch.seats().own(if extract.is_some() { width * PACKED_SEGMENT * size } else { 0 })?;
@@ -33,7 +36,7 @@ impl PackedWeights {
                     let input = Strides { row: 0, col: (width * size) as isize };
                     let copy = Pass { rows: 1, cols: depth, input, output: output_strides, ..Pass::default() };
                     // SAFETY: the feature and the segment lie within the weights, and the row within the output.
-                    // Weights that have no extractor are plain floats.
+                    // Weights that need no extractor are of the output's type.
                     unsafe {
                         let mut panel =
                             self.origin().offset(strides.offset(feature - lane, start / usize::from(self.block.depth)));

@@ -61,6 +61,7 @@ pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, F
 pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result<usize, Failure> {
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the extractor's.
     check(engine, extractor, |entry| unsafe {
+        extractor.validate()?;
         match extractor.from.format {
             Format::F32 => extractor::check::<f32>(extractor, entry),
             Format::F64 => extractor::check::<f64>(extractor, entry),
@@ -73,6 +74,7 @@ pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result
 pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize, Failure> {
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
     check(engine, routine, |code| unsafe {
+        routine.validate()?;
         match (code, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
             (Code::Sweep(entry), _) => window::check_sweep(routine, entry),

@@ -115,7 +115,7 @@ pub(super) unsafe fn check_extractor(
     let ExtractorSpec { from, to, .. } = *extractor;
     let to_bytes = to.format == from.format && matches!(to.order, Order::BytePanels | Order::SignedPanels(_));
     if from != Layout::panels(from.format) || !(to_bytes || to == Layout::panels(Format::F32)) {
-        return Err(Error::InvalidArgument("there is no reference for this change of layout").into());
+        return Err(super::extractor::NO_REFERENCE.into());
     }
     let mut cases = 0;
     for (seed, depth) in variants(from.format) {

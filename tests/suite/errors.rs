@@ -1,11 +1,11 @@
 //! Each refusal names its cause, and writes nothing. Misspelt and missing features are in `isa`.
 
 use millstone::dispatch::Query;
-use millstone::inventory::{ExtractorSpec, Inventory, KernelSpec, Layout, Order, Row, Rows, Tile};
+use millstone::inventory::{ExtractorSpec, Form, Inventory, KernelSpec, Layout, Order, Row, Rows, Tile};
 use millstone::isa::{Cpu, Host};
 use millstone::{
-    DataTypes, Engine, Error, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Product, Result, Shape, Step,
-    TensorMut, TensorRef,
+    DataType, DataTypes, Engine, Error, Format, MatMut, MatRef, Operand, PackedWeights, Plan, Product, Result, Shape,
+    Step, TensorMut, TensorRef,
 };
 
 use crate::support::engine;
@@ -201,6 +201,11 @@ fn rows_that_break_the_rules() {
     let with_extractor = |spec| refused(Rows { extractors: vec![Row::declared(spec)].leak(), ..Rows::NONE });
     let tiled = |features, tokens| KernelSpec { name: "new", tile: Tile { features, tokens }, ..kernel };
     let ordered = |order| Layout { format: Format::F32, order };
+    let between = |format, to| {
+        let from = Layout { format, order: Order::Rows };
+        ExtractorSpec { name: "new", from, to: Layout::panels(to), ..extractor }
+    };
+    let summing_integers = KernelSpec { activations: Form::U8Quads, accumulator: DataType::I32, ..tiled(16, 1) };
 
     let refusals = [
         (with_kernel(tiled(16, 0)), "tile side"),
@@ -211,6 +216,9 @@ fn rows_that_break_the_rules() {
         (with_kernel(KernelSpec { packing: ordered(Order::Scattered), ..tiled(16, 1) }), "scattered"),
         (with_extractor(ExtractorSpec { name: "new", to: ordered(Order::Rows), ..extractor }), "not write panels"),
         (with_extractor(ExtractorSpec { name: "new", from: ordered(Order::Panels(5)), ..extractor }), "width"),
+        (with_extractor(between(Format::F32, Format::F64)), "mixes f64"),
+        (with_extractor(between(Format::F32, Format::Q8_0)), "blocks of another format"),
+        (with_kernel(KernelSpec { takes_bias: true, ..summing_integers }), "takes a bias"),
     ];
     for (error, cause) in refusals {
         assert!(matches!(error, Error::InvalidRow { name: "new", why } if why.contains(cause)), "{error}");
