@@ -20,8 +20,9 @@ impl<V: Interleave, const ADJACENT: bool> Body for Rotation<V, ADJACENT> {
         // SAFETY: the loops stay within the job's rows, heads and pairs.
         unsafe {
             for row in 0..pass.rows {
-                let cos = angles[0].byte_offset(row as isize * angle_strides[0]);
-                let sin = angles[1].byte_offset(row as isize * angle_strides[1]);
+                // Tables of no pairs are empty, and nothing has checked their strides.
+                let cos = angles[0].wrapping_byte_offset(angle_strides[0].wrapping_mul(row as isize));
+                let sin = angles[1].wrapping_byte_offset(angle_strides[1].wrapping_mul(row as isize));
                 let mut x = input.offset(pass.input.offset(row, 0)).cast::<f32>();
                 let mut out = output.offset(pass.output.offset(row, 0)).cast::<f32>();
                 for _ in 0..heads {

@@ -104,7 +104,9 @@ impl<T: Float> Small<T> {
             && m * k * n < MAX_WORK / Self::SIZE
             && m * n <= MAX_WEIGHT_BYTES / Self::SIZE;
         let suits = order != Order::Scattered && output.col == Self::SIZE as isize && !alpha.is_zero();
-        (is_small && suits).then_some(Self {
+        // A build without a type has none of its routines either, so dispatch must get to refuse it first.
+        let is_in_build = cfg!(feature = "f64") || T::TYPE == DataType::F32;
+        (is_small && suits && is_in_build).then_some(Self {
             m,
             k,
             n,

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use crate::buffer::{Buffer, CACHE_LINE};
-use crate::{Executor, Result};
+use crate::{Error, Executor, Result};
 
 /// A thread's place in a call. Aligned so that claiming a task disturbs no other core.
 #[derive(Default)]
@@ -53,6 +53,8 @@ impl Seats {
     /// Makes sure of `bytes` of scratch for each of `threads` threads.
     pub fn reserve(&mut self, threads: usize, bytes: usize) -> Result<()> {
         if self.0.len() < threads {
+            let refused = |_| Error::OutOfMemory { bytes: threads.saturating_mul(size_of::<Seat>()) };
+            self.0.try_reserve_exact(threads - self.0.len()).map_err(refused)?;
             self.0.resize_with(threads, Seat::default);
         }
         self.0[..threads].iter_mut().try_for_each(|seat| seat.buffer.reserve(bytes))

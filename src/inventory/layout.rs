@@ -129,10 +129,10 @@ pub struct Strides {
 }
 
 impl Strides {
-    /// The distance from the first element to this one.
+    /// The distance from the first element to this one. It wraps, since the strides of an empty matrix are unchecked.
     #[inline(always)]
     pub fn offset(self, row: usize, col: usize) -> isize {
-        row as isize * self.row + col as isize * self.col
+        (row as isize).wrapping_mul(self.row).wrapping_add((col as isize).wrapping_mul(self.col))
     }
 
     /// The strides of the transpose.

@@ -30,7 +30,8 @@ impl Routines<'_> {
             1 => DataType::U8,
             2 => DataType::F16,
             4 => DataType::F32,
-            _ => DataType::F64,
+            _ if cfg!(feature = "f64") => DataType::F64,
+            _ => return Err(Error::NotInBuild { feature: "f64" }),
         };
         self.move_blocks(Operation::Copy, of_its_size, Place::NOWHERE, io)
     }

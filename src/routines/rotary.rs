@@ -77,8 +77,8 @@ impl<'a> Rotary<'a> {
         let token = row % self.tokens();
         let limit = limit.min(self.tokens() - token);
         let Some(positions) = self.positions else { return (token, limit) };
-        let following = positions[token..][..limit].iter().zip(positions[token]..);
-        (positions[token], following.take_while(|(position, next)| *position == next).count())
+        let following = positions[token..][..limit].windows(2).take_while(|pair| pair[1] == pair[0] + 1);
+        (positions[token], 1 + following.count())
     }
 }
 
