@@ -1,0 +1,46 @@
+//! Single calls that once broke a promise.
+
+use millstone::inventory::{Code, Inventory, Operation, Pass, Routine, RoutineSpec, Row, Rows};
+use millstone::*;
+
+#[test]
+fn scratch_for_more_threads_than_memory_holds_is_refused() {
+    assert!(matches!(Scratch::preallocated(usize::MAX), Err(Error::OutOfMemory { .. })));
+}
+
+#[test]
+fn f64_works_or_names_its_feature() {
+    let expected = if cfg!(feature = "f64") { Ok(()) } else { Err(Error::NotInBuild { feature: "f64" }) };
+    let (ones, mut y) = ([1.0f64; 16], [0.0; 16]);
+    let x = MatRef::row_major(&ones, 4, 4).unwrap();
+    assert_eq!(matmul(x, x.t(), MatMut::row_major(&mut y, 4, 4).unwrap()), expected);
+    #[cfg(feature = "routines")]
+    assert_eq!(Routines::new().transpose(x, &mut y), expected);
+}
+
+#[test]
+fn a_routine_with_the_code_of_another_job_is_refused() {
+    unsafe extern "C" fn idle<J>(_: &J, _: *const u8, _: *const u8, _: *mut u8) {}
+    let add = Inventory::builtin().routines().find(|row| row.operation == Operation::Add).unwrap();
+    let added = |code| {
+        // SAFETY: it touches nothing, and is never run.
+        let routines: &[Routine] = vec![unsafe { Row::new(RoutineSpec { name: "new", ..**add }, Some(code)) }].leak();
+        Inventory::builtin().with(Rows { routines, ..Rows::NONE }).map(drop).map_err(|error| error.to_string())
+    };
+    assert_eq!(added(Code::Pass(idle::<Pass>)), Ok(()));
+    assert!(added(Code::Sweep(idle)).unwrap_err().contains("another job"));
+}
+
+/// It takes a build with pointer and overflow checks to see this go wrong.
+#[cfg(feature = "routines")]
+#[test]
+fn empty_rotary_tables_may_have_any_strides_and_rows() {
+    let table = MatRef::new(&[], Shape::strided(usize::MAX, 0, isize::MAX / 5, 1)).unwrap();
+    let rotary = Rotary::new(Pairing::Halves, table, table);
+    for positions in [[0, 1, 2], [usize::MAX - 2, usize::MAX - 1, 7]] {
+        let mut y = [0.0f32; 3];
+        let io = (&[1.0f32, 2.0, 3.0], MatMut::row_major(&mut y, 3, 1).unwrap());
+        Routines::new().rotary(rotary.positions(&positions), io).unwrap();
+        assert_eq!(y, [1.0, 2.0, 3.0]);
+    }
+}
