@@ -30,7 +30,8 @@ fn describe(sysctl: impl Fn(&CStr) -> u64) -> Cpu {
     let features = offered([
         (Neon, true),
         (Fp16, has(c"hw.optional.arm.FEAT_FP16") || has(c"hw.optional.neon_fp16")),
-        (Dotprod, has(c"hw.optional.arm.FEAT_DotProd")),
+        // macOS 11 has no name for it, but every chip that it runs on has it.
+        (Dotprod, has(c"hw.optional.arm.FEAT_DotProd") || core != Cpu::UNKNOWN_CORE),
         (I8mm, has(c"hw.optional.arm.FEAT_I8MM")),
         (Bf16, has(c"hw.optional.arm.FEAT_BF16")),
         (Sme, has(c"hw.optional.arm.FEAT_SME")),
@@ -69,6 +70,15 @@ mod tests {
     fn a_virtual_machine_lacks_amx() {
         assert_eq!(m4(true).isa.with(AppleAmx), m4(false).isa);
         assert!(!m4(true).isa.contains(AppleAmx));
+    }
+
+    #[test]
+    fn an_m1_is_whole_on_a_system_that_predates_the_names_of_its_features() {
+        let m1 = describe(|name| match name.to_str().unwrap() {
+            "hw.cpufamily" => 0x1b58_8bb3,
+            name => (name == "hw.optional.neon_fp16").into(),
+        });
+        assert_eq!(m1, Cpu::named("apple-m1").unwrap());
     }
 
     #[test]

@@ -54,9 +54,12 @@ pub(super) fn sample(cpus: &[usize]) -> impl Iterator<Item = usize> {
 }
 
 /// The number and model of the strongest of these CPUs, each given with its MIDR: most of the work will run there.
-pub(super) fn strongest(cpus: impl Iterator<Item = (usize, u32)>) -> Option<(usize, &'static str)> {
-    let (rank, cpu) = cpus.map(|(cpu, midr)| (rank(midr), cpu)).max()?;
-    Some((cpu, MODELS[rank?].0))
+/// One whose MIDR is hidden counts as unknown, unless all are.
+pub(super) fn strongest(cpus: impl Iterator<Item = (usize, Option<u32>)>) -> Option<(usize, &'static str)> {
+    let mut any_shown = false;
+    let cpus = cpus.inspect(|(_, midr)| any_shown |= midr.is_some());
+    let (rank, cpu) = cpus.map(|(cpu, midr)| (rank(midr.unwrap_or(0)), cpu)).max()?;
+    any_shown.then_some((cpu, MODELS[rank?].0))
 }
 
 fn rank(midr: u32) -> Option<usize> {

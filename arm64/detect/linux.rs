@@ -16,6 +16,8 @@ trait Probe {
     fn allowed_cpus(&self) -> Vec<usize>;
     /// A file in a CPU's folder of sysfs.
     fn file(&self, cpu: usize, path: &str) -> Option<String>;
+    /// The text of `/proc/cpuinfo`, which is slow to get on a large server.
+    fn cpuinfo(&self) -> String;
     /// The MIDR of the core that is running. Asked only if the kernel emulates that instruction.
     fn own_midr(&self) -> u32;
 }
@@ -27,7 +29,10 @@ pub(super) fn native() -> Cpu {
     impl Probe for Native {
         fn capabilities(&self) -> [u64; 2] {
             // SAFETY: any key may be asked for.
-            [libc::AT_HWCAP, libc::AT_HWCAP2].map(|key| unsafe { libc::getauxval(key) })
+            let [first, second] = [libc::AT_HWCAP, libc::AT_HWCAP2].map(|key| unsafe { libc::getauxval(key) });
+            // Android on the Exynos 9810 reports features that only its little cores have. `std` knows that chip.
+            let overstates = cfg!(target_os = "android") && !std::arch::is_aarch64_feature_detected!("fp16");
+            [if overstates { first & !(FP16 | DOTPROD) } else { first }, second]
         }
 
         fn allowed_cpus(&self) -> Vec<usize> {
@@ -44,6 +49,10 @@ pub(super) fn native() -> Cpu {
             std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{path}")).ok()
         }
 
+        fn cpuinfo(&self) -> String {
+            std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default()
+        }
+
         fn own_midr(&self) -> u32 {
             let midr: u64;
             // SAFETY: the caller has seen that the kernel answers this.
@@ -55,19 +64,23 @@ pub(super) fn native() -> Cpu {
     describe(&Native)
 }
 
-/// The bit of `AT_HWCAP` that says that programs may read identification registers.
+// Bits of `AT_HWCAP`. With `CPUID`, programs may read identification registers.
+const FP16: u64 = 0b11 << 9;
 const CPUID: u64 = 1 << 11;
+const DOTPROD: u64 = 1 << 20;
 
 fn describe(probe: &impl Probe) -> Cpu {
     let capabilities = probe.capabilities();
     let allowed = probe.allowed_cpus();
-    let listed = cores::sample(&allowed).filter_map(|cpu| Some((cpu, listed_midr(probe, cpu)?)));
-    let (core, caches) = match cores::strongest(listed) {
+    let (core, caches) = match cores::strongest(cores::sample(&allowed).map(|cpu| (cpu, listed_midr(probe, cpu)))) {
         Some((cpu, core)) => (core, caches(probe, cpu)),
         // Sysfs is hidden, or describes the host of an emulator, so its caches are not believed either.
         None => {
-            let own = (capabilities[0] & CPUID != 0).then(|| (0, probe.own_midr()));
-            (cores::strongest(own.into_iter()).map_or(Cpu::UNKNOWN_CORE, |(_, core)| core), Caches::default())
+            let cpuinfo = probe.cpuinfo();
+            let printed = cores::strongest(cores::sample(&allowed).map(|cpu| (cpu, printed_midr(&cpuinfo, cpu))));
+            // The last resort, since this thread may happen to be on a little core.
+            let own = || cores::strongest([(0, (capabilities[0] & CPUID != 0).then(|| probe.own_midr()))].into_iter());
+            (printed.or_else(own).map_or(Cpu::UNKNOWN_CORE, |(_, core)| core), Caches::default())
         }
     };
     described(core, features(capabilities), caches)
@@ -77,8 +90,8 @@ fn features([first, second]: [u64; 2]) -> IsaSet {
     let has = |word: u64, bit: u32| word >> bit & 1 == 1;
     offered([
         (Neon, has(first, 1)),
-        (Fp16, has(first, 9) && has(first, 10)),
-        (Dotprod, has(first, 20)),
+        (Fp16, first & FP16 == FP16),
+        (Dotprod, first & DOTPROD != 0),
         (Sve, has(first, 22)),
         (Sve2, has(second, 1)),
         (I8mm, has(second, 13)),
@@ -91,6 +104,17 @@ fn features([first, second]: [u64; 2]) -> IsaSet {
 fn listed_midr(probe: &impl Probe, cpu: usize) -> Option<u32> {
     let text = probe.file(cpu, "regs/identification/midr_el1")?;
     u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+}
+
+/// The implementer and the part of a CPU's MIDR, from its paragraph of `/proc/cpuinfo`.
+fn printed_midr(cpuinfo: &str, cpu: usize) -> Option<u32> {
+    fn field<'a>(paragraph: &'a str, name: &str) -> Option<&'a str> {
+        paragraph.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_start().strip_prefix(':')?.trim()))
+    }
+    let paragraph =
+        cpuinfo.split("\n\n").find(|text| field(text, "processor").is_some_and(|at| at.parse() == Ok(cpu)))?;
+    let number = |name| u32::from_str_radix(field(paragraph, name)?.strip_prefix("0x")?, 16).ok();
+    Some(number("CPU implementer")? << 24 | number("CPU part")? << 4)
 }
 
 fn caches(probe: &impl Probe, cpu: usize) -> Caches {
@@ -127,6 +151,7 @@ mod tests {
         capabilities: [u64; 2],
         allowed: Range<usize>,
         listed: &'a [u32],
+        printed: &'a [u32],
         own: Option<u32>,
         reads: Cell<usize>,
     }
@@ -155,6 +180,14 @@ mod tests {
                 _ => return None,
             };
             Some(format!("{text}\n"))
+        }
+
+        fn cpuinfo(&self) -> String {
+            let paragraph = |(cpu, midr): (usize, &u32)| {
+                let (implementer, part) = (midr >> 24, midr >> 4 & 0xfff);
+                format!("processor\t: {cpu}\nCPU implementer\t: {implementer:#x}\nCPU part\t: {part:#x}\n\n")
+            };
+            self.printed.iter().enumerate().map(paragraph).collect()
         }
 
         fn own_midr(&self) -> u32 {
@@ -192,6 +225,15 @@ mod tests {
         assert_eq!(summary(describe(&chip(&[A53, A72, A53], 0..3))), ("cortex-a72", Caches::kib(32, 2048, 0)));
         assert_eq!(summary(describe(&chip(&[A53, A72, A53], 0..1))), ("cortex-a53", Caches::kib(32, 1024, 0)));
         assert_eq!(describe(&chip(&[0x410f_fff0, A53], 0..2)).core, Cpu::UNKNOWN_CORE);
+    }
+
+    #[test]
+    fn little_cores_never_speak_for_hidden_ones() {
+        assert_eq!(describe(&chip(&[A53], 0..2)).core, Cpu::UNKNOWN_CORE);
+        for (allowed, core) in [(0..2, "cortex-a72"), (0..1, "cortex-a53")] {
+            let on_little = MadeUp { capabilities: [NEON | CPUID, 0], own: Some(A53), ..chip(&[], allowed) };
+            assert_eq!(describe(&MadeUp { printed: &[A53, A72], ..on_little }).core, core);
+        }
     }
 
     #[test]

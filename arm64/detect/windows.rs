@@ -90,7 +90,7 @@ fn describe(probe: &impl Probe) -> Cpu {
     ]);
     let mask = probe.allowed_cpus();
     let allowed: Vec<_> = (0..usize::BITS as usize).filter(|cpu| mask >> cpu & 1 == 1).collect();
-    let listed = cores::sample(&allowed).filter_map(|cpu| Some((cpu, probe.midr(cpu)?)));
+    let listed = cores::sample(&allowed).map(|cpu| (cpu, probe.midr(cpu)));
     let (cpu, core) = cores::strongest(listed).unwrap_or((0, Cpu::UNKNOWN_CORE));
     let caches = probe.data_caches(cpu);
     let [l1, l2, l3] = [1, 2, 3].map(|level| caches.iter().find(|cache| cache.0 == level).map_or(0, |cache| cache.1));
