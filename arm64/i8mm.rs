@@ -12,7 +12,7 @@ target!(I8mm for Arch::Aarch64, enable "neon,dotprod,i8mm", built if target_arch
 
 pub(super) const BLOCKS: Rows = with_block_formats!(signed_rows! {
     "i8mm" for I8mm, boost -2: by Smmla in runs of 8;
-    extracted from 11 or 8 tokens;
+    extracted from 8 or 4 tokens;
 });
 
 pub(super) const INT8: Rows = Rows {

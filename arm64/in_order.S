@@ -148,7 +148,8 @@ accumulate   .req w12
     block 0, 1, 2, 0, 3, \r, \p, \q, first="add ahead, along, ROWS_AHEAD", second="add weights, weights, 128"
     block 3, 4, 5, 0, 3, \r, \p, \q, first="sub count, count, 2", second="prfm pldl1keep, [weights, WEIGHTS_AHEAD - 64]"
     block 0, 1, 2, 1, 0, \s, \p, \q, first="cmp count, 4", second="prfm pldl1keep, [\fetch0, ahead]"
-    block 3, 4, 5, 1, 0, \s, \p, \q, 1, first="prfm pldl1keep, [\fetch1, ahead]", second="prfm pldl1keep, [\fetch2, ahead]"
+    block 3, 4, 5, 1, 0, \s, \p, \q, 1, \
+        first="prfm pldl1keep, [\fetch1, ahead]", second="prfm pldl1keep, [\fetch2, ahead]"
     block 0, 1, 2, 1, 1, 0,  \p, \q, ,    2,   "[weights, -16]", "[weights, -8]"
     block 3, 4, 5, 1, 1, 0,  \p, \q, 2,   \r,  "[row0, along]",  "[row1, along]"
     block 0, 1, 2, 1, 2, 1,  \p, \q, \r,  \s,  "[row2, along]",  "[row3, along]"

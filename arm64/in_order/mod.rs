@@ -49,7 +49,7 @@ mod job_offsets {
     include!(concat!(env!("OUT_DIR"), "/job_offsets.rs"));
 }
 
-/// An edge costs a whole tile. Out-of-order cores gain nothing from the split loads, and pay for the extra instructions.
+/// An edge costs a whole tile. Out-of-order cores gain nothing from the split loads, and pay for their instructions.
 const fn spec<T: Target>(name: &'static str, packing: Layout, form: Form, tokens: usize) -> KernelSpec {
     KernelSpec { boost: -1, takes_bias: false, ..kernel_spec::<T>(name, packing, form, [16, tokens, 16], true) }
 }
@@ -124,7 +124,7 @@ fn suits_dense(kernel: &Kernel, query: &Query) -> bool {
     // Tiles under three quarters full lose more than the schedule gains. So the GEMV and few-token kernels stay.
     let fills = |size: Option<usize>, side: usize| size.is_none_or(|size| size / 3 >= (side - size % side) % side);
     let source = query.packing.unwrap_or(Layout::panels(query.weights));
-    let mut extractors = [NEON_F32, super::exact::ROWS].into_iter().flat_map(|rows| rows.extractors);
+    let mut extractors = const { [NEON_F32.extractors, super::exact::ROWS.extractors] }.into_iter().flatten();
     let extractor = extractors.find(|extractor| (extractor.from, extractor.to) == (source, kernel.packing));
     fills(query.m, kernel.tile.features)
         && fills(query.n, kernel.tile.tokens)

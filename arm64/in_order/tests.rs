@@ -1,7 +1,7 @@
 use super::*;
+use crate::DataType;
 use crate::dispatch::Dispatcher;
 use crate::inventory::{Inventory, Role};
-use crate::{DataType, Precision};
 
 const CORES: [(&str, &str); 2] = [("cortex-a53", "a53_f32_16x6"), ("cortex-a55", "a55_f32_16x6")];
 /// Up to 16, the numbers of tokens that fill three quarters of their tiles of six.

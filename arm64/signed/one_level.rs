@@ -180,7 +180,8 @@ impl<M: Multiply, E: Encoded> OneLevel<M, E> {
                     let scaled_sums = M::load_pair(&raw const (*record).scaled_sums[group]);
                     for pair in 0..PAIRS {
                         for half in 0..2 {
-                            Self::fold(&mut span[vector][pair][half], mins[half], Self::lined_up(scaled_sums, pair, half));
+                            let sum = Self::lined_up(scaled_sums, pair, half);
+                            Self::fold(&mut span[vector][pair][half], mins[half], sum);
                         }
                     }
                 }

@@ -141,7 +141,8 @@ impl<const PAIRS: usize> InnerLoop<PAIRS> for Compiled {
                 let factors_of_couple = factors.next();
                 unrolled!(for W, run in 0..2 * runs, of at most [0 1 2 3] => {
                     let ends_group = is_scaled && (run + 1).is_multiple_of(runs);
-                    sums.add_run::<M>(quants, run, vector, staged.add(run), ends_group.then_some(factors_of_couple[run / runs]));
+                    let factors = ends_group.then_some(factors_of_couple[run / runs]);
+                    sums.add_run::<M>(quants, run, vector, staged.add(run), factors);
                 });
                 (quants, staged) = (quants.add(2 * runs * RUN * Block::PANEL), staged.add(2 * runs));
                 if factors.is_done() {

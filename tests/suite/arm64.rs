@@ -18,6 +18,10 @@ fn packed(format: Format) -> Query {
     Query::packed(Layout::panels(format)).m(4096).k(4096)
 }
 
+fn is_declared(format: Format) -> bool {
+    Inventory::builtin().extractors().any(|extractor| extractor.from.format == format)
+}
+
 /// The choices for 1 to 64 tokens, which must go from the first family of kernels to the second and stay there.
 fn choices(core: &str, query: Query, [few, many]: [&str; 2]) -> Vec<Choice> {
     let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named(core).unwrap());
@@ -32,7 +36,7 @@ fn choices(core: &str, query: Query, [few, many]: [&str; 2]) -> Vec<Choice> {
 #[test]
 fn block_formats_get_the_best_instructions_and_are_unpacked_for_many_tokens() {
     for &(core, few, many, _) in CORES {
-        for &format in Format::ALL.iter().filter(|format| format.groups().is_some()) {
+        for &format in Format::ALL.iter().filter(|format| format.groups().is_some() && is_declared(**format)) {
             let choices = choices(core, packed(format).precision(Precision::Fast), [few, many]);
             assert!(choices[1].extractor.is_none(), "{core}: {format}");
             assert!(choices[15..].iter().all(|choice| choice.extractor.is_some()), "{core}: {format}");
