@@ -9,7 +9,7 @@ use crate::generic::kernel_spec;
 use crate::generic::target::Target;
 use crate::inventory::{Form, Kernel, KernelSpec, Layout, Order, Proof, Rows};
 use crate::isa::{Arch, Cpu, Feature};
-use crate::{Format, Precision};
+use crate::{DataType, Format, Precision};
 
 target!(Dotprod for Arch::Aarch64, enable "neon,dotprod", built if target_arch = "aarch64", proof Proof::Emulated);
 
@@ -100,7 +100,9 @@ fn for_a53(cpu: &Cpu, query: &Query) -> Option<&'static str> {
 fn for_a55(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     /// With fewer, the extractor and the empty part of a tile take what the schedule saves.
     const BLOCK_TOKENS: usize = 6;
-    if cpu.core != "cortex-a55" {
+    // Sums in `f16` beat any schedule in `f32`.
+    let sums_in_f16 = query.weights == Format::F16 && query.accumulators.contains(DataType::F16);
+    if cpu.core != "cortex-a55" || sums_in_f16 && cpu.isa.contains(Feature::Fp16) {
         return None;
     }
     let serves = |kernel: &&Kernel| {
