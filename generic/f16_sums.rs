@@ -3,6 +3,10 @@
 //! A long `f16` sum soon stops growing, or overflows. So each chain is short, and the chains are added up in `f32`.
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+#![cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "only those two need it")
+)]
 
 use core::marker::PhantomData;
 

@@ -1,6 +1,10 @@
 //! Sums that a kernel keeps in memory of its own, on their way to the job's.
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+#![cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "only those two need it")
+)]
 
 use crate::inventory::Block;
 
