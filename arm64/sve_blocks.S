@@ -187,8 +187,8 @@ half3  .req x17
     sve_kernel SYMBOL(sve_q4_0), q4_0_depths, 3, locals=LOCALS
     sve_kernel SYMBOL(sve_q8_0), q8_0_depths, 3, locals=LOCALS
 
-// By `smmla`, for up to four tokens, on signed panels in runs of eight. Of each four features, even lines have the first
-// two and odd lines the last two. A group's activations stay in registers while the vectors take their turns.
+// By `smmla`, for up to four tokens, on signed panels in runs of eight. Of each four features, even lines have the
+// first two and odd lines the last two. A group's activations stay in registers while the vectors take their turns.
 
     .arch armv8.2-a+sve+i8mm
 

@@ -128,8 +128,8 @@ LOCAL(stored)\@:
     next_tile LOCAL(next_features)\@, LOCAL(next_tokens)\@
 .endm
 
-// Defines a kernel. The macro `depth_loop` leaves the sums of HEIGHT tokens in their registers. It is assembled for each
-// multiple of `together` up to `tallest`, and has `locals` bytes at sp, x23 and x24.
+// Defines a kernel. The macro `depth_loop` leaves the sums of HEIGHT tokens in their registers. It is assembled for
+// each multiple of `together` up to `tallest`, and has `locals` bytes at sp, x23 and x24.
 .macro sve_kernel name, depth_loop, tallest, together=1, add=fadd, biased=0, locals=0
     begin_function \name, \locals, 1
     ldr tokens_left, [job, JOB_TOKENS]

@@ -50,6 +50,9 @@ fn float_products_are_right_with_a_bias_any_strides_and_threads() {
 #[test]
 fn narrow_products_have_the_bits_of_the_reference() {
     let (sve, sme) = (has_long_sve(), has_long_sme());
+    if !sve && !sme {
+        return report_skipped("narrow products by SVE or SME: this CPU has no long vectors");
+    }
     // Each product, with whether it is taken at few tokens and at many.
     let products = [
         (Format::I8, Precision::Exact, DataType::U8, [sve, sve || sme]),

@@ -19,7 +19,7 @@ pub unsafe fn call(entry: Entry<Job>, job: &Job, weights: *const u8, activations
 unsafe fn with_marked_registers(entry: Entry<Job>, job: &Job, weights: *const u8, rows: *const u8, sums: *mut u8) {
     /// A flag of FPSR that must stay set: input denormal.
     const RAISED: u64 = 1 << 7;
-    /// Flags that no product raises, and that entering or leaving streaming mode does: saturation, and division by zero.
+    /// Flags that no product raises, and a change of streaming mode does: saturation, and division by zero.
     const CLEAR: u64 = 1 << 27 | 1 << 1;
     /// A mode of FPCR that changes no number: default NaN.
     const MODE: u64 = 1 << 25;
@@ -74,7 +74,8 @@ unsafe fn with_dormant_za(vector_bytes: usize, call: impl FnOnce()) {
     unsafe {
         asm!(
             ".arch_extension sme", "smstart za",
-            "2:", "ldr za[w12, 0], [{from}]", "add {from}, {from}, {bytes}", "add x12, x12, 1", "cmp x12, {bytes}", "b.lo 2b",
+            "2:", "ldr za[w12, 0], [{from}]", "add {from}, {from}, {bytes}",
+            "add x12, x12, 1", "cmp x12, {bytes}", "b.lo 2b",
             "msr tpidr2_el0, {save}",
             from = inout(reg) marks.as_ptr() => _, bytes = in(reg) vector_bytes, save = in(reg) &raw const save,
             inout("x12") 0u64 => _,

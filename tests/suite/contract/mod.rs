@@ -139,7 +139,7 @@ impl Case {
         Self { kernel, seed, tile, job, operands, panel_width, has_bias }
     }
 
-    /// The job must give what its panels and tokens give one at a time, which needs no strides. `rows` checks those sums.
+    /// The job must give what its panels and tokens give one at a time, which needs no strides. `rows` checks those.
     fn check(&self, memory: &mut [Memory<u8>; 5]) {
         let [panels, rows, sums, bias] = self.operands;
         let [panel_memory, row_memory, bias_memory, found, expected] = memory;
