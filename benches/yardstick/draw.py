@@ -2,12 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from math import isqrt
 from typing import NamedTuple
 
 from race import Case
+from sampling import Range, size
 
-Range = tuple[int, int]
 TUNED = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
 SIDE, TOKENS = (1, 16384), (1, 4096)
 # Drawing and checking larger operands would take far longer than timing them.
@@ -37,18 +36,6 @@ FAMILIES = {
     "batch": Family(["f32", "bf16", *TUNED], 2.0, tokens=(2, 8), weights=(1 << 21, 1 << 26), cache="cold"),
     "exact": Family(["bf16", *TUNED], 1.0, exact=True),
 }
-
-
-def is_prime(number: int) -> bool:
-    return number > 1 and all(number % divisor for divisor in range(2, isqrt(number) + 1))
-
-
-def size(rng: random.Random, bounds: Range) -> int:
-    """Log-uniform. A quarter are moved down to a power of two, and a quarter to a prime."""
-    low, high = bounds
-    drawn = min(int(low * ((high + 1) / low) ** rng.random()), high)
-    prime = next((number for number in range(drawn, 1, -1) if is_prime(number)), drawn)
-    return max(low, rng.choice([drawn, drawn, 1 << drawn.bit_length() - 1, prime]))
 
 
 def case(rng: random.Random, family: Family) -> Case:
