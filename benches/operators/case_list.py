@@ -17,7 +17,7 @@ OPTIONS = {
     "routine": {"type": "f32", "to": "f32", "inplace": "0"},
     "attention": {"keys": "0", "kv_heads": "0", "cache": "f32", "causal": "0", "cold": "0"},
     "image": {"type": "f32", "out": "0", "kernel": "1", "stride": "1", "pad": "0", "groups": "1"}
-    | {"relu": "0", "relu6": "0", "times": "1"},
+    | {"dilation": "1", "relu": "0", "relu6": "0", "times": "1"},
 }
 
 
@@ -55,7 +55,8 @@ class Case:
 
     def image_dims(self) -> tuple[int, int, int]:
         """Of the output."""
-        height, width = ((size + 2 * self["pad"] - self["kernel"]) // self["stride"] + 1 for size in self.dims[1:])
+        extent = (self["kernel"] - 1) * self["dilation"] + 1
+        height, width = ((size + 2 * self["pad"] - extent) // self["stride"] + 1 for size in self.dims[1:])
         return self["out"] or self.dims[0], height, width
 
     def work(self) -> Work:

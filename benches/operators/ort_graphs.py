@@ -82,7 +82,7 @@ def attention(problem: Problem, variant: str) -> Graph | None:
         inputs = {"q": by_token(q.reshape(1, kv_heads, -1, width)), "k": k, "v": v}
         nodes = [node("MultiHeadAttention", "q,k,v", domain=CONTRIB, num_heads=kv_heads)]
         return Graph(nodes, inputs, unfold=by_head(kv_heads))
-    if variant == "grouped" and (causal or queries == 1):  # it appends to the cache in place
+    if variant == "grouped" and (causal or queries == 1) and width % 8 == 0:  # it appends to the cache in place
         inputs = {"q": by_token(q), "new_k": by_token(k[:, :, -queries:]), "new_v": by_token(v[:, :, -queries:])}
         lengths = {"last": np.array([keys - 1], np.int32), "keys": np.array(keys, np.int32)}
         counts = {"domain": CONTRIB, "num_heads": heads, "kv_num_heads": kv_heads}
@@ -95,7 +95,8 @@ def image(problem: Problem, variant: str) -> Graph | None:
     case, (x, *others) = problem.case, problem.inputs
     window: dict[str, Any] = {"kernel_shape": [case["kernel"]] * 2}
     window |= {"strides": [case["stride"]] * 2, "pads": [case["pad"]] * 4}
-    if case.name == "average-pool" and case.image_dims()[1:] == (1, 1) and not case["pad"]:
+    window |= {"dilations": [case["dilation"]] * 2}
+    if case.name == "average-pool" and case.dims[1:] == (case["kernel"],) * 2 and not case["pad"]:
         return Graph([node("GlobalAveragePool", "x")], {"x": x})
     if case.name != "conv":
         return Graph([node("MaxPool" if case.name == "max-pool" else "AveragePool", "x", **window)], {"x": x})

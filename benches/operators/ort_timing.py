@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import ort_graphs
-from method import COLD_BYTES, median_seconds
+from method import COLD_BYTES, SECONDS, median_seconds
 from onnx import NodeProto, helper, numpy_helper
 from ort_graphs import Graph, node
 from problems import Array, Problem, aligned
@@ -96,7 +96,7 @@ def repeated(graph: Graph, repeats: int, own_inputs: list[str], chained: bool) -
     return whole
 
 
-def seconds_for(graph: Graph, repeats: int, problem: Problem, threads: int, total: float = 0.08) -> float:
+def seconds_for(graph: Graph, repeats: int, problem: Problem, threads: int, total: float = SECONDS) -> float:
     whole = repeated(graph, repeats, ["k", "v"] if problem.case["cold"] else [], bool(problem.case["inplace"]))
     nothing = Graph([node("Shape", "x", f"y{index}") for index in range(len(whole.nodes))], {"x": np.zeros(1)})
     overhead = median_seconds(Session(nothing, ["y0"], 1).run, 0.002)

@@ -143,7 +143,7 @@ def taps(case: Case, x: Array, padding: float) -> Array:
     """What each place of the kernel sees: [channels, places, height, width], by the output's height and width."""
     (_, height, width), pad, stride = case.image_dims(), (case["pad"],) * 2, case["stride"]
     padded = np.pad(x[0].astype(np.float64), ((0, 0), pad, pad), constant_values=padding)
-    places = product(range(case["kernel"]), repeat=2)
+    places = product(range(0, case["kernel"] * case["dilation"], case["dilation"]), repeat=2)
     return np.stack([padded[:, i::stride, j::stride][:, :height, :width] for i, j in places], axis=1)
 
 
@@ -155,7 +155,8 @@ def convolve(case: Case, x: Array, w: Array, bias: Array) -> Array:
 
 
 def image(case: Case) -> Problem:
-    settings: dict[str, float] = {name: case[name] for name in ("kernel", "stride", "pad", "groups", "relu", "relu6")}
+    names = "kernel", "stride", "dilation", "pad", "groups", "relu", "relu6"
+    settings: dict[str, float] = {name: case[name] for name in names}
     if case.name != "conv":
         x = normal((1, *case.dims))
         pool = np.nanmax if case.name == "max-pool" else np.nanmean

@@ -4,20 +4,23 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import mean
 from typing import NamedTuple
 
 import libraries
 import method
 import ort_timing
+import random_cases
 from case_list import Case, Work, read_groups
 from method import YARD, Ceilings
 from problems import Problem, draw
+from sampling import summary
 
 OURS = "millstone"
 PEERS = {"ort": None, "onednn": YARD / "onednn_operators.so", "tract": method.RUST_PEERS}
@@ -133,10 +136,11 @@ def share(work: Work, seconds: float, ceilings: Ceilings) -> float:
 
 
 def score(results: list[Result], column: str, is_model: bool, ceilings: Ceilings | None) -> str:
+    results = [result for result in results if result.best_peer] or results
     if absent := sum(column not in result.seconds or not result.best_peer for result in results):
         return f"NO SCORE, {absent} of {len(results)} cases missing, wrong or crashed"
     ratios = [result.best_peer / result.seconds[column] for result in results]
-    line = f"{geometric_mean(ratios):.2f}x the best peer of each case, worst {min(ratios):.2f}x"
+    line = summary(ratios)
     parts = [(case.work(), seconds[column]) for case, seconds in results]
     if is_model:
         work, (_, seconds) = whole_model(results, [column])
@@ -151,6 +155,8 @@ def score(results: list[Result], column: str, is_model: bool, ceilings: Ceilings
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("cases", nargs="?", type=Path, default=Path(__file__).with_name("cases.txt"))
+    parser.add_argument("--random", type=int, metavar="COUNT", help="draw this many cases for each group instead")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of --random (default: a new one)")
     parser.add_argument("--groups", help="comma-separated (default: all)")
     parser.add_argument("--match", type=re.compile, default="", help="only cases in which this regex is found")
     parser.add_argument("--peers", help=f"comma-separated (default: {','.join(PEERS)})")
@@ -167,7 +173,10 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
-    groups = method.select(read_groups(args.cases), args.groups, "group")
+    if args.random:
+        print("seed", args.seed)
+    known = random_cases.groups(args.seed, args.random) if args.random else read_groups(args.cases)
+    groups = method.select(known, args.groups, "group")
     groups = {group: [case for case in cases if args.match.search(case.text)] for group, cases in groups.items()}
     if not any(groups.values()):
         sys.exit("no case matches")
@@ -183,7 +192,7 @@ def main() -> None:
         columns = list(dict.fromkeys(entry.column for case in cases for entry in race.entries(case)))
         ours = [column for column in columns if column not in PEERS]
         print(f"{group:82}" + "".join(f"{column:>10}" for column in columns + ours))
-        bounded = args.threads == 1 and any(case.work().ceilings for case in cases)
+        bounded = args.threads == 1 and not args.random and any(case.work().ceilings for case in cases)
         before, results = race.ceilings() if bounded else {}, []
         for case in cases:
             results.append(result := race.run(case))

@@ -24,6 +24,7 @@ CAPPED_AT_AVX2 = os.environ.get("TRACT_CPU_ISA", "").strip(" '\"").lower() == "=
 OUT_OF_THE_RACE = 1.4  # a peer this much slower than the best gets no more rounds
 INT8_CEILINGS = ("i8_gops", "i8_vpmaddubsw_gops")
 COLD_BYTES = 384 << 20
+SECONDS = float(os.environ.get("YARD_SECONDS", 0.08))  # of one measurement
 
 T = TypeVar("T")
 Ceilings = dict[str, float]  # by the names that native/limits.cpp prints
@@ -65,7 +66,7 @@ def take_turns(
     return seconds
 
 
-def median_seconds(call: Callable[[], object], total: float = float(os.environ.get("YARD_SECONDS", 0.08))) -> float:
+def median_seconds(call: Callable[[], object], total: float = SECONDS) -> float:
     """As native/timing.h, for a peer that is called from Python."""
     call()
     times: list[float] = []

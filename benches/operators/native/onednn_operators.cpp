@@ -125,14 +125,14 @@ static Job image(const Operator &op) {
     const memory from({dims_of(op.inputs[0]), type_of(op.inputs[0]), few_channels ? tag::nchw : layout}, cpu);
     const memory to({dims_of(op.output), type_of(op.output), layout}, cpu);
     auto both = [&](const char *name) { return memory::dims(2, setting(op, name)); };
-    const memory::dims strides = both("stride"), pads = both("pad");
+    const memory::dims strides = both("stride"), pads = both("pad"), gaps(2, setting(op, "dilation") - 1);
     primitive_attr attr = attributes();
     Arguments args = {{DNNL_ARG_SRC, from}, {DNNL_ARG_DST, to}};
 
     if (name != "conv") {
         const auto kind = name == "max-pool" ? algorithm::pooling_max : algorithm::pooling_avg_exclude_padding;
         const pooling_forward::primitive_desc plan(cpu, INFERENCE, kind, from.get_desc(), to.get_desc(), strides,
-                                                   both("kernel"), {0, 0}, pads, pads, attr, true);
+                                                   both("kernel"), gaps, pads, pads, attr, true);
         return {Call(plan, args), copy(x, from), copy(to, y)};
     }
     memory::dims dims = dims_of(op.inputs[1]);
@@ -149,7 +149,7 @@ static Job image(const Operator &op) {
     const memory bias = args[DNNL_ARG_BIAS] = plain(op.inputs[2]);
     const convolution_forward::primitive_desc plan(cpu, INFERENCE, algorithm::convolution_auto, from.get_desc(),
                                                    {dims, type_of(op.inputs[1]), tag::any}, bias.get_desc(),
-                                                   to.get_desc(), strides, pads, pads, attr, true);
+                                                   to.get_desc(), strides, gaps, pads, pads, attr, true);
     if (!plan || std::string(plan.impl_info_str()).rfind("ref", 0) == 0) throw Unsupported{};
     copy(plain(op.inputs[1], dims), args[DNNL_ARG_WEIGHTS] = memory(plan.weights_desc(), cpu))();
     return {Call(plan, args), copy(x, from), copy(to, y)};

@@ -6,8 +6,9 @@ use super::abi::{Job, Operator, Tensor};
 
 pub(super) fn prepare(operator: &'static Operator, pool: Option<&'static Pool>) -> Option<Job> {
     let layout = if operator.variant() == "nhwc" { Channels::Last } else { Channels::First };
-    let [size, strides, padding] = ["kernel", "stride", "pad"].map(|name| [operator.setting(name) as usize; 2]);
-    let window = Window::new(layout).strides(&strides).padding(&padding, &padding);
+    let [size, strides, dilations, padding] =
+        ["kernel", "stride", "dilation", "pad"].map(|name| [operator.setting(name) as usize; 2]);
+    let window = Window::new(layout).strides(&strides).dilations(&dilations).padding(&padding, &padding);
     let new_pooling = match operator.name() {
         "conv" if operator.inputs[0].data_type() == "u8" => return Some(integers(operator, window, pool)),
         "conv" => return Some(floats(operator, window, pool)),
