@@ -13,7 +13,7 @@ mod selftest;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Parser, Subcommand};
 
 const AFTER_HELP: &str = "\
@@ -62,10 +62,26 @@ fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
     }
 }
 
+/// The arguments, unless clap's complaint about them would quote control codes, as a file's name may hold.
+fn arguments() -> Result<Cli> {
+    Cli::try_parse().map_err(|complaint| {
+        let mut arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+        match arguments.find(|argument| argument.contains(char::is_control)) {
+            Some(argument) if complaint.use_stderr() => anyhow!("bad arguments, among them `{argument}`"),
+            _ => complaint.exit(),
+        }
+    })
+}
+
 fn main() -> ExitCode {
-    run(Cli::parse()).unwrap_or_else(|error| {
+    /// A message may quote from a file, at any length.
+    const LONGEST_MESSAGE: usize = 2000;
+    arguments().and_then(run).unwrap_or_else(|error| {
+        let message = format!("{error:#}");
+        let (shown, rest) = message.split_at(message.floor_char_boundary(LONGEST_MESSAGE));
+        let ellipsis = if rest.is_empty() { "" } else { "..." };
         // If stderr is closed too, the status is all that is left to say.
-        let _ = writeln!(io::stderr(), "error: {}", output::printable(&format!("{error:#}")));
+        let _ = writeln!(io::stderr(), "error: {}{ellipsis}", output::printable(shown));
         ExitCode::from(2)
     })
 }

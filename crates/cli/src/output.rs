@@ -9,6 +9,8 @@ use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use itertools::Itertools;
 use millstone::isa::{Feature, IsaSet};
+pub use millstone_models::printable;
+use millstone_models::printable_json;
 use serde::{Serialize, Serializer};
 
 /// Stands in a table for a value that is absent.
@@ -31,17 +33,11 @@ pub trait Report: Serialize {
 
 /// Prints a report and gives its exit status, which a reader that stops early does not change.
 pub fn print(report: &impl Report, json: bool) -> Result<ExitCode> {
-    let text = if json { serde_json::to_string_pretty(report)? } else { report.text() };
+    let text = if json { printable_json(&serde_json::to_string_pretty(report)?) } else { report.text() };
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write the report"),
         _ => Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
     }
-}
-
-/// Text from a file, with escapes for all that a terminal would obey instead of show.
-pub fn printable(text: &str) -> String {
-    let escape = |c: char| if "\\'\"".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
-    text.chars().map(escape).collect()
 }
 
 /// A count with its noun.

@@ -8,14 +8,19 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use millstone::Format;
 
-use super::{Architecture, MAX_MATRICES, MAX_NAME_BYTES, Tensor};
+use super::{Architecture, MAX_HEADER_BYTES, Tensor, check_count, check_name};
 
 const MAGIC: &[u8] = b"GGUF";
-const MAX_HEADER_BYTES: usize = 100_000_000;
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_NESTING: usize = 8;
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_ALIGNMENT: u64 = 1 << 20;
+
+// Types of metadata. The rest are whole numbers and booleans.
+const F32: u32 = 6;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+const F64: u32 = 12;
 
 /// The types that the library lacks: number, name, and the weights and bytes in a block.
 const OTHER_TYPES: &[(u32, &str, usize, usize)] = &[
@@ -48,7 +53,7 @@ pub fn read(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
         version => bail!("it is GGUF version {version}; only 2 and 3 are read"),
     }
     let (tensors, pairs) = (header.count("tensors")?, header.count("metadata entries")?);
-    ensure!(tensors <= MAX_MATRICES, "it is past the limit of {MAX_MATRICES} tensors");
+    check_count(tensors)?;
     let (alignment, architecture) = header.metadata(pairs)?;
     let mut entries = Vec::new();
     for _ in 0..tensors {
@@ -105,6 +110,7 @@ impl<'a> Header<'a> {
     fn count(&mut self, things: &str) -> Result<usize> {
         let (count, rest) = (self.size()?, self.file.len() - self.position);
         ensure!(count <= rest, "it is cut off or damaged: its header promises {count} {things} in {rest} bytes");
+        ensure!(count <= MAX_HEADER_BYTES - self.position, "its header is over 100 MB");
         Ok(count)
     }
 
@@ -115,19 +121,16 @@ impl<'a> Header<'a> {
 
     /// Passes over a value of this type, and gives it if it is a whole number or a boolean.
     fn value(&mut self, kind: u32, nesting: usize) -> Result<Option<u64>> {
-        match kind {
-            0 | 1 | 7 => return self.integer(1).map(Some),
-            2 | 3 => return self.integer(2).map(Some),
-            4 | 5 => return self.integer(4).map(Some),
-            10 | 11 => return self.integer(8).map(Some),
-            6 => _ = self.take(size_of::<f32>())?,
-            12 => _ = self.take(size_of::<f64>())?,
-            8 => _ = self.string()?,
-            9 => {
+        match (kind, number_bytes(kind)) {
+            (F32 | F64, Some(bytes)) => _ = self.take(bytes)?,
+            (_, Some(bytes)) => return self.integer(bytes).map(Some),
+            (STRING, _) => _ = self.string()?,
+            (ARRAY, _) => {
                 ensure!(nesting < MAX_NESTING, "its metadata nests arrays past the limit of {MAX_NESTING} deep");
-                let kind = self.u32()?;
-                for _ in 0..self.count("array items")? {
-                    self.value(kind, nesting + 1)?;
+                let (kind, count) = (self.u32()?, self.count("array items")?);
+                match number_bytes(kind) {
+                    Some(bytes) => _ = self.take(count * bytes)?,
+                    None => (0..count).try_for_each(|_| self.value(kind, nesting + 1).map(drop))?,
                 }
             }
             _ => bail!("its metadata has a value of the unknown type {kind}"),
@@ -158,7 +161,7 @@ impl<'a> Header<'a> {
 
     fn entry(&mut self, alignment: usize) -> Result<Entry> {
         let name = self.string()?;
-        ensure!(name.len() <= MAX_NAME_BYTES, "a name is past the limit of {MAX_NAME_BYTES} bytes");
+        check_name(name)?;
         let (name, dimensions) = (String::from_utf8_lossy(name).into_owned(), self.u32()?);
         ensure!(
             dimensions <= MAX_DIMENSIONS,
@@ -179,6 +182,17 @@ impl<'a> Header<'a> {
             shape.remove(0);
         }
         Ok(Entry { name, shape, format, span: start..end })
+    }
+}
+
+/// The size of a value of metadata, if it is a number or a boolean.
+fn number_bytes(kind: u32) -> Option<usize> {
+    match kind {
+        0 | 1 | 7 => Some(1),
+        2 | 3 => Some(2),
+        4 | 5 | F32 => Some(4),
+        10 | 11 | F64 => Some(8),
+        _ => None,
     }
 }
 

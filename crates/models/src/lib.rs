@@ -2,6 +2,7 @@
 
 mod gguf;
 mod safetensors;
+mod terminal;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,14 +11,18 @@ use anyhow::{Result, bail, ensure};
 use memmap2::Mmap;
 use millstone::Format;
 
+pub use self::terminal::{printable, printable_json};
+
 /// The most that a model may have. The largest mixtures of experts have about 70,000.
 pub const MAX_MATRICES: usize = 1 << 18;
 /// The longest name that a tensor may have.
-pub const MAX_NAME_BYTES: usize = 512;
+const MAX_NAME_BYTES: usize = 512;
+/// That of safetensors' own tools. The largest real headers are vocabularies of about 10 MB.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 /// A tensor whose bytes are known to lie within its file.
 pub struct Tensor<'a> {
-    /// As the file spells it.
+    /// As the file spells it. Errors quote it too, so pass both through [`printable`].
     pub name: String,
     /// The outermost first.
     pub shape: Vec<usize>,
@@ -52,12 +57,28 @@ impl ModelFile {
         gguf::has_magic(&self.0)
     }
 
-    /// Reads the header. The tensors are in the order of their data.
+    /// Its [`tensors`].
     pub fn tensors(&self) -> Result<(Vec<Tensor<'_>>, Architecture)> {
-        match &self.0[..] {
-            file if self.is_gguf() => gguf::read(file),
-            file if safetensors::has_magic(file) => Ok((safetensors::read(file)?, Architecture::default())),
-            _ => bail!("it is neither a GGUF nor a safetensors file, or is cut off before its header"),
-        }
+        tensors(&self.0)
     }
+}
+
+/// Reads the header of a file. The tensors are in the order of their data.
+pub fn tensors(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+    match file {
+        _ if gguf::has_magic(file) => gguf::read(file),
+        _ if safetensors::has_magic(file) => Ok((safetensors::read(file)?, Architecture::default())),
+        _ => bail!("it is neither a GGUF nor a safetensors file, or is cut off before its header"),
+    }
+}
+
+/// Refuses a tensor's name that is too long, before any message quotes it.
+pub fn check_name(name: impl AsRef<[u8]>) -> Result<()> {
+    ensure!(name.as_ref().len() <= MAX_NAME_BYTES, "a name is past the limit of {MAX_NAME_BYTES} bytes");
+    Ok(())
+}
+
+fn check_count(tensors: usize) -> Result<()> {
+    ensure!(tensors <= MAX_MATRICES, "it is past the limit of {MAX_MATRICES} tensors");
+    Ok(())
 }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use millstone::{Pool, Precision};
+use millstone_models::printable;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use self::model::Model;
@@ -52,7 +53,11 @@ struct Args {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
+    // Errors quote the model's files.
+    run(Args::parse()).map_err(|error| anyhow!(printable(&format!("{error:#}"))))
+}
+
+fn run(args: Args) -> Result<()> {
     let weights = args.gguf.unwrap_or(args.folder.join("model.safetensors"));
     let model = Model::load(&args.folder.join("config.json"), &weights)?;
     let tokenizer = tokenizers::from_file(args.folder.join("tokenizer.json")).map_err(|error| anyhow!(error))?;
@@ -86,7 +91,9 @@ fn main() -> Result<()> {
         choice = session.read(&[token])?;
         decoding += start.elapsed();
         if !args.json {
-            write!(stdout, "{}", text.step(&[token as u32]).map_err(|error| anyhow!(error))?.unwrap_or_default())?;
+            let piece = text.step(&[token as u32]).map_err(|error| anyhow!(error))?.unwrap_or_default();
+            // A vocabulary has a token for every byte, and those that a terminal obeys are not for it.
+            write!(stdout, "{}", piece.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}"))?;
             stdout.flush()?;
         }
     }

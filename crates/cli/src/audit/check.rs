@@ -8,12 +8,14 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::Audit;
-use super::text::facts;
+use super::facts::facts;
 use crate::input;
 use crate::output::{Report, count, printable};
 
 /// A new kernel can change thousands of choices.
 const MOST_LISTED: usize = 40;
+/// Folding compares each with all those before it.
+const MAX_CPUS: usize = 256;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -44,7 +46,9 @@ pub fn check(path: &Path, unproven: bool) -> Result<Comparison> {
 fn read(path: &Path) -> Result<BTreeMap<String, String>> {
     let mut text = input::read_text(path)?;
     if text.trim_start().starts_with('{') {
-        text = serde_json::from_str::<Audit>(&text).context("it is not the JSON of an audit")?.text();
+        let audit: Audit = serde_json::from_str(&text).context("it is not the JSON of an audit")?;
+        ensure!(audit.cpus.len() <= MAX_CPUS, "it is past the limit of {MAX_CPUS} CPUs");
+        text = audit.text();
     }
     ensure!(text.lines().any(|line| line.starts_with("cpu ")), "it names no CPU; save one with `millstone audit`");
     facts(&text)

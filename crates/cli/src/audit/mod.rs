@@ -1,6 +1,7 @@
 //! `millstone audit`
 
 mod check;
+mod facts;
 mod routines;
 mod text;
 

@@ -1,4 +1,4 @@
-//! The audit's text form, which folds what is alike, and the facts that it unfolds to.
+//! The audit's text form, which folds what is alike.
 //!
 //! ```text
 //! cpu haswell (x86_64): x86_64 avx avx2 fma f16c
@@ -10,19 +10,11 @@
 //!   as haswell
 //! ```
 
-use std::collections::BTreeMap;
-
-use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use super::facts::{FORMAT, spelt_in_rows};
 use super::{Answer, Audit, AuditedClass, AuditedCpu, AuditedRoutine, Entry};
 use crate::output::Report;
-
-/// Stands for the name of each format or operation in a group.
-const FORMAT: &str = "*";
-const LONGEST_NAME: usize = 32;
-/// Folds multiply, so a small file could unfold to any size.
-const MAX_UNFOLDED_BYTES: usize = 64 << 20;
 
 impl Report for Audit {
     // Nothing wraps and no width depends on the content, so a diff shows only what changed.
@@ -63,10 +55,6 @@ fn folded_routines(routines: &[AuditedRoutine]) -> String {
     texts.join("\n")
 }
 
-fn spelt_in_rows(name: &str) -> String {
-    name.replace('-', "_")
-}
-
 fn gap_note(gaps: &[String]) -> Option<String> {
     (!gaps.is_empty()).then(|| format!("GAP: {}", gaps.join(", ")))
 }
@@ -88,69 +76,5 @@ impl AuditedClass {
             format!("    n = {:<10}  {}", n.iter().join(","), answer.into_iter().flatten().join("  "))
         };
         self.choices.iter().map(line).join("\n")
-    }
-}
-
-/// What the text says of each subject, whatever its spacing and folding. A stray line is a fact too, and so a change.
-pub fn facts(text: &str) -> Result<BTreeMap<String, String>> {
-    let mut facts = Facts::default();
-    let (mut cpu, mut class, mut formats) = ("", String::new(), Vec::<&str>::new());
-    for line in text.lines() {
-        let words: Vec<_> = line.split_whitespace().collect();
-        match (&words[..], words.iter().position(|word| word.ends_with(':'))) {
-            ([], _) => {}
-            (["cpu", name, description @ ..], _) => {
-                (cpu, formats) = (name, Vec::new());
-                facts.add(cpu, String::new(), description.join(" "))?;
-            }
-            (["as", other], _) if facts.by_cpu.contains_key(other) => {
-                for (subject, fact) in
-                    facts.by_cpu[other].clone().into_iter().filter(|(subject, _)| !subject.is_empty())
-                {
-                    facts.add(cpu, subject, fact)?;
-                }
-            }
-            (["n", "=", tokens, answer @ ..], _) if !formats.is_empty() => {
-                for (format, n) in formats.iter().cartesian_product(tokens.split(',')) {
-                    let fact = answer.iter().map(|word| word.replacen(FORMAT, format, 1));
-                    facts.add(cpu, format!(": {format} {class}, n = {n}"), { fact }.join(" "))?;
-                }
-            }
-            (["by", answer @ ..], _) if !formats.is_empty() => {
-                for operation in &formats {
-                    let fact = answer.join(" ").replacen(FORMAT, &spelt_in_rows(operation), 1);
-                    facts.add(cpu, format!(": {operation} among the {class}"), fact)?;
-                }
-            }
-            (_, Some(last)) if words.iter().all(|word| word.len() <= LONGEST_NAME) => {
-                (class, formats) = (words[..=last].join(" ").replace(':', ""), words[last + 1..].to_vec());
-            }
-            _ => facts.add(cpu, ": a stray line".into(), words.join(" "))?,
-        }
-    }
-    let named = facts
-        .by_cpu
-        .into_iter()
-        .flat_map(|(cpu, facts)| facts.into_iter().map(move |(subject, fact)| (format!("{cpu}{subject}"), fact)));
-    Ok(named.collect())
-}
-
-#[derive(Default)]
-struct Facts<'a> {
-    by_cpu: BTreeMap<&'a str, BTreeMap<String, String>>,
-    bytes: usize,
-}
-
-impl<'a> Facts<'a> {
-    fn add(&mut self, cpu: &'a str, subject: String, fact: String) -> Result<()> {
-        self.bytes += cpu.len() + subject.len() + fact.len();
-        ensure!(
-            self.bytes <= MAX_UNFOLDED_BYTES,
-            "it unfolds to more than the limit of {} MiB",
-            MAX_UNFOLDED_BYTES >> 20
-        );
-        let entry = self.by_cpu.entry(cpu).or_default().entry(subject);
-        entry.and_modify(|earlier| *earlier += &format!("; {fact}")).or_insert(fact);
-        Ok(())
     }
 }

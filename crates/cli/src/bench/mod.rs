@@ -123,8 +123,10 @@ pub fn run(args: &Args) -> Result<Benchmark> {
         file = ModelFile::open(path).with_context(blame)?;
         model::matrices(&file).with_context(blame)?
     } else if let Some(path) = &args.shapes {
-        let shapes = input::read_text(path).and_then(|text| shapes::parse(&text, args.weights));
-        (shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?, Skipped::default())
+        let shapes = input::read_text(path).and_then(|text| shapes::parse(&text));
+        let shapes = shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?;
+        let matrix = |shapes::Shape { name, m, k, tokens }| Matrix { tokens, ..Matrix::new(name, args.weights, m, k) };
+        (shapes.into_iter().map(matrix).collect(), Skipped::default())
     } else if args.operators {
         Default::default()
     } else {

@@ -3,9 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use csv::StringRecord;
 use itertools::Itertools;
-use millstone::Format;
+use millstone_models::{MAX_MATRICES, check_name};
 
-use super::matrix::Matrix;
 use crate::input;
 
 const NAME: &[&str] = &["name", "layer", "layername", "tensor", "label"];
@@ -13,6 +12,14 @@ const M: &[&str] = &["m", "features", "outfeatures", "outputfeatures", "rows"];
 const K: &[&str] = &["k", "depth", "infeatures", "inputfeatures", "cols", "columns"];
 const N: &[&str] = &["n", "tokens"];
 const TOTAL: &[&str] = &["total", "totals", "subtotal", "grandtotal", "sum"];
+
+#[derive(Debug, PartialEq)]
+pub struct Shape {
+    pub name: String,
+    pub m: usize,
+    pub k: usize,
+    pub tokens: Option<usize>,
+}
 
 /// Which cell of a row holds what.
 struct Columns {
@@ -22,8 +29,9 @@ struct Columns {
     n: Option<usize>,
 }
 
-pub fn parse(text: &str, format: Format) -> Result<Vec<Matrix<'static>>> {
-    let rows = split(text)?;
+pub fn parse(text: &str) -> Result<Vec<Shape>> {
+    let rows: Vec<_> = split(text, separator(text)).take(MAX_MATRICES + 1).try_collect()?;
+    ensure!(rows.len() <= MAX_MATRICES, "it is past the limit of {MAX_MATRICES} rows");
     let blame = |row: &StringRecord| format!("line {}", line_number(text, row));
     let (header, body) = match rows.iter().position(is_header) {
         Some(index) => (Some(&rows[index]), &rows[index + 1..]),
@@ -35,30 +43,33 @@ pub fn parse(text: &str, format: Format) -> Result<Vec<Matrix<'static>>> {
         (Some(columns), Some(header)) => {
             let is_within = row.iter().skip(header.len()).all(str::is_empty);
             ensure!(is_within, "it has more cells than the header; write numbers without commas");
-            columns.read(row, format)
+            columns.read(row)
         }
-        _ => Columns::positional(row)?.read(row, format),
+        _ => Columns::positional(row)?.read(row),
     };
-    let shapes = body.iter().filter(|row| !is_remark(row) && Some(*row) != header);
-    let matrices: Vec<_> = shapes.map(|row| read(row).with_context(|| blame(row))).try_collect()?;
-    ensure!(!matrices.is_empty(), "it lists no shapes; each row needs an m and a k, such as 3072,768");
-    Ok(matrices)
+    let listed = body.iter().filter(|row| !is_remark(row) && Some(*row) != header);
+    let shapes: Vec<_> = listed.map(|row| read(row).with_context(|| blame(row))).try_collect()?;
+    ensure!(!shapes.is_empty(), "it lists no shapes; each row needs an m and a k, such as 3072,768");
+    Ok(shapes)
 }
 
-/// The rows that are not blank, split at the separator that reveals a header, or else the most numbers.
-fn split(text: &str) -> Result<Vec<StringRecord>> {
-    let with = |separator: u8| {
-        let mut format = csv::ReaderBuilder::new();
-        format.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
-        let rows = format.from_reader(text.as_bytes()).into_records();
-        rows.filter_ok(|row| !row.as_slice().is_empty()).collect::<Result<Vec<_>, _>>()
+/// The rows that are not blank.
+fn split(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+    let mut format = csv::ReaderBuilder::new();
+    format.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+    format.from_reader(text.as_bytes()).into_records().filter_ok(|row| !row.as_slice().is_empty())
+}
+
+/// The separator that reveals a header at the start of the text, or else the most rows with two numbers.
+fn separator(text: &str) -> u8 {
+    let start = &text[..text.floor_char_boundary(1 << 16)];
+    let score = |separator: &u8| {
+        let rows: Vec<_> = split(start, *separator).flatten().collect();
+        let has_sizes = |row: &&StringRecord| row.iter().filter(|cell| is_number(cell)).nth(1).is_some();
+        (rows.iter().any(is_header), rows.iter().filter(has_sizes).count(), rows.iter().any(|row| row.len() > 1))
     };
-    let score = |rows: &Vec<StringRecord>| {
-        (rows.iter().any(is_header), rows.iter().flatten().filter(|cell| is_number(cell)).count())
-    };
-    // The last of equals wins.
-    let splits = b" |\t;,".iter().map(|&separator| with(separator));
-    Ok(splits.process_results(|splits| splits.max_by_key(score))?.unwrap_or_default())
+    // The last of equals wins, and the first two may be marks within numbers.
+    b" ,|;\t".iter().copied().max_by_key(score).unwrap_or(b',')
 }
 
 fn line_number(text: &str, row: &StringRecord) -> usize {
@@ -121,23 +132,26 @@ impl Columns {
         }
     }
 
-    fn read(&self, row: &StringRecord, format: Format) -> Result<Matrix<'static>> {
+    fn read(&self, row: &StringRecord) -> Result<Shape> {
         let cell = |index: Option<usize>| row.get(index?).filter(|cell| !cell.is_empty());
         let size = |what, index| cell(index).map(input::size).transpose().with_context(|| format!("bad {what}"));
         let m = size("m", Some(self.m))?.context("m is missing")?;
         let k = size("k", Some(self.k))?.context("k is missing")?;
         let name = cell(self.name).map_or_else(|| format!("{m}x{k}"), String::from);
-        Ok(Matrix { tokens: size("n", self.n)?, ..Matrix::new(name, format, m, k) })
+        check_name(&name)?;
+        Ok(Shape { name, m, k, tokens: size("n", self.n)? })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use fastrand::Rng;
+
     use super::*;
 
     fn shapes(text: &str) -> Result<String> {
-        let matrices = parse(text, Format::F32)?;
-        Ok(matrices.iter().map(|shape| format!("{} {} {} {:?}", shape.name, shape.m, shape.k, shape.tokens)).join("|"))
+        let shapes = parse(text)?;
+        Ok(shapes.iter().map(|shape| format!("{} {} {} {:?}", shape.name, shape.m, shape.k, shape.tokens)).join("|"))
     }
 
     #[test]
@@ -156,6 +170,57 @@ mod tests {
         }
     }
 
+    /// A list as some spreadsheet, in some country, would save it.
+    fn saved(shapes: &[Shape], random: &mut Rng) -> Vec<u8> {
+        let mut pick = |items: &[&'static str]| *random.choice(items).unwrap();
+        let (separator, mark) = (pick(&[",", ";", "\t"]), pick(&["", ",", ".", "'", "\u{2019}", " ", "\u{a0}"]));
+        let decimals = pick(&["", if mark == "." { ",00" } else { ".0" }]);
+        let (margin, trailer, newline) = (pick(&["", separator]), pick(&["", separator]), pick(&["\n", "\r\n", "\r"]));
+        let number = |size: usize| match (size / 1000, size % 1000) {
+            (0, units) => format!("{units}{decimals}"),
+            (thousands, units) => format!("{thousands}{mark}{units:03}{decimals}"),
+        };
+        let titles = ["sep=;", "Layers of \"Mill 7\", 2026", "Größen"].map(|title| vec![title.to_string()]);
+        let headings = [["name", "m", "k", "n"], ["Layer", "M", "K", "N"], ["NAME", "Rows (m)", "Depth", "TOKENS"]];
+        let mut rows = Vec::from_iter(titles.into_iter().filter(|_| random.bool()));
+        rows.extend(headings.get(random.usize(..4)).map(|row| row.map(String::from).to_vec()));
+        for Shape { name, m, k, tokens } in shapes {
+            rows.push(vec![name.clone(), number(*m), number(*k), tokens.map(number).unwrap_or_default()]);
+            rows.extend(random.bool().then(|| vec![String::new(); random.usize(..5)]));
+        }
+        let quotes_all = random.bool();
+        let cell = |cell: &String| match quotes_all || cell.contains(separator) || cell.contains('"') {
+            true => format!("\"{}\"", cell.replace('"', "\"\"")),
+            false => cell.clone(),
+        };
+        let line = |row: &Vec<_>| format!("{margin}{}{trailer}{newline}", row.iter().map(cell).join(separator));
+        let text: String = rows.iter().map(line).collect();
+        match random.u8(..4) {
+            0 => text.into(),
+            1 => format!("\u{feff}{text}").into(),
+            2 => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            _ => encoding_rs::WINDOWS_1252.encode(&text).0.into(),
+        }
+    }
+
+    #[test]
+    fn any_spreadsheet_is_read_and_no_damage_to_one_panics() {
+        for seed in 0..2000 {
+            let random = &mut Rng::with_seed(seed);
+            let shapes = Vec::from_iter((0..random.usize(1..4)).map(|_| {
+                let [m, k, n] = [(); 3].map(|()| random.choice([7, 768, 1536, 4096, 11008, 151_936]).unwrap());
+                let name = random.choice(["up", "blk.0 attn, q", "Maß \"v\""]).unwrap().into();
+                Shape { name, m, k, tokens: random.bool().then_some(n) }
+            }));
+            let mut bytes = saved(&shapes, random);
+            let text = input::decode(&bytes);
+            assert_eq!(parse(&text).map_err(|error| format!("{error:#}")), Ok(shapes), "{text:?}");
+            let at = random.usize(..bytes.len());
+            bytes[at] = random.choice(*b"\",;\t\r\n#0\xff").unwrap();
+            assert!(parse(&input::decode(&bytes)).into_iter().flatten().all(|shape| shape.m > 0 && shape.k > 0));
+        }
+    }
+
     #[test]
     fn doubtful_rows_are_refused_by_line() {
         for (text, cause) in [
@@ -164,6 +229,8 @@ mod tests {
             ("m,k\n4,096,8\n", "line 2: it has more cells"),
             ("m,k,rows\n1,2,3\n", "line 1: more than one column stands for m"),
             ("12x,64,8\n8,8\n", "line 1: bad m: `12x`"),
+            ("up,4,096,768\n", "line 1: bad k: `096`"),
+            ("m;k\n32.000;8\n", "line 2: bad m: `32.000` may mean 32 or 32000"),
             ("0,8\n", "line 1: bad m: `0`"),
             ("in,out\n8,16\n", "line 1: a header needs columns named m and k"),
             ("1,2,3,4\n", "line 1: expected m, k"),

@@ -118,8 +118,12 @@ fn broken_models_are_refused() {
 
 #[test]
 fn names_cannot_reach_the_terminal() {
-    let text = millstone(BENCH).file(&file(model(&[("a\x1b[2J\n\u{9b}b", Dtype::F32, &[8, 8])]))).text();
-    assert!(text.contains(r"a\u{1b}[2J\n\u{9b}b"));
+    const NAME: &str = "a\x1b[2J\n\u{9b}b\x7f\u{202e}\u{e0001}";
+    let named = file(model(&[(NAME, Dtype::F32, &[8, 8])]));
+    assert!(millstone(BENCH).file(&named).text().contains(r"a\u{1b}[2J\n\u{9b}b\u{7f}\u{202e}"));
+    assert_eq!(millstone(BENCH).file(&named).json()["results"][0]["names"][0], NAME);
+    millstone("audit --json --check").file(&file(format!("cpu {NAME}"))).exits(1);
+    millstone("bench one.gguf two\u{9b}2J.gguf").refuses(r"two\u{9b}2J.gguf");
     assert!(millstone(SHAPES).file(&file("a\x07b,8,8")).text().contains(r"a\u{7}b"));
     millstone(SHAPES).file(&file("m,k\n8,\x1b[2J")).refuses(r"\u{1b}[2J");
 }

@@ -4,6 +4,8 @@ mod audit;
 mod bench;
 mod gguf;
 mod inspect;
+#[cfg(target_os = "linux")]
+mod limits;
 mod system_blas;
 
 use std::process::Command;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use millstone_models::{MAX_MATRICES, MAX_NAME_BYTES, ModelFile, Tensor};
+use millstone_models::{MAX_MATRICES, ModelFile, Tensor};
 
 use super::matrix::{Matrix, Usage};
 
@@ -60,7 +60,6 @@ pub fn matrices(file: &ModelFile) -> Result<(Vec<Matrix<'_>>, Skipped)> {
                 skipped.matrices += usize::from(m > 1 && usage(0) != Usage::Lookup);
             }
             Ok((format, bytes)) => {
-                ensure!(name.len() <= MAX_NAME_BYTES, "a name is past the limit of {MAX_NAME_BYTES} bytes");
                 ensure!(count <= MAX_MATRICES - matrices.len(), "it is past the limit of {MAX_MATRICES} matrices");
                 matrices.extend(bytes.chunks_exact(bytes.len() / count).enumerate().map(|(index, bytes)| Matrix {
                     bytes: Some(bytes),
