@@ -88,7 +88,22 @@ static void checks_allocate_only_to_refuse(void) {
     CHECK(allocations > 0);
 }
 
+static void random_arguments_find_no_bug(void) {
+    enum { CALLS = 20000 };
+    size_t counts[MILLSTONE_INTERNAL_ERROR + 1] = {0};
+    uint64_t state = 1;
+    for (int call = 0; call < CALLS && !counts[MILLSTONE_INTERNAL_ERROR]; call++) {
+        uint8_t bytes[200];
+        for (size_t i = 0; i < COUNT(bytes); i++) bytes[i] = (state = state * 6364136223846793005u + 1) >> 56;
+        counts[random_call(bytes, sizeof bytes)]++;
+    }
+    CHECK(counts[MILLSTONE_INTERNAL_ERROR] == 0);
+    CHECK(counts[MILLSTONE_OK] > CALLS / 5);
+    for (millstone_status status = 1; status <= MILLSTONE_UNSUPPORTED; status++) CHECK(counts[status] > 0);
+}
+
 void test_arguments(void) {
+    random_arguments_find_no_bug();
     bad_tensors_are_refused();
     unusual_tensors_are_taken();
     bad_options_are_refused();

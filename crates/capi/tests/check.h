@@ -36,6 +36,9 @@ void check(int holds, const char *what, const char *file, int line);
 #define EQUAL(array, ...) CLOSE(0, array, __VA_ARGS__)
 #define NEAR(array, ...) CLOSE(1e-5, array, __VA_ARGS__)
 
+// The status of a call that these bytes spell out, or MILLSTONE_INTERNAL_ERROR if it wrote although it was refused.
+millstone_status random_call(const uint8_t *bytes, size_t count);
+
 void test_arguments(void);
 void test_packing(void);
 void test_products(void);

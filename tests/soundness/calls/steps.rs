@@ -66,7 +66,7 @@ impl Dice<'_> {
         steps: &'a [Step<'a, Y::Epilogue>],
         input: &'a Option<Terms>,
     ) -> Product<'a, Y::Epilogue> {
-        let mut product = Product::new().epilogue(steps).precision(self.precision());
+        let mut product = Product::new().epilogue(steps).precision(self.precision()).allow_f16_sums(self.one_in(2));
         let mut factor = |usual: f32| Float::from_f64(self.maybe(6, Self::float).unwrap_or(usual).into());
         product = product.alpha(factor(1.0)).beta(factor(0.0));
         if Y::TYPE.is_byte() != self.one_in(32) {

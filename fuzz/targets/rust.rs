@@ -1,0 +1,24 @@
+//! The safe API's argument checks, names and feature lists.
+#![no_main]
+
+#[path = "../../tests/soundness/calls/mod.rs"]
+mod calls;
+
+use calls::*;
+
+const CALLS: &[Call] = &[
+    unpacked_products,
+    packed_products,
+    grouped_products,
+    routines,
+    attention,
+    convolutions,
+    poolings,
+    names,
+    queries,
+];
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let dice = &mut Dice::new(bytes);
+    let _ = dice.pick(CALLS)(dice);
+});
