@@ -15,6 +15,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
+use millstone_models::{printable, printable_json};
 use tract_onnx::prelude::InferenceModelExt;
 use tract_onnx::tract_core::internal::*;
 
@@ -123,11 +124,14 @@ fn run(options: &Options) -> TractResult<Report> {
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    // Panics and errors quote the model's names.
+    panic::set_hook(Box::new(|panic| eprintln!("millstone-onnx: {}", printable(&panic.to_string()))));
     // SAFETY: no other thread has started.
     let outcome = unsafe { isa::respell_for_tract() }.and_then(|()| {
         // tract panics on some broken models, and the hook has printed why.
         let report = panic::catch_unwind(|| run(&options)).unwrap_or_else(|_| bail!("the model could not be run"))?;
-        let text = if options.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
+        let text =
+            if options.json { printable_json(&serde_json::to_string_pretty(&report)?) } else { report.to_string() };
         match writeln!(io::stdout(), "{text}") {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(report),
@@ -140,7 +144,7 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(error) => {
-            eprintln!("millstone-onnx: {error:#}");
+            eprintln!("millstone-onnx: {}", printable(&format!("{error:#}")));
             ExitCode::from(2)
         }
     }

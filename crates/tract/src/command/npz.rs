@@ -1,13 +1,34 @@
 //! Named tensors in NumPy's `.npz` files.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use ndarray_npy::{NpzReader, NpzWriter};
+use ndarray_npy::{NpzReader, NpzWriter, ReadDataError, ReadableElement};
 use tract_ndarray::ArrayD;
 use tract_onnx::tract_core::internal::*;
 
 pub type Named = Vec<(String, TValue)>;
+
+/// The most elements of an input, given or made up.
+pub const MAX_ELEMENTS: usize = 1 << 30;
+
+/// An element of an array that is within the limit. The reader allocates on the word of a header alone.
+#[derive(Clone, Copy)]
+struct Bounded<T>(T);
+
+impl<T: ReadableElement> ReadableElement for Bounded<T> {
+    fn read_to_end_exact_vec<R: Read>(
+        reader: R,
+        descriptor: &py_literal::Value,
+        len: usize,
+    ) -> Result<Vec<Self>, ReadDataError> {
+        if len > MAX_ELEMENTS {
+            return Err(ReadDataError::MissingData);
+        }
+        Ok(T::read_to_end_exact_vec(reader, descriptor, len)?.into_iter().map(Self).collect())
+    }
+}
 
 /// Evaluates `$body` with `$type` as each type that the files can hold.
 macro_rules! for_each_type {
@@ -35,12 +56,12 @@ pub fn read(path: &Path) -> TractResult<Named> {
 
 fn read_one(file: &mut NpzReader<File>, name: &str) -> TractResult<Tensor> {
     for_each_type!(T => {
-        let array: Result<ArrayD<T>, _> = file.by_name(name);
+        let array: Result<ArrayD<Bounded<T>>, _> = file.by_name(name);
         if let Ok(array) = array {
-            return Ok(array.into());
+            return Ok(array.mapv(|Bounded(value)| value).into());
         }
     });
-    bail!("`{name}` is not a whole array of booleans, integers, float32 or float64")
+    bail!("`{name}` is not a whole array of up to {MAX_ELEMENTS} booleans, integers, float32 or float64")
 }
 
 pub fn write(path: &Path, tensors: &Named) -> TractResult<()> {

@@ -145,6 +145,7 @@ impl Memory {
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = rows.map(|cells| cells.map(|cell| millstone_models::printable(&cell)));
     Table::new().load_preset(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }
 

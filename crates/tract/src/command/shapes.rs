@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tract_onnx::tract_hir::internal::*;
 
-use crate::npz::Named;
+use crate::npz::{MAX_ELEMENTS, Named};
 
 const DEFAULT_LENGTH: usize = 128;
 
@@ -46,6 +46,8 @@ pub fn settle(model: &InferenceModel, dims: &[(String, usize)], given: &Named) -
             let (actual, declared) = (tensor.shape(), ShapeFact::from(declared));
             bail!("input `{name}`: its shape is {actual:?}, but the model takes [{declared:?}], here {shape:?}");
         }
+        let elements = shape.iter().fold(1, |count: usize, &len| count.saturating_mul(len.max(1)));
+        ensure!(elements <= MAX_ELEMENTS, "input `{name}`: {shape:?} is past the limit of {MAX_ELEMENTS} elements");
         Ok(shape)
     };
     inputs.into_iter().map(settle_one).collect()

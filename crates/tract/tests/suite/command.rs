@@ -92,6 +92,7 @@ fn mistakes_exit_2_with_their_cause() {
     for (file, name, shape) in [
         ("wide.npz", "v2", &[1, 4, 9][..]),
         ("stray.npz", "y", &[1]),
+        ("codes.npz", "\x1b[2J", &[1]),
         ("floats.npz", "v1", &[1, 4]),
         ("uneven.npz", "v2", &[1, 4, 8]),
     ] {
@@ -112,6 +113,8 @@ fn mistakes_exit_2_with_their_cause() {
         ("--inputs wide.npz", "its shape is [1, 4, 9]"),
         ("--inputs uneven.npz", "its shape is [1, 3]"),
         ("--inputs stray.npz", "no input `y`"),
+        ("--inputs codes.npz", r"no input `\u{1b}[2J`"),
+        ("--dim S=9999999999", "past the limit of 1073741824 elements"),
         ("--inputs floats.npz", "its type is F32"),
         ("--outputs nowhere/out.npz", "cannot write nowhere/out.npz"),
     ] {
