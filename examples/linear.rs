@@ -1,6 +1,6 @@
 //! A linear layer: weights packed once, a fused bias and ReLU, and a pool of threads.
 
-use millstone::{Engine, MatMut, MatRef, Operand, PackedWeights, Pool, Product, Step};
+use millstone::{DataType, Engine, MatMut, MatRef, Operand, PackedWeights, Pool, Precision, Product, Step};
 
 const INPUTS: usize = 384;
 const OUTPUTS: usize = 1536;
@@ -20,7 +20,8 @@ fn main() -> millstone::Result<()> {
             &weights,
             MatMut::row_major(&mut y, tokens, OUTPUTS)?,
         )?;
-        let kernel = Engine::native()?.dispatcher().choose(&weights.query(tokens))?.kernel;
+        let kernel =
+            Engine::native()?.dispatcher().choose(&weights.query(tokens, DataType::F32, Precision::Exact))?.kernel;
         println!("n = {tokens:2} on {}: {:?}", kernel.name, &y[..4]);
         Ok(y)
     };

@@ -3,12 +3,14 @@
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 
 use super::ROUNDER;
-use super::forms::Piece;
+use super::target::Body;
+use super::tile::opaque;
 use super::vector::Vector;
 use super::words::Words;
-use crate::inventory::{Form, Group32, Group256};
+use crate::inventory::{Form, Group32, Group256, Pass};
 
 /// The activations that share a scale.
 const SPAN: usize = 256;
@@ -18,81 +20,147 @@ const SMALLEST: u32 = 27 << MANTISSA_BITS;
 const MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 /// Sums that are this much smaller are still normal floats, times any `f16` scale.
 const MOST_HALVINGS: u32 = 96;
+/// What is rounded in place of a span that is too small, or not finite.
+static ZEROS: [f32; SPAN] = [0.0; SPAN];
+/// The spans that go through each phase together. A phase is one long chain for each, which the others' work fills.
+const BATCH: usize = 8;
 
-/// What rounding one span gives, beside its quants.
-struct Rounded {
+/// The routine that writes [`Group32`]s if their scales are `HALVED`, and else [`Group256`]s.
+pub(crate) struct Round<W, const HALVED: bool>(PhantomData<W>);
+
+/// One span, on its way through the phases.
+struct Span {
+    values: *const f32,
+    output: *mut u8,
+    /// Of its groups of 32. Those past a row's end stand for this one again.
+    last: usize,
     scale: f32,
-    /// For each group of 32: its halvings of the scale, in the place of an exponent.
+    /// For each group: the bits of its largest magnitude, and then those of the factor that rounds it.
+    factors: [u32; GROUPS],
+    /// For each group: its halvings of the scale, in the place of an exponent.
     exponents: [u32; GROUPS],
     /// Of each 16 quants.
     sums: [i32; 2 * GROUPS],
 }
 
-/// Writes the quants of each 32 activations `stride` bytes after those before. Only with `HALVE` do groups differ.
-#[inline(always)]
-unsafe fn round<W: Words, const HALVE: bool>(values: &[f32; SPAN], quants: *mut u8, stride: usize) -> Rounded {
-    let mut rounded = Rounded { scale: 0.0, exponents: [0; GROUPS], sums: [0; 2 * GROUPS] };
-    // SAFETY: the caller vouches for the CPU, and has room for the quants.
-    unsafe {
-        let magnitudes = magnitudes::<W>(values);
+impl<W: Words, const HALVED: bool> Body for Round<W, HALVED> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
+        let mut batch = [const { MaybeUninit::<Span>::uninit() }; BATCH];
+        let mut padded = [MaybeUninit::<[f32; SPAN]>::uninit(); BATCH];
+        let (mut row, mut start) = (if pass.cols == 0 { pass.rows } else { 0 }, 0);
+        // SAFETY: each span has whole groups of values, and its form has room for them.
+        unsafe {
+            while row < pass.rows {
+                let mut count = 0;
+                while count < BATCH && row < pass.rows {
+                    let depth = SPAN.min(pass.cols - start);
+                    let mut values = input.offset(pass.input.offset(row, start)).cast::<f32>();
+                    if !depth.is_multiple_of(if HALVED { 32 } else { SPAN }) {
+                        values = pad(values, depth, &mut padded[count]);
+                    }
+                    let output = output.offset(pass.output.offset(row, 0)).add(Self::FORM.bytes(start));
+                    let last = if HALVED { (depth - 1) / 32 } else { GROUPS - 1 };
+                    let (factors, exponents, sums) = (Self::magnitudes(values, last), [0; GROUPS], [0; 2 * GROUPS]);
+                    batch[count].write(Span { values, output, last, scale: 0.0, factors, exponents, sums });
+                    (row, start) = if start + depth == pass.cols { (row + 1, 0) } else { (row, start + SPAN) };
+                    count += 1;
+                }
+                let batch = batch[..count].assume_init_mut();
+                for span in &mut *batch {
+                    Self::find_scales(span);
+                }
+                for span in &mut *batch {
+                    Self::write_quants(span);
+                }
+                for span in &*batch {
+                    if HALVED { write_headers_of_32(span) } else { write_header_of_256(span) }
+                }
+            }
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn pad(values: *const f32, depth: usize, room: &mut MaybeUninit<[f32; SPAN]>) -> *const f32 {
+    let room = room.write([0.0; SPAN]).as_mut_ptr();
+    // SAFETY: the caller has that many values, and no more than a span.
+    unsafe { room.copy_from_nonoverlapping(values, depth) };
+    room
+}
+
+impl<W: Words, const HALVED: bool> Round<W, HALVED> {
+    const FORM: Form = if HALVED { Form::Groups32 } else { Form::Groups256 };
+    /// From one group's quants to the next's.
+    const STRIDE: usize = if HALVED { size_of::<Group32>() } else { 32 };
+
+    /// The bits of each group's largest magnitude. As integers they keep their order, and NaN comes after infinity.
+    #[inline(always)]
+    unsafe fn magnitudes(values: *const f32, last: usize) -> [u32; GROUPS] {
+        let mut magnitudes = [0; GROUPS];
+        // SAFETY: the caller vouches for the CPU, and the loops stay within the groups.
+        unsafe {
+            for half in 0..W::count(GROUPS / 4) {
+                let mut largest = [W::splat(0); 4];
+                for group in 0..W::count(4) {
+                    for vector in 0..32 / W::LANES {
+                        let bits = W::load(values.add(32 * last.min(4 * half + group) + vector * W::LANES).cast());
+                        largest[group] = largest[group].max(bits.masked(0x7fff_ffff));
+                    }
+                }
+                magnitudes[4 * half..][..4].copy_from_slice(&reduce::<W, true>(largest));
+            }
+        }
+        magnitudes
+    }
+
+    #[inline(always)]
+    fn find_scales(span: &mut Span) {
         let mut largest = 0;
         for group in 0..GROUPS {
-            largest = largest.max(magnitudes[group]);
+            largest = largest.max(span.factors[group]);
         }
         let magnitude = f32::from_bits(largest);
         if largest < SMALLEST || !magnitude.is_finite() {
-            for group in 0..GROUPS {
-                quants.add(group * stride).write_bytes(0, 32);
-            }
-            return Rounded { scale: if largest < SMALLEST { 0.0 } else { f32::NAN }, ..rounded };
+            (span.scale, span.values) = (if largest < SMALLEST { 0.0 } else { f32::NAN }, ZEROS.as_ptr());
+            span.factors = [0; GROUPS];
+            return;
         }
+        span.scale = magnitude / 127.0;
+        for group in 0..GROUPS {
+            let halvings = if HALVED { (largest - span.factors[group].max(SMALLEST)) >> MANTISSA_BITS } else { 0 };
+            span.exponents[group] = halvings.min(MOST_HALVINGS) << MANTISSA_BITS;
+            span.factors[group] = (127.0 / magnitude).to_bits() + span.exponents[group];
+        }
+    }
 
-        rounded.scale = magnitude / 127.0;
-        for group in 0..if HALVE { GROUPS } else { 0 } {
-            let halvings = (largest - magnitudes[group].max(SMALLEST)) >> MANTISSA_BITS;
-            rounded.exponents[group] = halvings.min(MOST_HALVINGS) << MANTISSA_BITS;
-        }
-        let (inverse, rounder) = (W::from_bits(W::Floats::splat(127.0 / magnitude)), W::Floats::splat(ROUNDER));
-        for pair in 0..W::count(GROUPS / 2) {
-            let mut sums = [W::splat(0); 4];
-            for part in 0..W::count(4) {
-                let group = 2 * pair + part / 2;
-                let inverse = inverse.add(W::splat(rounded.exponents[group] as i32)).bits_as_floats();
-                for vector in 0..16 / W::LANES {
-                    let within = 16 * (part % 2) + vector * W::LANES;
-                    let steps = W::Floats::load(values.as_ptr().add(32 * group + within)).mul(inverse);
-                    let quant = W::from_bits(steps.add(rounder));
-                    quant.store_bytes(quants.add(group * stride + within));
-                    sums[part] = sums[part].add(quant);
+    #[inline(always)]
+    unsafe fn write_quants(span: &mut Span) {
+        let (values, output, last) = (span.values, span.output, span.last % GROUPS);
+        for pair in 0..=last / 2 {
+            // SAFETY: the caller vouches for the CPU, and the loops stay within the groups.
+            unsafe {
+                let mut sums = [W::splat(0); 4];
+                for part in 0..W::count(4) {
+                    let group = last.min(2 * pair + part / 2);
+                    let factor = W::splat(span.factors[group] as i32).bits_as_floats();
+                    for vector in 0..16 / W::LANES {
+                        let within = 16 * (part % 2) + vector * W::LANES;
+                        let steps = W::Floats::load(values.add(32 * group + within)).mul(factor);
+                        let quant = W::from_bits(steps.add(W::Floats::splat(ROUNDER)));
+                        quant.store_bytes(output.add(group * Self::STRIDE + within));
+                        sums[part] = sums[part].add(quant);
+                    }
                 }
-            }
-            let sums = reduce::<W, false>(sums);
-            for part in 0..4 {
-                rounded.sums[4 * pair + part] = sums[part].wrapping_sub(ROUNDER.to_bits().wrapping_mul(16)) as i32;
+                let sums = reduce::<W, false>(sums);
+                for part in 0..4 {
+                    span.sums[4 * pair + part] = sums[part].wrapping_sub(ROUNDER.to_bits().wrapping_mul(16)) as i32;
+                }
             }
         }
     }
-    rounded
-}
-
-/// The bits of each group's largest magnitude. As integers they keep their order, and NaN comes after infinity.
-#[inline(always)]
-unsafe fn magnitudes<W: Words>(values: &[f32; SPAN]) -> [u32; GROUPS] {
-    let mut magnitudes = [0; GROUPS];
-    // SAFETY: the caller vouches for the CPU, and the loops stay within the span.
-    unsafe {
-        for half in 0..W::count(GROUPS / 4) {
-            let mut largest = [W::splat(0); 4];
-            for group in 0..W::count(4) {
-                for vector in 0..32 / W::LANES {
-                    let bits = W::load(values.as_ptr().add(32 * (4 * half + group) + vector * W::LANES).cast());
-                    largest[group] = largest[group].max(bits.masked(0x7fff_ffff));
-                }
-            }
-            magnitudes[4 * half..][..4].copy_from_slice(&reduce::<W, true>(largest));
-        }
-    }
-    magnitudes
 }
 
 /// The wrapping sum, or the greatest, of each register's lanes. Four registers share their shuffles.
@@ -107,56 +175,33 @@ fn reduce<W: Words, const GREATEST: bool>([a, b, c, d]: [W; 4]) -> [u32; 4] {
     merge::<W, GREATEST>(merge::<W, GREATEST>(a, c), merge::<W, GREATEST>(b, d)).fold_to_four::<GREATEST>()
 }
 
-/// Eight [`Group32`] at a time.
-pub(crate) struct Groups32<W>(PhantomData<W>);
-
-impl<W: Words> Piece<SPAN> for Groups32<W> {
-    type From = f32;
-    type To = [Group32; GROUPS];
-    const PADDING: f32 = 0.0;
-
-    #[inline(always)]
-    unsafe fn write(values: &[f32; SPAN], to: *mut Self::To) {
-        // SAFETY: the caller has room for the groups, each field of which is written.
+#[inline(always)]
+unsafe fn write_headers_of_32(span: &Span) {
+    for group in 0..=span.last % GROUPS {
+        let (low, high) = (span.sums[2 * group], span.sums[2 * group + 1]);
+        let (sums, unit) = ([low + high, low, high], f32::from_bits(1f32.to_bits() - span.exponents[group]));
+        // SAFETY: the span has room for its groups.
         unsafe {
-            let Rounded { scale, exponents, sums } = round::<W, true>(values, to.cast(), size_of::<Group32>());
-            for group in 0..GROUPS {
-                let (to, sums) = (&raw mut (*to)[group], [sums[2 * group], sums[2 * group + 1]]);
-                let sums = [sums[0] + sums[1], sums[0], sums[1]];
-                let unit = f32::from_bits(1f32.to_bits() - exponents[group]);
-                ((*to).scale, (*to).bias) = (scale, ROUNDER * unit);
-                for part in 0..3 {
-                    ((*to).offsets[part], (*to).scaled_sums[part]) = (-8 * sums[part], unit * sums[part] as f32);
-                }
+            let to = span.output.cast::<Group32>().add(opaque(group));
+            ((*to).scale, (*to).bias) = (span.scale, ROUNDER * unit);
+            for part in 0..3 {
+                ((*to).offsets[part], (*to).scaled_sums[part]) = (-8 * sums[part], unit * sums[part] as f32);
             }
         }
     }
-
-    #[inline(always)]
-    fn bytes(depth: usize) -> usize {
-        Form::Groups32.bytes(depth)
-    }
 }
 
-pub(crate) struct Groups256<W>(PhantomData<W>);
-
-impl<W: Words> Piece<SPAN> for Groups256<W> {
-    type From = f32;
-    type To = Group256;
-    const PADDING: f32 = 0.0;
-
-    #[inline(always)]
-    unsafe fn write(values: &[f32; SPAN], to: *mut Group256) {
-        // SAFETY: the caller has room for a group, each field of which is written.
-        unsafe {
-            let Rounded { scale, sums, .. } = round::<W, false>(values, to.cast(), 32);
-            (*to).scale = scale;
-            for part in 0..16 {
-                ((*to).offsets[part], (*to).sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
-            }
-            for pair in 0..8 {
-                (*to).sums_of_32[pair] = (sums[2 * pair] + sums[2 * pair + 1]) as i16;
-            }
+#[inline(always)]
+unsafe fn write_header_of_256(&Span { output, scale, sums, .. }: &Span) {
+    let to = output.cast::<Group256>();
+    // SAFETY: the span has room for a group.
+    unsafe {
+        (*to).scale = scale;
+        for part in 0..16 {
+            ((*to).offsets[part], (*to).sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
+        }
+        for pair in 0..8 {
+            (*to).sums_of_32[pair] = (sums[2 * pair] + sums[2 * pair + 1]) as i16;
         }
     }
 }

@@ -25,7 +25,8 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 
 pub use query::Query;
-pub(crate) use rules::{PACKING_BREAK_EVEN, rows_are_too_short};
+pub(crate) use rules::{PACKING_BREAK_EVEN, repays_packing_rows};
+pub(crate) use suitable::prefers_rows;
 pub use verdict::{Choice, Explanation, Reason};
 
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};

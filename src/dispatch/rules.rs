@@ -97,17 +97,24 @@ impl Dispatcher {
         // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
         let cached = extractor.from.order == Order::Columns
             && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
-        n >= extractor.break_even && !cached || extractor.from.order == Order::Rows && rows_are_too_short(k, n)
+        match extractor.from.order {
+            Order::Rows => repays_packing_rows([m, k, n], extractor.break_even),
+            _ => n >= extractor.break_even && !cached,
+        }
     }
 }
 
 /// The tokens from which packing a view of weights beats reading it where it lies.
 pub(crate) const PACKING_BREAK_EVEN: usize = 13;
 
-/// Whether adding up the lanes of each token's sum would cost more than transposing a row of weights.
+/// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on long rows.
+///
+/// Reading them in place means adding up the lanes of each sum, which short rows do not repay. Few features would
+/// leave a panel's lanes empty.
 #[inline(always)]
-pub(crate) fn rows_are_too_short(depth: usize, tokens: usize) -> bool {
-    tokens > 1 && depth < 8 * tokens
+pub(crate) fn repays_packing_rows([features, depth, tokens]: [usize; 3], break_even: usize) -> bool {
+    let is_narrow = features <= 12 && depth >= 8 * features;
+    !is_narrow && (tokens >= break_even || tokens > 1 && depth < 8 * tokens)
 }
 
 fn size(known: Option<usize>) -> usize {

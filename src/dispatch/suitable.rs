@@ -4,9 +4,14 @@ use super::{Choice, Dispatcher, Query, Rank, Reason};
 use crate::inventory::{Form, Kernel, Layout, Order, Role};
 use crate::{DataType, Format, Precision};
 
-/// `f32` and `f64` weights with at most this many features are packed as rows, since a panel would be mostly padding.
+/// Whether weights of this size are multiplied as rows, since a panel would be mostly padding. Adding up the lanes of
+/// each sum must be repaid too.
+///
 /// The rule looks at the weights alone, so that their order of summation is the same on every CPU and at every n.
-const FEW_FEATURES: usize = 4;
+#[inline]
+pub(crate) fn prefers_rows(features: usize, depth: usize) -> bool {
+    features <= 4 || features <= 12 && depth >= 12 * features
+}
 
 impl Dispatcher {
     /// Each suitable kernel's way to serve a query, the most preferred first.
@@ -29,7 +34,7 @@ impl Dispatcher {
         check_types(kernel, query)?;
         let is_source = |layout: Layout| match query.packing {
             Some(stored) => layout == stored && layout.format == query.weights,
-            None => layout.format == query.weights && is_packing_for(layout, query.m),
+            None => layout.format == query.weights && is_packing_for(layout, query),
         };
         if is_source(kernel.packing) {
             return Ok(Choice { kernel, packing: kernel.packing, extractor: None, tier: None });
@@ -79,9 +84,9 @@ fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
     }
 }
 
-fn is_packing_for(layout: Layout, features: Option<usize>) -> bool {
+fn is_packing_for(layout: Layout, query: &Query) -> bool {
     let is_plain = matches!(layout.format, Format::F32 | Format::F64);
-    let few = is_plain && features.is_some_and(|features| features <= FEW_FEATURES);
+    let few = is_plain && query.m.is_some_and(|m| prefers_rows(m, query.k.unwrap_or(usize::MAX)));
     match layout.order {
         Order::Panels(_) => !few && (is_plain || layout == Layout::panels(layout.format)),
         Order::Rows => few,

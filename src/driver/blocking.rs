@@ -3,7 +3,7 @@
 //! A block of weights, one segment deep, stays in the L2 cache while all of a task's tokens pass over it. Activations
 //! are read where they lie, so a product on packed weights copies nothing.
 
-use super::{Call, Gather, Geometry, Schedule, Scratch};
+use super::{Call, Capacity, Gather, Geometry, Schedule, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::Choice;
 use crate::inventory::{Order, Tile};
@@ -40,7 +40,8 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
         (None, Order::Columns)
             if row_bytes.saturating_mul(k) > caches.l2 / 2 && m > 2 * choice.kernel.tile.features =>
         {
-            STREAMS
+            // Short rows share their pages, and a band of them fits the L1 cache.
+            (caches.l1 / 2 / row_bytes).clamp(STREAMS, 8 * STREAMS) / STREAMS * STREAMS
         }
         (None, _) => PACKED_SEGMENT,
     };
@@ -75,7 +76,31 @@ pub(crate) fn staged_stride(bytes: usize) -> usize {
     (bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE
 }
 
+/// What blocking needs to know of a call.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    items: usize,
+    is_plain: bool,
+    reads_output: bool,
+    gathered: Option<Capacity>,
+}
+
+impl Needs {
+    /// A call with an epilogue. Its blocks also suit one that has none.
+    pub const USUAL: Self = Self { items: 1, is_plain: false, reads_output: false, gathered: None };
+
+    pub fn of(call: &dyn Call) -> Self {
+        let gathered = call.gather().map(Gather::capacity);
+        Self { items: call.items(), is_plain: call.is_plain(), reads_output: call.reads_output(), gathered }
+    }
+
+    pub fn are_usual(&self) -> bool {
+        !self.reads_output && self.gathered.is_none()
+    }
+}
+
 /// How one call is cut into tasks.
+#[derive(Clone, Debug)]
 pub(super) struct Blocking {
     /// The extent of a task.
     pub features: usize,
@@ -90,7 +115,7 @@ pub(super) struct Blocking {
 }
 
 /// One thread's scratch. Extracted weights come first.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct ScratchLayout {
     pub activations: Option<Staged>,
     /// The depth of activations that are staged at once: whole segments.
@@ -102,22 +127,21 @@ pub(super) struct ScratchLayout {
 }
 
 /// A row for each of a task's tokens.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Staged {
     pub offset: usize,
     pub stride: usize,
 }
 
 impl Blocking {
-    pub fn new(schedule: &Schedule, call: &dyn Call, threads: usize) -> Self {
+    pub fn new(schedule: &Schedule, Needs { items, is_plain, reads_output, gathered }: Needs, threads: usize) -> Self {
         let (Geometry { m, k, n, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
         let (tile, segment) = (kernel.tile, schedule.segment);
         let sum_size = kernel.accumulator.size();
-        let gathered = call.gather().map(Gather::capacity);
         let stage_activations = k > 0 && gathered.is_none() && !schedule.reads_activations_in_place();
         // Short segments revisit their sums all the time, and many rows of an output may share a few cache sets.
         let revisits = segment <= STREAMS && k > segment && n > STREAMS / 2;
-        let stage_sums = revisits || call.reads_output() || !schedule.sums_fit_output();
+        let stage_sums = revisits || reads_output || !schedule.sums_fit_output();
 
         // Wider blocks would not leave room for even one tile of tokens among the hot sums.
         let widest = schedule.caches.l2 / 8 / (tile.tokens * sum_size);
@@ -129,20 +153,24 @@ impl Blocking {
             // Whole rows are staged once for all features. Rows too long for that are staged again for each block.
             let longest = MAX_STAGED_ACTIVATION_BYTES / tokens.min(tile.tokens.max(64)) - 2 * CACHE_LINE;
             window = if kernel.activations.bytes(k) <= longest { k } else { segment };
-            tokens = tokens.min(MAX_STAGED_ACTIVATION_BYTES / staged_stride(kernel.activations.bytes(window)));
+            // Weights that cost nothing to read again let each slab be read while it is still near.
+            let is_read_again = schedule.extract.is_none() || m <= features && k <= segment;
+            let slab = if is_read_again && has_few_weights(schedule) { schedule.caches.l2 / 8 } else { usize::MAX };
+            let stride = staged_stride(kernel.activations.bytes(window));
+            tokens = tokens.min((slab / stride).max(2 * tile.tokens)).min(MAX_STAGED_ACTIVATION_BYTES / stride);
         }
         if stage_sums && k > segment {
             tokens = tokens.min(MAX_STAGED_SUM_BYTES / staged_stride(features * sum_size));
         }
         tokens = even_blocks(n, gathered.map_or(tokens, |most| most.task_tokens.min(tokens)), tile.tokens);
         if threads > 1 {
-            let wanted = wanted_tasks(schedule, call.items(), threads).div_ceil(call.items());
+            let wanted = wanted_tasks(schedule, items, threads).div_ceil(items);
             let least = gathered.map_or(0, |most| most.least_tokens.next_multiple_of(tile.tokens).min(tokens));
             (features, tokens) = split_for_threads(schedule, Tile { features, tokens }, wanted);
             tokens = tokens.max(least);
         }
 
-        let hot_tokens = match call.is_plain() && !stage_sums {
+        let hot_tokens = match is_plain && !stage_sums {
             true => tokens,
             false => whole_tiles(schedule.caches.l1 / 2 / (features * sum_size), tile.tokens).min(tokens),
         };
@@ -189,6 +217,12 @@ pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
     (layout.panel_width() * block.row_bytes(schedule.segment.min(k))).div_ceil(tokens).min(MOST)
 }
 
+/// Whether the weights cost nothing to read again.
+fn has_few_weights(schedule: &Schedule) -> bool {
+    let Geometry { m, k, .. } = schedule.geometry;
+    m.saturating_mul(schedule.kernel_block().row_bytes(k)) <= schedule.caches.l2 / 8
+}
+
 /// The tasks to cut a whole call into.
 fn wanted_tasks(schedule: &Schedule, items: usize, threads: usize) -> usize {
     let Geometry { n, layout, .. } = schedule.geometry;
@@ -205,9 +239,8 @@ fn split_for_threads(schedule: &Schedule, mut task: Tile, wanted: usize) -> (usi
     /// Weights cost more to read again than activations, above all if they are extracted again.
     const TOKENS_PER_FEATURE: usize = 4;
     let (Geometry { m, n, .. }, tile) = (schedule.geometry, schedule.choice.kernel.tile);
-    // These cost nothing to read again, and whole rows of output share no cache lines between threads.
-    let few_weights =
-        m.saturating_mul(schedule.kernel_block().row_bytes(schedule.geometry.k)) <= schedule.caches.l2 / 8;
+    // Whole rows of output share no cache lines between threads.
+    let few_weights = has_few_weights(schedule);
     while m.div_ceil(task.features) * n.div_ceil(task.tokens) < wanted {
         let (wide, tall) = (task.features > tile.features, task.tokens > tile.tokens);
         if wide && (!tall || !few_weights && task.features * TOKENS_PER_FEATURE > task.tokens) {

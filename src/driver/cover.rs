@@ -5,6 +5,12 @@ use core::ops::Range;
 use super::Operands;
 use crate::inventory::{Entry, Job, KernelSpec, Strides, Tile, TileEntry};
 
+/// The quotient and the remainder. Dividing takes much of a tiny product's time, where the quotient is mostly 0.
+#[inline(always)]
+pub(super) fn div_rem(number: usize, divisor: usize) -> (usize, usize) {
+    if number < divisor { (0, number) } else { (number / divisor, number % divisor) }
+}
+
 /// A rectangle of equal tiles.
 pub(crate) struct Region {
     pub features: Range<usize>,
@@ -30,13 +36,12 @@ impl Cover {
     #[inline]
     pub fn new(kernel: &KernelSpec, features: usize, tokens: usize) -> Self {
         let wide = kernel.tile.features;
-        // Dividing takes much of a tiny product's time.
-        let narrow = if features < wide { features } else { features % wide };
+        let (_, narrow) = div_rem(features, wide);
         let in_wide = features - narrow;
 
-        let tiles = tokens.div_ceil(kernel.tile.tokens);
-        let short = tokens / tiles;
-        let in_tall = tokens % tiles * (short + 1);
+        let tiles = 1 + div_rem(tokens - 1, kernel.tile.tokens).0;
+        let (short, taller) = if tiles == 1 { (tokens, 0) } else { div_rem(tokens, tiles) };
+        let in_tall = taller * (short + 1);
         Self {
             widths: [(0, in_wide, wide), (in_wide, features, narrow)],
             heights: [(0, in_tall, short + 1), (in_tall, tokens, short)],

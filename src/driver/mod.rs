@@ -30,7 +30,7 @@ pub(crate) use small::{Shortcuts, Small};
 pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;
 
-use self::blocking::Blocking;
+use self::blocking::{Blocking, Needs};
 use self::cover::KernelCall;
 use self::worker::Worker;
 use crate::inventory::{Bias, Job, Upcoming};
@@ -129,10 +129,18 @@ pub(crate) unsafe fn run(
         return Ok(());
     }
 
-    let blocking = Blocking::new(schedule, call, threads);
+    let needs = Needs::of(call);
+    let made;
+    let blocking = match &schedule.blocking {
+        Some(known) if threads == 1 && needs.are_usual() => known,
+        _ => {
+            made = Blocking::new(schedule, needs, threads);
+            &made
+        }
+    };
     let tasks = items * blocking.tasks_per_item();
     seats.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
-        let mut worker = Worker::new(engine, schedule, &blocking, call, scratch);
+        let mut worker = Worker::new(engine, schedule, blocking, call, scratch);
         // SAFETY: the scratch is this worker's alone, and each task is claimed once.
         claimed.for_each(|task| unsafe { worker.run(task) });
     })

@@ -1,9 +1,10 @@
 //! All that can be settled about a product before its data is known.
 
+use super::blocking::{Blocking, Needs};
 use super::cover::{Cover, KernelCall};
 use super::{Operands, blocking};
 use crate::dispatch::{Choice, Query};
-use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Strides, TileEntry, Upcoming};
+use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Order, Strides, TileEntry, Upcoming};
 use crate::isa::Caches;
 use crate::{DataType, Engine, Error, Executor, Precision, Result};
 
@@ -52,6 +53,8 @@ pub(crate) struct Schedule {
     work: usize,
     /// Present if the product needs no scratch and no blocking.
     pub direct: Option<Direct>,
+    /// Present if the product is so short that finding its blocks, for one thread, would be much of its time.
+    pub(super) blocking: Option<Blocking>,
 }
 
 impl Schedule {
@@ -73,14 +76,23 @@ impl Schedule {
             segment: blocking::segment(&geometry, &choice, caches),
             work: work(&geometry, &choice),
             direct: None,
+            blocking: None,
         };
         schedule.direct = Direct::new(&schedule);
+        if geometry.m > 0 && geometry.n > 0 && schedule.shares(1) == 0 {
+            schedule.blocking = Some(Blocking::new(&schedule, Needs::USUAL, 1));
+        }
         Ok(schedule)
     }
 
     /// Whether the kernel can read the activations where they are.
     pub(super) fn reads_activations_in_place(&self) -> bool {
-        self.geometry.activation_form == Some(self.choice.kernel.activations)
+        /// Columns that lie a multiple of this apart compete for a few sets of the L1 cache.
+        const ALIASING: isize = 512;
+        let (Geometry { activations, activation_type, activation_form, k, .. }, kernel) =
+            (self.geometry, self.choice.kernel);
+        let takes_steps = kernel.packing.order == Order::Columns && activation_type == kernel.accumulator;
+        activation_form == Some(kernel.activations) || takes_steps && (activations.col % ALIASING != 0 || k <= 16)
     }
 
     /// The block of the weights that the kernel reads.

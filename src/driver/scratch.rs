@@ -63,9 +63,10 @@ impl Scratch {
         if self.schedules.is_empty() {
             self.schedules.resize(SLOTS, None);
         }
-        let mix = |hash: u32, size: usize| (hash ^ size as u32).wrapping_mul(0x9e37_79b1);
-        let kinds = [geometry.layout.format as usize, geometry.output_type as usize, geometry.output.row as usize];
-        let hash = [geometry.m, geometry.k, geometry.n].into_iter().chain(kinds).fold(0, mix);
+        let Geometry { m, k, n, layout, output_type, output, .. } = *geometry;
+        let kinds = (layout.format as usize) << 8 ^ (output_type as usize) << 14 ^ (output.row as usize) << 17;
+        let terms = [(m, 0x9e37_79b1), (k, 0x85eb_ca6b), (n, 0xc2b2_ae35), (kinds, 0x27d4_eb2f)];
+        let hash = terms.into_iter().fold(0u32, |hash, (size, factor)| hash ^ (size as u32).wrapping_mul(factor));
         let set = &mut self.schedules[(hash >> (u32::BITS - (SLOTS / WAYS).ilog2())) as usize * WAYS..][..WAYS];
         let is_wanted = |(id, known): &(usize, Schedule)| *id == engine.id() && known.geometry == *geometry;
         let way = set.iter().position(|slot| slot.as_ref().is_some_and(is_wanted)).unwrap_or_else(|| {

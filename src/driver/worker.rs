@@ -4,7 +4,7 @@ use core::ops::Range;
 use core::ptr;
 
 use super::blocking::Blocking;
-use super::cover::KernelCall;
+use super::cover::{KernelCall, div_rem};
 use super::{Call, Gather, Geometry, Operands, Schedule, Sums, Unstaged, Wanted};
 use crate::Engine;
 use crate::inventory::{Extraction, Job, Strides, Upcoming};
@@ -68,6 +68,9 @@ impl<'a> Worker<'a> {
         let task = self.task(index);
         let (schedule, kernel) = (self.schedule, self.schedule.choice.kernel);
         let (k, bias) = (schedule.geometry.k, self.call.bias(task.item).from(task.features.start));
+        let is_in_place = self.blocking.scratch.activations.is_none() && self.gather.is_none();
+        let activation_step =
+            if is_in_place { schedule.geometry.activations.col } else { kernel.activations.quant_size() as isize };
         // SAFETY: every range below lies within the task, and the task within the product.
         unsafe {
             for depth in pieces(k, schedule.segment) {
@@ -87,7 +90,7 @@ impl<'a> Worker<'a> {
                         tokens: rows.len(),
                         weight_stride: kernel.packing.kernel_stride(weight_strides),
                         activation_stride,
-                        activation_step: kernel.activations.quant_size() as isize,
+                        activation_step,
                         sum_stride: block.sum_stride,
                         accumulate: depth.start > 0 || self.call.accumulates(),
                         block: schedule.kernel_block(),
@@ -111,8 +114,8 @@ impl<'a> Worker<'a> {
     /// Tasks that follow one another share their tokens, and so their staged activations.
     fn task(&self, index: usize) -> Task {
         let (blocking, geometry) = (self.blocking, &self.schedule.geometry);
-        let (row, column) = (index / blocking.feature_blocks, index % blocking.feature_blocks);
-        let (item, row) = (row / blocking.token_blocks, row % blocking.token_blocks);
+        let (row, column) = div_rem(index, blocking.feature_blocks);
+        let (item, row) = div_rem(row, blocking.token_blocks);
         let piece = |index: usize, size: usize, total: usize| index * size..total.min((index + 1) * size);
         Task {
             item,
@@ -125,7 +128,7 @@ impl<'a> Worker<'a> {
     /// The task's weights at these depths, in the kernel's layout.
     unsafe fn weights(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, Strides) {
         let Geometry { weights: strides, block, .. } = self.schedule.geometry;
-        let first_block = depth.start / usize::from(block.depth);
+        let (first_block, _) = div_rem(depth.start, block.depth.into());
         let source = task.operands.weights.wrapping_offset(strides.offset(task.features.start, first_block));
         let Some(extract) = self.schedule.extract else { return (source, strides) };
 
@@ -155,16 +158,20 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// The task's activations at these depths, contiguous along the depth, and the stride between tokens.
+    /// The task's activations at these depths, as the kernel reads them, and the stride between tokens.
     unsafe fn activations(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, isize) {
         let (geometry, form) = (&self.schedule.geometry, self.schedule.choice.kernel.activations);
         let first_token = task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, 0));
         let Some(staged) = self.blocking.scratch.activations else {
-            return (first_token.wrapping_add(form.bytes(depth.start)), geometry.activations.row);
+            let skipped = match geometry.activation_form == Some(form) {
+                true => form.bytes(depth.start) as isize,
+                false => geometry.activations.offset(0, depth.start),
+            };
+            return (first_token.wrapping_offset(skipped), geometry.activations.row);
         };
 
         let window = self.blocking.scratch.window;
-        let (start, rows) = (depth.start - depth.start % window, self.scratch.wrapping_add(staged.offset));
+        let (start, rows) = (depth.start - div_rem(depth.start, window).1, self.scratch.wrapping_add(staged.offset));
         let wanted = Some((task.operands.activations, task.tokens.start, start));
         if core::mem::replace(&mut self.staged, wanted) != wanted {
             let source = Unstaged {

@@ -47,8 +47,8 @@ impl Layout {
     #[inline]
     pub(crate) fn of_view(format: Format, shape: Shape) -> Self {
         let order = match (shape.col_stride, shape.row_stride) {
-            // One feature would leave all lanes but one empty in kernels that read columns.
-            (1, _) if shape.rows == 1 => Order::Rows,
+            // One feature would leave all lanes but one empty in kernels that read columns, unless it is very short.
+            (1, _) if shape.rows == 1 && shape.cols > 4 => Order::Rows,
             _ if shape.transposed().has_contiguous_rows() => Order::Columns,
             _ if shape.has_contiguous_rows() => Order::Rows,
             _ => Order::Scattered,

@@ -59,12 +59,12 @@ fn pack_halves<const RUN: usize>(format: Format, source: Source) -> Result<Packe
     let layout = Layout::panels(format);
     let packed = PackedWeights::uninitialised(layout, layout.block(), source.shape.rows, source.shape.cols)?;
     let write = |lane: &mut Lane<'_>, runs: &[[u16; RUN]]| runs.iter().for_each(|&run| lane.push(run));
-    Ok(packed.filled(PIECE, |feature, start, lane| {
+    packed.filled(PIECE, |feature, start, lane| {
         let mut piece = [0u16; PIECE];
         // SAFETY: both formats have 16 bits.
         let count = unsafe { source.read(feature, start, &mut piece) };
         let (runs, _) = piece.as_chunks();
         // Twice, so that the usual length is a constant that the loop unrolls on.
         if count == PIECE { write(lane, runs) } else { write(lane, &runs[..count.div_ceil(RUN)]) }
-    }))
+    })
 }

@@ -11,7 +11,7 @@ use crate::{Error, Format, Result};
 pub(super) fn pack(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
     let layout = Layout::panels(format);
     let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
-    Ok(match format {
+    match format {
         Format::Q4_0 | Format::Iq4Nl => each_block(packed, bytes, q4_0),
         Format::Q4_1 => each_block(packed, bytes, q4_1),
         Format::Q5_0 => each_block(packed, bytes, q5_0),
@@ -26,8 +26,8 @@ pub(super) fn pack(format: Format, bytes: &[u8], features: usize, depth: usize) 
         Format::Mxfp4 => each_block(packed, bytes, mxfp4),
         Format::Tq1_0 => each_block(packed, bytes, tq1_0),
         Format::Tq2_0 => each_block(packed, bytes, tq2_0),
-        _ => return Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
-    })
+        _ => Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
+    }
 }
 
 #[inline(never)]
@@ -35,7 +35,7 @@ fn each_block<const N: usize>(
     packed: PackedWeights,
     bytes: &[u8],
     unpack: impl Fn(&[u8; N], &mut Lane<'_>),
-) -> PackedWeights {
+) -> Result<PackedWeights> {
     let block_depth = usize::from(packed.block.depth);
     let (blocks, per_row, shift) = (bytes.as_chunks().0, packed.depth / block_depth, block_depth.ilog2());
     packed.filled(block_depth, |feature, start, lane| unpack(&blocks[feature * per_row + (start >> shift)], lane))

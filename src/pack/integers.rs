@@ -97,7 +97,7 @@ pub(super) fn pack(source: Source, signed: bool, quantization: Quantization<'_>)
         let sum: i32 = piece.iter().map(|&weight| i32::from(weight as i8)).sum();
         sums[feature] = sums[feature].wrapping_add(sum - zero_point * count as i32);
         lane.push_bytes(piece);
-    });
+    })?;
 
     let zero_points = quantization.zero_points.iter().map(|zero_point| zero_point + shift);
     let zero_points =

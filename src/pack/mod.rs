@@ -8,15 +8,17 @@ mod quantize;
 mod rows;
 mod scaled;
 
+use alloc::boxed::Box;
+use alloc::vec::Vec;
 use core::fmt;
 
 pub(crate) use self::integers::IntegerTerms;
 pub use self::integers::Quantization;
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::buffer::Buffer;
-use crate::dispatch::Query;
-use crate::inventory::{Block, Layout, Strides};
-use crate::{Engine, Error, Format, MatRef, Result, Shape, Weight, generic};
+use crate::dispatch::{Query, prefers_rows};
+use crate::inventory::{Block, Layout, Order, Strides};
+use crate::{DataType, Engine, Error, Format, MatMut, MatRef, Precision, Result, Shape, Weight, generic};
 
 /// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].
 ///
@@ -30,9 +32,12 @@ pub struct PackedWeights {
     block: Block,
     features: usize,
     depth: usize,
+    strides: Strides,
     buffer: Buffer,
     /// Present if the format is [`Format::I8`].
     integer: Option<IntegerTerms>,
+    /// The same weights in `f32`, if they are narrow and have so few features that those would be packed as rows.
+    rows: Option<Box<Self>>,
 }
 
 impl PackedWeights {
@@ -71,7 +76,8 @@ impl PackedWeights {
         generic::check_in_build(layout.format)?;
         let padded = features.checked_next_multiple_of(layout.panel_width());
         let bytes = padded.and_then(|padded| padded.checked_mul(block.row_bytes(depth))).ok_or(Error::SizeOverflow)?;
-        Ok(Self { layout, block, features, depth, buffer: Buffer::for_streaming(bytes)?, integer: None })
+        let (strides, buffer) = (layout.packed_strides(block, depth), Buffer::for_streaming(bytes)?);
+        Ok(Self { layout, block, features, depth, strides, buffer, integer: None, rows: None })
     }
 
     /// The number of output features, m.
@@ -91,17 +97,51 @@ impl PackedWeights {
 
     /// The memory that they take.
     pub fn bytes(&self) -> usize {
-        self.buffer.len() + self.integer.as_ref().map_or(0, IntegerTerms::bytes)
+        self.buffer.len()
+            + self.integer.as_ref().map_or(0, IntegerTerms::bytes)
+            + self.rows.as_deref().map_or(0, Self::bytes)
     }
 
-    /// What dispatch is asked when these weights meet `tokens` tokens of their own type, in exact precision.
-    pub fn query(&self, tokens: usize) -> Query {
-        Query::packed(self.layout).m(self.features).k(self.depth).n(tokens)
+    /// What dispatch is asked when these weights meet `tokens` tokens of this type, for an output of their own type.
+    pub fn query(&self, tokens: usize, activations: DataType, precision: Precision) -> Query {
+        let query = Query::packed(self.as_read(activations, precision).layout).precision(precision);
+        query.types(activations, self.layout.format.decoded()).m(self.features).k(self.depth).n(tokens)
+    }
+
+    /// The copy that kernels read, for activations of this type.
+    #[inline]
+    pub(crate) fn as_read(&self, activations: DataType, precision: Precision) -> &Self {
+        let rounds = || precision == Precision::Fast && self.layout.format.groups().is_some();
+        self.rows.as_deref().filter(|_| activations.widens_to_f32() && !rounds()).unwrap_or(self)
+    }
+
+    /// Adds the copy in `f32` rows, if narrow weights of this size have one. A panel would be mostly padding, and would
+    /// not give the bits of the `f32` product.
+    fn completed(self) -> Result<Self> {
+        if !prefers_rows(self.features, self.depth) {
+            return Ok(self);
+        }
+        let layout = Layout { format: Format::F32, order: Order::Rows };
+        let mut rows = Self::uninitialised(layout, layout.block(), self.features, self.depth)?;
+        let values = rows.buffer.as_uninit();
+        values.fill(core::mem::MaybeUninit::new(0));
+        // SAFETY: the buffer is aligned, and now holds that many zeros.
+        let values = unsafe { core::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), self.features * self.depth) };
+        let features: Vec<_> = (0..self.features).collect();
+        self.read_rows::<f32>(&features, MatMut::row_major(values, self.features, self.depth)?)?;
+        Ok(Self { rows: Some(Box::new(rows)), ..self })
+    }
+
+    /// Without that copy, for checking the kernels of its own format on few features.
+    #[cfg(feature = "std")]
+    pub(crate) fn in_panels_only(self) -> Self {
+        Self { rows: None, ..self }
     }
 
     /// Strides that lead to the start of any panel, at any block.
+    #[inline]
     pub(crate) fn strides(&self) -> Strides {
-        self.layout.packed_strides(self.block, self.depth)
+        self.strides
     }
 
     pub(crate) fn block(&self) -> Block {

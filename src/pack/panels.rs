@@ -3,6 +3,7 @@
 use core::mem::MaybeUninit;
 
 use super::PackedWeights;
+use crate::Result;
 use crate::inventory::Block;
 
 /// The mask of the low bits of each byte in a word.
@@ -70,7 +71,7 @@ impl PackedWeights {
     /// Fills the buffer a piece of `step` depths at a time, so that what is written stays in cache until it is whole.
     /// `write` is given a feature and the piece's first depth, and must write all of that feature's fields for it.
     #[inline(always)]
-    pub(super) fn filled(mut self, step: usize, mut write: impl FnMut(usize, usize, &mut Lane<'_>)) -> Self {
+    pub(super) fn filled(mut self, step: usize, mut write: impl FnMut(usize, usize, &mut Lane<'_>)) -> Result<Self> {
         let (features, depth, block) = (self.features, self.depth, self.block);
         let mut rest = self.buffer.as_uninit();
         for first in (0..if depth > 0 { features } else { 0 }).step_by(Block::PANEL) {
@@ -88,6 +89,6 @@ impl PackedWeights {
                 }
             }
         }
-        self
+        self.completed()
     }
 }

@@ -102,7 +102,7 @@ impl NBits<'_> {
     }
 
     #[inline(never)]
-    fn pack<const BITS: usize>(&self, packed: PackedWeights) -> PackedWeights {
+    fn pack<const BITS: usize>(&self, packed: PackedWeights) -> Result<PackedWeights> {
         let (blocks, step) = (self.depth.div_ceil(self.block_size), usize::from(packed.block.depth));
         let (row_bytes, shift) = (blocks * (self.block_size / 8 * BITS), self.block_size.ilog2());
         let field = |bytes: &[u8], index: usize| bytes[index * BITS / 8] >> (index * BITS % 8) & u8::MAX >> (8 - BITS);
@@ -167,11 +167,11 @@ impl PackedWeights {
             features,
             depth,
         )?;
-        Ok(match bits {
+        match bits {
             2 => weights.pack::<2>(packed),
             4 => weights.pack::<4>(packed),
             _ => weights.pack::<8>(packed),
-        })
+        }
     }
 
     /// Packs FP8 weights. Both precisions compute them exactly.
@@ -189,7 +189,7 @@ impl PackedWeights {
 
         let packed = Self::with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
         let step = usize::from(packed.block.depth);
-        Ok(packed.filled(step, |feature, start, lane| {
+        packed.filled(step, |feature, start, lane| {
             scales.push(feature / tile_features * across + start / tile_depth, lane);
             for start in (start..depth.min(start + step)).step_by(Block::STEP) {
                 let mut piece = [0u8; Block::STEP];
@@ -197,7 +197,7 @@ impl PackedWeights {
                 unsafe { source.read(feature, start, &mut piece) };
                 lane.push_bytes(&piece);
             }
-        }))
+        })
     }
 
     /// A kernel call starts at a header, so a block longer than a segment has its header repeated.

@@ -83,6 +83,8 @@ impl<'a> Projection<'a> {
             return Err(Error::InvalidArgument("a group's input and outputs are f32, f16 or bf16"));
         }
         self.epilogue.check(geometry.output_type, (geometry.n, geometry.m), &Batch::SINGLE)?;
+        let read = self.weights[0].as_read(x.data, precision);
+        (geometry.layout, geometry.block, geometry.weights) = (read.layout(), read.block(), read.strides());
         (geometry.precision, geometry.f16_sums) = (precision, f16_sums);
         (geometry.activation_type, geometry.activations) = (x.data, x.strides);
         geometry.activation_form =
@@ -108,12 +110,13 @@ impl<'a> Projection<'a> {
     }
 
     fn request<'b>(&'b self, engine: &'b Engine, x: &Unstaged) -> Request<'b, f32> {
+        let geometry = self.geometry.as_ref().expect("it has been prepared");
         Request {
             engine,
-            geometry: self.geometry.as_ref().expect("it has been prepared"),
+            geometry,
             orientation: Orientation::RowsAreTokens,
             batch: &Batch::SINGLE,
-            origins: [x.origin, self.weights[0].origin(), self.output],
+            origins: [x.origin, self.weights[0].as_read(x.data, geometry.precision).origin(), self.output],
             epilogue: self.epilogue,
             integers: None,
             accumulates: false,

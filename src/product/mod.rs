@@ -167,7 +167,7 @@ impl<'a, T: Float> Product<'a, T> {
         weights: &PackedWeights,
         y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let shape = x.shape();
+        let (shape, weights) = (x.shape(), weights.as_read(X::TYPE, self.precision));
         let geometry = Geometry {
             activation_type: X::TYPE,
             activation_form: Form::of_contiguous(X::TYPE, shape.cols).filter(|_| shape.has_contiguous_rows()),
@@ -301,6 +301,7 @@ impl<'a, T: Float> Product<'a, T> {
         batch: &Batch,
         mut planned: Option<&Schedule>,
     ) -> Result<()> {
+        let only_stores = self.is_plain() && self.integer_weights.is_none() && batch.items() == 1;
         let Self { mut epilogue, input, integer_weights, context, .. } = self;
         let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
         epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
@@ -323,6 +324,13 @@ impl<'a, T: Float> Product<'a, T> {
                 Some(schedule) => (schedule, scratch.seats()),
                 None => scratch.schedule(engine, &geometry)?,
             };
+            if let Some(direct) =
+                schedule.direct.as_ref().filter(|_| only_stores && schedule.useful_threads(1, executor) == 1)
+            {
+                // SAFETY: the caller vouches for the operands.
+                unsafe { direct.run(orientation.operands(origins)) };
+                return Ok(());
+            }
             let form = schedule.choice.kernel.activations;
             let input = input.unwrap_or(Quantization::NONE);
             let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;

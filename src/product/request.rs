@@ -23,8 +23,9 @@ impl Orientation {
         Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
         Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
-        // An output of one row or column is a GEMV, whatever its strides.
+        // An output of one row or column is a GEMV, whatever its strides, unless a pass to spread it would take longer.
         let by_rows = c.rows == 1
+            || c.cols == 1 && c.row_stride != 1 && c.rows.saturating_mul(a.cols) <= 256
             || c.cols != 1
                 && match c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs() {
                     true => !repays_turning::<T>(a, c.cols),

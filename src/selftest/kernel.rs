@@ -15,7 +15,7 @@ use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
 /// Two rounds of the longest unrolled loop, and a remainder.
 const SHALLOW: usize = 35;
 /// Products with fewer features are packed or turned another way, so narrower edges come after whole tiles.
-const MIN_FEATURES: usize = 8;
+const MIN_FEATURES: usize = 16;
 
 pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Cause> {
     let engine = engine.forcing(kernel.name)?;
@@ -90,7 +90,7 @@ impl Bench {
             } else {
                 require_chosen(&self.engine, self.kernel, &Query::new(self.kernel.packing.format).m(m).k(k))?;
                 let packed = weights.packed(&self.engine, m)?;
-                require_chosen(&self.engine, self.kernel, &packed.query(n))?;
+                require_chosen(&self.engine, self.kernel, &packed.query(n, T::TYPE, crate::Precision::Exact))?;
                 let (x, y) = (MatRef::new(x, x_shape)?, MatMut::new(y.slice_mut(), y_shape)?);
                 let steps = [Step::Add(Operand::PerColumn(&bias[..m])), Step::Clamp { min, max }];
                 Product::<T>::new()

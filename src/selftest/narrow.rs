@@ -87,9 +87,9 @@ fn run<X: Number, Y: Number + Element<Epilogue = f32>>(
     let sums = sums.collect::<crate::Result<Vec<_>>>()?;
 
     for same_width in sizes.chunk_by(|a, b| a.0 == b.0) {
-        let packed = sample.packed(same_width[0].0)?;
+        let packed = sample.packed(same_width[0].0)?.in_panels_only();
         for &(m, n) in same_width {
-            let query = packed.query(n).types(X::TYPE, Y::TYPE).precision(precision);
+            let query = packed.query(n, X::TYPE, precision).types(X::TYPE, Y::TYPE);
             require_chosen(engine, kernel, &query.allow_f16_sums(f16_sums))?;
             let mut product = Product::new().engine(engine).precision(precision).allow_f16_sums(f16_sums);
             if X::TYPE.is_byte() {

@@ -123,7 +123,9 @@ impl millstone_query {
         // SAFETY: the header's contract.
         let (packed, format) = unsafe { (optional(self.packed, "packed")?, optional_text(self.format, "format")?) };
         if let Some(millstone_weights(experts)) = packed {
-            return Ok(experts[0].query(self.n));
+            let own = experts[0].layout().format.decoded();
+            let activations = if self.activations == 0 { own } else { data_type(self.activations)? };
+            return Ok(experts[0].query(self.n, activations, types::precision(self.precision)?));
         }
         let format = format.map_or(Ok(Format::F32), str::parse)?;
         let stored = |order| Query::stored(Layout { format, order });

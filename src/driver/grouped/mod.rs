@@ -8,7 +8,7 @@ mod routes;
 use self::input::Input;
 pub(crate) use self::routed::run_routed;
 pub use self::routes::Routes;
-use super::blocking::Blocking;
+use super::blocking::{Blocking, Needs};
 use super::worker::Worker;
 use super::{Call, Geometry, Operands, Schedule, Scratch, Sums, Unstaged};
 use crate::{Engine, Executor, PackedWeights, Result};
@@ -97,7 +97,7 @@ pub(crate) unsafe fn run<'a>(
             rows.feed(&mut schedule.geometry);
             call.operands.activations = rows.origin;
         }
-        let blocking = blocking.insert(Blocking::new(schedule, call, threads));
+        let blocking = blocking.insert(Blocking::new(schedule, Needs::of(call), threads));
         (tasks, bytes) = (tasks + blocking.tasks_per_item(), bytes.max(blocking.scratch.bytes));
     }
     assert!(staged.is_none() || bytes <= MAX_WORKER_BYTES);

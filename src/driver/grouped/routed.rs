@@ -8,7 +8,7 @@ use super::input::{Input, Rows};
 use super::routes::{Routes, Sorted};
 use super::{MAX_WORKER_BYTES, Member};
 use crate::buffer::CACHE_LINE;
-use crate::driver::blocking::Blocking;
+use crate::driver::blocking::{Blocking, Needs};
 use crate::driver::worker::Worker;
 use crate::driver::{Call, Geometry, Operands, Schedule, Scratch, Sums, Unstaged};
 use crate::inventory::{Form, Operation, Pass, Strides};
@@ -155,8 +155,9 @@ impl Group<'_> {
     ) {
         let mut schedule = part.schedules[class(routes.len())].clone().expect("each class in use has a schedule");
         let form = schedule.choice.kernel.activations;
-        let weights = member.experts[self.routes.experts[routes[0] as usize] as usize].origin();
-        let weights = weights.wrapping_offset(member.geometry.weights.offset(features.start, 0));
+        let expert = &member.experts[self.routes.experts[routes[0] as usize] as usize];
+        let weights = expert.as_read(member.geometry.activation_type, member.geometry.precision);
+        let weights = weights.origin().wrapping_offset(member.geometry.weights.offset(features.start, 0));
         let passes = routes.len().div_ceil(MAX_GATHERED_BYTES / Rows::stride(form, self.input.source.depth));
         for routes in routes.chunks(routes.len().div_ceil(passes)) {
             // SAFETY: the rows fit the scratch after the worker's.
@@ -165,7 +166,7 @@ impl Group<'_> {
             rows.feed(&mut schedule.geometry);
             let operands = Operands { weights, activations: rows.origin, output };
             let call = Scatter { group: self, member, routes, first_feature: features.start, operands };
-            let blocking = Blocking::new(&schedule, &call, 1);
+            let blocking = Blocking::new(&schedule, Needs::of(&call), 1);
             assert!(blocking.scratch.bytes <= MAX_WORKER_BYTES);
             let mut worker = Worker::new(self.engine, &schedule, &blocking, &call, scratch);
             // SAFETY: the weights and the rows have this geometry, and sums reach the output only through the call.

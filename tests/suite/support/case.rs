@@ -175,7 +175,11 @@ impl Case {
     fn kernel_as<T: Float + Number>(&self, engine: &Engine) -> millstone::Result<Choice> {
         let w = Matrix::<T>::new(self.m, self.k, self.weights, self.place, Values::ONES.weights);
         if self.route == Route::Packed {
-            return engine.dispatcher().choose(&PackedWeights::for_engine(engine, w.view())?.query(self.n));
+            return engine.dispatcher().choose(&PackedWeights::for_engine(engine, w.view())?.query(
+                self.n,
+                T::TYPE,
+                millstone::Precision::Exact,
+            ));
         }
         let (x, y) = (self.activations.shape(self.n, self.k), self.output.shape(self.n, self.m));
         Ok(Plan::<T>::for_engine(engine, x, w.shape.transposed(), y)?.choice())

@@ -90,7 +90,7 @@ impl Layer {
     }
 
     pub fn query(&self, weights: &PackedWeights) -> Query {
-        weights.query(self.case.n).types(self.x, self.y).precision(self.precision).allow_f16_sums(self.f16_sums)
+        weights.query(self.case.n, self.x, self.precision).types(self.x, self.y).allow_f16_sums(self.f16_sums)
     }
 
     pub fn choice(&self, engine: &Engine, weights: &PackedWeights) -> Choice {

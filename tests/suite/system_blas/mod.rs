@@ -133,7 +133,14 @@ fn all_else_stays_native() {
         let (x, output) = (MatRef::row_major(&ones, 3, 4).unwrap(), MatMut::row_major(&mut y, 3, features).unwrap());
         Product::new().engine(&engine).linear(x, &weights, output).unwrap();
         assert_eq!(y, vec![4.0; 3 * features]);
-        assert_ne!(engine.dispatcher().choose(&weights.query(3)).unwrap().tier, Some(SystemBlas::TIER));
+        assert_ne!(
+            engine
+                .dispatcher()
+                .choose(&weights.query(3, millstone::DataType::F32, millstone::Precision::Exact))
+                .unwrap()
+                .tier,
+            Some(SystemBlas::TIER)
+        );
     }
 }
 

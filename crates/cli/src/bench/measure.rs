@@ -42,7 +42,8 @@ impl Bench<'_> {
     }
 
     pub fn query(&self, weights: &PackedWeights, n: usize) -> Query {
-        weights.query(n).precision(self.precision_for(weights.layout().format))
+        let format = weights.layout().format;
+        weights.query(n, format.decoded(), self.precision_for(format))
     }
 
     pub fn choice(&self, weights: &PackedWeights, n: usize) -> millstone::Result<Choice> {
