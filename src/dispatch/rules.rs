@@ -49,7 +49,12 @@ impl Dispatcher {
     fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
         let best = self.candidates(query).next().map(|(rank, _)| rank);
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
-        let extract = leaders().filter_map(|(_, choice)| choice.extractor).any(|row| self.repays(row, query));
+        let least_direct = leaders().filter(|(_, way)| way.extractor.is_none()).map(|(_, way)| lanes(way.kernel, query)).min();
+        let extract = leaders().any(|(_, Choice { kernel, extractor, .. })| {
+            // No extractor gains enough to pay for a fifth more lanes.
+            let pads_more = least_direct.is_some_and(|least| 5 * lanes(kernel, query) >= 6 * least);
+            extractor.is_some_and(|row| self.repays(row, query) && (kernel.summation != Summation::Groups || !pads_more))
+        });
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
         // With packed weights, a kernel that rounds otherwise than the leaders would make a token's bits depend on n.
@@ -119,6 +124,11 @@ pub(crate) fn repays_packing_rows([features, depth, tokens]: [usize; 3], break_e
 
 fn size(known: Option<usize>) -> usize {
     known.map_or(LARGE, |size| size.clamp(1, LARGE))
+}
+
+/// The features that a kernel computes, with those in its empty lanes.
+fn lanes(kernel: &Kernel, query: &Query) -> usize {
+    size(query.m).next_multiple_of(kernel.lanes)
 }
 
 /// The work of one depth step over the whole output, counting empty lanes and idle pipes.

@@ -57,9 +57,10 @@ fn threads_never_change_a_result() {
 
 #[test]
 fn exact_precision_is_the_f32_product_on_the_dequantised_weights() {
-    for format in sample(narrow_formats()) {
-        let (sample, packed) = weights(format, 21, K, 5);
-        let wide = MatRef::row_major(sample.dequantized(), 21, packed.depth()).unwrap();
+    // Weights of few features are multiplied as rows, in an order of their own.
+    for (format, m) in sample(iproduct!(narrow_formats(), [21, 3, 11])) {
+        let (sample, packed) = weights(format, m, K, 5);
+        let wide = MatRef::row_major(sample.dequantized(), m, packed.depth()).unwrap();
         for (engine, n) in engines().iter().flat_map(|engine| [(engine, 1), (engine, 14)]) {
             let (wide, layer) = (PackedWeights::for_engine(engine, wide).unwrap(), layer(&packed, n, Precision::Exact));
             let [found, expected] = [&packed, &wide].map(|weights| layer.run(engine, weights, Values::INEXACT));
@@ -108,7 +109,7 @@ fn results_are_the_same_on_every_cpu() {
     const EXACT: [u64; 2] = [0xfddc_a7ec_277a_be6b, 0xc5e4_0f48_cfb8_2dfd];
     const FAST: [u64; 2] = [0x4cb4_3151_07a2_75f6, 0x0953_7f20_340f_4508];
     const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
-    let all: Vec<_> = narrow_formats().map(|format| weights(format, 9, K, 1).1).collect();
+    let all: Vec<_> = narrow_formats().map(|format| weights(format, 13, K, 1).1).collect();
     let mut wrong = vec![];
     for engine in engines() {
         for (precision, [fused, unfused]) in [(Precision::Exact, EXACT), (Precision::Fast, FAST)] {
