@@ -156,12 +156,18 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
     rows
 }
 
-/// Asks for what lies ahead of `line` in one of the `panels` that a tile reads side by side.
+/// How far ahead of a panel's current line to ask for weights, when `panels` that lie `stride` apart are read side by side.
 #[inline(always)]
-pub(crate) fn prefetch_weights<V: Vector>(line: *const u8, panels: usize) {
+pub(crate) fn lookahead(stride: isize, panels: usize) -> usize {
     /// What memory delivers in its latency, with room for the bursts in which kernels ask.
     const AHEAD: usize = 8192;
-    V::prefetch(line.wrapping_add(AHEAD / panels));
+    /// What the L1 cache can hold beside the tile that is being read.
+    const MOST: usize = 20 << 10;
+    // A short panel runs into its neighbour, which is here already. The same place in the next tile is not.
+    match stride.unsigned_abs().wrapping_mul(panels) {
+        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < AHEAD / 2),
+        _ => AHEAD / panels,
+    }
 }
 
 /// Asks for what lies ahead of `lines` lines, from `first` on, in each of a tile's panels.
@@ -171,7 +177,7 @@ pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usi
     for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
         for line in 0..lines {
             let first = first.wrapping_offset(panel as isize * job.weight_stride);
-            prefetch_weights::<V>(first.wrapping_add(line * CACHE_LINE), panels);
+            V::prefetch(first.wrapping_add(line * CACHE_LINE).wrapping_add(lookahead(job.weight_stride, panels)));
         }
     }
 }

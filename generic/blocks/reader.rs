@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::Encoded;
 use crate::buffer::CACHE_LINE;
-use crate::generic::tile::prefetch_weights;
+use crate::generic::tile::lookahead;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
@@ -63,34 +63,35 @@ impl<E: Encoded> Cursor<E> {
 pub(super) struct Reader<W> {
     panel: *const u8,
     first: usize,
-    /// How many are read side by side.
-    panels: usize,
+    /// How far ahead it asks for weights.
+    ahead: usize,
     words: PhantomData<W>,
 }
 
 impl<W: Words> Reader<W> {
     #[inline(always)]
-    fn new<const VECTORS: usize>(panel: *const u8, first: usize) -> Self {
-        Self { panel, first, panels: VECTORS * W::LANES / Block::PANEL, words: PhantomData }
+    fn new<const VECTORS: usize>(panel: *const u8, first: usize, stride: isize) -> Self {
+        Self { panel, first, ahead: lookahead(stride, VECTORS * W::LANES / Block::PANEL), words: PhantomData }
     }
 
     /// The readers of one panel.
     #[inline(always)]
     pub fn of_panel<const VECTORS: usize>(panel: *const u8) -> [Self; VECTORS] {
         const { assert!(VECTORS * W::LANES == Block::PANEL) };
-        core::array::from_fn(|vector| Self::new::<VECTORS>(panel, vector * W::LANES))
+        core::array::from_fn(|vector| Self::new::<VECTORS>(panel, vector * W::LANES, 0))
     }
 
     /// The readers of a tile. Where the job has fewer panels than the tile, its last is read again.
     #[inline(always)]
     pub fn of_tile<const VECTORS: usize>(job: &Job, weights: *const u8) -> [Self; VECTORS] {
-        let mut readers = [Self::new::<VECTORS>(weights, 0); VECTORS];
+        let mut readers = [Self::new::<VECTORS>(weights, 0, 0); VECTORS];
         for vector in 0..VECTORS {
             let feature = vector * W::LANES;
             let panel = (feature / Block::PANEL).min((job.features - 1) / Block::PANEL);
             readers[vector] = Self::new::<VECTORS>(
                 weights.wrapping_offset(panel as isize * job.weight_stride),
                 feature % Block::PANEL,
+                job.weight_stride,
             );
         }
         readers
@@ -115,7 +116,7 @@ impl<W: Words> Reader<W> {
                 at.quants
             };
             for line in 0..lines {
-                prefetch_weights::<W::Floats>(self.field(position, 0).wrapping_add(line * CACHE_LINE), self.panels);
+                W::Floats::prefetch(self.field(position, 0).wrapping_add(line * CACHE_LINE).wrapping_add(self.ahead));
             }
         }
     }

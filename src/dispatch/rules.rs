@@ -49,11 +49,13 @@ impl Dispatcher {
     fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
         let best = self.candidates(query).next().map(|(rank, _)| rank);
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
-        let least_direct = leaders().filter(|(_, way)| way.extractor.is_none()).map(|(_, way)| lanes(way.kernel, query)).min();
+        let least_direct =
+            leaders().filter(|(_, way)| way.extractor.is_none()).map(|(_, way)| lanes(way.kernel, query)).min();
         let extract = leaders().any(|(_, Choice { kernel, extractor, .. })| {
             // No extractor gains enough to pay for a fifth more lanes.
             let pads_more = least_direct.is_some_and(|least| 5 * lanes(kernel, query) >= 6 * least);
-            extractor.is_some_and(|row| self.repays(row, query) && (kernel.summation != Summation::Groups || !pads_more))
+            extractor
+                .is_some_and(|row| self.repays(row, query) && (kernel.summation != Summation::Groups || !pads_more))
         });
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
