@@ -8,6 +8,7 @@ mod input;
 mod isa;
 mod kernels;
 mod output;
+mod proofs;
 mod selftest;
 
 use std::io::{self, Write};
@@ -42,6 +43,7 @@ struct Cli {
 enum Command {
     Isa(isa::Args),
     Kernels(kernels::Args),
+    Proofs(proofs::Args),
     Explain(explain::Args),
     Audit(audit::Args),
     Selftest(selftest::Args),
@@ -52,6 +54,7 @@ fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
     match command {
         Command::Isa(_) => output::print(&isa::run()?, json),
         Command::Kernels(args) => output::print(&kernels::run(&args)?, json),
+        Command::Proofs(_) => output::print(&proofs::run(), json),
         Command::Explain(args) => output::print(&explain::run(&args)?, json),
         Command::Audit(audit::Args { check: None, unproven }) => output::print(&audit::run(unproven), json),
         Command::Audit(audit::Args { check: Some(saved), unproven }) => {

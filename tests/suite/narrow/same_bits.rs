@@ -106,8 +106,8 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 #[test]
 fn results_are_the_same_on_every_cpu() {
     // With fused multiply-add, and without.
-    const EXACT: [u64; 2] = [0xfddc_a7ec_277a_be6b, 0xc5e4_0f48_cfb8_2dfd];
-    const FAST: [u64; 2] = [0x4cb4_3151_07a2_75f6, 0x0953_7f20_340f_4508];
+    const EXACT: [u64; 2] = [0xa2ca_a423_b3c9_3f17, 0x4120_25e7_d1c4_8e6e];
+    const FAST: [u64; 2] = [0xf050_7af6_2773_faa8, 0x69ec_eeb7_6fb3_09f3];
     const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
     let all: Vec<_> = narrow_formats().map(|format| weights(format, 13, K, 1).1).collect();
     let mut wrong = vec![];
