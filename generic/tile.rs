@@ -145,6 +145,12 @@ pub(crate) fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// The length of a loop that must stay one. WebAssembly has no assembly to hide it in, so there it goes through memory.
+#[inline(always)]
+pub(crate) fn rolled<V: Vector>(length: usize) -> usize {
+    if V::LOADS_FIRST { core::hint::black_box(length) } else { opaque(length) }
+}
+
 /// Each token's activations. Their addresses are hidden from the compiler, which would otherwise derive each from the
 /// one before with an addition inside the depth loop.
 #[inline(always)]

@@ -105,7 +105,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 }
                 // Hiding the count keeps this loop rolled, and the code of some thirty formats small.
                 let first = part * group / 4;
-                for quad in first..first + tile::opaque(group / 4) {
+                for quad in first..first + tile::rolled::<W::Floats>(group / 4) {
                     // One vector at a time needs few registers, and the core overlaps their chains by itself.
                     for vector in 0..VECTORS {
                         let (quants, decoder) = (quads.get_unchecked(quad)[vector], decoders[vector]);

@@ -3,6 +3,7 @@
 use super::{FastTile, Grid};
 use crate::generic::blocks::Encoded;
 use crate::generic::blocks::reader::{Cursor, Reader};
+use crate::generic::tile::rolled;
 use crate::generic::words::Words;
 
 impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
@@ -42,40 +43,56 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             for token in 0..W::count(TOKENS) {
                 partial[token] = [starts[token]; VECTORS];
             }
-            unrolled!(for W, step in 0..Self::QUADS / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
-                let quad = step * Self::HELD;
-                let mut quants = [[[zero; 2]; VECTORS]; 2];
-                for held in 0..Self::HELD {
-                    for vector in 0..VECTORS {
-                        let loaded = readers[vector].quad(at, first_quad + quad + held);
-                        quants[held][vector] = if Self::CENTRED { loaded.centre() } else { [loaded; 2] };
-                    }
-                }
-                for token in 0..W::count(TOKENS) {
-                    let mut activations = [zero; 2];
+            let (mut first, end) =
+                (0, if const { Self::TURN < Self::QUADS } { rolled::<W::Floats>(Self::QUADS) } else { 0 });
+            loop {
+                unrolled!(for W, step in 0..Self::TURN / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
+                    let quad = first + step * Self::HELD;
+                    let mut quants = [[[zero; 2]; VECTORS]; 2];
                     for held in 0..Self::HELD {
-                        let from = rows[token].add(position + 4 * (quad + held));
-                        activations[held] = if W::BY_LANE { W::load(from.sub((quad + held) % 4 * 4)) } else { W::broadcast(from) };
+                        for vector in 0..VECTORS {
+                            let loaded = readers[vector].quad(at, first_quad + quad + held);
+                            quants[held][vector] = if Self::CENTRED { loaded.centre() } else { [loaded; 2] };
+                        }
                     }
-                    for vector in 0..VECTORS {
-                        let (mut sum, total) = (partial[token][vector], &mut totals[token][vector]);
+                    for token in 0..W::count(TOKENS) {
+                        let mut activations = [zero; 2];
                         for held in 0..Self::HELD {
-                            let (quants, activations) = (quants[held][vector], activations[held]);
-                            sum = match (W::BY_LANE, Self::CENTRED) {
-                                (true, _) => sum.dot_lane(quants[0], activations, (quad + held) % 4),
-                                (false, true) => sum.dot_centred(quants, activations),
-                                (false, false) => sum.dot_quads(quants[0], activations),
-                            };
+                            let from = rows[token].add(position + 4 * (quad + held));
+                            activations[held] = if W::BY_LANE { W::load(from.sub((quad + held) % 4 * 4)) } else { W::broadcast(from) };
                         }
-                        if (quad + Self::HELD).is_multiple_of(Self::CHAIN) {
-                            *total = Self::absorb::<SCALED>(*total, sum, factors[vector]).settled();
-                            partial[token][vector] = zero;
-                        } else {
-                            partial[token][vector] = sum.settled();
+                        for vector in 0..VECTORS {
+                            let (mut sum, total) = (partial[token][vector], &mut totals[token][vector]);
+                            for held in 0..Self::HELD {
+                                let (quants, activations) = (quants[held][vector], activations[held]);
+                                sum = match (W::BY_LANE, Self::CENTRED) {
+                                    (true, _) => sum.dot_lane(quants[0], activations, (quad + held) % 4),
+                                    (false, true) => sum.dot_centred(quants, activations),
+                                    (false, false) => sum.dot_quads(quants[0], activations),
+                                };
+                            }
+                            if ((step + 1) * Self::HELD).is_multiple_of(Self::CHAIN) {
+                                *total = Self::absorb::<SCALED>(*total, sum, factors[vector]).settled();
+                                partial[token][vector] = zero;
+                            } else {
+                                partial[token][vector] = sum.settled();
+                            }
                         }
+                    }
+                });
+                first += Self::TURN;
+                if const { Self::TURN == Self::QUADS } || first >= end {
+                    break;
+                }
+            }
+            if const { Self::CHAIN > Self::TURN } {
+                for token in 0..TOKENS {
+                    for vector in 0..VECTORS {
+                        let total = &mut totals[token][vector];
+                        *total = Self::absorb::<SCALED>(*total, partial[token][vector], factors[vector]);
                     }
                 }
-            });
+            }
         }
     }
 

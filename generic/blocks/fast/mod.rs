@@ -14,8 +14,10 @@ use super::Encoded;
 use super::reader::Reader;
 use crate::generic::target::Family;
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
+use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::Job;
+use crate::types::Quants;
 
 /// The kernels of one encoding, all `VECTORS` wide.
 pub(crate) struct Fast<W, E, const VECTORS: usize>(PhantomData<(W, E)>);
@@ -91,4 +93,15 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     };
     /// The quads that are loaded together. A short chain is run whole, so that its partial sums need no registers.
     const HELD: usize = if Self::CHAIN == 2 { 2 } else { 1 };
+    /// The quads that one turn of a group's loop takes: all, unless that [spills](Vector::LOADS_FIRST). Then it is
+    /// those that share a word, or a chain that ends within the group.
+    const TURN: usize = {
+        let least = match E::ENCODING.quants {
+            _ if !W::Floats::LOADS_FIRST => Self::QUADS,
+            Quants::Bits(8) | Quants::Signed | Quants::Bytes(_) => 1,
+            Quants::Bits(4) | Quants::Table(_) => 2,
+            _ => Self::QUADS,
+        };
+        if least < Self::CHAIN && Self::CHAIN < Self::QUADS { Self::CHAIN } else { least }
+    };
 }
