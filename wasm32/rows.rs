@@ -1,7 +1,8 @@
 //! The rows of SIMD128 and of relaxed SIMD. Both come from the same bodies, and a module holds only one set.
 //!
 //! V8 on x86 has 15 vector registers to give, and issues all the loads of a loop's body before its arithmetic. So a
-//! tile's sums and all its operands must fit at once: 8 sums and 6 operands.
+//! tile's sums and all its operands must fit at once: 8 sums and 6 operands. Only the `f32` GEMV has more, since it
+//! needs 8 chains.
 
 /// A module of rows with a target of its own, so that it is its own codegen unit.
 macro_rules! family {
@@ -36,7 +37,7 @@ macro_rules! instruction_set {
                 $prefix for Wasm, built if $built: 4 lanes of wasm32::words::I32x4, fused false;
                 halves: 16 x 1; extracted from 2 tokens;
                 blocks: 16 x 1, 16 x 2; extracted from 3 tokens;
-                bytes: extracted from 9 tokens;
+                bytes: extracted from 5 tokens;
             }));
             family!(fast, enable $features, built if $built, with_block_formats!(fast_rows! {
                 $prefix for Wasm, built if $built: 4 lanes of wasm32::words::I32x4, fused false;

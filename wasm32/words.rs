@@ -30,6 +30,16 @@ macro_rules! loads {
     )*};
 }
 
+impl I32x4 {
+    /// Four of its bytes, zero-extended. A mask would tell the compiler that they are not negative, and it would then
+    /// convert them to floats as unsigned, which takes x86 eight instructions.
+    #[inline(always)]
+    fn picked(self, [a, b, c, d]: [u32; 4]) -> Self {
+        const ZEROS: u32 = 0x8080_8000;
+        Self(i8x16_swizzle(self.0, u32x4(ZEROS | a, ZEROS | b, ZEROS | c, ZEROS | d)))
+    }
+}
+
 impl Words for I32x4 {
     type Floats = F32x4;
     // The relaxed dot product that sums to 32 bits takes three instructions on most of x86, and the baseline compiler
@@ -50,7 +60,7 @@ impl Words for I32x4 {
     #[inline(always)]
     unsafe fn load_bytes(from: *const u8) -> Self {
         // SAFETY: the caller has four bytes there.
-        Self(u32x4_extend_low_u16x8(u16x8_extend_low_u8x16(unsafe { v128_load32_zero(from.cast()) })))
+        Self(unsafe { v128_load32_zero(from.cast()) }).picked([0, 1, 2, 3])
     }
 
     #[inline(always)]
@@ -66,6 +76,13 @@ impl Words for I32x4 {
     }
 
     #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        let bytes = i8x16_swizzle(self.0, i32x4_splat(i32::from_le_bytes([0, 4, 8, 12])));
+        // SAFETY: the caller has room for four bytes there.
+        unsafe { to.cast::<u32>().write_unaligned(u32x4_extract_lane::<0>(bytes)) }
+    }
+
+    #[inline(always)]
     fn from_bits(floats: F32x4) -> Self {
         Self(floats.0)
     }
@@ -78,6 +95,11 @@ impl Words for I32x4 {
     #[inline(always)]
     fn to_floats(self) -> F32x4 {
         F32x4(f32x4_convert_i32x4(self.0))
+    }
+
+    #[inline(always)]
+    fn byte(self, index: u32) -> Self {
+        self.picked([index, index + 4, index + 8, index + 12])
     }
 
     #[inline(always)]
