@@ -32,7 +32,9 @@ export class Contender {
 
   product({ kind, m, k, n, exact }, w, x, y) {
     const names = [this.#text(exact ? "exact" : "fast"), this.#text(kind)];
-    return this.#job("yard", [...names, m, k, n, 1, this.place(w), w.byteLength, this.place(x), y]);
+    const buffers = [this.place(w), w.byteLength, this.place(x), y];
+    const strides = [...(kind === "sgemm" ? [1, m] : [k, 1]), k, 1, m, 1];
+    return this.#job("yard", [...names, m, k, n, 1, ...buffers, ...strides, n * k, n * m]);
   }
 
   routine({ name, rows, cols, epsilon }, x, weights, y) {

@@ -31,6 +31,10 @@ const plain = (stored) => ({ stored, at: (index) => stored[index] });
 
 const WEIGHTS = {
   f32: (count) => plain(filled(Float32Array, count)),
+  sgemm(count, k) {
+    const stored = filled(Float32Array, count);
+    return { stored, at: (index) => stored[(index % k) * (count / k) + Math.floor(index / k)] };
+  },
   i8: (count) => plain(filled(Int8Array, count, 128.99)),
   q4_0: (count) => blocks(count, 18, (bytes, first, at) => ((bytes[first + (at & 15)] >> (at & 16 ? 4 : 0)) & 15) - 8),
   q8_0: (count) => blocks(count, 34, (bytes, first, at) => (bytes[first + at] << 24) >> 24),
@@ -39,10 +43,10 @@ const WEIGHTS = {
 /** `y[n][m] = x[n][k] * w[m][k]ᵀ`, of which some thousand outputs are checked. */
 function product(kind, [m, k, n], exact) {
   const integer = kind === "i8";
-  const w = WEIGHTS[kind](m * k);
+  const w = WEIGHTS[kind](m * k, k);
   const x = integer ? filled(Uint8Array, n * k, 128, 128) : filled(Float32Array, n * k);
   // Of the root of the sum of squares. Activations that are rounded to 8 bits cost about 0.004.
-  const tolerance = integer ? 0 : kind === "f32" || exact ? 1e-4 : 0.03;
+  const tolerance = integer ? 0 : kind.startsWith("q") && !exact ? 0.03 : 1e-4;
   const expected = [];
   for (let index = m * n - 1; index >= 0; index -= Math.ceil((m * n) / 1000) | 1) {
     const [token, feature] = [Math.floor(index / m), index % m];

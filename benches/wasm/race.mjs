@@ -4,10 +4,10 @@ import { readFileSync } from "node:fs";
 import { Contender } from "./contender.mjs";
 import { problem } from "./problems.mjs";
 
-const ROUNDS = 7;
+const ROUNDS = 9;
 const SAMPLE_MS = 2;
 /** A contender whose samples have taken this long gets no more rounds. */
-const PATIENCE_MS = 500;
+const PATIENCE_MS = 1500;
 
 const modules = process.argv.slice(2, 5).map((path) => new WebAssembly.Module(readFileSync(path)));
 const words = process.argv.slice(5);
@@ -26,13 +26,20 @@ function checked(module, { Output, outputs, expected, start }, label) {
   return job;
 }
 
+/** V8 aligns spilled vectors to only 8 bytes, so a kernel's speed can depend on the depth of the stack. */
+function deeper(words, run) {
+  Reflect.apply(run, null, new Array(words).fill(0));
+}
+
 /** Each job's least milliseconds for a call. They take turns, so that all meet the same machine. */
 function race(jobs) {
   const runners = jobs.map((job) => ({ job, calls: 1, best: Infinity, spent: 0 }));
   for (let round = 0; round < ROUNDS; round++) {
     for (const runner of runners.filter(({ job, spent }) => job && spent < PATIENCE_MS)) {
       const start = performance.now();
-      for (let call = 0; call < runner.calls; call++) runner.job();
+      deeper(round, () => {
+        for (let call = 0; call < runner.calls; call++) runner.job();
+      });
       const elapsed = performance.now() - start;
       runner.best = Math.min(runner.best, elapsed / runner.calls);
       runner.calls = Math.ceil(SAMPLE_MS / runner.best);

@@ -3,7 +3,7 @@
 #[path = "../../contender/src/operators/abi.rs"]
 mod abi;
 #[allow(dead_code, reason = "this module has only one contender")]
-#[path = "../../yardstick/rust/src/case.rs"]
+#[path = "../../contender/src/case.rs"]
 mod case;
 #[path = "../../yardstick/rust/src/tract.rs"]
 mod tract;
