@@ -125,6 +125,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
 }
 
 /// The kernels of one encoding, all `VECTORS` wide.
+#[allow(dead_code, reason = "the portable rows have no exact kernels")]
 pub(crate) struct Exact<W, E, const VECTORS: usize>(PhantomData<(W, E)>);
 
 impl<W: Words, E: Encoded, const VECTORS: usize> Family for Exact<W, E, VECTORS> {
@@ -132,6 +133,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize> Family for Exact<W, E, VECTORS>
     type Body<const ONE: usize, const TOKENS: usize> = Tiled<ExactTile<W, E, VECTORS, TOKENS>>;
 }
 
+#[allow(dead_code, reason = "the portable rows have no exact kernels")]
 pub(crate) struct ExactTile<W: Words, E, const VECTORS: usize, const TOKENS: usize> {
     sums: [[W::Floats; VECTORS]; TOKENS],
     rows: [*const u8; TOKENS],

@@ -8,6 +8,7 @@ mod fast;
 mod reader;
 mod unpack;
 
+#[allow(unused_imports, reason = "the portable rows have no exact kernels")]
 pub(crate) use self::exact::{Decode, Exact};
 pub(crate) use self::fast::Fast;
 pub(crate) use self::unpack::Unpack;
