@@ -165,14 +165,12 @@ macro_rules! fast_rows {
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
         $(blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;)?
-        bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;
+        $(bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;)?
     ) => {{
-        #[cfg($built)]
-        use $crate::generic::blocks::{Unpacked, first_alike};
         use $crate::Format;
         use $crate::inventory::*;
 
-        #[allow(unused_macros, reason = "a target may have only byte panels")]
+        #[allow(unused_macros, reason = "a target may have only one of the two kinds")]
         macro_rules! packed {
             ($format:ident $name:literal, $wide:literal x $tall:literal) => {
                 block_kernel!(
@@ -181,21 +179,22 @@ macro_rules! fast_rows {
                 )
             };
         }
+        #[allow(unused_macros, reason = "as above")]
         macro_rules! unpacked {
             ($format:ident $name:literal, $wide:literal x $tall:literal) => {
                 block_kernel!(
                     concat!($prefix, "_", $name, "_bytes"), $target, $built, Layout { format: Format::$format, order: Order::BytePanels },
-                    Format::$format.groups().unwrap(), $fused, Fast<$words, Unpacked<{ first_alike(Format::$format) }>>, $lanes, $wide x $tall
+                    Format::$format.groups().unwrap(), $fused, Fast<$words, $crate::generic::blocks::Unpacked<{ $crate::generic::blocks::first_alike(Format::$format) }>>, $lanes, $wide x $tall
                 )
             };
         }
         macro_rules! kernels {
             (tuned $format:ident $name:literal) => {&[
                 $(packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)+)?
-                unpacked!($format $name, $byte_features x $byte_tokens),
+                $(unpacked!($format $name, $byte_features x $byte_tokens))?
             ]};
             (other $format:ident $name:literal) => {
-                &[$(packed!($format $name, $gemv x 1),)? unpacked!($format $name, $other_features x $other_tokens)]
+                &[$(packed!($format $name, $gemv x 1),)? $(unpacked!($format $name, $other_features x $other_tokens))?]
             };
         }
 

@@ -87,12 +87,13 @@ impl Schedule {
 
     /// Whether the kernel can read the activations where they are.
     pub(super) fn reads_activations_in_place(&self) -> bool {
-        /// Columns that lie a multiple of this apart compete for a few sets of the L1 cache.
-        const ALIASING: isize = 512;
         let (Geometry { activations, activation_type, activation_form, k, .. }, kernel) =
             (self.geometry, self.choice.kernel);
         let takes_steps = kernel.packing.order == Order::Columns && activation_type == kernel.accumulator;
-        activation_form == Some(kernel.activations) || takes_steps && (activations.col % ALIASING != 0 || k <= 16)
+        // A tile reads a line at each depth. Those that lie a power of two apart reach only part of the cache.
+        let spacing = 1 << activations.col.trailing_zeros().clamp(6, 16);
+        activation_form == Some(kernel.activations)
+            || takes_steps && k.min(self.segment) * spacing <= self.caches.l2 / 4
     }
 
     /// The block of the weights that the kernel reads.
