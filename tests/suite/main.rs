@@ -13,6 +13,7 @@ mod arm64;
 mod attention;
 mod batches;
 mod blocking;
+mod boundaries;
 mod contract;
 #[cfg(feature = "convolution")]
 mod conv;
@@ -29,6 +30,7 @@ mod products;
 #[cfg(feature = "routines")]
 mod routines;
 mod rows;
+mod rules;
 mod same_bits;
 mod scalable;
 mod support;

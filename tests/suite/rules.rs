@@ -1,0 +1,80 @@
+//! Each shape rule on both sides of its threshold, on made-up rows where the built-in ones would blur it.
+
+use millstone::Format;
+use millstone::dispatch::{Dispatcher, Query, Reason};
+use millstone::inventory::{ExtractorSpec, Inventory, KernelSpec, Layout, Order, Row, Rows, Tile};
+use millstone::isa::{Arch, Cpu};
+
+const PANELS: Layout = Layout::panels(Format::F32);
+
+/// A kernel on f32 panels that outranks the portable ones.
+fn kernel(name: &'static str, features: usize, tokens: usize) -> KernelSpec {
+    let portable = Inventory::builtin().kernels().find(|row| row.needs.is_empty() && row.packing == PANELS).unwrap();
+    KernelSpec { name, tile: Tile { features, tokens }, lanes: 16, boost: 2, fused: true, ..**portable }
+}
+
+fn dispatcher(kernels: &[KernelSpec], extractors: &[ExtractorSpec]) -> Dispatcher {
+    let kernels = Vec::from_iter(kernels.iter().copied().map(Row::declared)).leak();
+    let extractors = Vec::from_iter(extractors.iter().copied().map(Row::declared)).leak();
+    let inventory = Inventory::builtin().with(Rows { kernels, extractors, ..Rows::NONE }).unwrap();
+    Dispatcher::new(inventory, Cpu::baseline(Arch::Other))
+}
+
+fn loss(dispatcher: &Dispatcher, query: Query, name: &str) -> Option<Reason> {
+    dispatcher.explain(&query).losers.into_iter().find_map(|(kernel, reason)| (kernel.name == name).then_some(reason))
+}
+
+#[test]
+fn four_features_are_packed_as_rows_and_five_as_panels() {
+    let order = |m| dispatcher(&[], &[]).choose(&Query::new(Format::F32).m(m)).unwrap().packing.order;
+    assert_eq!([order(4), order(5)], [Order::Rows, PANELS.order]);
+}
+
+#[test]
+fn a_packing_with_a_gemv_alone_is_passed_over() {
+    let packing = Layout { order: Order::Panels(32), ..PANELS };
+    let lonely = dispatcher(&[KernelSpec { packing, ..kernel("gemv", 32, 1) }], &[]);
+    assert_eq!(loss(&lonely, Query::new(Format::F32), "gemv"), Some(Reason::IncompletePacking));
+}
+
+#[test]
+fn views_are_packed_if_their_columns_leave_the_cache_or_their_rows_are_very_short() {
+    let plain = dispatcher(&[], &[]);
+    let is_packed = |order, k, n| {
+        plain.choose(&Query::stored(Layout { order, ..PANELS }).m(64).k(k).n(n)).unwrap().extractor.is_some()
+    };
+    assert_eq!([64, 8192].map(|k| is_packed(Order::Columns, k, 512)), [false, true]);
+    assert_eq!([8, 8192].map(|k| is_packed(Order::Rows, k, 4)), [true, false]);
+}
+
+#[test]
+fn a_direct_kernel_spares_an_extractor_only_if_it_rounds_alike() {
+    let from = Layout::panels(Format::F16);
+    let unpacker = ExtractorSpec {
+        name: "a_dear_unpacker",
+        from,
+        to: PANELS,
+        break_even: 100,
+        ..**Inventory::builtin().extractors().find(|row| row.needs.is_empty()).unwrap()
+    };
+    for (fused, expected) in [(true, "direct"), (false, "leader")] {
+        let direct = KernelSpec { packing: from, boost: 1, fused, ..kernel("direct", 16, 4) };
+        let choice = dispatcher(&[kernel("leader", 16, 4), direct], &[unpacker]).choose(&Query::packed(from).n(4));
+        assert_eq!(choice.unwrap().kernel.name, expected);
+    }
+}
+
+#[test]
+fn a_tile_of_too_few_sums_pays_for_idle_pipes() {
+    // The short vectors take four times the instructions, in the time that the long ones spend waiting.
+    let both = dispatcher(&[kernel("long", 16, 2), KernelSpec { lanes: 4, ..kernel("short", 16, 2) }], &[]);
+    let reason = loss(&both, Query::packed(PANELS).m(16).k(64).n(2), "short");
+    assert!(matches!(reason, Some(Reason::MoreWork(..200))), "{reason:?}");
+}
+
+#[test]
+fn a_gemv_on_weights_past_the_cache_reads_few_panels_at_once() {
+    let both = dispatcher(&[kernel("wide", 128, 1), kernel("narrow", 64, 1)], &[]);
+    let wide_loses = |k| loss(&both, Query::packed(PANELS).m(1024).k(k).n(1), "wide");
+    assert_eq!([wide_loses(16), wide_loses(8192)], [None, Some(Reason::TooManyStreams)]);
+}
