@@ -1,6 +1,5 @@
 //! The two ways along a row: writing its values, and reducing them to one.
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
-#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 use core::ops::Range;
 
