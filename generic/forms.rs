@@ -38,8 +38,7 @@ impl<E: Elements> Body for Stage<E> {
     #[inline(always)]
     unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
         let (cols, step) = (pass.cols, pass.input.col);
-        let has_pieces = step == size_of::<E::From>() as isize && cols >= PIECE;
-        let in_pieces = if has_pieces { cols - cols % E::RUN } else { 0 };
+        let in_pieces = if step == size_of::<E::From>() as isize && cols >= 4 { cols - cols % E::RUN } else { 0 };
         for row in 0..pass.rows {
             // SAFETY: only the row's own elements are read, and its form has room for them and their padding.
             unsafe {
@@ -48,14 +47,13 @@ impl<E: Elements> Body for Stage<E> {
                 for depth in 0..if cols.is_multiple_of(E::PADDING) { 0 } else { E::PADDING } {
                     to.add(cols - cols % E::PADDING + depth).write(E::To::default());
                 }
-                let mut depth = 0;
-                while depth < in_pieces {
-                    // The last piece overlaps the one before.
-                    let start = depth.min(in_pieces - PIECE);
-                    Self::piece(from.add(start).cast(), to.add(start).cast());
-                    depth = opaque(depth + PIECE);
+                match in_pieces {
+                    0 => {}
+                    ..8 => Self::pieces::<4>(from, to, in_pieces),
+                    8..PIECE => Self::pieces::<8>(from, to, in_pieces),
+                    _ => Self::pieces::<PIECE>(from, to, in_pieces),
                 }
-                depth = in_pieces;
+                let mut depth = in_pieces;
                 while depth < cols {
                     to.add(E::place(depth)).write(E::convert(from.byte_offset(depth as isize * step).read()));
                     depth = opaque(depth + 1);
@@ -66,15 +64,22 @@ impl<E: Elements> Body for Stage<E> {
 }
 
 impl<E: Elements> Stage<E> {
+    /// Writes at least `N` depths, `N` at a time. The last piece overlaps the one before.
     #[inline(always)]
-    unsafe fn piece(from: *const [E::From; PIECE], to: *mut [E::To; PIECE]) {
-        // SAFETY: the caller has a piece on both sides.
-        let (values, mut converted) = (unsafe { from.read() }, [E::To::default(); PIECE]);
-        for depth in 0..PIECE {
-            converted[E::place(depth)] = E::convert(values[depth]);
+    unsafe fn pieces<const N: usize>(from: *const E::From, to: *mut E::To, depths: usize) {
+        let mut done = 0;
+        while done < depths {
+            let (start, mut converted) = (done.min(depths - N), [E::To::default(); N]);
+            // SAFETY: the piece lies within the caller's depths, on both sides.
+            unsafe {
+                let values = from.add(start).cast::<[E::From; N]>().read();
+                for depth in 0..N {
+                    converted[E::place(depth)] = E::convert(values[depth]);
+                }
+                to.add(start).cast::<[E::To; N]>().write(converted);
+            }
+            done = opaque(done + N);
         }
-        // SAFETY: as above.
-        unsafe { to.write(converted) }
     }
 }
 

@@ -152,7 +152,8 @@ impl Blocking {
         if stage_activations {
             // Whole rows are staged once for all features. Rows too long for that are staged again for each block.
             let longest = MAX_STAGED_ACTIVATION_BYTES / tokens.min(tile.tokens.max(64)) - 2 * CACHE_LINE;
-            window = if kernel.activations.bytes(k) <= longest { k } else { segment };
+            let is_whole = kernel.activations.bytes(k) <= longest && !schedule.stages_last_segment_only();
+            window = if is_whole { k } else { segment.min(k) };
             // Weights that cost nothing to read again let each slab be read while it is still near.
             let is_read_again = schedule.extract.is_none() || m <= features && k <= segment;
             let slab = if is_read_again && has_few_weights(schedule) { schedule.caches.l2 / 8 } else { usize::MAX };

@@ -96,6 +96,13 @@ impl Schedule {
             || takes_steps && k.min(self.segment) * spacing <= self.caches.l2 / 4
     }
 
+    /// Whether the activations lack only their form's padding, so that all segments but the last are read in place.
+    pub(super) fn stages_last_segment_only(&self) -> bool {
+        let Geometry { activations, activation_type, .. } = self.geometry;
+        activations.col == 1
+            && Form::of_contiguous(activation_type, self.segment) == Some(self.choice.kernel.activations)
+    }
+
     /// The block of the weights that the kernel reads.
     pub(super) fn kernel_block(&self) -> Block {
         self.choice.extractor.map_or(self.geometry.block, |extractor| extractor.to.block())

@@ -162,7 +162,8 @@ impl<'a> Worker<'a> {
     unsafe fn activations(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, isize) {
         let (geometry, form) = (&self.schedule.geometry, self.schedule.choice.kernel.activations);
         let first_token = task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, 0));
-        let Some(staged) = self.blocking.scratch.activations else {
+        let is_in_place = depth.end < geometry.k && self.schedule.stages_last_segment_only();
+        let Some(staged) = self.blocking.scratch.activations.filter(|_| !is_in_place) else {
             let skipped = match geometry.activation_form == Some(form) {
                 true => form.bytes(depth.start) as isize,
                 false => geometry.activations.offset(0, depth.start),
