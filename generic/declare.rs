@@ -156,8 +156,8 @@ macro_rules! view_rows {
             ),)+
         ];
         const EXTRACTORS: &[Extractor] = &[
-            packer(concat!($prefix, "_pack_columns"), Order::Columns, $crate::dispatch::PACKING_BREAK_EVEN),
-            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::PACKING_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_columns"), Order::Columns, $crate::dispatch::COLUMNS_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::ROWS_BREAK_EVEN),
             packer(concat!($prefix, "_pack_scattered"), Order::Scattered, 1),
         ];
         const ROUTINES: &[Routine] = &[

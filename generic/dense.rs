@@ -135,11 +135,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let unroll = Self::UNROLL;
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
             let whole = if by_steps { 0 } else { job.depth - job.depth % unroll };
+            let asks_ahead = fresh && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
             let mut depth = 0;
             while depth < whole {
-                if fresh {
-                    let lines = unroll * S::DEPTH_BYTES / CACHE_LINE;
-                    tile::prefetch_panels::<V>(job, weights.add(depth * S::DEPTH_BYTES), lines, Self::PANELS);
+                if asks_ahead {
+                    Self::prefetch(job, weights, feature, depth);
                 }
                 if V::BY_LANE {
                     Self::steps_by_lane(job, &mut tile, weights, &rows, depth);
@@ -171,6 +171,21 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         12.. if S::DEPTH_BYTES != CACHE_LINE / 2 => 1,
         _ => 2,
     };
+
+    /// Asks for the weights that lie as far ahead as one turn of the loop takes.
+    #[inline(always)]
+    fn prefetch(job: &Job, weights: *const u8, feature: usize, depth: usize) {
+        if S::DEPTH_BYTES > 0 {
+            let lines = Self::UNROLL * S::DEPTH_BYTES / CACHE_LINE;
+            return tile::prefetch_panels::<V>(job, weights.wrapping_add(depth * S::DEPTH_BYTES), lines, Self::PANELS);
+        }
+        for depth in depth..depth + Self::UNROLL {
+            let row = job.upcoming.from(feature, 0).address.wrapping_add_signed(depth as isize * job.weight_stride);
+            for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+                tile::prefetch_far(row.wrapping_add(line * CACHE_LINE));
+            }
+        }
+    }
 
     #[inline(always)]
     unsafe fn add_bias(job: &Job, tile: &mut [[V; VECTORS]; TOKENS], values: *const V::Scalar) {

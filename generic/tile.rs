@@ -107,7 +107,7 @@ pub(crate) fn preview(upcoming: Upcoming, tokens: usize, panels: usize) {
 /// Asks for a line to be brought to the L2 cache.
 #[inline(always)]
 #[allow(unused_variables, reason = "other architectures have no such hint")]
-fn prefetch_far(address: usize) {
+pub(super) fn prefetch_far(address: usize) {
     // SAFETY: a prefetch never faults, and every CPU of these architectures has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -111,8 +111,10 @@ impl Dispatcher {
     }
 }
 
-/// The tokens from which packing a view of weights beats reading it where it lies.
-pub(crate) const PACKING_BREAK_EVEN: usize = 13;
+/// The tokens from which packing a view of weights beats reading it where it lies. Kernels on columns are nearly as
+/// fast as those on panels.
+pub(crate) const ROWS_BREAK_EVEN: usize = 13;
+pub(crate) const COLUMNS_BREAK_EVEN: usize = 128;
 
 /// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on long rows.
 ///

@@ -19,8 +19,9 @@ const MAX_STAGED_SUM_BYTES: usize = 1 << 20;
 const _: () =
     assert!(MAX_EXTRACTED_BYTES + MAX_STAGED_ACTIVATION_BYTES + MAX_STAGED_SUM_BYTES <= Scratch::MAX_BYTES_PER_THREAD);
 
-/// Hardware prefetchers follow about this many streams.
-const STREAMS: usize = 8;
+/// The depths of a band of columns that are read in place. Each is a stream of its own, and a tile going down all of
+/// them would use a few lines of each page.
+const BAND: usize = 64;
 
 /// Enough tasks that a slow thread's last one holds nobody up for long.
 const TASKS_PER_THREAD: usize = 8;
@@ -33,19 +34,27 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
     if geometry.packed {
         return PACKED_SEGMENT;
     }
-    let row_bytes = geometry.block.row_bytes(m);
+    let (tile, is_wide) = (choice.kernel.tile, m > 2 * choice.kernel.tile.features);
+    // Lines a page apart share one set of the L1 cache, and a narrow tile has few lines side by side.
+    let is_crowded = geometry.weights.col % 4096 == 0 && geometry.block.row_bytes(tile.features) < 2 * CACHE_LINE;
     let longest = match (choice.extractor, layout.order) {
         (Some(_), _) => PACKED_SEGMENT / 2,
-        // Each depth is a stream of its own, and a tile going down all of them would use a few lines of each page.
-        (None, Order::Columns)
-            if row_bytes.saturating_mul(k) > caches.l2 / 2 && m > 2 * choice.kernel.tile.features =>
-        {
-            // Short rows share their pages, and a band of them fits the L1 cache.
-            (caches.l1 / 2 / row_bytes).clamp(STREAMS, 8 * STREAMS) / STREAMS * STREAMS
-        }
+        (None, Order::Columns) if is_wide && is_crowded => BAND / 4,
+        // The next band must have room beside it.
+        (None, Order::Columns) if is_wide && asks_for_columns(geometry, caches) => BAND / 2,
+        (None, Order::Columns) if is_wide && weight_bytes(geometry) > caches.l2 / 2 => BAND,
         (None, _) => PACKED_SEGMENT,
     };
-    k.div_ceil(k.div_ceil(longest).max(1)).next_multiple_of(STREAMS).max(1)
+    k.div_ceil(k.div_ceil(longest).max(1)).next_multiple_of(8).max(1)
+}
+
+fn weight_bytes(geometry: &Geometry) -> usize {
+    geometry.block.row_bytes(geometry.m).saturating_mul(geometry.k)
+}
+
+/// Whether columns come from memory, in more streams than hardware follows. From a cache, asking only costs.
+fn asks_for_columns(geometry: &Geometry, caches: Caches) -> bool {
+    weight_bytes(geometry) > (caches.l3 / 2).max(caches.l2)
 }
 
 /// The features whose weights, one segment deep, share the L2 cache well with the activations passing through.
@@ -140,7 +149,7 @@ impl Blocking {
         let sum_size = kernel.accumulator.size();
         let stage_activations = k > 0 && gathered.is_none() && !schedule.reads_activations_in_place();
         // Short segments revisit their sums all the time, and many rows of an output may share a few cache sets.
-        let revisits = segment <= STREAMS && k > segment && n > STREAMS / 2;
+        let revisits = segment <= BAND && k > segment && n > 4;
         let stage_sums = revisits || reads_output || !schedule.sums_fit_output();
 
         // Wider blocks would not leave room for even one tile of tokens among the hot sums.
@@ -211,6 +220,9 @@ pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
     /// A tile that asked for more at once would wait for the core's miss buffers.
     const MOST: usize = 4 * CACHE_LINE;
     let Geometry { k, layout, block, .. } = schedule.geometry;
+    if schedule.choice.kernel.packing.order == Order::Columns {
+        return asks_for_columns(&schedule.geometry, schedule.caches).into();
+    }
     // Few tokens keep memory busy by themselves.
     if !matches!(layout.order, Order::Panels(_)) || tokens <= 2 * schedule.choice.kernel.tile.tokens {
         return 0;

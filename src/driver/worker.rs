@@ -153,7 +153,7 @@ impl<'a> Worker<'a> {
         let address = task.operands.weights.wrapping_offset(strides.offset(feature, depth / usize::from(block.depth)));
         Upcoming {
             address: address.addr(),
-            panel_stride: layout.kernel_stride(strides),
+            panel_stride: strides.offset(layout.panel_width(), 0),
             share: self.blocking.upcoming_share,
         }
     }

@@ -83,7 +83,8 @@ impl Bias {
 /// The panels that the next job will read, for this one to bring near while it computes. Otherwise that job's first
 /// tokens would wait for memory, and its later ones leave memory idle.
 ///
-/// Each tile asks for its own tokens' share of as many panels as it has. The addresses are never read.
+/// Each tile asks for its own tokens' share of as many panels as it has. Of columns, each feature counts as a panel, and
+/// the first tokens' tiles ask for all the depths. The addresses are never read.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Upcoming {
