@@ -134,6 +134,10 @@ macro_rules! view_rows {
         #[cfg($built)]
         const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
         const PANELS: Layout = Layout::panels(Format::$data);
+        const COLUMNS_BREAK_EVEN: usize = match $lanes * $crate::DataType::$data.size() {
+            32.. => $crate::dispatch::WIDE_COLUMNS_BREAK_EVEN,
+            _ => $crate::dispatch::PACKING_BREAK_EVEN,
+        };
 
         const fn kernel(name: &'static str, order: Order, features: usize, tokens: usize) -> KernelSpec {
             let lanes = if matches!(order, Order::Rows) { 1 } else { $lanes };
@@ -156,8 +160,8 @@ macro_rules! view_rows {
             ),)+
         ];
         const EXTRACTORS: &[Extractor] = &[
-            packer(concat!($prefix, "_pack_columns"), Order::Columns, $crate::dispatch::COLUMNS_BREAK_EVEN),
-            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::ROWS_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_columns"), Order::Columns, COLUMNS_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::PACKING_BREAK_EVEN),
             packer(concat!($prefix, "_pack_scattered"), Order::Scattered, 1),
         ];
         const ROUTINES: &[Routine] = &[

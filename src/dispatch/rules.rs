@@ -54,8 +54,9 @@ impl Dispatcher {
         let extract = leaders().any(|(_, Choice { kernel, extractor, .. })| {
             // No extractor gains enough to pay for a fifth more lanes.
             let pads_more = least_direct.is_some_and(|least| 5 * lanes(kernel, query) >= 6 * least);
-            extractor
-                .is_some_and(|row| self.repays(row, query) && (kernel.summation != Summation::Groups || !pads_more))
+            extractor.is_some_and(|row| {
+                self.repays(row, query, least_direct.is_some()) && (kernel.summation != Summation::Groups || !pads_more)
+            })
         });
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
@@ -99,22 +100,26 @@ impl Dispatcher {
             && size(query.m) * kernel.packing.block().row_bytes(size(query.k)) > least_bytes
     }
 
-    fn repays(&self, extractor: &Extractor, query: &Query) -> bool {
+    /// Without a direct way of the same rank, the way round an extractor is a slower kernel.
+    fn repays(&self, extractor: &Extractor, query: &Query, has_direct_way: bool) -> bool {
         let [m, k, n] = [query.m, query.k, query.n].map(size);
-        // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
-        let cached = extractor.from.order == Order::Columns
-            && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
         match extractor.from.order {
             Order::Rows => repays_packing_rows([m, k, n], extractor.break_even),
-            _ => n >= extractor.break_even && !cached,
+            // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
+            Order::Columns
+                if has_direct_way && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2 =>
+            {
+                false
+            }
+            _ => n >= extractor.break_even,
         }
     }
 }
 
-/// The tokens from which packing a view of weights beats reading it where it lies. Kernels on columns are nearly as
-/// fast as those on panels.
-pub(crate) const ROWS_BREAK_EVEN: usize = 13;
-pub(crate) const COLUMNS_BREAK_EVEN: usize = 128;
+/// The tokens from which packing a view of weights beats reading it where it lies.
+pub(crate) const PACKING_BREAK_EVEN: usize = 13;
+/// The same for columns, where vectors have 32 bytes or more. Such kernels are nearly as fast as those on panels.
+pub(crate) const WIDE_COLUMNS_BREAK_EVEN: usize = 128;
 
 /// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on long rows.
 ///

@@ -34,15 +34,16 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
     if geometry.packed {
         return PACKED_SEGMENT;
     }
-    let (tile, is_wide) = (choice.kernel.tile, m > 2 * choice.kernel.tile.features);
+    let tile = choice.kernel.tile;
+    let is_streamed = m > 2 * tile.features && weight_bytes(geometry) > caches.l2 / 2;
     // Lines a page apart share one set of the L1 cache, and a narrow tile has few lines side by side.
     let is_crowded = geometry.weights.col % 4096 == 0 && geometry.block.row_bytes(tile.features) < 2 * CACHE_LINE;
     let longest = match (choice.extractor, layout.order) {
         (Some(_), _) => PACKED_SEGMENT / 2,
-        (None, Order::Columns) if is_wide && is_crowded => BAND / 4,
+        (None, Order::Columns) if is_streamed && is_crowded => BAND / 4,
         // The next band must have room beside it.
-        (None, Order::Columns) if is_wide && asks_for_columns(geometry, caches) => BAND / 2,
-        (None, Order::Columns) if is_wide && weight_bytes(geometry) > caches.l2 / 2 => BAND,
+        (None, Order::Columns) if is_streamed && asks_for_columns(geometry, caches) => BAND / 2,
+        (None, Order::Columns) if is_streamed => BAND,
         (None, _) => PACKED_SEGMENT,
     };
     k.div_ceil(k.div_ceil(longest).max(1)).next_multiple_of(8).max(1)
