@@ -49,7 +49,7 @@ impl<E: Elements> Body for Stage<E> {
                 }
                 match in_pieces {
                     0 => {}
-                    ..8 => Self::pieces::<4>(from, to, in_pieces),
+                    1..8 => Self::pieces::<4>(from, to, in_pieces),
                     8..PIECE => Self::pieces::<8>(from, to, in_pieces),
                     _ => Self::pieces::<PIECE>(from, to, in_pieces),
                 }
