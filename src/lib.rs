@@ -13,12 +13,21 @@
 //! - [`Product`] adds alpha, beta, an [epilogue](Step), [threads](Executor), batches and [`PackedWeights`].
 //! - [`PackedWeights`] also holds 16-bit, 8-bit and block-quantised [formats](Format), in two [precisions](Precision).
 //! - [`Routines`] has what lies between products: activations, conversions, softmax, norms and rotary embedding.
+//! - [`Attention`] takes queries against a cache, and [`Grouped`] runs several projections or experts in one call.
 //! - [`Filters`] are packed for [convolution](Product::convolve), and [`Pooling`] shares their [`Window`].
 //! - [`Plan`] settles dispatch once for products that repeat.
 //! - [`isa`], [`inventory`] and [`dispatch`] say which kernel runs and why, for this CPU or any other.
 //!
 //! Throughout, **m** counts output features (weight rows), **k** is the depth and **n** counts tokens (activation
 //! rows). A product with `n = 1` is a GEMV.
+//!
+//! # Cargo features
+//!
+//! The default is `std` and `full`. With neither, the library has `f32` products and needs only `alloc`. Each
+//! [`Format`] is a feature of its own name, as are `routines`, `attention` and `convolution`. `rayon` adds executors on
+//! that crate's pools, and `system-blas` lets a [`SystemBlas`] be loaded.
+//!
+//! The manual is the repository's `docs/`, and starts with `guide.md`.
 
 #![no_std]
 #![cfg_attr(
@@ -62,6 +71,8 @@ mod error;
 mod executor;
 pub mod inventory;
 pub mod isa;
+#[cfg(all(doctest, feature = "std", feature = "full"))]
+mod manual;
 mod pack;
 mod product;
 mod routines;

@@ -190,7 +190,7 @@ pub struct KernelSpec {
     pub boost: i8,
     /// The order of its sums.
     pub summation: Summation,
-    /// Whether a multiply-add rounds once. If not, its bits differ from other CPUs'.
+    /// Whether a multiply-add is sure to round once. If not, its bits may differ from other CPUs'.
     pub fused: bool,
     /// Whether it applies a job's [`Bias`]. If not, the driver's epilogue does.
     pub takes_bias: bool,
