@@ -10,7 +10,7 @@ use crate::{DataType, Format, Precision};
 /// The rule looks at the weights alone, so that their order of summation is the same on every CPU and at every n.
 #[inline]
 pub(crate) fn prefers_rows(features: usize, depth: usize) -> bool {
-    features <= 4 || features <= 12 && depth >= 12 * features
+    features <= 12 && depth >= 12 * features
 }
 
 impl Dispatcher {

@@ -141,12 +141,22 @@ impl Schedule {
     }
 }
 
-/// A measure of a product's time: multiply-adds, weighted by the bytes of their activations.
+/// A measure of a product's time: multiply-adds with those of empty lanes, weighted by the bytes of their activations.
 fn work(geometry: &Geometry, choice: &Choice) -> usize {
     /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
     const READ_BOUND_TOKENS: usize = 4;
-    let factors = [geometry.m, geometry.k, geometry.n.max(READ_BOUND_TOKENS)];
-    factors.into_iter().fold(choice.kernel.activations.quant_size(), usize::saturating_mul)
+    /// Storing a sum takes as long as multiplying this many bytes for it.
+    const STORING: usize = 24;
+    let (form, Geometry { m, k, n, .. }) = (choice.kernel.activations, *geometry);
+    // In the features that could be multiplied meanwhile.
+    let staging = match geometry.activation_form {
+        Some(own) if own == form => 0,
+        _ if form.rounds() => 64,
+        _ => 16,
+    };
+    let features = m.div_ceil(choice.kernel.lanes).saturating_mul(choice.kernel.lanes).saturating_add(staging);
+    let bytes = k.saturating_mul(form.quant_size()).saturating_add(STORING);
+    features.saturating_mul(bytes).saturating_mul(n.max(READ_BOUND_TOKENS))
 }
 
 /// The few kernel calls that make up a whole small product.

@@ -12,7 +12,7 @@ target!(Avx2F16c for Arch::X86_64, enable "avx2,fma,f16c", built if target_arch 
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(exact_rows! {
         "avx2" for Avx2F16c, built if target_arch = "x86_64": 8 lanes of I32x8<false>, fused true;
-        halves: 64 x 1, 32 x 2, 16 x 6; extracted from 96 tokens;
+        halves: 64 x 1, 32 x 3, 16 x 6; extracted from 96 tokens;
         blocks: 32 x 1, 16 x 4; extracted from 5 tokens;
         bytes: extracted from 21 tokens;
     }),
