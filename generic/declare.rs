@@ -134,9 +134,11 @@ macro_rules! view_rows {
         #[cfg($built)]
         const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
         const PANELS: Layout = Layout::panels(Format::$data);
-        const COLUMNS_BREAK_EVEN: usize = match $lanes * $crate::DataType::$data.size() {
-            32.. => $crate::dispatch::WIDE_COLUMNS_BREAK_EVEN,
-            _ => $crate::dispatch::PACKING_BREAK_EVEN,
+        /// The tokens from which packing columns, and rows, beats reading them in place. Wide vectors do that well.
+        const BREAK_EVENS: [usize; 2] = match $lanes * $crate::DataType::$data.size() {
+            64.. => [128, 64],
+            32.. => [128, 20],
+            _ => [13, 13],
         };
 
         const fn kernel(name: &'static str, order: Order, features: usize, tokens: usize) -> KernelSpec {
@@ -160,8 +162,8 @@ macro_rules! view_rows {
             ),)+
         ];
         const EXTRACTORS: &[Extractor] = &[
-            packer(concat!($prefix, "_pack_columns"), Order::Columns, COLUMNS_BREAK_EVEN),
-            packer(concat!($prefix, "_pack_rows"), Order::Rows, $crate::dispatch::PACKING_BREAK_EVEN),
+            packer(concat!($prefix, "_pack_columns"), Order::Columns, BREAK_EVENS[0]),
+            packer(concat!($prefix, "_pack_rows"), Order::Rows, BREAK_EVENS[1]),
             packer(concat!($prefix, "_pack_scattered"), Order::Scattered, 1),
         ];
         const ROUTINES: &[Routine] = &[

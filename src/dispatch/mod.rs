@@ -25,7 +25,7 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 
 pub use query::Query;
-pub(crate) use rules::{PACKING_BREAK_EVEN, WIDE_COLUMNS_BREAK_EVEN, repays_packing_rows};
+pub(crate) use rules::{SMALL_BREAK_EVEN, repays_packing_rows};
 pub(crate) use suitable::prefers_rows;
 pub use verdict::{Choice, Explanation, Reason};
 

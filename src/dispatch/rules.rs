@@ -116,10 +116,8 @@ impl Dispatcher {
     }
 }
 
-/// The tokens from which packing a view of weights beats reading it where it lies.
-pub(crate) const PACKING_BREAK_EVEN: usize = 13;
-/// The same for columns, where vectors have 32 bytes or more. Such kernels are nearly as fast as those on panels.
-pub(crate) const WIDE_COLUMNS_BREAK_EVEN: usize = 128;
+/// The tokens from which transposing small weights beats reading them where they lie.
+pub(crate) const SMALL_BREAK_EVEN: usize = 13;
 
 /// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on long rows.
 ///
@@ -127,6 +125,7 @@ pub(crate) const WIDE_COLUMNS_BREAK_EVEN: usize = 128;
 /// leave a panel's lanes empty.
 #[inline(always)]
 pub(crate) fn repays_packing_rows([features, depth, tokens]: [usize; 3], break_even: usize) -> bool {
+    let break_even = if features.saturating_mul(depth) <= 1 << 14 { SMALL_BREAK_EVEN } else { break_even };
     let is_narrow = features <= 12 && depth >= 8 * features;
     !is_narrow && (tokens >= break_even || tokens > 1 && depth < 8 * tokens)
 }

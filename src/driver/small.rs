@@ -12,7 +12,7 @@ use core::{fmt, ptr};
 use super::cover::{Cover, Region};
 use super::{Geometry, Operands, Scratch};
 use crate::buffer::CACHE_LINE;
-use crate::dispatch::{PACKING_BREAK_EVEN, Query, repays_packing_rows};
+use crate::dispatch::{Query, SMALL_BREAK_EVEN, repays_packing_rows};
 use crate::inventory::{Entry, Job, Kernel, Layout, Operation, Order, Pass, Strides};
 use crate::{DataType, Engine, Error, Float, Result};
 
@@ -176,7 +176,7 @@ impl<T: Float> Small<T> {
     /// Whether the weights are rows that are better read as columns.
     #[inline(always)]
     fn turns_weights(&self) -> bool {
-        self.order == Order::Rows && repays_packing_rows([self.m, self.k, self.n], PACKING_BREAK_EVEN)
+        self.order == Order::Rows && repays_packing_rows([self.m, self.k, self.n], SMALL_BREAK_EVEN)
     }
 
     /// The bytes of the input that is copied, and of the sums if they are kept apart to be blended.
