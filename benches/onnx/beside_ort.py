@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from models import CASES, Tensors, minilm, sentences, tokenized
+from models import CASES, Tensors, minilm, random_cases, sentences, tokenized
 
 ORT = "onnxruntime"
 MAX_F32_DIFFERENCE = 1e-4
@@ -71,8 +71,9 @@ def speed(args: argparse.Namespace) -> bool:
     print(f"Triples are {' / '.join(backends)}.")
     print("| Case | Threads | Run, ms | Over ONNX Runtime | Off its outputs by | Load, ms | Peak, MiB | Then, MiB |")
     print("| --- " * 8 + "|")
-    for name in args.cases or CASES:
-        model, inputs = CASES[name].model(), CASES[name].inputs()
+    cases = {name: CASES[name] for name in args.cases or CASES} if args.seed is None else random_cases(args.seed, 12)
+    for name, case in cases.items():
+        model, inputs = case.model(), case.inputs()
         for threads in args.threads:
             # Rounds take turns, so that a change in the machine's speed touches all alike.
             figures: dict[str, list[dict[str, float]]] = {backend: [] for backend in backends}
@@ -107,6 +108,7 @@ def main() -> None:
     check.set_defaults(run=accuracy)
     check = checks.add_parser("speed", help="time, load time and memory")
     check.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
+    check.add_argument("--seed", type=int, help="instead, MiniLM on twelve random lengths and batches")
     check.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     check.add_argument("--seconds", type=float, default=1)
     check.add_argument("--rounds", type=int, default=3)

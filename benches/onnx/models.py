@@ -1,6 +1,7 @@
 """The models, downloaded or made on first use, with inputs for each."""
 
 import os
+import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -111,8 +112,15 @@ class Case:
     inputs: Callable[[], Tensors]
 
 
-def minilm_case(weights: str, tokens: int) -> Case:
-    return Case(lambda: minilm(weights), lambda: tokenized([" ".join(sentences()[:100])], tokens))
+def minilm_case(weights: str, tokens: int, batch: int = 1) -> Case:
+    return Case(lambda: minilm(weights), lambda: tokenized([" ".join(sentences()[:100])] * batch, tokens))
+
+
+def random_cases(seed: int, count: int) -> dict[str, Case]:
+    """MiniLM in each type in turn, on log-uniform lengths to 512 and batches to 8."""
+    rng = random.Random(seed)
+    drawn = [(("f32", "int8", "q4")[i % 3], int(2 * 256 ** rng.random()), int(9 ** rng.random())) for i in range(count)]
+    return {f"minilm-{kind}-{batch}x{tokens}": minilm_case(kind, tokens, batch) for kind, tokens, batch in drawn}
 
 
 CASES = {
