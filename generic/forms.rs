@@ -97,11 +97,12 @@ impl Elements for Bf16Pairs {
 }
 
 /// Bytes, with their top bit flipped if `FLIP` is 128: that moves them between the signed and the unsigned range.
-pub(crate) struct ByteQuads<const FLIP: u8>;
+pub(crate) struct ByteQuads<const FLIP: u8, const PADDING: usize>;
 
-impl<const FLIP: u8> Elements for ByteQuads<FLIP> {
+impl<const FLIP: u8, const PADDING: usize> Elements for ByteQuads<FLIP, PADDING> {
     type From = u8;
     type To = u8;
+    const PADDING: usize = PADDING;
 
     #[inline(always)]
     fn convert(value: u8) -> u8 {

@@ -6,7 +6,7 @@ use crate::types::named_enum;
 
 named_enum! {
     /// The form of one token's activations. The driver stages the caller's in it, unless they have it already.
-    /// A row that ends within a pair, a run of 32 bytes or a group is padded with zeros.
+    /// A row that ends within a pair, a quad or a group is padded with zeros.
     Form as "activation form" {
         F32 = "f32",
         F64 = "f64",
@@ -16,9 +16,9 @@ named_enum! {
         Bf16Pairs = "bf16-pairs",
         /// — `u8`; an `i8` is given as 128 more.
         U8Quads = "u8-quads",
-        /// — `i8`; a `u8` is given as 128 less.
+        /// — `i8`, padded to a multiple of 32 depths; a `u8` is given as 128 less.
         I8Quads = "i8-quads",
-        /// — as `u8-quads` in 16 bits each, every four depths in the order 0, 2, 1, 3.
+        /// — as `u8-quads` in 16 bits each, padded as `i8-quads` are, every four depths in the order 0, 2, 1, 3.
         U16Quads = "u16-quads",
         /// — a [`Group32`] for every 32 depths.
         Groups32 = "groups32",
@@ -74,7 +74,8 @@ impl Form {
         match self {
             Self::F32 | Self::F64 | Self::F16 => depth.saturating_mul(self.quant_size()),
             Self::Bf16Pairs => depth.div_ceil(2).saturating_mul(4),
-            Self::U8Quads | Self::I8Quads | Self::U16Quads => depth.div_ceil(32).saturating_mul(32 * self.quant_size()),
+            Self::U8Quads => depth.div_ceil(4).saturating_mul(4),
+            Self::I8Quads | Self::U16Quads => depth.div_ceil(32).saturating_mul(32 * self.quant_size()),
             Self::Groups32 => depth.div_ceil(32).saturating_mul(size_of::<Group32>()),
             Self::Groups256 => depth.div_ceil(256).saturating_mul(size_of::<Group256>()),
         }
