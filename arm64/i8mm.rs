@@ -2,9 +2,8 @@
 //!
 //! `sdot` wins with few tokens, so these rows rank below its own.
 
-use crate::dispatch::{Query, Tier};
 use crate::generic::kernel_spec;
-use crate::inventory::{Form, Kernel, KernelSpec, Layout, Proof, Rows};
+use crate::inventory::{Form, Kernel, KernelSpec, Layout, Proof, Query, Rows, Tier, reaches};
 use crate::isa::{Arch, Cpu};
 use crate::{DataType, Format};
 
@@ -37,11 +36,10 @@ const INT8_KERNEL: Kernel = row!(
 fn choose(_: &Cpu, query: &Query) -> Option<&'static str> {
     /// With fewer, zipping the weights takes as long as `smmla` saves.
     const INT8_TOKENS: usize = 4;
-    let reaches = |tokens: usize| query.n.is_none_or(|n| n >= tokens);
     if matches!(query.activations, DataType::I8 | DataType::U8) {
-        return reaches(INT8_TOKENS).then_some(INT8_SPEC.name);
+        return reaches(query.n, INT8_TOKENS).then_some(INT8_SPEC.name);
     }
     let extractor = BLOCKS.extractors.iter().find(|extractor| extractor.from.format == query.weights)?;
     let kernel = BLOCKS.kernels.iter().find(|kernel| kernel.packing == extractor.to)?;
-    reaches(extractor.break_even).then_some(kernel.name)
+    reaches(query.n, extractor.break_even).then_some(kernel.name)
 }

@@ -1,7 +1,9 @@
 //! Another crate adds a kernel and a tier, sees them in `explain`, and has `selftest` check the kernel.
 
-use millstone::dispatch::{Query, Tier};
-use millstone::inventory::{Form, Inventory, Job, Kernel, KernelSpec, Layout, Proof, Rows, Summation, Tile, TileEntry};
+use millstone::dispatch::Query;
+use millstone::inventory::{
+    Form, Inventory, Job, Kernel, KernelSpec, Layout, Proof, Rows, Summation, Tier, Tile, TileEntry,
+};
 use millstone::isa::{Host, IsaSet};
 use millstone::{DataType, Engine, Format, MatMut, MatRef, PackedWeights, Product, selftest};
 

@@ -89,7 +89,7 @@ macro_rules! routine {
         row!(
             $crate::generic::routine_spec::<$target>($name, $crate::inventory::Operation::$operation, $crate::DataType::$data),
             built if $built,
-            $crate::inventory::Code::$job(<$target as $crate::generic::target::Target>::run::<$body>)
+            $crate::inventory::RoutineEntry($crate::inventory::Code::$job(<$target as $crate::generic::target::Target>::run::<$body>))
         )
     };
 }

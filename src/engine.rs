@@ -71,7 +71,7 @@ impl Engine {
         for needed in generic::ROWS.iter().flat_map(|rows| rows.routines) {
             let entry = dispatcher.routine(needed.operation, needed.data).and_then(|routine| routine.entry());
             let missing = Error::InvalidRow { name: needed.name, why: "is missing, and products need it" };
-            routines[slot(needed.operation, needed.data)] = Some(entry.ok_or(missing)?);
+            routines[slot(needed.operation, needed.data)] = Some(entry.ok_or(missing)?.0);
         }
         Ok(Self(Arc::new(Shared {
             id: ENGINES.fetch_add(1, Ordering::Relaxed),

@@ -4,7 +4,7 @@ use alloc::string::{String, ToString};
 use core::fmt;
 
 use crate::Format;
-use crate::dispatch::Query;
+use crate::inventory::Query;
 use crate::isa::{Arch, Feature};
 
 /// The result of every call that can fail.

@@ -102,6 +102,11 @@ pub use system_blas::SystemBlas;
 pub use tensor::{TensorMut, TensorRef};
 pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
 pub use view::{MatMut, MatRef, Shape};
+#[cfg(feature = "std")]
+use wasm32::engine_fuses;
+#[cfg(modelled)]
+#[doc(hidden)]
+pub use x86_64::modelled::MODELLED;
 
 /// What each architecture's folder declares. All of it compiles on every host.
 ///

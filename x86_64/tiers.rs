@@ -1,8 +1,7 @@
 //! The tiers of x86-64.
 
 use super::amx;
-use crate::dispatch::{Query, Tier};
-use crate::inventory::Rows;
+use crate::inventory::{Query, Rows, Tier, reaches};
 use crate::isa::Cpu;
 use crate::{Format, Precision};
 
@@ -14,16 +13,11 @@ pub(super) const ROWS: Rows = Rows {
     ..Rows::NONE
 };
 
-/// A size that is unknown counts as large.
-fn at_least(size: Option<usize>, least: usize) -> bool {
-    size.is_none_or(|size| size >= least)
-}
-
 /// These cores have two vector pipes beside those that multiply. So a kernel unpacks weights for free, where an extractor
 /// would cost a pass of its own and double the bytes in the cache.
 fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     // The shape rules serve what one tile can take.
-    if !matches!(cpu.core, "zen4" | "zen5") || !at_least(query.n, 9) || !at_least(query.m, 17) {
+    if !matches!(cpu.core, "zen4" | "zen5") || !reaches(query.n, 9) || !reaches(query.m, 17) {
         return None;
     }
     // Five-bit quants take too many instructions even so, and six-bit ones do for many tokens.
@@ -33,7 +27,7 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
         (Format::Q4_0, _) => "avx512vnni_q4_0_32x6",
         (Format::Q8_0, _) => "avx512vnni_q8_0_32x6",
         (Format::Q4_K, _) => "avx512vnni_q4_k_32x6",
-        (Format::Q6_K, _) if !at_least(query.n, 128) => "avx512vnni_q6_k_32x6",
+        (Format::Q6_K, _) if !reaches(query.n, 128) => "avx512vnni_q6_k_32x6",
         (Format::NBits4, _) => "avx512vnni_nbits4_32x6",
         (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
         _ => return None,
@@ -52,6 +46,6 @@ fn fill_the_matrix_unit(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     let kernel = [amx::INT8, amx::BF16].into_iter().find(|kernel| kernel.packing.format == query.weights)?;
     let (m, words, n) = (query.m, query.k.map(|k| k / (4 / kernel.activations.quant_size())), query.n);
     let work = [m, words, n].into_iter().try_fold(1usize, |work, size| Some(work.saturating_mul(size?)));
-    let is_filled = at_least(n, TOKENS) && at_least(m, SIDE) && at_least(words, SIDE) && at_least(work, WORK);
+    let is_filled = reaches(n, TOKENS) && reaches(m, SIDE) && reaches(words, SIDE) && reaches(work, WORK);
     (is_filled && cpu.isa.includes(kernel.needs)).then_some(kernel.name)
 }

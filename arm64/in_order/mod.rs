@@ -4,10 +4,9 @@
 mod tests;
 
 use super::{NEON_F32, Neon};
-use crate::dispatch::{Query, Tier};
 use crate::generic::kernel_spec;
 use crate::generic::target::Target;
-use crate::inventory::{Form, Kernel, KernelSpec, Layout, Order, Proof, Rows};
+use crate::inventory::{Form, Kernel, KernelSpec, Layout, Order, Proof, Query, Rows, Tier, extractor_to, reaches};
 use crate::isa::{Arch, Cpu, Feature};
 use crate::{DataType, Format, Precision};
 
@@ -114,7 +113,7 @@ fn for_a55(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     // Weights that no narrow kernel serves may be extracted to `f32`.
     let kernel = ROWS.kernels.iter().find(serves).unwrap_or(&A55_F32);
     let suits = match kernel.packing.order {
-        Order::SignedPanels(_) => query.n.is_none_or(|n| n >= BLOCK_TOKENS),
+        Order::SignedPanels(_) => reaches(query.n, BLOCK_TOKENS),
         _ => suits_dense(kernel, query),
     };
     suits.then_some(kernel.name)
@@ -125,11 +124,10 @@ fn suits_dense(kernel: &Kernel, query: &Query) -> bool {
     const MIN_BYTES: usize = 32;
     // Tiles under three quarters full lose more than the schedule gains. So the GEMV and few-token kernels stay.
     let fills = |size: Option<usize>, side: usize| size.is_none_or(|size| size / 3 >= (side - size % side) % side);
-    let source = query.packing.unwrap_or(Layout::panels(query.weights));
-    let mut extractors = const { [NEON_F32.extractors, super::exact::ROWS.extractors] }.into_iter().flatten();
-    let extractor = extractors.find(|extractor| (extractor.from, extractor.to) == (source, kernel.packing));
+    let lists = const { [NEON_F32.extractors, super::exact::ROWS.extractors] };
+    let extractor = lists.into_iter().find_map(|list| extractor_to(kernel.packing, query, list));
     fills(query.m, kernel.tile.features)
         && fills(query.n, kernel.tile.tokens)
-        && query.k.is_none_or(|k| k >= MIN_BYTES / kernel.activations.quant_size())
-        && extractor.is_none_or(|extractor| query.n.is_none_or(|n| n >= extractor.break_even))
+        && reaches(query.k, MIN_BYTES / kernel.activations.quant_size())
+        && extractor.is_none_or(|extractor| reaches(query.n, extractor.break_even))
 }

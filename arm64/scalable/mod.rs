@@ -23,9 +23,8 @@ mod tests;
 
 use super::{NEON_F32, Neon, exact};
 use crate::Format;
-use crate::dispatch::Query;
 use crate::generic::kernel_spec;
-use crate::inventory::{Block, Extractor, Form, KernelSpec, Layout};
+use crate::inventory::{Block, Extractor, Form, KernelSpec, Layout, Query, extractor_to, reaches};
 use crate::isa::{Arch, IsaSet};
 
 /// A tile is four panels wide at 512 bits and up. With shorter vectors, the kernel crosses it in several steps.
@@ -42,11 +41,6 @@ const fn spec(name: &'static str, Unit(needs, boost): Unit, packing: Layout, for
     KernelSpec { needs: IsaSet::for_target(Arch::Aarch64, needs), boost, ..spec }
 }
 
-/// An unknown size counts as large.
-fn reaches(size: Option<usize>, least: usize) -> bool {
-    size.is_none_or(|size| size >= least)
-}
-
 /// Whether a query's weights are packed, or will be.
 fn is_packed(query: &Query) -> bool {
     query.packing.is_none_or(|packing| packing == Layout::panels(query.weights))
@@ -54,8 +48,7 @@ fn is_packed(query: &Query) -> bool {
 
 /// Whether one of these extractors makes such panels of a query's weights, and has enough tokens to repay that.
 fn repays(extractors: &[Extractor], panels: Layout, query: &Query) -> bool {
-    let source = query.packing.unwrap_or(Layout::panels(query.weights));
-    extractors.iter().any(|row| (row.from, row.to) == (source, panels) && reaches(query.n, row.break_even))
+    extractor_to(panels, query, extractors).is_some_and(|row| reaches(query.n, row.break_even))
 }
 
 /// Whether a query's weights are `f32` panels, or are worth extracting to them.

@@ -1,8 +1,7 @@
 //! The rows of `sme.S` and `sme2.S`, and the tiers that give them the products that fill the matrix unit.
 
-use super::{F32_PANELS, FEATURES, Unit, reaches, spec, suits_f32_panels};
-use crate::dispatch::{Query, Tier};
-use crate::inventory::{Form, Kernel, KernelSpec, Layout, Rows};
+use super::{F32_PANELS, FEATURES, Unit, spec, suits_f32_panels};
+use crate::inventory::{Form, Kernel, KernelSpec, Layout, Query, Rows, Tier, reaches};
 use crate::isa::Cpu;
 use crate::{Format, Precision};
 

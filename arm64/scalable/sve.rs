@@ -2,10 +2,9 @@
 
 use core::mem::offset_of;
 
-use super::{F32_PANELS, FEATURES, Unit, is_packed, reaches, repays, spec, suits_f32_panels};
+use super::{F32_PANELS, FEATURES, Unit, is_packed, repays, spec, suits_f32_panels};
 use crate::arm64::i8mm;
-use crate::dispatch::{Query, Tier};
-use crate::inventory::{Form, Group32, Kernel, KernelSpec, Layout, Order, Rows};
+use crate::inventory::{Form, Group32, Kernel, KernelSpec, Layout, Order, Query, Rows, Tier, reaches};
 use crate::isa::{Cpu, Feature};
 use crate::{DataType, Format, Precision};
 

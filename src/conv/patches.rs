@@ -9,8 +9,8 @@ use super::Layer;
 use super::image::{self, Images};
 use super::slide::{self, Area, Line, Span};
 use crate::buffer::CACHE_LINE;
-use crate::driver::{Capacity, Gather, PACKED_SEGMENT, Unstaged, Wanted, staged_stride};
-use crate::inventory::{Form, KernelSpec, Pass, Strides};
+use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
+use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Pass, Strides};
 use crate::product::{TokenSums, byte_sum};
 
 /// The patches that are gathered together.

@@ -14,7 +14,6 @@
 //! # Ok::<(), millstone::Error>(())
 //! ```
 
-mod query;
 mod rules;
 mod suitable;
 #[cfg(test)]
@@ -24,26 +23,14 @@ mod verdict;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
-pub use query::Query;
 pub(crate) use rules::{SMALL_BREAK_EVEN, repays_packing_rows};
 pub(crate) use suitable::prefers_rows;
 pub use verdict::{Choice, Explanation, Reason};
 
-use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec};
+pub use crate::inventory::query::Query;
+use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec, Tier};
 use crate::isa::{Cpu, Host, Permission};
 use crate::{DataType, Error, Format, PERMISSIONS, Result, SystemBlas, generic};
-
-/// An opinion that outranks the general rules, such as the kernel that suits one core.
-#[derive(Clone, Copy, Debug)]
-pub struct Tier {
-    /// Its name, unique in the inventory.
-    pub name: &'static str,
-    /// Tiers are asked from the highest precedence down. The built-in ones are at 0 or below.
-    pub precedence: i32,
-    /// Names a kernel. With `None`, or a kernel that is not suitable, the tier defers to the next.
-    /// Answers are remembered, so they must depend on the arguments alone.
-    pub choose: fn(&Cpu, &Query) -> Option<&'static str>,
-}
 
 /// The order of preference among rows: the architecture's own over portable, then ISA level plus boost.
 type Rank = (bool, i16);
@@ -249,7 +236,7 @@ impl Dispatcher {
     }
 
     /// The preferred extractor between two layouts.
-    pub fn extractor(&self, from: Layout, to: Layout) -> Option<&'static Extractor> {
+    pub(crate) fn extractor(&self, from: Layout, to: Layout) -> Option<&'static Extractor> {
         self.by_format[from.format as usize]
             .extractors
             .iter()

@@ -1,8 +1,7 @@
 //! Preference and the shape rules, which decide when no tier does.
 
 use super::{Choice, Dispatcher, Query, Reason};
-use crate::driver::Cover;
-use crate::inventory::{Extractor, Kernel, Order, Role, Summation};
+use crate::inventory::{Cover, Extractor, Kernel, Order, Role, Summation};
 
 /// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
 const LARGE: usize = 128 * 3 * 5 * 7;

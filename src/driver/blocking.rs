@@ -6,11 +6,8 @@
 use super::{Call, Capacity, Gather, Geometry, Schedule, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::Choice;
-use crate::inventory::{Order, Tile};
+use crate::inventory::{Order, PACKED_SEGMENT, Tile};
 use crate::isa::Caches;
-
-/// With packed weights, each chain of sums is cut at multiples of this depth, on every CPU.
-pub(crate) const PACKED_SEGMENT: usize = 1024;
 
 // One thread's scratch, by use.
 const MAX_EXTRACTED_BYTES: usize = 1 << 20;

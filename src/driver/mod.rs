@@ -4,12 +4,12 @@
 //! for each task: a batch item, a block of tokens and a block of features       tasks.rs, blocking.rs
 //!   for each segment of the depth                                              worker.rs
 //!     find the weights, or extract them; find the activations, or stage or gather them
-//!     for each region of equal tiles: call the kernel                          cover.rs
+//!     for each region of equal tiles: call the kernel                          calls.rs
 //!     after the last segment: apply the epilogue
 //! ```
 
 mod blocking;
-mod cover;
+mod calls;
 mod gather;
 pub(crate) mod grouped;
 mod schedule;
@@ -21,8 +21,7 @@ mod worker;
 
 use core::ops::Range;
 
-pub(crate) use blocking::{PACKED_SEGMENT, staged_stride};
-pub(crate) use cover::Cover;
+pub(crate) use blocking::staged_stride;
 pub(crate) use gather::{Capacity, Gather, Wanted};
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;

@@ -1,10 +1,10 @@
 //! All that can be settled about a product before its data is known.
 
 use super::blocking::{Blocking, Needs};
-use super::cover::{Cover, KernelCall};
+use super::calls::KernelCall;
 use super::{Operands, blocking};
 use crate::dispatch::{Choice, Query};
-use crate::inventory::{Block, Entry, Extraction, Form, Job, Layout, Order, Strides, TileEntry, Upcoming};
+use crate::inventory::{Block, Cover, Entry, Extraction, Form, Job, Layout, Order, Strides, TileEntry, Upcoming};
 use crate::isa::Caches;
 use crate::{DataType, Engine, Error, Executor, Precision, Result};
 

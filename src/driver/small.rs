@@ -9,11 +9,10 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, ptr};
 
-use super::cover::{Cover, Region};
 use super::{Geometry, Operands, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::{Query, SMALL_BREAK_EVEN, repays_packing_rows};
-use crate::inventory::{Entry, Job, Kernel, Layout, Operation, Order, Pass, Strides};
+use crate::inventory::{Cover, Entry, Job, Kernel, Layout, Operation, Order, Pass, Region, Strides};
 use crate::{DataType, Engine, Error, Float, Result};
 
 /// No more than one segment, and than what stays in the least L2 cache.

@@ -4,10 +4,10 @@ use core::ops::Range;
 use core::ptr;
 
 use super::blocking::Blocking;
-use super::cover::{KernelCall, div_rem};
+use super::calls::KernelCall;
 use super::{Call, Gather, Geometry, Operands, Schedule, Sums, Unstaged, Wanted};
 use crate::Engine;
-use crate::inventory::{Extraction, Job, Strides, Upcoming};
+use crate::inventory::{Extraction, Job, Strides, Upcoming, div_rem};
 
 /// The outputs that one thread computes in one go.
 struct Task {

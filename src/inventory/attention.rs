@@ -7,7 +7,7 @@ use super::Operation;
 /// What one call of an attention routine does to the state of its queries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub enum Phase {
+pub(crate) enum Phase {
     /// Makes it that of no keys.
     Start,
     /// Takes in a block of keys and values.
@@ -19,7 +19,7 @@ pub enum Phase {
 /// Rows that a routine may prefetch, but never reads.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct NextRows {
+pub(crate) struct NextRows {
     /// The first row.
     pub origin: *const u8,
     /// Bytes from one row to the next.
@@ -46,7 +46,7 @@ pub struct NextRows {
 /// [`Job`](super::Job) hold too.
 #[derive(Clone, Debug)]
 #[repr(C)]
-pub struct Attend {
+pub(crate) struct Attend {
     /// What to do.
     pub phase: Phase,
     /// From 1 to [`Attend::QUERIES`], or to [`Attend::FEW_QUERIES`] when decoding.
@@ -92,13 +92,6 @@ impl Attend {
     pub const QUERIES: usize = 240;
     /// The most queries of a decoding job.
     pub const FEW_QUERIES: usize = 8;
-
-    /// The operation that serves this many queries of one head of this many keys. It shapes the result's bits, so it
-    /// depends on the sizes alone.
-    pub fn operation(queries: usize, keys: usize) -> Operation {
-        let are_few = queries <= Self::FEW_QUERIES / 2 || queries <= Self::FEW_QUERIES && keys > Self::LANES;
-        if are_few { Operation::Decode } else { Operation::Prefill }
-    }
     /// The most keys of a block.
     pub const KEYS: usize = 64;
 
@@ -111,5 +104,14 @@ impl Attend {
     #[inline(always)]
     pub(crate) fn record(&self) -> usize {
         Self::HEADER + self.value_size
+    }
+}
+
+impl Operation {
+    /// The step of attention that serves this many queries of one head of this many keys. It shapes the result's bits, so it
+    /// depends on the sizes alone.
+    pub fn attention(queries: usize, keys: usize) -> Operation {
+        let are_few = queries <= Attend::FEW_QUERIES / 2 || queries <= Attend::FEW_QUERIES && keys > Attend::LANES;
+        if are_few { Operation::Decode } else { Operation::Prefill }
     }
 }

@@ -87,7 +87,7 @@ impl Form {
     }
 
     /// Whether activations of this type can be given in it.
-    pub const fn is_made_from(self, data: DataType) -> bool {
+    pub(crate) const fn is_made_from(self, data: DataType) -> bool {
         match self.accumulator() {
             DataType::F64 => matches!(data, DataType::F64),
             DataType::I32 => data.is_byte(),

@@ -6,6 +6,9 @@ use crate::buffer::CACHE_LINE;
 use crate::types::{Block, Encoding};
 use crate::{Format, Shape};
 
+/// With packed weights, each chain of sums is cut at multiples of this depth, on every CPU.
+pub(crate) const PACKED_SEGMENT: usize = 1024;
+
 /// A weight format in a memory order. Kernels that read equal layouts can share the same packed weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Layout {
@@ -137,7 +140,7 @@ impl Strides {
 
     /// The strides of the transpose.
     #[inline(always)]
-    pub fn transposed(self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         Self { row: self.col, col: self.row }
     }
 }

@@ -4,27 +4,34 @@
 //! audit any architecture. Other crates add rows with [`Inventory::with`].
 
 mod attention;
+mod cover;
 mod extractor;
 mod form;
 mod kernel;
 mod layout;
+pub(crate) mod query;
 mod routine;
 mod row;
+mod tier;
 mod window;
 
 use alloc::vec::Vec;
 
-pub use attention::{Attend, NextRows, Phase};
+pub(crate) use attention::{Attend, NextRows, Phase};
+pub(crate) use cover::{Cover, Region, div_rem};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Bias, Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};
+pub(crate) use layout::PACKED_SEGMENT;
 pub use layout::{Layout, Order, Strides};
-pub(crate) use routine::RoutineJob;
-pub use routine::{Code, Normalize, Operation, Pass, Rotate, Routine, RoutineSpec};
+pub(crate) use query::Query;
+pub(crate) use routine::{Code, Normalize, Rotate, RoutineJob};
+pub use routine::{Operation, Pass, Routine, RoutineEntry, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
-pub use window::{Ending, Planes, Sweep, Winograd};
+pub use tier::Tier;
+pub(crate) use tier::{extractor_to, reaches};
+pub(crate) use window::{Ending, Planes, Sweep, Winograd};
 
-use crate::dispatch::Tier;
 use crate::error::find_named;
 pub use crate::types::Block;
 use crate::{ARCHITECTURES, Error, Result, generic};

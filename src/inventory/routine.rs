@@ -64,13 +64,13 @@ named_enum! {
         Softmax = "softmax",
         /// — the logarithm of each row's softmax.
         LogSoftmax = "log-softmax",
-        /// — each row less its mean, over its standard deviation: a [`Normalize`].
+        /// — each row less its mean, over its standard deviation.
         LayerNorm = "layer-norm",
-        /// — each row over its root mean square: a [`Normalize`].
+        /// — each row over its root mean square.
         RmsNorm = "rms-norm",
-        /// — a [`Rotate`] whose pairs have an element in each half.
+        /// — a rotary embedding whose pairs have an element in each half.
         RotaryHalves = "rotary-halves",
-        /// — a [`Rotate`] whose pairs are neighbours.
+        /// — a rotary embedding whose pairs are neighbours.
         RotaryAdjacent = "rotary-adjacent",
         /// — entry `x` of the operand, which is a table of 256 bytes, with any strides on both sides.
         Lookup = "lookup",
@@ -86,25 +86,25 @@ named_enum! {
         /// — the integer `x` times the `f32` `a * y / b`, as `f32`. For `i8` and `u8` it is the inverse of
         /// [`Operation::Quantize`].
         Dequantize = "dequantize",
-        /// — a step of attention for many queries: an [`Attend`].
+        /// — a step of attention for many queries.
         Prefill = "attention-prefill",
-        /// — a step of attention for a few queries: an [`Attend`].
+        /// — a step of attention for a few queries.
         Decode = "attention-decode",
-        /// — a [`Sweep`]: each window's chain of multiply-adds by the weights, from zero.
+        /// — on contiguous channels, each window's chain of multiply-adds by the weights, from zero.
         Depthwise = "depthwise",
-        /// — a [`Sweep`]: the greatest of each window, from minus infinity. NaN wins.
+        /// — on contiguous channels, the greatest of each window, from minus infinity. NaN wins.
         MaxPool = "max-pool",
-        /// — a [`Sweep`]: each window's sum, from zero, over the divisor.
+        /// — on contiguous channels, each window's sum, from zero, over the divisor.
         AveragePool = "average-pool",
-        /// — the same chains on [`Planes`].
+        /// — the same chains on contiguous planes.
         DepthwisePlanes = "depthwise-planes",
-        /// — the same maxima on [`Planes`].
+        /// — the same maxima on contiguous planes.
         MaxPoolPlanes = "max-pool-planes",
-        /// — the same averages on [`Planes`].
+        /// — the same averages on contiguous planes.
         AveragePoolPlanes = "average-pool-planes",
-        /// — a [`Winograd`] from 4 x 4 pixels: `a - c`, `b + c`, `c - b` and `b - d` of each column, then of each row.
+        /// — Winograd's transform from 4 x 4 pixels: `a - c`, `b + c`, `c - b` and `b - d` of each column, then of each row.
         WinogradInput = "winograd-input",
-        /// — a [`Winograd`] to 2 x 2 pixels: `a + b + c` and `b - c - d` of each column, then of each row.
+        /// — Winograd's transform to 2 x 2 pixels: `a + b + c` and `b - c - d` of each column, then of each row.
         WinogradOutput = "winograd-output",
         /// — `x + y` held between `a` and `b`, where `y` is the same for a whole row, or else one contiguous row for all.
         AddClamp = "add-clamp",
@@ -129,13 +129,18 @@ named_enum! {
 /// The output may be the same block as the input or the operand. The rules of a [`Job`](super::Job) hold too.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-#[allow(missing_docs, reason = "the type's own documentation covers them")]
 pub struct Pass {
+    /// The rows of the block.
     pub rows: usize,
+    /// The elements of each.
     pub cols: usize,
+    /// Of `x`.
     pub input: Strides,
+    /// Of `y`.
     pub operand: Strides,
+    /// Of the result.
     pub output: Strides,
+    /// `a` and `b`.
     pub scalars: [f64; 2],
 }
 
@@ -156,7 +161,7 @@ impl Pass {
 /// One call of a norm: a pass with no operand.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Normalize {
+pub(crate) struct Normalize {
     /// The rows.
     pub pass: Pass,
     /// A factor for each column, unless it is null.
@@ -170,7 +175,7 @@ pub struct Normalize {
 /// One call of a rotary embedding: a pass with no operand, in which each row is several heads.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Rotate {
+pub(crate) struct Rotate {
     /// The rows. Its columns are those of one head.
     pub pass: Pass,
     /// The heads of a row, which follow one another.
@@ -197,12 +202,24 @@ pub struct RoutineSpec {
     /// The type of its input; for [`Operation::Narrow`] and [`Operation::Quantize`], of its output.
     pub data: DataType,
 }
-impl_spec!(RoutineSpec, Code);
+impl_spec!(RoutineSpec, RoutineEntry);
+
+/// A routine's code. Other crates can give it for the operations that take a [`Pass`]: all but norms, rotary embedding,
+/// attention and windows, whose jobs are the library's own.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutineEntry(pub(crate) Code);
+
+impl RoutineEntry {
+    /// Code that takes a [`Pass`].
+    pub const fn pass(entry: Entry<Pass>) -> Self {
+        Self(Code::Pass(entry))
+    }
+}
 
 impl Routine {
     /// The portable rows show which job each operation takes.
     pub(crate) fn validate(&self) -> Result<()> {
-        let job = |row: &Self| row.entry().as_ref().map(discriminant);
+        let job = |row: &Self| row.entry().map(|entry| discriminant(&entry.0));
         let portable = generic::ROWS.iter().flat_map(|rows| rows.routines).find(|row| row.operation == self.operation);
         match (job(self), portable.and_then(job)) {
             (Some(own), Some(right)) if own != right => {
@@ -223,9 +240,8 @@ macro_rules! routine_jobs {
     ($($job:ident),*) => {
         /// A routine's code, by the job that its operation takes.
         #[derive(Clone, Copy, Debug)]
-        #[non_exhaustive]
-        pub enum Code {
-            $(#[doc = concat!("Takes a [`", stringify!($job), "`].")] $job(Entry<$job>),)*
+        pub(crate) enum Code {
+            $($job(Entry<$job>),)*
         }
 
         $(impl RoutineJob for $job {

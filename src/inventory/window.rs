@@ -10,7 +10,7 @@ const LINE: usize = CACHE_LINE / size_of::<f32>();
 /// What happens to a window's value before it is stored.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Ending {
+pub(crate) struct Ending {
     /// For convolution: what is added to each channel, unless it is null.
     pub bias: *const f32,
     /// For convolution: the least and the greatest value after that. NaN stays NaN.
@@ -30,7 +30,7 @@ impl Ending {
 /// input: callers cut an image into rectangles whose windows lose the same taps to the padding.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Sweep {
+pub(crate) struct Sweep {
     /// The rows and columns of the output, at least 1 each.
     pub pixels: [usize; 2],
     /// At least 1.
@@ -54,7 +54,7 @@ pub struct Sweep {
 /// It folds as a [`Sweep`] does, with padding that changes no result. Each pair is for rows, then columns.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Planes {
+pub(crate) struct Planes {
     /// At least 1.
     pub channels: usize,
     /// The pixels of the input, at least 1 each way.
@@ -115,7 +115,7 @@ impl Planes {
 /// of these tiles need exist. Each matrix has a row for each tile, in row-major order. Channels are contiguous in both.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Winograd {
+pub(crate) struct Winograd {
     /// The rows and columns of tiles, which are two pixels apart.
     pub tiles: [usize; 2],
     /// The first tile's first pixel.

@@ -55,7 +55,7 @@ impl IsaSet {
     }
 
     /// The features in both sets.
-    pub const fn intersection(self, other: Self) -> Self {
+    pub(crate) const fn intersection(self, other: Self) -> Self {
         Self(self.0 & other.0)
     }
 

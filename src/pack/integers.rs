@@ -3,8 +3,7 @@
 use alloc::vec::Vec;
 
 use super::{PackedWeights, Source};
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::{Block, Layout};
+use crate::inventory::{Block, Layout, PACKED_SEGMENT};
 use crate::{DataType, Error, Format, MatRef, Result, Weight};
 
 /// What 8-bit values stand for: `scale * (value - zero_point)`.

@@ -3,8 +3,7 @@
 use core::ptr;
 
 use super::PackedWeights;
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::{Extraction, Layout, Operation, Pass, Strides};
+use crate::inventory::{Extraction, Layout, Operation, PACKED_SEGMENT, Pass, Strides};
 use crate::{Engine, Error, Float, MatMut, Result, Scratch};
 
 impl PackedWeights {

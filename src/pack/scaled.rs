@@ -4,8 +4,7 @@ use half::{bf16, f16};
 
 use super::panels::Lane;
 use super::{PackedWeights, Source};
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::{Block, Layout};
+use crate::inventory::{Block, Layout, PACKED_SEGMENT};
 use crate::{Error, Format, MatRef, Result};
 
 /// An array of scales. `f16` ones stay `f16` when packed.

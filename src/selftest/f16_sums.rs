@@ -5,8 +5,7 @@ use alloc::vec::Vec;
 use half::f16;
 
 use super::Expected;
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::Summation;
+use crate::inventory::{PACKED_SEGMENT, Summation};
 
 /// The step between the smallest values of `f16`, 2⁻²⁴.
 const LEAST_STEP: f64 = 1.0 / (1 << 24) as f64;

@@ -8,8 +8,7 @@ use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::weights::Weights;
 use crate::dispatch::{Query, Reason};
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::{Kernel, Layout, Order, Tile};
+use crate::inventory::{Kernel, Layout, Order, PACKED_SEGMENT, Tile};
 use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
 
 /// Two rounds of the longest unrolled loop, and a remainder.

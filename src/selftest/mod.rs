@@ -43,9 +43,6 @@ pub(crate) use self::f16_sums::f16_mul_add;
 pub use self::sample::{Expected, Sample};
 use crate::dispatch::Reason;
 use crate::inventory::{Code, Extractor, Kernel, Operation, Routine, Row, Spec};
-#[cfg(modelled)]
-#[doc(hidden)]
-pub use crate::x86_64::modelled::MODELLED;
 use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
@@ -75,7 +72,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
     check(engine, routine, |code| unsafe {
         routine.validate()?;
-        match (code, routine.data) {
+        match (code.0, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
             (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
             (Code::Planes(entry), _) => window::check_planes(routine, entry),

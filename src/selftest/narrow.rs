@@ -6,8 +6,8 @@ use core::ptr;
 use super::kernel::require_chosen;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::{Cause, Sample};
-use crate::driver::{PACKED_SEGMENT, Unstaged};
-use crate::inventory::{Block, Entry, Extraction, ExtractorSpec, Job, Kernel, Layout, Order, Tile};
+use crate::driver::Unstaged;
+use crate::inventory::{Block, Entry, Extraction, ExtractorSpec, Job, Kernel, Layout, Order, PACKED_SEGMENT, Tile};
 use crate::{
     DataType, Element, Engine, Error, Format, MatMut, MatRef, PackedWeights, Precision, Product, Quantization, Shape,
 };

@@ -16,7 +16,7 @@ impl<T: Float + Number + MulAdd<Output = T>> Real for T {}
 
 /// Whether a row's multiply-adds round once here. Relaxed SIMD leaves that to the engine, whatever the row says.
 pub(super) fn fuses(needs: IsaSet, declared: bool) -> bool {
-    if needs.contains(Feature::RelaxedSimd) { crate::wasm32::engine_fuses() } else { declared }
+    if needs.contains(Feature::RelaxedSimd) { crate::engine_fuses() } else { declared }
 }
 
 pub(super) fn mul_add<T: Real>(kernel: &KernelSpec, a: T, b: T, sum: T) -> T {

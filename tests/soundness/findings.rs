@@ -1,6 +1,5 @@
 //! Single calls that once broke a promise.
 
-use millstone::inventory::{Code, Inventory, Operation, Pass, Routine, RoutineSpec, Row, Rows};
 use millstone::*;
 
 #[test]
@@ -18,17 +17,21 @@ fn f64_works_or_names_its_feature() {
     assert_eq!(Routines::new().transpose(x, &mut y), expected);
 }
 
+#[cfg(feature = "routines")]
 #[test]
 fn a_routine_with_the_code_of_another_job_is_refused() {
-    unsafe extern "C" fn idle<J>(_: &J, _: *const u8, _: *const u8, _: *mut u8) {}
+    use millstone::inventory::{Inventory, Operation, Pass, Routine, RoutineEntry, RoutineSpec, Row, Rows};
+
+    unsafe extern "C" fn idle(_: &Pass, _: *const u8, _: *const u8, _: *mut u8) {}
     let add = Inventory::builtin().routines().find(|row| row.operation == Operation::Add).unwrap();
-    let added = |code| {
+    let added = |operation| {
+        let spec = RoutineSpec { name: "new", operation, ..**add };
         // SAFETY: it touches nothing, and is never run.
-        let routines: &[Routine] = vec![unsafe { Row::new(RoutineSpec { name: "new", ..**add }, Some(code)) }].leak();
+        let routines: &[Routine] = vec![unsafe { Row::new(spec, Some(RoutineEntry::pass(idle))) }].leak();
         Inventory::builtin().with(Rows { routines, ..Rows::NONE }).map(drop).map_err(|error| error.to_string())
     };
-    assert_eq!(added(Code::Pass(idle::<Pass>)), Ok(()));
-    assert!(added(Code::Sweep(idle)).unwrap_err().contains("another job"));
+    assert_eq!(added(Operation::Add), Ok(()));
+    assert!(added(Operation::RmsNorm).unwrap_err().contains("another job"));
 }
 
 /// It takes a build with pointer and overflow checks to see this go wrong.

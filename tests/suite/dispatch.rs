@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use millstone::dispatch::{Choice, Dispatcher, Query, Reason, Tier};
-use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, Role, Row, Rows, Summation};
+use millstone::dispatch::{Choice, Dispatcher, Query, Reason};
+use millstone::inventory::{Inventory, Kernel, KernelSpec, Layout, Order, Proof, Role, Row, Rows, Summation, Tier};
 use millstone::isa::{Arch, Cpu};
 use millstone::{DataType, Engine, Format, Precision};
 

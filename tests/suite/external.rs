@@ -158,7 +158,7 @@ const IDLE: Routine = {
         data: DataType::F32,
     };
     // SAFETY: it touches nothing, and an unproven routine is never dispatched.
-    unsafe { Row::new(spec, Some(millstone::inventory::Code::Pass(do_nothing))) }
+    unsafe { Row::new(spec, Some(millstone::inventory::RoutineEntry::pass(do_nothing))) }
 };
 
 #[test]

@@ -10,8 +10,7 @@ use half::bf16;
 use self::source::Source;
 use super::f16_sums;
 use super::reference::{self, Rounded};
-use crate::driver::PACKED_SEGMENT;
-use crate::inventory::{Form, KernelSpec, Summation};
+use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Summation};
 use crate::{Error, Format, PackedWeights, Result};
 
 /// One weight: its value, and the parts that fast precision takes it in, `scale * sub_scale * quant + min * sub_min`.

@@ -3,8 +3,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::LazyLock;
 
-use millstone::dispatch::{Dispatcher, Query, Tier};
-use millstone::inventory::{Inventory, Rows};
+use millstone::dispatch::{Dispatcher, Query};
+use millstone::inventory::{Inventory, Rows, Tier};
 use millstone::isa::{Caches, Cpu, Host};
 use millstone::{Engine, Executor, Scratch};
 

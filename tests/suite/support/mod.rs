@@ -70,7 +70,7 @@ pub fn level_edits(isa: IsaSet) -> impl Iterator<Item = String> {
 /// The built-in rows, and those on software models of instructions. So a test of every kernel takes those in too.
 fn inventory() -> Inventory {
     #[cfg(modelled)]
-    let modelled = millstone::selftest::MODELLED;
+    let modelled = millstone::MODELLED;
     #[cfg(not(modelled))]
     let modelled: &[millstone::inventory::Rows] = &[];
     modelled.iter().fold(Inventory::builtin(), |inventory, &rows| inventory.with(rows).unwrap())

@@ -1,6 +1,6 @@
 //! Attention, without its matrix of scores.
 
-use millstone::inventory::{self, Operation};
+use millstone::inventory::Operation;
 use millstone::{Attention, DataType, Mask, TensorMut, TensorRef};
 use tract_onnx::tract_core::internal::*;
 
@@ -73,6 +73,6 @@ impl Operator for Attend {
 
     fn routines(&self, inputs: &[TValue], _: &Steps) -> Vec<(Operation, DataType)> {
         let scores = self.scores.output_shape(&inputs[0], &inputs[1]);
-        vec![(inventory::Attend::operation(scores[scores.len() - 2], scores[scores.len() - 1]), DataType::F32)]
+        vec![(Operation::attention(scores[scores.len() - 2], scores[scores.len() - 1]), DataType::F32)]
     }
 }

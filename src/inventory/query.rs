@@ -1,8 +1,8 @@
-//! What dispatch is asked.
+//! What dispatch and its tiers are asked.
 
 use core::fmt;
 
-use crate::inventory::Layout;
+use super::Layout;
 use crate::{DataType, DataTypes, Format, Precision};
 
 /// A product to find a kernel for. Start from [`Query::new`] and change what differs.
