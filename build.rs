@@ -5,12 +5,12 @@ use std::{env, fs};
 
 /// Each assembly file with its `target_arch`. Once `name.S` is assembled, the library sees `cfg(assembled = "name")`.
 const SOURCES: &[(&str, &str)] = &[
-    ("aarch64", "arm64/a55_groups.S"),
-    ("aarch64", "arm64/in_order.S"),
-    ("aarch64", "arm64/sme.S"),
-    ("aarch64", "arm64/sme2.S"),
-    ("aarch64", "arm64/sve_blocks.S"),
-    ("aarch64", "arm64/sve_dense.S"),
+    ("aarch64", "arm64/assembly/a55_groups.S"),
+    ("aarch64", "arm64/assembly/in_order.S"),
+    ("aarch64", "arm64/assembly/sme.S"),
+    ("aarch64", "arm64/assembly/sme2.S"),
+    ("aarch64", "arm64/assembly/sve_blocks.S"),
+    ("aarch64", "arm64/assembly/sve_dense.S"),
     ("arm", "arm32/neon32_f32.S"),
     ("arm", "arm32/neon32_int8.S"),
     ("riscv64", "riscv64/rvv_dots.S"),
@@ -64,7 +64,9 @@ fn main() {
             continue;
         }
         println!("cargo::rerun-if-changed={source}");
-        [path.parent().expect("a source is in a folder"), Path::new("generic")].into_iter().for_each(watch_headers);
+        [path.parent().expect("a source is in a folder"), Path::new("generic/declare")]
+            .into_iter()
+            .for_each(watch_headers);
         match assembler.clone().file(path).try_compile(&format!("{prefix}{name}")) {
             Ok(()) => println!("cargo::rustc-cfg=assembled=\"{name}\""),
             Err(error) => println!("cargo::warning={source} is not built, so other kernels serve instead: {error}"),

@@ -7,7 +7,7 @@
 #error "only application cores link with NEON code"
 #endif
 
-#include "../generic/assembled.h"
+#include "../generic/declare/assembled.h"
 
     .syntax unified
     .arch armv7-a

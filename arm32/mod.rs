@@ -3,7 +3,7 @@
 #[cfg(any(target_arch = "arm", test))]
 mod detect;
 
-use crate::generic::assembled::Assembly;
+use crate::generic::Assembly;
 use crate::inventory::{Proof, Rows};
 use crate::isa::{Arch, Architecture, Caches, Cpu, Feature};
 

@@ -2,11 +2,7 @@
 
 #[macro_use]
 mod declare;
-#[macro_use]
-mod declare_narrow;
 
-#[macro_use]
-pub(crate) mod assembled;
 #[macro_use]
 pub(crate) mod attention;
 pub(crate) mod blocks;
@@ -26,17 +22,18 @@ mod portable;
 mod portable_words;
 #[macro_use]
 pub(crate) mod routines;
-mod spec;
 pub(crate) mod target;
 pub(crate) mod tile;
+#[macro_use]
 pub(crate) mod vector;
 #[macro_use]
 pub(crate) mod window;
 pub(crate) mod words;
 
+pub(crate) use self::declare::assembled::Assembly;
+pub(crate) use self::declare::spec::{extractor_spec, joined, kernel_spec, routine_spec, total_len};
 use self::portable::Lanes;
 use self::portable_words::PortableWords;
-pub(crate) use self::spec::{extractor_spec, joined, kernel_spec, routine_spec, total_len};
 use self::target::Target;
 use crate::inventory::{Entry, Extraction, Proof, Rows};
 use crate::isa::Arch;

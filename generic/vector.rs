@@ -95,3 +95,45 @@ pub(crate) trait Vector: Copy {
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
 }
+
+/// The methods of [`Vector`] whose intrinsics take the same operands on every architecture, for a one-field struct.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! plain_instructions {
+    ($splat:ident, $load:ident, $store:ident, $add:ident, $mul:ident, $low:ident, $high:ident) => {
+        #[inline(always)]
+        unsafe fn splat(value: Self::Scalar) -> Self {
+            // SAFETY: the caller vouches for the CPU.
+            Self(unsafe { $splat(value) })
+        }
+
+        #[inline(always)]
+        unsafe fn load(from: *const Self::Scalar) -> Self {
+            // SAFETY: the caller vouches for the CPU and the memory.
+            Self(unsafe { $load(from) })
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut Self::Scalar) {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { $store(to, self.0) }
+        }
+
+        #[inline(always)]
+        fn add(self, other: Self) -> Self {
+            // SAFETY: a vector is proof of its instructions.
+            Self(unsafe { $add(self.0, other.0) })
+        }
+
+        #[inline(always)]
+        fn mul(self, other: Self) -> Self {
+            // SAFETY: a vector is proof of its instructions.
+            Self(unsafe { $mul(self.0, other.0) })
+        }
+
+        #[inline(always)]
+        fn zip(self, other: Self) -> [Self; 2] {
+            // SAFETY: a vector is proof of its instructions.
+            unsafe { [Self($low(self.0, other.0)), Self($high(self.0, other.0))] }
+        }
+    };
+}

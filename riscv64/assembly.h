@@ -1,6 +1,6 @@
 // What all RVV kernels share. Only their own instructions need the extension, so the object does not claim it.
 
-#include "../generic/assembled.h"
+#include "../generic/declare/assembled.h"
 
     .option push
     .option arch, +v

@@ -3,7 +3,7 @@
 #[cfg(any(target_arch = "riscv64", test))]
 mod detect;
 
-use crate::generic::assembled::Assembly;
+use crate::generic::Assembly;
 use crate::inventory::{Proof, Rows};
 use crate::isa::Feature::{Rvv, Vlen256, Zvfh};
 use crate::isa::{Arch, Architecture, Caches, Cpu, Feature};

@@ -15,35 +15,7 @@ macro_rules! single_instructions {
     ($splat:ident, $load:ident, $store:ident, $add:ident, $mul:ident, $fma:ident, $max:ident, $min:ident, $low:ident, $high:ident) => {
         const FUSED: bool = true;
 
-        #[inline(always)]
-        unsafe fn splat(value: Self::Scalar) -> Self {
-            // SAFETY: the caller vouches for the CPU.
-            Self(unsafe { $splat(value) })
-        }
-
-        #[inline(always)]
-        unsafe fn load(from: *const Self::Scalar) -> Self {
-            // SAFETY: the caller vouches for the CPU and the memory.
-            Self(unsafe { $load(from) })
-        }
-
-        #[inline(always)]
-        unsafe fn store(self, to: *mut Self::Scalar) {
-            // SAFETY: the caller vouches for the memory.
-            unsafe { $store(to, self.0) }
-        }
-
-        #[inline(always)]
-        fn add(self, other: Self) -> Self {
-            // SAFETY: a vector is proof of its instructions.
-            Self(unsafe { $add(self.0, other.0) })
-        }
-
-        #[inline(always)]
-        fn mul(self, other: Self) -> Self {
-            // SAFETY: a vector is proof of its instructions.
-            Self(unsafe { $mul(self.0, other.0) })
-        }
+        plain_instructions!($splat, $load, $store, $add, $mul, $low, $high);
 
         #[inline(always)]
         fn mul_add(self, factor: Self, addend: Self) -> Self {
@@ -61,12 +33,6 @@ macro_rules! single_instructions {
         fn at_most(self, bound: Self) -> Self {
             // SAFETY: as above.
             Self(unsafe { $min(bound.0, self.0) })
-        }
-
-        #[inline(always)]
-        fn zip(self, other: Self) -> [Self; 2] {
-            // SAFETY: a vector is proof of its instructions.
-            unsafe { [Self($low(self.0, other.0)), Self($high(self.0, other.0))] }
         }
 
         #[inline(always)]

@@ -3,7 +3,8 @@
 #[cfg(test)]
 mod tests;
 
-use super::{NEON_F32, Neon};
+use super::rows::exact;
+use super::rows::floats::{NEON_F32, Neon};
 use crate::generic::kernel_spec;
 use crate::generic::target::Target;
 use crate::inventory::{Form, Kernel, KernelSpec, Layout, Order, Proof, Query, Rows, Tier, extractor_to, reaches};
@@ -124,7 +125,7 @@ fn suits_dense(kernel: &Kernel, query: &Query) -> bool {
     const MIN_BYTES: usize = 32;
     // Tiles under three quarters full lose more than the schedule gains. So the GEMV and few-token kernels stay.
     let fills = |size: Option<usize>, side: usize| size.is_none_or(|size| size / 3 >= (side - size % side) % side);
-    let lists = const { [NEON_F32.extractors, super::exact::ROWS.extractors] };
+    let lists = const { [NEON_F32.extractors, exact::ROWS.extractors] };
     let extractor = lists.into_iter().find_map(|list| extractor_to(kernel.packing, query, list));
     fills(query.m, kernel.tile.features)
         && fills(query.n, kernel.tile.tokens)

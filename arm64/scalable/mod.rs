@@ -21,7 +21,8 @@ pub(super) mod sve;
 #[cfg(test)]
 mod tests;
 
-use super::{NEON_F32, Neon, exact};
+use super::rows::exact;
+use super::rows::floats::{NEON_F32, Neon};
 use crate::Format;
 use crate::generic::kernel_spec;
 use crate::inventory::{Block, Extractor, Form, KernelSpec, Layout, Query, extractor_to, reaches};

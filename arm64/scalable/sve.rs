@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use super::{F32_PANELS, FEATURES, Unit, is_packed, repays, spec, suits_f32_panels};
-use crate::arm64::i8mm;
+use crate::arm64::rows::i8mm;
 use crate::inventory::{Form, Group32, Kernel, KernelSpec, Layout, Order, Query, Rows, Tier, reaches};
 use crate::isa::{Cpu, Feature};
 use crate::{DataType, Format, Precision};

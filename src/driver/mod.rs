@@ -30,7 +30,7 @@ pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;
 
 use self::blocking::{Blocking, Needs};
-use self::cover::KernelCall;
+use self::calls::KernelCall;
 use self::worker::Worker;
 use crate::inventory::{Bias, Job, Upcoming};
 use crate::{Engine, Executor, Result};

@@ -1,6 +1,6 @@
 //! Rows whose code is a table of assembly functions, one for each size of a tile. `assembled.h` writes the tables.
 
-use super::{Portable, kernel_spec};
+use crate::generic::{Portable, kernel_spec};
 use crate::inventory::{Form, Job, KernelSpec, Layout, Proof};
 use crate::isa::IsaSet;
 

@@ -1,7 +1,7 @@
 //! The descriptions of generated rows, derived from their target.
 
-use super::Portable;
-use super::target::Target;
+use crate::generic::Portable;
+use crate::generic::target::Target;
 use crate::inventory::{
     ExtractorSpec, Form, Kernel, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile,
 };

@@ -207,7 +207,7 @@ macro_rules! fast_rows {
     }};
 }
 
-/// The kernels of one [`LaneDot`](super::lanewise::LaneDot) on one target. Tiles are features x tokens.
+/// The kernels of one [`LaneDot`](crate::generic::lanewise::LaneDot) on one target. Tiles are features x tokens.
 macro_rules! lanewise_rows {
     (
         $prefix:literal for $target:ident, built if $built:meta: $format:ident by $form:ident in $lanes:literal lanes of $dot:ty;

@@ -9,7 +9,7 @@ use crate::{DataType, Format};
 
 target!(I8mm for Arch::Aarch64, enable "neon,dotprod,i8mm", built if target_arch = "aarch64", proof Proof::Emulated);
 
-pub(super) const BLOCKS: Rows = with_block_formats!(signed_rows! {
+pub(in crate::arm64) const BLOCKS: Rows = with_block_formats!(signed_rows! {
     "i8mm" for I8mm, boost -2: by Smmla in runs of 8;
     extracted from 8 or 4 tokens;
 });

@@ -1,9 +1,15 @@
-//! The macros with which architectures declare their rows.
+//! The macros with which architectures declare their rows. Those of other operators lie beside their bodies.
+
+#[macro_use]
+pub(super) mod assembled;
+#[macro_use]
+mod narrow;
+pub(super) mod spec;
 
 /// Declares a [`Target`](super::target::Target). One literal gives both the compiler's features and the rows' needs.
 macro_rules! target {
     ($name:ident for $arch:expr $(, enable $features:literal)?, built if $built:meta, proof $proof:expr) => {
-        struct $name;
+        pub(crate) struct $name;
 
         impl $crate::generic::target::Target for $name {
             const NEEDS: $crate::isa::IsaSet = $crate::isa::IsaSet::for_target($arch, concat!($($features)?));
