@@ -18,7 +18,7 @@ mod signed;
 #[cfg(target_arch = "aarch64")]
 mod words;
 
-use crate::isa::Architecture;
+use crate::inventory::Architecture;
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,

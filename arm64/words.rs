@@ -13,17 +13,6 @@ use crate::generic::words::Words;
 #[repr(transparent)]
 pub(super) struct I32x4<const DOT: bool>(pub int32x4_t);
 
-/// Methods that are one instruction on two registers.
-macro_rules! binary {
-    ($($method:ident: $intrinsic:ident),*) => {$(
-        #[inline(always)]
-        fn $method(self, other: Self) -> Self {
-            // SAFETY: a register is proof of its instructions.
-            Self(unsafe { $intrinsic(self.0, other.0) })
-        }
-    )*};
-}
-
 /// An instruction that adds to its first register, and takes one lane of its third. The lane is part of the
 /// instruction, so only one arm is left once it is known.
 macro_rules! by_lane {

@@ -96,6 +96,18 @@ pub(crate) trait Vector: Copy {
     fn prefetch(_address: *const u8) {}
 }
 
+/// Methods that are one instruction on two registers.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! binary {
+    ($($method:ident: $intrinsic:ident),*) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            // SAFETY: a register is proof of its instructions.
+            Self(unsafe { $intrinsic(self.0, other.0) })
+        }
+    )*};
+}
+
 /// The methods of [`Vector`] whose intrinsics take the same operands on every architecture, for a one-field struct.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! plain_instructions {
@@ -118,17 +130,7 @@ macro_rules! plain_instructions {
             unsafe { $store(to, self.0) }
         }
 
-        #[inline(always)]
-        fn add(self, other: Self) -> Self {
-            // SAFETY: a vector is proof of its instructions.
-            Self(unsafe { $add(self.0, other.0) })
-        }
-
-        #[inline(always)]
-        fn mul(self, other: Self) -> Self {
-            // SAFETY: a vector is proof of its instructions.
-            Self(unsafe { $mul(self.0, other.0) })
-        }
+        binary!(add: $add, mul: $mul);
 
         #[inline(always)]
         fn zip(self, other: Self) -> [Self; 2] {

@@ -4,9 +4,9 @@
 mod detect;
 
 use crate::generic::Assembly;
-use crate::inventory::{Proof, Rows};
+use crate::inventory::{Architecture, Proof, Rows};
 use crate::isa::Feature::{Rvv, Vlen256, Zvfh};
-use crate::isa::{Arch, Architecture, Caches, Cpu, Feature};
+use crate::isa::{Arch, Caches, Cpu, Feature};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: DESCRIBED,

@@ -111,7 +111,7 @@ pub use x86_64::modelled::MODELLED;
 /// What each architecture's folder declares. All of it compiles on every host.
 ///
 /// A `static`, because each crate that named a `const` would compile all its kernels again.
-static ARCHITECTURES: &[&isa::Architecture] = &[
+static ARCHITECTURES: &[&inventory::Architecture] = &[
     #[cfg(any(feature = "audit", target_arch = "x86_64"))]
     &x86_64::ARCHITECTURE,
     #[cfg(any(feature = "audit", target_arch = "aarch64"))]

@@ -13,8 +13,9 @@ mod vector;
 #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
 mod words;
 
+use crate::inventory::Architecture;
 use crate::isa::Feature::{RelaxedSimd, Simd128};
-use crate::isa::{Arch, Architecture, Caches, Cpu, Feature};
+use crate::isa::{Arch, Caches, Cpu, Feature};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: &[PLAIN, SIMD128, RELAXED],

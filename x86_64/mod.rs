@@ -24,7 +24,7 @@ mod unfused;
 mod words;
 
 pub(crate) use self::permission::TILES;
-use crate::isa::Architecture;
+use crate::inventory::Architecture;
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: cpus::DESCRIBED,

@@ -14,17 +14,6 @@ pub(super) struct I32x8<const VNNI: bool>(__m256i);
 #[derive(Clone, Copy)]
 pub(super) struct I32x16<const VNNI: bool>(__m512i);
 
-/// Methods that are one instruction on two registers.
-macro_rules! binary {
-    ($($method:ident: $intrinsic:ident),*) => {$(
-        #[inline(always)]
-        fn $method(self, other: Self) -> Self {
-            // SAFETY: a register is proof of its instructions.
-            Self(unsafe { $intrinsic(self.0, other.0) })
-        }
-    )*};
-}
-
 /// Shifts, which take an immediate count once theirs is known.
 macro_rules! shifts {
     ($($method:ident: $intrinsic:ident),*) => {$(

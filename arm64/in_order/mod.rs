@@ -57,16 +57,7 @@ const fn spec<T: Target>(name: &'static str, packing: Layout, form: Form, tokens
 /// A kernel of `in_order.S`.
 macro_rules! dense {
     ($name:literal, $target:ident, $format:ident by $form:ident) => {
-        row!(spec::<$target>($name, Layout::panels(Format::$format), Form::$form, 6), built if assembled = "in_order", {
-            use crate::inventory::{Job, TileEntry};
-
-            unsafe extern "C" {
-                #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), $name)]
-                fn run(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8);
-            }
-            const ANY_TILE: TileEntry = |_| run;
-            ANY_TILE
-        })
+        assembled_row!(spec::<$target>($name, Layout::panels(Format::$format), Form::$form, 6), $name in "in_order")
     };
 }
 use dense;

@@ -3,19 +3,6 @@
 //! Whether they beat NEON depends on the length of a CPU's vectors, which ranks know nothing of. So they rank below
 //! NEON, and only their tiers choose them.
 
-/// A row of [`spec`], whose code is a symbol of an assembly file that takes any job.
-macro_rules! assembled {
-    ($spec:expr, $symbol:literal in $file:literal) => {
-        row!($spec, built if assembled = $file, {
-            unsafe extern "C" {
-                #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), $symbol)]
-                fn run(job: &$crate::inventory::Job, weights: *const u8, activations: *const u8, sums: *mut u8);
-            }
-            (|_| run) as $crate::inventory::TileEntry
-        })
-    };
-}
-
 pub(super) mod sme;
 pub(super) mod sve;
 #[cfg(test)]

@@ -32,16 +32,16 @@ const SME2_NAMES: Names = Names { f32: "sme2_f32_64x16", bf16: "sme2_bf16_64x16"
 const TOKENS: usize = 16;
 
 const KERNELS: &[Kernel] = &[
-    assembled!(spec(SME_NAMES.f32, SME, F32_PANELS, Form::F32, TOKENS), "sme_f32" in "sme"),
-    assembled!(spec(SME2_NAMES.f32, SME2, F32_PANELS, Form::F32, TOKENS), "sme2_f32" in "sme2"),
+    assembled_row!(spec(SME_NAMES.f32, SME, F32_PANELS, Form::F32, TOKENS), "sme_f32" in "sme"),
+    assembled_row!(spec(SME2_NAMES.f32, SME2, F32_PANELS, Form::F32, TOKENS), "sme2_f32" in "sme2"),
     #[cfg(feature = "bf16")]
-    assembled!(bf16(SME_NAMES.bf16, SME), "sme_bf16" in "sme"),
+    assembled_row!(bf16(SME_NAMES.bf16, SME), "sme_bf16" in "sme"),
     #[cfg(feature = "bf16")]
-    assembled!(bf16(SME2_NAMES.bf16, SME2), "sme2_bf16" in "sme2"),
+    assembled_row!(bf16(SME2_NAMES.bf16, SME2), "sme2_bf16" in "sme2"),
     #[cfg(feature = "i8")]
-    assembled!(int8(SME_NAMES.int8, SME), "sme_int8" in "sme"),
+    assembled_row!(int8(SME_NAMES.int8, SME), "sme_int8" in "sme"),
     #[cfg(feature = "i8")]
-    assembled!(int8(SME2_NAMES.int8, SME2), "sme2_int8" in "sme2"),
+    assembled_row!(int8(SME2_NAMES.int8, SME2), "sme2_int8" in "sme2"),
 ];
 
 const fn bf16(name: &'static str, unit: Unit) -> KernelSpec {

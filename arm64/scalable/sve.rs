@@ -15,26 +15,26 @@ const SVE: Unit = Unit("neon,sve", -5);
 const SVE_I8MM: Unit = Unit("neon,dotprod,i8mm,sve", -5);
 
 const KERNELS: &[Kernel] = &[
-    assembled!(spec("sve_f32_64x1", SVE, F32_PANELS, Form::F32, 1), "sve_f32" in "sve_dense"),
-    assembled!(spec("sve_f32_64x6", SVE, F32_PANELS, Form::F32, 6), "sve_f32" in "sve_dense"),
+    assembled_row!(spec("sve_f32_64x1", SVE, F32_PANELS, Form::F32, 1), "sve_f32" in "sve_dense"),
+    assembled_row!(spec("sve_f32_64x6", SVE, F32_PANELS, Form::F32, 6), "sve_f32" in "sve_dense"),
     #[cfg(feature = "i8")]
-    assembled!(int8("sve_int8_64x1", SVE, 1), "sve_int8" in "sve_dense"),
+    assembled_row!(int8("sve_int8_64x1", SVE, 1), "sve_int8" in "sve_dense"),
     #[cfg(feature = "i8")]
-    assembled!(int8("sve_int8_64x6", SVE, 6), "sve_int8" in "sve_dense"),
+    assembled_row!(int8("sve_int8_64x6", SVE, 6), "sve_int8" in "sve_dense"),
     #[cfg(feature = "i8")]
-    assembled!(int8("sve_i8mm_int8_64x6", SVE_I8MM, 6), "sve_i8mm_int8" in "sve_dense"),
+    assembled_row!(int8("sve_i8mm_int8_64x6", SVE_I8MM, 6), "sve_i8mm_int8" in "sve_dense"),
     #[cfg(feature = "q4_0")]
-    assembled!(packed("sve_q4_0_64x1", Format::Q4_0, 1), "sve_q4_0" in "sve_blocks"),
+    assembled_row!(packed("sve_q4_0_64x1", Format::Q4_0, 1), "sve_q4_0" in "sve_blocks"),
     #[cfg(feature = "q4_0")]
-    assembled!(packed("sve_q4_0_64x3", Format::Q4_0, 3), "sve_q4_0" in "sve_blocks"),
+    assembled_row!(packed("sve_q4_0_64x3", Format::Q4_0, 3), "sve_q4_0" in "sve_blocks"),
     #[cfg(feature = "q4_0")]
-    assembled!(signed("sve_i8mm_q4_0_signed_64x4", Format::Q4_0), "sve_i8mm_signed" in "sve_blocks"),
+    assembled_row!(signed("sve_i8mm_q4_0_signed_64x4", Format::Q4_0), "sve_i8mm_signed" in "sve_blocks"),
     #[cfg(feature = "q8_0")]
-    assembled!(packed("sve_q8_0_64x1", Format::Q8_0, 1), "sve_q8_0" in "sve_blocks"),
+    assembled_row!(packed("sve_q8_0_64x1", Format::Q8_0, 1), "sve_q8_0" in "sve_blocks"),
     #[cfg(feature = "q8_0")]
-    assembled!(packed("sve_q8_0_64x3", Format::Q8_0, 3), "sve_q8_0" in "sve_blocks"),
+    assembled_row!(packed("sve_q8_0_64x3", Format::Q8_0, 3), "sve_q8_0" in "sve_blocks"),
     #[cfg(feature = "q8_0")]
-    assembled!(signed("sve_i8mm_q8_0_signed_64x4", Format::Q8_0), "sve_i8mm_signed" in "sve_blocks"),
+    assembled_row!(signed("sve_i8mm_q8_0_signed_64x4", Format::Q8_0), "sve_i8mm_signed" in "sve_blocks"),
 ];
 
 // The layout that `sve_blocks.S` reads.

@@ -1,4 +1,4 @@
-//! Rows whose code is a table of assembly functions, one for each size of a tile. `assembled.h` writes the tables.
+//! Rows whose code is assembly: one function, or a table with one for each size of a tile. `assembled.h` writes tables.
 
 use crate::generic::{Portable, kernel_spec};
 use crate::inventory::{Form, Job, KernelSpec, Layout, Proof};
@@ -21,6 +21,19 @@ impl Assembly {
         let spec = kernel_spec::<Portable>(name, packing, form, sizes, self.fused || !matches!(form, Form::F32));
         KernelSpec { needs: self.needs, proof: self.proof, takes_bias: spec.takes_bias && self.takes_bias, ..spec }
     }
+}
+
+/// A row whose code is one function of an assembly file, which takes any job.
+macro_rules! assembled_row {
+    ($spec:expr, $symbol:literal in $file:literal) => {
+        row!($spec, built if assembled = $file, {
+            unsafe extern "C" {
+                #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), $symbol)]
+                fn run(job: &$crate::inventory::Job, weights: *const u8, activations: *const u8, sums: *mut u8);
+            }
+            (|_| run) as $crate::inventory::TileEntry
+        })
+    };
 }
 
 /// The rows of the assembly file `$source`. Each line has a table, `<prefix>_by_<side>`, with a function for each

@@ -1,8 +1,8 @@
 //! How kernels want their activations.
 
 use super::Operation;
-use crate::DataType;
-use crate::types::named_enum;
+use crate::types::{Encoding, Quants, SubScales, named_enum};
+use crate::{DataType, Format};
 
 named_enum! {
     /// The form of one token's activations. The driver stages the caller's in it, unless they have it already.
@@ -156,5 +156,16 @@ impl Form {
             Self::Groups256 => Operation::ToGroups256,
         };
         (operation, data)
+    }
+}
+
+impl Format {
+    /// The groups that fast precision rounds activations in, if it does for this format.
+    pub const fn groups(self) -> Option<Form> {
+        match self.encoding() {
+            None | Some(Encoding { quants: Quants::Fp8, .. }) => None,
+            Some(Encoding { sub: SubScales::None, .. }) => Some(Form::Groups32),
+            Some(_) => Some(Form::Groups256),
+        }
     }
 }

@@ -33,6 +33,7 @@ pub(crate) use tier::{extractor_to, reaches};
 pub(crate) use window::{Ending, Planes, Sweep, Winograd};
 
 use crate::error::find_named;
+use crate::isa::Cpu;
 pub use crate::types::Block;
 use crate::{ARCHITECTURES, Error, Result, generic};
 
@@ -52,6 +53,15 @@ pub struct Rows {
 impl Rows {
     /// No rows, for `..Rows::NONE`.
     pub const NONE: Self = Self { kernels: &[], extractors: &[], routines: &[], tiers: &[] };
+}
+
+/// What one architecture's folder declares.
+pub(crate) struct Architecture {
+    /// Named CPUs for audits.
+    pub cpus: &'static [Cpu],
+    pub rows: &'static [&'static [Rows]],
+    /// Describes the CPU that is running; `None` in builds for other architectures.
+    pub detect: Option<fn() -> Cpu>,
 }
 
 /// Every row that dispatch may consider. Their order never matters.

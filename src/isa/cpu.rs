@@ -2,17 +2,7 @@
 
 use super::{Arch, Feature, IsaSet};
 use crate::error::find_named;
-use crate::inventory::Rows;
 use crate::{ARCHITECTURES, Result};
-
-/// What one architecture's folder declares.
-pub(crate) struct Architecture {
-    /// Named CPUs for audits.
-    pub cpus: &'static [Cpu],
-    pub rows: &'static [&'static [Rows]],
-    /// Describes the CPU that is running; `None` in builds for other architectures.
-    pub detect: Option<fn() -> Cpu>,
-}
 
 /// Everything that dispatch knows about a CPU. It is only a description: nothing runs on its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

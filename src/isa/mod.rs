@@ -6,7 +6,6 @@ mod feature;
 mod host;
 mod set;
 
-pub(crate) use cpu::Architecture;
 pub use cpu::{Caches, Cpu};
 pub use feature::{Arch, Feature};
 pub(crate) use host::Permission;

@@ -1,7 +1,6 @@
 //! Weight formats, and the table of how each is encoded when packed.
 
 use super::{DataType, Encoding, Field, Offset, Quants, SubScales, named_enum};
-use crate::inventory::Form;
 use crate::{Error, Result};
 
 named_enum! {
@@ -99,15 +98,6 @@ impl Format {
     /// The type that its weights decode to.
     pub const fn decoded(self) -> DataType {
         if matches!(self, Self::F64) { DataType::F64 } else { DataType::F32 }
-    }
-
-    /// The groups that fast precision rounds activations in, if it does for this format.
-    pub const fn groups(self) -> Option<Form> {
-        match self.encoding() {
-            None | Some(Encoding { quants: Quants::Fp8, .. }) => None,
-            Some(Encoding { sub: SubScales::None, .. }) => Some(Form::Groups32),
-            Some(_) => Some(Form::Groups256),
-        }
     }
 
     /// How its packed blocks are decoded; `None` for plain floats.
