@@ -75,7 +75,7 @@ impl<'a> Problem<'a> {
 
     /// Whether vectors run along the head.
     pub fn is_decoding(&self) -> bool {
-        Operation::attention(self.rows, self.keys.dims[2]) == Operation::Decode
+        Operation::attention(self.rows, self.keys.dims[2], self.sizes()) == Operation::Decode
     }
 
     /// The sizes of a key and of a value.

@@ -73,6 +73,8 @@ impl Operator for Attend {
 
     fn routines(&self, inputs: &[TValue], _: &Steps) -> Vec<(Operation, DataType)> {
         let scores = self.scores.output_shape(&inputs[0], &inputs[1]);
-        vec![(Operation::attention(scores[scores.len() - 2], scores[scores.len() - 1]), DataType::F32)]
+        let last = scores.len() - 1;
+        let sizes = [self.scores.sides[0].len(last, &inputs[0]), self.values.len(last, &inputs[2])];
+        vec![(Operation::attention(scores[last - 1], scores[last], sizes), DataType::F32)]
     }
 }
