@@ -8,6 +8,7 @@ use half::f16;
 use super::ROUNDER;
 use super::math::{Interleave, Math};
 use super::target::Body;
+use super::tile::opaque;
 use super::vector::Vector;
 use super::words::Words;
 use crate::inventory::{Pass, Strides};
@@ -53,22 +54,16 @@ impl<C: Conversion> Body for Convert<C> {
             return;
         }
         // Where there are chunks, rows that share their operand are too short here for a loop of their own to gain.
-        let (is_unit, is_sharing) = (unit[1] > 0 && strides == unit, C::CHUNK == 0 && strides == sharing);
+        let is_unit = if unit[1] > 0 { strides == unit } else { C::CHUNK == 0 && strides == sharing };
         for row in 0..rows {
-            let [x, y, out] = row_of(row);
-            let in_place = unit[0] == unit[2] && x == out;
             // SAFETY: the pass has this row. Each arm makes constants of what it can, for the loop to vectorise on.
             unsafe {
-                if is_unit && in_place {
-                    Self::elements([out, y, out], unit, scalars, cols);
-                } else if is_unit {
-                    Self::elements([x, y, out], unit, scalars, cols);
-                } else if is_sharing && in_place {
-                    Self::elements([out, y, out], sharing, scalars, cols);
-                } else if is_sharing {
-                    Self::elements([x, y, out], sharing, scalars, cols);
+                if is_unit {
+                    Self::elements(row_of(row), unit, scalars, cols);
+                } else if C::CHUNK == 0 && strides == sharing {
+                    Self::elements(row_of(row), sharing, scalars, cols);
                 } else {
-                    Self::elements([x, y, out], strides, scalars, cols);
+                    Self::scattered(row_of(row), strides, scalars, cols);
                 }
             }
         }
@@ -98,6 +93,19 @@ impl<C: Conversion> Convert<C> {
                 C::chunk(x.add(col), y, scalars, out.add(col));
             }
             C::chunk(x.add(last), y, scalars, out.add(last));
+        }
+    }
+
+    /// Its counter is hidden, since vectors and unrolling would only add code.
+    #[inline(always)]
+    unsafe fn scattered(row: [*const u8; 3], strides: [isize; 3], scalars: [f64; 2], cols: usize) {
+        let ([mut x, mut y, mut out], mut left) = (row, cols);
+        while left > 0 {
+            // SAFETY: the caller's rows have these columns.
+            unsafe { Self::elements([x, y, out], strides, scalars, 1) };
+            (x, y, out) =
+                (x.wrapping_offset(strides[0]), y.wrapping_offset(strides[1]), out.wrapping_offset(strides[2]));
+            left = opaque(left - 1);
         }
     }
 
@@ -137,15 +145,20 @@ impl Affine {
         (steps + ROUNDER + self.zero).to_bits() as u8
     }
 
+    /// The low bytes of `round(steps) + zero` in the same way, where no step is NaN.
     #[inline(always)]
-    unsafe fn quantize_vector<W: Words<Floats: Math>>(self, from: *const f32, low: f32, to: *mut u8) {
+    pub(super) fn bytes_of<W: Words>(self, steps: W::Floats, low: f32) -> W {
+        let steps = steps.at_least(steps.constant(low - self.zero)).at_most(steps.constant(low + 255.0 - self.zero));
+        let rounded = W::from_bits(steps.add(steps.constant(ROUNDER)));
+        rounded.add(rounded.constant((self.zero + ROUNDER).to_bits()))
+    }
+
+    #[inline(always)]
+    unsafe fn quantize_vector<W: Words>(self, from: *const f32, low: f32, to: *mut u8) {
         // SAFETY: the caller has a vector's elements on both sides.
         unsafe {
             let steps = W::Floats::load(from).div(Vector::splat(self.scale));
-            let steps = Math::select(steps.equal(steps), steps, Vector::zero());
-            let steps = steps.at_least(Vector::splat(low - self.zero)).at_most(Vector::splat(low + 255.0 - self.zero));
-            let zero = W::splat((self.zero + ROUNDER).to_bits() as i32);
-            W::from_bits(steps.add(Vector::splat(ROUNDER))).add(zero).store_bytes(to);
+            self.bytes_of::<W>(steps.nan_as_zero(), low).store_bytes(to);
         }
     }
 
@@ -239,6 +252,4 @@ conversions! {
     };
     CopyBytes(x: u8, _: (), _) -> u8 = x;
     CopyHalves(x: u16, _: (), _) -> u16 = x;
-    Offset(x: i32, y: i32, [a, _]) -> i32 = x.wrapping_add(y.wrapping_mul(a as i32));
-    Dequantize(x: i32, y: f32, [a, b]) -> f32 = x as f32 * if b == 1.0 { a as f32 * y } else { a as f32 * y / b as f32 };
 }

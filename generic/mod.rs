@@ -20,6 +20,7 @@ pub(crate) mod math;
 pub(crate) mod panel_sums;
 mod portable;
 mod portable_words;
+pub(crate) mod rescale;
 #[macro_use]
 pub(crate) mod routines;
 pub(crate) mod target;

@@ -56,6 +56,19 @@ pub(crate) trait Words: Copy {
     /// Adds the four products of each lane's unsigned and signed bytes.
     fn dot_quads(self, unsigned: Self, signed: Self) -> Self;
 
+    /// The inverse of [`Words::to_floats`]. Each lane must be a whole number that fits.
+    #[inline(always)]
+    unsafe fn from_whole(floats: Self::Floats) -> Self {
+        let mut lanes = Self::from_bits(floats).lanes();
+        // SAFETY: the caller vouches for the values, and no register has more lanes.
+        unsafe {
+            for lane in &mut lanes[..Self::LANES] {
+                *lane = f32::from_bits(*lane).to_int_unchecked::<i32>() as u32;
+            }
+            Self::load(lanes.as_ptr().cast())
+        }
+    }
+
     /// Prepares quants for [`Words::dot_centred`].
     #[inline(always)]
     fn centre(self) -> [Self; 2] {
@@ -137,6 +150,23 @@ pub(crate) trait Words: Copy {
     unsafe fn store_bytes(self, to: *mut u8) {
         // SAFETY: the caller has room for a byte for each lane.
         unsafe { to.copy_from_nonoverlapping(self.lanes().map(|lane| lane as u8).as_ptr(), Self::LANES) }
+    }
+
+    /// The same for only the first `count` lanes, from 1 to all of them.
+    #[inline(always)]
+    unsafe fn store_first_bytes(self, to: *mut u8, count: usize) {
+        let mut bytes = [0; 16];
+        // SAFETY: no register has more lanes, and the caller has room for `count` bytes.
+        unsafe {
+            if count == Self::LANES {
+                return self.store_bytes(to);
+            }
+            self.store_bytes(bytes.as_mut_ptr());
+            for lane in 0..count {
+                // Volatile, or the loop would become a call.
+                to.add(lane).write_volatile(bytes[lane % 16]);
+            }
+        }
     }
 
     /// Its lanes, and then zeros.

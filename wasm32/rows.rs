@@ -53,7 +53,7 @@ macro_rules! instruction_set {
                 decode: 2 of wasm32::words::I32x4;
             });
             family!(window, enable $features, built if $built, window_rows! {
-                $f32_prefix for Wasm, built if $built: wasm32::vector::F32x4
+                $prefix for Wasm, built if $built: wasm32::vector::F32x4, wasm32::words::I32x4
             });
         }
     };

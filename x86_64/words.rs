@@ -207,6 +207,17 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
         unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.0)) }
     }
 
+    #[inline(always)]
+    unsafe fn store_first_bytes(self, to: *mut u8, count: usize) {
+        // SAFETY: masked lanes are not written, and cannot fault.
+        unsafe {
+            match count {
+                16 => self.store_bytes(to),
+                _ => _mm512_mask_cvtepi32_storeu_epi8(to.cast(), (1 << count) - 1, self.0),
+            }
+        }
+    }
+
     /// Floats need none of this with 32 registers, but compilers regroup integer sums into trees that spill.
     #[inline(always)]
     fn settled(self) -> Self {

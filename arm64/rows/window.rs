@@ -5,4 +5,5 @@ use crate::isa::Arch;
 
 target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64", proof Proof::Emulated);
 
-pub(super) const ROWS: Rows = window_rows!("neon_f32" for Neon, built if target_arch = "aarch64": super::neon::F32x4);
+pub(super) const ROWS: Rows =
+    window_rows!("neon" for Neon, built if target_arch = "aarch64": super::neon::F32x4, super::words::I32x4<false>);

@@ -142,8 +142,10 @@ macro_rules! exact_rows {
             pass!("bf16_narrow", Narrow, Bf16, Convert<convert::NarrowBf16<$words>>),
             pass!("i8_narrow", Narrow, I8, Convert<convert::NarrowI8<$words>>),
             pass!("u8_narrow", Narrow, U8, Convert<convert::NarrowU8<$words>>),
-            pass!("i32_offset", Offset, I32, Convert<convert::Offset>),
-            pass!("i32_dequantize", Dequantize, I32, Convert<convert::Dequantize>),
+            routine!(
+                concat!($prefix, "_i32_rescale"), for $target, built if $built:
+                Rescale of I32, Rescale => $crate::generic::rescale::Rescaling<$words>
+            ),
             pass!("f32_to_bf16_pairs", ToBf16Pairs, F32, Stage<forms::Bf16Pairs>),
             pass!("f32_to_groups32", ToGroups32, F32, groups::Round<$words, true>),
             pass!("f32_to_groups256", ToGroups256, F32, groups::Round<$words, false>),

@@ -46,6 +46,12 @@ pub(crate) trait Math: Vector<Scalar = f32> {
         unsafe { Self::splat(value) }
     }
 
+    /// Held between two bounds that are not NaN. NaN stays NaN.
+    #[inline(always)]
+    fn within(self, [least, greatest]: [f32; 2]) -> Self {
+        self.at_least(self.constant(least)).at_most(self.constant(greatest))
+    }
+
     /// The greater of each lane and another's. Lanes of `other` that are NaN are passed over.
     #[inline(always)]
     fn max(self, other: Self) -> Self {
@@ -79,6 +85,11 @@ pub(crate) trait Math: Vector<Scalar = f32> {
     #[inline(always)]
     fn zero_where(self, mask: Self::Mask) -> Self {
         Self::select(mask, self.constant(0.0), self)
+    }
+
+    #[inline(always)]
+    fn nan_as_zero(self) -> Self {
+        Self::select(self.equal(self), self, self.constant(0.0))
     }
 
     /// Its first `count` lanes, and then the other's.

@@ -7,11 +7,14 @@ pub(crate) trait Fold {
     /// The value of no taps, and a tap that changes no value.
     const NEUTRAL: f32 = 0.0;
     const WEIGHTED: bool = false;
+    /// Whether it ends by dividing by the number of taps.
+    const COUNTS: bool = false;
 
     fn step<V: Math>(folded: V, x: V, weight: V) -> V;
 
+    /// The operand is a bias, or the number of taps.
     #[inline(always)]
-    fn finish<V: Math>(folded: V, _ending: &Ending, _bias: V) -> V {
+    fn finish<V: Math>(folded: V, _ending: &Ending, _operand: V) -> V {
         folded
     }
 
@@ -44,7 +47,7 @@ impl Fold for Weighted {
 
     #[inline(always)]
     fn finish<V: Math>(sum: V, ending: &Ending, bias: V) -> V {
-        sum.add(bias).at_least(sum.constant(ending.bounds[0])).at_most(sum.constant(ending.bounds[1]))
+        sum.add(bias).within(ending.bounds)
     }
 }
 
@@ -58,13 +61,15 @@ impl Fold for Maximum {
 }
 
 impl Fold for Average {
+    const COUNTS: bool = true;
+
     #[inline(always)]
     fn step<V: Math>(sum: V, x: V, _: V) -> V {
         sum.add(x)
     }
 
     #[inline(always)]
-    fn finish<V: Math>(sum: V, ending: &Ending, _: V) -> V {
-        sum.div(sum.constant(ending.divisor))
+    fn finish<V: Math>(sum: V, _: &Ending, taps: V) -> V {
+        sum.div(taps)
     }
 }

@@ -5,26 +5,31 @@
 pub(crate) mod add_clamp;
 pub(crate) mod fold;
 pub(crate) mod planes;
+pub(crate) mod strip;
 pub(crate) mod sweep;
 pub(crate) mod winograd;
 
 /// The rows of one target.
 macro_rules! window_rows {
-    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty) => { rows_with!("convolution", {
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => { rows_with!("convolution", {
         #[cfg($built)]
-        use $crate::generic::window::{add_clamp::AddClamp, fold::*, planes::AlongRows, sweep::AcrossChannels, winograd::Transform};
+        use $crate::generic::window::{add_clamp::AddClamp, fold::*, planes::AlongRows, strip::*, sweep::AcrossChannels, winograd::Transform};
         use $crate::inventory::{Routine, Rows};
 
         macro_rules! named {
             ($name:literal, $operation:ident, $job:ident, $body:ty) => {
-                routine!(concat!($prefix, "_", $name), for $target, built if $built: $operation of F32, $job => $body)
+                routine!(concat!($prefix, "_f32_", $name), for $target, built if $built: $operation of F32, $job => $body)
             };
         }
 
         const ROUTINES: &[Routine] = &[
-            named!("depthwise", Depthwise, Sweep, AcrossChannels<$vector, Weighted>),
-            named!("max_pool", MaxPool, Sweep, AcrossChannels<$vector, Maximum>),
-            named!("average_pool", AveragePool, Sweep, AcrossChannels<$vector, Average>),
+            named!("depthwise", Depthwise, Sweep, AcrossChannels<Floats<$vector>, Weighted>),
+            routine!(
+                concat!($prefix, "_u8_depthwise"), for $target, built if $built:
+                Depthwise of U8, Sweep => AcrossChannels<Bytes<$words>, Weighted>
+            ),
+            named!("max_pool", MaxPool, Sweep, AcrossChannels<Floats<$vector>, Maximum>),
+            named!("average_pool", AveragePool, Sweep, AcrossChannels<Floats<$vector>, Average>),
             named!("depthwise_planes", DepthwisePlanes, Planes, AlongRows<$vector, Weighted>),
             named!("max_pool_planes", MaxPoolPlanes, Planes, AlongRows<$vector, Maximum>),
             named!("average_pool_planes", AveragePoolPlanes, Planes, AlongRows<$vector, Average>),
@@ -39,10 +44,12 @@ macro_rules! window_rows {
 /// The portable rows, in a module of their own so that they compile beside the others.
 pub(super) mod portable {
     use crate::generic::portable::Lanes;
+    use crate::generic::portable_words::PortableWords;
     use crate::inventory::{Proof, Rows};
     use crate::isa::Arch;
 
     target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 
-    pub(in crate::generic) const ROWS: Rows = window_rows!("generic_f32" for Portable, built if all(): Lanes<f32, 4>);
+    pub(in crate::generic) const ROWS: Rows =
+        window_rows!("generic" for Portable, built if all(): Lanes<f32, 4>, PortableWords);
 }

@@ -40,7 +40,8 @@ impl Staged {
 #[derive(Clone, Copy)]
 struct Channel<V> {
     weights: *const f32,
-    bias: V,
+    /// That of [`Fold::finish`].
+    operand: V,
     output: *mut f32,
 }
 
@@ -67,9 +68,10 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
                     Self::stage::<2>(staged, plane)
                 }
                 let has_bias = F::WEIGHTED && !job.ending.bias.is_null();
+                let otherwise = if F::COUNTS { job.ending.divisor } else { 0.0 };
                 let channel = Channel {
                     weights: weights.cast::<f32>().wrapping_add(index),
-                    bias: V::splat(if has_bias { job.ending.bias.add(index).read() } else { 0.0 }),
+                    operand: V::splat(if has_bias { job.ending.bias.add(index).read() } else { otherwise }),
                     output: output.offset(job.output.offset(index, 0)).cast(),
                 };
                 match job.strides[0] {
@@ -251,7 +253,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
         cols: usize,
     ) {
         for index in 0..COUNT {
-            let value = F::finish(tile[index], &job.ending, channel.bias);
+            let value = F::finish(tile[index], &job.ending, channel.operand);
             // SAFETY: each of the caller's vectors has at least this many columns left.
             unsafe { value.store_first(output, cols.min(V::LANES)) };
             output = output.map_addr(opaque).wrapping_byte_offset(step);

@@ -3,187 +3,178 @@
 use core::marker::PhantomData;
 
 use super::fold::Fold;
+use super::strip::{CHAINS, Input, Place, Strip, Tile, counted, stepped};
 use crate::generic::math::Math;
 use crate::generic::target::Body;
+use crate::generic::tile::opaque;
 use crate::inventory::Sweep;
 
-/// The pixels of a tile, or one more. With two vectors of channels, that is at least eight chains.
-const PIXELS: usize = 4;
+pub(crate) struct AcrossChannels<I, F>(PhantomData<(I, F)>);
 
-/// The first channel of a tile's operands.
-#[derive(Clone, Copy)]
-struct Place {
-    input: *const f32,
-    weights: *const f32,
-    output: *mut f32,
-}
-
-impl Place {
-    #[inline(always)]
-    fn at_pixel(self, job: &Sweep, row: usize, col: usize) -> Self {
-        let input = self.input.wrapping_byte_offset(job.input.offset(row, col));
-        Self { input, output: self.output.wrapping_byte_offset(job.output.offset(row, col)), ..self }
-    }
-}
-
-pub(crate) struct AcrossChannels<V, F>(PhantomData<(V, F)>);
-
-impl<V: Math, F: Fold> Body for AcrossChannels<V, F> {
+impl<V: Math, I: Input<Floats = V>, F: Fold> Body for AcrossChannels<I, F> {
     type Job = Sweep;
 
     #[inline(always)]
     unsafe fn run(job: &Sweep, input: *const u8, weights: *const u8, output: *mut u8) {
-        let (mut job, place) = (*job, Place { input: input.cast(), weights: weights.cast(), output: output.cast() });
-        // The strip along an image's side is tiled downwards.
-        if job.pixels[1] < PIXELS.min(job.pixels[0]) {
-            job.pixels.reverse();
-            (job.input, job.output) = (job.input.transposed(), job.output.transposed());
-        }
-        let is_shared = job.input.col == job.tap.col;
-        // SAFETY: the caller's promises are the same, and each arm's constants are the job's.
+        let (job, origins) = (&{ *job }, [input.cast(), weights.cast(), output.cast_const().cast()]);
+        let [down, across] = &job.slides;
+        // Strips are for rows that give several chains, and windows that are not mostly padding.
+        let is_wide = across.output >= 3.min(job.channels / V::LANES) && across.taps <= 4 * across.input;
+        // SAFETY: the loops stay within the job's pixels.
         unsafe {
-            match job.taps[1] {
-                _ if job.pixels[1] < PIXELS || !V::MASKS && job.channels < V::LANES => Self::single_pixels(&job, place),
-                _ if V::EMULATED => Self::rows::<0, 0>(&job, place),
-                3 if is_shared => Self::rows::<3, 1>(&job, place),
-                3 if job.input.col == job.tap.col.wrapping_mul(2) => Self::rows::<3, 2>(&job, place),
-                5 if F::WEIGHTED && is_shared => Self::rows::<5, 1>(&job, place),
-                _ => Self::rows::<0, 0>(&job, place),
+            if !I::IS_BYTE && (!is_wide || across.output == 1 || V::EMULATED && job.channels < V::LANES) {
+                for row in 0..down.output {
+                    for col in 0..across.output {
+                        Self::pixel(job, Place::new::<F>(job, origins, [row, col]), col);
+                    }
+                }
+                return;
+            }
+            let mut col = 0;
+            while col < across.output {
+                // The last two strips share what is left, so that both have several chains.
+                let left = across.output - col;
+                let pixels = if left <= CHAINS { left } else { CHAINS.min(left.div_ceil(2)) };
+                Self::strip(job, &Strip::new::<F>(job, col, pixels), origins);
+                col += pixels;
             }
         }
     }
 }
 
-impl<V: Math, F: Fold> AcrossChannels<V, F> {
+impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
+    /// All channels of one pixel.
     #[inline(always)]
-    unsafe fn single_pixels(job: &Sweep, place: Place) {
-        for row in 0..job.pixels[0] {
-            for col in 0..job.pixels[1] {
-                // SAFETY: the pixel is one of the job's.
-                unsafe { Self::channels::<1, 8, 0, 0>(job, place.at_pixel(job, row, col)) }
-            }
-        }
-    }
-
-    /// Unless `TAPS` is 0, a window has that many columns, and the next one starts `STEP` of them further on.
-    #[inline(always)]
-    unsafe fn rows<const TAPS: usize, const STEP: usize>(job: &Sweep, place: Place) {
-        let width = job.pixels[1];
-        // Wider tiles take the pixels that are left over, if there are enough of them.
-        let wide = if F::WEIGHTED && !V::EMULATED && width % PIXELS <= width / PIXELS { width % PIXELS } else { 0 };
-        for row in 0..job.pixels[0] {
-            // SAFETY: a last tile is moved back to overlap the one before, so all lie within the row.
-            unsafe {
-                let mut col = 0;
-                while col < wide * (PIXELS + 1) {
-                    Self::channels::<{ PIXELS + 1 }, 2, TAPS, STEP>(job, place.at_pixel(job, row, col));
-                    col += PIXELS + 1;
-                }
-                while col < width {
-                    Self::channels::<PIXELS, 2, TAPS, STEP>(job, place.at_pixel(job, row, col.min(width - PIXELS)));
-                    col += PIXELS;
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn channels<const WIDTH: usize, const VECTORS: usize, const TAPS: usize, const STEP: usize>(
-        job: &Sweep,
-        place: Place,
-    ) {
-        let mut channel = 0;
-        // SAFETY: the tiles stay within the job's channels.
+    unsafe fn pixel(job: &Sweep, mut place: Place, col: usize) {
+        let (across, mut channel) = (&job.slides[1], 0);
+        let (taps, count) = (across.taps_of(col), place.counted_rows * counted::<F>(&job.counted[1], col));
+        place.input = stepped(place.input, taps.start * across.dilation, job.input.col);
+        place.weights = stepped(place.weights, taps.start, job.weights.col);
+        let window = (taps.end - taps.start, count);
+        // SAFETY: the vectors stay within the job's channels.
         unsafe {
-            while channel + VECTORS * V::LANES <= job.channels {
-                Self::tile::<WIDTH, VECTORS, TAPS, STEP>(job, place, channel, V::LANES);
-                channel += VECTORS * V::LANES;
+            while !V::EMULATED && channel + CHAINS * V::LANES <= job.channels {
+                Self::vectors::<CHAINS>(job, place, window, channel, V::LANES);
+                channel += CHAINS * V::LANES;
             }
-            while VECTORS > 2 && channel + 2 * V::LANES <= job.channels {
-                Self::tile::<WIDTH, 2, TAPS, STEP>(job, place, channel, V::LANES);
-                channel += 2 * V::LANES;
+            while channel + 3 * V::LANES <= job.channels {
+                Self::vectors::<3>(job, place, window, channel, V::LANES);
+                channel += 3 * V::LANES;
             }
             while channel < job.channels {
-                if V::MASKS || WIDTH == 1 {
-                    Self::tile::<WIDTH, 1, TAPS, STEP>(job, place, channel, V::LANES.min(job.channels - channel));
-                } else {
-                    // Without masks a partial vector takes far more code and time than one that overlaps the last.
-                    Self::tile::<WIDTH, 1, TAPS, STEP>(job, place, channel.min(job.channels - V::LANES), V::LANES);
-                }
+                Self::vectors::<1>(job, place, window, channel, V::LANES.min(job.channels - channel));
                 channel += V::LANES;
             }
         }
     }
 
-    /// `WIDTH` pixels by `VECTORS` vectors of `lanes` channels.
+    /// Vectors of `lanes` channels of one pixel, whose window has `cols` columns and counts as `count` taps.
     #[inline(always)]
-    unsafe fn tile<const WIDTH: usize, const VECTORS: usize, const TAPS: usize, const STEP: usize>(
+    unsafe fn vectors<const COUNT: usize>(
         job: &Sweep,
         place: Place,
+        (cols, count): (usize, f32),
         channel: usize,
         lanes: usize,
     ) {
-        // SAFETY: the loops stay within the tile and its windows.
+        let [down, across] = &job.slides;
+        let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
+        // SAFETY: the loops stay within the window.
         unsafe {
-            let mut tile = [[V::splat(F::NEUTRAL); WIDTH]; VECTORS];
-            let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
-            for _ in 0..job.taps[0] {
+            let mut tile = [V::splat(F::NEUTRAL); COUNT];
+            for _ in 0..place.rows {
                 let (mut input, mut weights) = rows;
-                rows = (input.wrapping_byte_offset(job.tap.row), weights.wrapping_byte_offset(job.weights.row));
-                if TAPS > 0 {
-                    for vector in 0..VECTORS {
-                        let (input, weights) = (input.add(vector * V::LANES), weights.wrapping_add(vector * V::LANES));
-                        Self::shared_row::<WIDTH, TAPS, STEP>(job, &mut tile[vector], input, weights, lanes);
-                    }
-                    continue;
-                }
-                for _ in 0..job.taps[1] {
-                    for vector in 0..VECTORS {
+                rows = (stepped(input, down.dilation, job.input.row), stepped(weights, 1, job.weights.row));
+                let mut col = 0;
+                while col < cols {
+                    for vector in 0..COUNT {
                         let weight = F::load(weights.wrapping_add(vector * V::LANES), lanes);
-                        for pixel in 0..WIDTH {
-                            let x = input.byte_offset(pixel as isize * job.input.col).add(vector * V::LANES);
-                            tile[vector][pixel] = F::step(tile[vector][pixel], V::load_first(x, lanes), weight);
-                        }
+                        tile[vector] =
+                            F::step(tile[vector], V::load_first(input.add(vector * V::LANES), lanes), weight);
                     }
-                    input = input.wrapping_byte_offset(job.tap.col);
-                    weights = weights.wrapping_byte_offset(job.weights.col);
+                    (input, weights) =
+                        (stepped(input, across.dilation, job.input.col), stepped(weights, 1, job.weights.col));
+                    col = opaque(col + 1);
                 }
             }
-            for vector in 0..VECTORS {
+            for vector in 0..COUNT {
                 let channel = channel + vector * V::LANES;
-                let bias = F::bias(&job.ending, channel, lanes);
-                for pixel in 0..WIDTH {
-                    let to = place.output.byte_offset(pixel as isize * job.output.col).add(channel);
-                    F::finish(tile[vector][pixel], &job.ending, bias).store_first(to, lanes);
+                let operand = if F::COUNTS { V::splat(count) } else { F::bias(&job.ending, channel, lanes) };
+                F::finish(tile[vector], &job.ending, operand).store_first(place.output.add(channel), lanes);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn strip(job: &Sweep, strip: &Strip, origins: [*const f32; 3]) {
+        let across = &job.slides[1];
+        // Windows with these taps and this stride share their loads.
+        let shared = !V::EMULATED && across.dilation == 1 && strip.inputs.start < across.taps.min(strip.inputs.end);
+        for row in 0..job.slides[0].output {
+            let place = Place::new::<F>(job, origins, [row, strip.col]);
+            // SAFETY: each arm's constants are the job's.
+            unsafe {
+                match (if shared { across.taps } else { 0 }, across.stride) {
+                    _ if !I::IS_BYTE && !V::MASKS && !V::EMULATED && job.channels < V::LANES => {
+                        Self::tile::<1, 0, 0>(job, strip, place, 0, job.channels)
+                    }
+                    (3, 1) => Self::channels::<3, 1>(job, strip, place),
+                    (3, 2) => Self::channels::<3, 2>(job, strip, place),
+                    (5, 1) if !I::IS_BYTE => Self::channels::<5, 1>(job, strip, place),
+                    (5, 2) if F::WEIGHTED && !I::IS_BYTE => Self::channels::<5, 2>(job, strip, place),
+                    (7, 1) if F::WEIGHTED && !I::IS_BYTE => Self::channels::<7, 1>(job, strip, place),
+                    _ => Self::channels::<0, 0>(job, strip, place),
                 }
             }
         }
     }
 
-    /// Folds one row of taps, and loads each input once for all the windows that hold it.
+    /// Unless `TAPS` is 0, a window has that many adjacent columns, and the next one starts `STEP` further on.
     #[inline(always)]
-    unsafe fn shared_row<const WIDTH: usize, const TAPS: usize, const STEP: usize>(
+    unsafe fn channels<const TAPS: usize, const STEP: usize>(job: &Sweep, strip: &Strip, place: Place) {
+        // With 32 registers, two vectors share the steps and the tests of each column.
+        let (in_pairs, mut channel) = (!I::IS_BYTE && (V::MASKS || V::BY_LANE), 0);
+        // SAFETY: the tiles stay within the job's channels.
+        unsafe {
+            while in_pairs && channel + 2 * V::LANES <= job.channels {
+                Self::tile::<2, TAPS, STEP>(job, strip, place, channel, V::LANES);
+                channel += 2 * V::LANES;
+            }
+            while channel < job.channels {
+                if V::MASKS && !I::IS_BYTE {
+                    Self::tile::<1, TAPS, STEP>(job, strip, place, channel, V::LANES.min(job.channels - channel));
+                } else {
+                    // Without masks a partial vector takes far more code and time than one that overlaps the last.
+                    Self::tile::<1, TAPS, STEP>(job, strip, place, channel.min(job.channels - V::LANES), V::LANES);
+                }
+                channel = opaque(channel + V::LANES);
+            }
+        }
+    }
+
+    /// One row of a strip, by `VECTORS` vectors of `lanes` channels.
+    #[inline(always)]
+    unsafe fn tile<const VECTORS: usize, const TAPS: usize, const STEP: usize>(
         job: &Sweep,
-        folded: &mut [V; WIDTH],
-        input: *const f32,
-        weights: *const f32,
+        strip: &Strip,
+        place: Place,
+        channel: usize,
         lanes: usize,
     ) {
-        // SAFETY: the windows span these columns.
+        let (mut input, mut weights) = (I::at(place.input, channel), place.weights.wrapping_add(channel));
+        // SAFETY: the loops stay within the strip's pixels and inputs, and the caller's channels.
         unsafe {
-            let (mut held, mut window) = ([V::zero(); TAPS], [V::zero(); TAPS]);
-            for tap in 0..TAPS {
-                held[tap] = F::load(weights.wrapping_byte_offset(tap as isize * job.weights.col), lanes);
-            }
-            for pixel in 0..WIDTH {
-                for tap in 0..TAPS {
-                    window[tap] = match pixel > 0 && tap + STEP < TAPS {
-                        true => window[tap + STEP],
-                        false => V::load_first(input.byte_offset((pixel * STEP + tap) as isize * job.tap.col), lanes),
-                    };
-                    folded[pixel] = F::step(folded[pixel], window[tap], held[tap]);
+            let (mut tile, mut row) = (Tile::<I, F, VECTORS>::new(lanes), 0);
+            while row < place.rows {
+                match TAPS {
+                    0 => tile.fold_any_row(job, strip, input, weights),
+                    _ => tile.fold_shared_row::<TAPS, STEP>(job, strip, input, weights),
                 }
+                input = stepped(input, job.slides[0].dilation, job.input.row);
+                weights = stepped(weights, 1, job.weights.row);
+                row = opaque(row + 1);
             }
+            tile.store(job, strip, place, channel);
         }
     }
 }

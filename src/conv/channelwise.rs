@@ -1,13 +1,13 @@
 //! Depthwise convolution and pooling: windows over each channel on its own, a block at a time.
 //!
-//! The routines want `f32`s with channels last. Any other image passes through slabs in scratch that are.
+//! The routines want channels last, and most of them `f32`s. Any other image passes through slabs in scratch that are.
 
 use core::ops::Range;
 use core::ptr;
 
 use super::image::Images;
 use super::sink::Block;
-use super::slide::{self, Area, Slide, Span};
+use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Crew, even};
 use super::{Layer, planes};
 use crate::buffer::CACHE_LINE;
@@ -19,12 +19,23 @@ use crate::{DataType, Error, Executor, Result};
 const FLOAT: usize = size_of::<f32>();
 /// The channels of the widest vector.
 pub(super) const LINE: usize = CACHE_LINE / FLOAT;
-/// The sums that are finished together, while they are in cache.
-const BLOCK_BYTES: usize = 64 << 10;
+/// The extent of a block that is read where it lies.
+const STRIP_CHANNELS: usize = 256;
+const STRIP_ROWS: usize = 32;
+const COLS: usize = 128;
+/// The slab and the sums of a block of bytes, which stay in the L2 cache.
+const WIDENED_BYTES: usize = 128 << 10;
+/// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
+const TURNED_BYTES: usize = 16 << 10;
+const TURNED_ROWS: usize = 8;
+/// A byte that more windows read is better widened once, in a slab.
+const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
 const MAX_SUM_BYTES: usize = 1 << 19;
 /// The taps that take a few microseconds.
-const TAPS_PER_THREAD: usize = 1 << 17;
+const TAPS_PER_THREAD: usize = 1 << 18;
+/// Fetching the new inputs of a window and storing its output take about as long as this many taps.
+const OUTPUT_TAPS: usize = 9;
 
 /// What is made of each window.
 #[derive(Clone, Copy)]
@@ -57,6 +68,8 @@ struct Channelwise<'a> {
     fold: Fold<'a>,
     /// The output channels for each input channel.
     multiplier: usize,
+    /// Whether the routine on bytes is the faster.
+    takes_bytes: bool,
     extent: Extent,
 }
 
@@ -73,14 +86,21 @@ pub(super) unsafe fn run(
     seats: &mut Seats,
 ) -> Result<()> {
     let (sizes, taps) = (layer.sink.y.sizes, layer.slides.map(|slide| slide.taps.min(slide.input)));
-    let crew = Crew::new(executor, &[sizes.images, sizes.channels, sizes.area(), taps[0], taps[1]], TAPS_PER_THREAD);
+    let work = taps[0].saturating_mul(taps[1]).saturating_add(OUTPUT_TAPS);
+    let crew = |channels| Crew::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
     if let Some(route) = planes::Route::new(layer, &fold) {
         // SAFETY: the caller's promises are the same.
-        return unsafe { route.run(crew, seats) };
+        return unsafe { route.run(crew(sizes.channels), seats) };
     }
 
     let multiplier = (sizes.channels / layer.x.sizes.channels).max(1);
-    let mut this = Channelwise { layer, fold, multiplier, extent: Extent::cached(layer) };
+    let [down, across] = layer.slides;
+    let is_read_seldom =
+        down.taps.saturating_mul(across.taps).div_ceil(MOST_READS) <= down.stride.saturating_mul(across.stride);
+    let is_integer = matches!(fold, Fold::Weighted { integers: Some(_), .. });
+    let takes_bytes = is_integer && is_read_seldom && multiplier == 1 && sizes.channels >= LINE;
+    let mut this = Channelwise { layer, fold, multiplier, takes_bytes, extent: Extent::cached(layer, takes_bytes) };
+    let crew = crew(sizes.channels.next_multiple_of(LINE));
     this.shrink(crew)?;
     let sum_bytes = this.sum_bytes();
     crew.run(seats, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
@@ -90,23 +110,31 @@ pub(super) unsafe fn run(
 }
 
 impl Extent {
-    /// Blocks that suit the caches, and are long on the side along which memory is contiguous.
-    fn cached(layer: &Layer<'_>) -> Self {
-        /// With fewer rows, the sides of an image would be single pixels, and slabs would be mostly overlap.
-        const ROWS: usize = 8;
-        /// With fewer contiguous channels, a block would be many short streams.
-        const CHANNELS: usize = 512;
-        let (sizes, [down, across], block) = (layer.sink.y.sizes, layer.slides, BLOCK_BYTES / FLOAT);
-        let cols = even(sizes.pixels[1], block / ROWS / LINE);
-        let rows = even(sizes.pixels[0], ROWS.max(block / 4 / LINE / cols));
-        let channels = match layer.x.has_contiguous_channels() {
-            true => (block / (rows * cols)).max(CHANNELS),
-            // Both slabs stay in the nearest cache, if they can.
-            false => block / 4 / down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).max(rows * cols),
-        };
-        Self {
-            pixels: [rows, cols],
-            channels: even(sizes.channels, channels.max(LINE)).next_multiple_of(LINE).min(sizes.channels),
+    /// Blocks that suit the caches.
+    fn cached(layer: &Layer<'_>, takes_bytes: bool) -> Self {
+        let (sizes, [down, across]) = (layer.sink.y.sizes, layer.slides);
+        let channels = |most: usize| even(sizes.channels, most.max(LINE)).next_multiple_of(LINE).min(sizes.channels);
+        let pixels = |rows: usize, cols: usize| [even(sizes.pixels[0], rows), even(sizes.pixels[1], cols)];
+        match (layer.x.has_contiguous_channels(), layer.x.data.is_byte()) {
+            // The routine goes down strips, and the rows that their windows share stay in the nearest cache.
+            (true, false) => {
+                let channels = channels(if down.taps <= 3 { STRIP_CHANNELS } else { STRIP_CHANNELS / 2 });
+                Self { pixels: pixels(STRIP_ROWS, COLS), channels }
+            }
+            // Whole rows are widened and finished with the fewest calls.
+            (is_contiguous, true) => {
+                let channels = channels(STRIP_CHANNELS / if is_contiguous { 2 } else { 4 });
+                let inputs = if takes_bytes { 0 } else { down.stride.saturating_mul(across.stride) };
+                let area = WIDENED_BYTES / FLOAT / channels.next_multiple_of(LINE) / inputs.saturating_add(1);
+                let cols = even(sizes.pixels[1], (area / down.taps.max(1)).max(LINE));
+                Self { pixels: pixels((area / cols).max(down.taps), cols), channels }
+            }
+            (false, false) => {
+                let cols = even(sizes.pixels[1], COLS);
+                let pixels @ [rows, _] = pixels(TURNED_ROWS.max(TURNED_BYTES / FLOAT / LINE / cols), cols);
+                let area = down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).max(rows * cols);
+                Self { pixels, channels: channels(TURNED_BYTES / FLOAT / area) }
+            }
         }
     }
 }
@@ -130,21 +158,29 @@ impl Channelwise<'_> {
         }
     }
 
+    /// Whether the routine takes the input's bytes as they are, which needs a whole vector in each block.
+    fn reads_bytes(&self) -> bool {
+        let (all, block) = (self.layer.x.sizes.channels, self.extent.channels);
+        self.takes_bytes && block >= LINE && !(1..LINE).contains(&(all % block))
+    }
+
+    /// Whether the input is brought to `f32`s with channels last.
     fn needs_slab(&self) -> bool {
         let (x, has_taps) = (&self.layer.x, self.layer.slides[0].taps > 0);
         let is_scattered = self.extent.channels > 1 && (self.multiplier > 1 || !x.has_contiguous_channels());
-        has_taps && (x.data != DataType::F32 || is_scattered)
+        has_taps && !self.reads_bytes() && (x.data != DataType::F32 || is_scattered)
     }
 
-    /// Whether the input is bytes that are turned before they are widened.
+    /// Whether the input is bytes that are turned first.
     fn turns_bytes(&self) -> bool {
-        self.layer.x.data.is_byte() && !self.layer.x.has_contiguous_channels() && self.multiplier == 1
+        let x = &self.layer.x;
+        x.data.is_byte() && !x.has_contiguous_channels() && self.multiplier == 1 && self.layer.slides[0].taps > 0
     }
 
     fn slab_bytes(&self) -> usize {
         let [rows, cols] = [0, 1].map(|axis| self.layer.slides[axis].longest_reach(self.extent.pixels[axis]));
-        let sizes = [rows, cols, self.extent.channels, FLOAT + usize::from(self.turns_bytes())];
-        sizes.into_iter().fold(self.needs_slab().into(), usize::saturating_mul)
+        let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.turns_bytes());
+        [rows, cols, self.extent.channels].into_iter().fold(size, usize::saturating_mul)
     }
 
     fn sum_bytes(&self) -> usize {
@@ -168,20 +204,21 @@ impl Channelwise<'_> {
         // SAFETY: the task lies within the output, and scratch has room for the slab and the sums of any.
         unsafe {
             let x = self.input(image, &channels, &area, slab);
-            for spans in slide::rectangles(self.layer.slides, area.clone()) {
-                self.sweep(&x, &y, &channels, &spans);
-            }
+            self.sweep(&x, &y, &channels, &area);
             let integers = if let Fold::Weighted { integers, .. } = self.fold { integers } else { None };
-            if integers.is_some() {
-                to_integers(&y, &area, channels.len());
-            }
             sink.finish(&Block::ended(image, channels, &y, &area, integers), &area);
         }
     }
 
-    /// An image of `f32`s that has a contiguous channel for each of these output channels, wherever the area reads.
+    /// An image that has a contiguous channel for each of these output channels, wherever the area reads.
     unsafe fn input(&self, image: usize, channels: &Range<usize>, area: &Area, memory: *mut u8) -> Images {
         let (layer, multiplier) = (self.layer, self.multiplier);
+        if self.reads_bytes() {
+            // SAFETY: the caller has room for the band of any task.
+            return unsafe {
+                layer.input_of(image, channels.clone(), area, self.turns_bytes().then_some(memory), true)
+            };
+        }
         if !self.needs_slab() {
             return layer.x.from(image, (channels.start / multiplier).min(layer.x.sizes.channels - 1));
         }
@@ -211,46 +248,34 @@ impl Channelwise<'_> {
         slab
     }
 
-    unsafe fn sweep(&self, x: &Images, y: &Images, channels: &Range<usize>, spans @ [rows, cols]: &[Span; 2]) {
-        let [down, across] = self.layer.slides;
-        let first = spans.each_ref().map(|span| span.outputs.start);
+    unsafe fn sweep(&self, x: &Images, y: &Images, channels: &Range<usize>, [rows, cols]: &Area) {
+        let part = |[down, across]: &[Slide; 2]| [down.part(rows), across.part(cols)];
+        let slides = part(&self.layer.slides);
         let mut job = Sweep {
-            pixels: [rows.outputs.len(), cols.outputs.len()],
+            slides,
+            counted: slides,
             channels: channels.len(),
-            taps: if cols.taps.is_empty() { [0, 0] } else { [rows.taps.len(), cols.taps.len()] },
-            input: x.steps([down.stride, across.stride]),
-            tap: x.steps([down.dilation, across.dilation]),
+            is_signed: x.data == DataType::I8,
+            zero_point: self.layer.zero_point,
+            input: x.pixel_strides,
             output: y.pixel_strides,
             weights: Strides::default(),
             ending: self.layer.sink.ending(channels.start),
         };
-        let (operation, weights) = match self.fold {
-            Fold::Weighted { weights, stride, .. } => {
-                job.weights = Strides { row: (across.taps * stride) as isize, col: stride as isize };
-                let tap = job.weights.offset(rows.taps.start, cols.taps.start);
-                (Operation::Depthwise, weights.wrapping_offset(tap).wrapping_add(channels.start * FLOAT))
+        let (operation, weights) = match &self.fold {
+            &Fold::Weighted { weights, stride, .. } => {
+                job.weights = Strides { row: (slides[1].taps * stride) as isize, col: stride as isize };
+                (Operation::Depthwise, weights.wrapping_add(channels.start * FLOAT))
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
             Fold::Average(counted) => {
-                job.ending.divisor =
-                    [0, 1].map(|axis| counted[axis].taps_of(first[axis]).len() as f32).iter().product();
+                job.counted = part(counted);
                 (Operation::AveragePool, ptr::null())
             }
         };
-        let (input, output) = (x.at(0, 0, [rows.first_input, cols.first_input]), y.at(0, 0, first));
-        // SAFETY: the spans' taps lie within the input, and their outputs within the task.
-        unsafe { self.layer.sink.finisher.engine.routine(operation, DataType::F32)(&job, input, weights, output) }
-    }
-}
-
-/// Turns sums that are whole numbers under 2²⁴ into `i32`s, where they lie.
-unsafe fn to_integers(sums: &Images, [rows, cols]: &Area, channels: usize) {
-    for pixel in rows.clone().flat_map(|row| cols.clone().map(move |col| [row, col])) {
-        // SAFETY: the caller has these sums to itself, and they are within the range of an `i32`.
-        unsafe {
-            for sum in core::slice::from_raw_parts_mut(sums.at(0, 0, pixel).cast::<u32>(), channels) {
-                *sum = f32::from_bits(*sum).to_int_unchecked::<i32>() as u32;
-            }
-        }
+        let data = if self.reads_bytes() { DataType::U8 } else { DataType::F32 };
+        let (input, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
+        // SAFETY: the input has all that the area's windows span, and the area lies within the task.
+        unsafe { self.layer.sink.finisher.engine.routine(operation, data)(&job, input, weights, output) }
     }
 }

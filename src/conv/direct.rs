@@ -16,8 +16,10 @@ use crate::{Executor, Format, PackedWeights, Result, Scratch};
 
 const PANELS: Layout = Layout::panels(Format::F32);
 const FLOAT: usize = size_of::<f32>();
-/// The depths of a row of taps that repay a visit to the sums, and whose weights stay in cache.
-const ROW_DEPTHS: Range<usize> = 96..2049;
+/// The depth of a row of taps that repays a visit to the sums: if those fill their vectors, and if not.
+const SHALLOWEST_ROW: [usize; 2] = [9, 48];
+/// The weights of a deeper row would not stay in cache.
+const DEEPEST_ROW: usize = 2048;
 /// The pixels and the filters of a block.
 const PIXELS: usize = 448;
 const FILTERS: usize = 64;
@@ -30,7 +32,11 @@ const WORK_PER_THREAD: usize = 1 << 17;
 pub(super) fn suits(layer: &Layer<'_>, weights: &PackedWeights) -> bool {
     let ([down, across], depth) = (layer.slides, weights.depth());
     let is_window = down.taps * across.taps > 1 && (down.dilation, across.dilation) == (1, 1);
-    is_window && weights.layout() == PANELS && ROW_DEPTHS.contains(&(depth / down.taps)) && depth * FLOAT <= BAND_BYTES
+    let shallowest = SHALLOWEST_ROW[usize::from(!weights.features().is_multiple_of(PANELS.panel_width()))];
+    is_window
+        && weights.layout() == PANELS
+        && (shallowest..=DEEPEST_ROW).contains(&(depth / down.taps))
+        && depth * FLOAT <= BAND_BYTES
 }
 
 struct Route<'a> {
@@ -65,13 +71,14 @@ pub(super) unsafe fn run(
     }
 
     let filters = even(weights.features(), FILTERS).next_multiple_of(PANELS.panel_width());
-    let items = sizes.images * groups.len();
-    let mut blocks = Blocks([(weights.features(), filters), (width, cols), (height, rows), (items, 1)]);
+    // Groups may share cache lines, so all take their turn on some pixels.
+    let mut blocks =
+        Blocks([(weights.features(), filters), (groups.len(), 1), (width, cols), (height, rows), (sizes.images, 1)]);
     let crew = Crew::new(executor, &[sizes.images, sizes.area(), sizes.channels, weights.depth()], WORK_PER_THREAD);
     while crew.wants_more(&blocks) && rows * cols > PIXELS / 8 {
         let longer = if rows > 1 { &mut rows } else { &mut cols };
         *longer = longer.div_ceil(2);
-        (blocks.0[1].1, blocks.0[2].1) = (cols, rows);
+        (blocks.0[2].1, blocks.0[3].1) = (cols, rows);
     }
 
     let geometry = Geometry {
@@ -92,9 +99,9 @@ pub(super) unsafe fn run(
 }
 
 impl Route<'_> {
-    unsafe fn run(&self, [filters, cols, rows, items]: [Range<usize>; 4], scratch: *mut u8, held: &mut Held) {
+    unsafe fn run(&self, [filters, groups, cols, rows, images]: [Range<usize>; 5], scratch: *mut u8, held: &mut Held) {
         let (layer, area) = (self.layer, [rows, cols]);
-        let (image, group) = (items.start / self.groups.len(), items.start % self.groups.len());
+        let (image, group) = (images.start, groups.start);
         let (weights, taps) = (&self.groups[group], layer.slides[0].taps);
         let channels = group * weights.features() + filters.start..group * weights.features() + filters.end;
         let y = layer.sink.place_for_sums(image, &channels, &area, scratch);
@@ -105,7 +112,7 @@ impl Route<'_> {
             (group * self.channels..(group + 1) * self.channels, self.band.map(|at| scratch.wrapping_add(at)));
         // SAFETY: the block lies within the output, and scratch has room for its band and its sums.
         unsafe {
-            let x = layer.input_of(image, inputs, &area, band, held.replace(items.start, &area));
+            let x = layer.input_of(image, inputs, &area, band, held.replace(image * self.groups.len() + group, &area));
             for tap in 0..taps {
                 let next = if tap + 1 < taps {
                     panels(filters.start, tap + 1)

@@ -1,11 +1,11 @@
 //! A batch of images without its type or its layout, and copies of its parts.
 
 use alloc::vec::Vec;
-use core::ptr;
 
 use super::Channels;
+use super::copies::copy;
 use super::slide::Area;
-use crate::inventory::{Operation, Pass, Strides};
+use crate::inventory::{Pass, Strides};
 use crate::tensor::Axes;
 use crate::{DataType, Engine, Error, Result};
 
@@ -175,94 +175,8 @@ impl Images {
     pub unsafe fn copy_to(&self, engine: &Engine, slab: &Self, area: &Area) {
         let (runs, rows) = self.runs(area);
         let (channels, input, output) = (slab.sizes.channels, self.by_pixel(), slab.by_pixel());
-        // Too few channels to turn in vectors go one by one, so that the long side is the inner loop.
-        let (cols, output) = if channels < SQUARE { (1, Strides { col: 0, ..output }) } else { (channels, output) };
-        let pass = Pass { rows, cols, input, output, ..Pass::default() };
-        for first in runs {
-            for channel in (0..channels).step_by(cols) {
-                // SAFETY: the run lies within both.
-                unsafe { copy(engine, self.data, &pass, self.at(0, channel, first), slab.at(0, channel, first)) };
-            }
-        }
-    }
-}
-
-/// Copies a matrix between any strides.
-///
-/// # Safety
-/// Both matrices must be valid for the pass, which must not be empty, and they must not overlap.
-pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *const u8, to: *mut u8) {
-    let bits = match data.size() {
-        1 => DataType::U8,
-        2 => DataType::F16,
-        _ => DataType::F32,
-    };
-    let (input, output) = (pass.input, pass.output);
-    // SAFETY: the caller's promises are the same.
-    unsafe {
-        match (input, output) {
-            (Strides { col: 1, .. }, Strides { col: 1, .. }) if data.is_byte() => {
-                let copy_row = |row| {
-                    from.offset(input.offset(row, 0))
-                        .copy_to_nonoverlapping(to.offset(output.offset(row, 0)), pass.cols)
-                };
-                return (0..pass.rows).for_each(copy_row);
-            }
-            _ if !data.is_byte() || pass.rows.min(pass.cols) < SQUARE => {}
-            (Strides { row: 1, .. }, Strides { col: 1, .. }) => {
-                return turn_bytes([pass.cols, pass.rows], (from, input.col), (to, output.row));
-            }
-            (Strides { col: 1, .. }, Strides { row: 1, .. }) => {
-                return turn_bytes([pass.rows, pass.cols], (from, input.row), (to, output.col));
-            }
-            _ => {}
-        }
-        if data == DataType::F32 && (input.col, output.col) == (4, 4) && pass.cols < SHORT_ROW {
-            // Adding minus zero changes nothing, and this routine goes down short rows several times as fast.
-            let pass = Pass { operand: Strides::default(), scalars: [f64::NEG_INFINITY, f64::INFINITY], ..*pass };
-            return engine.routine(Operation::AddClamp, bits)(&pass, from, ptr::from_ref(&-0.0f32).cast(), to);
-        }
-        engine.routine(Operation::Copy, bits)(pass, from, ptr::null(), to);
-    }
-}
-
-/// Under this many elements, setting up a row takes longer than copying it.
-const SHORT_ROW: usize = 64;
-/// The bytes of a word.
-const SQUARE: usize = size_of::<u64>();
-
-/// Transposes bytes between two matrices of contiguous rows, each with its stride. The source has these sizes.
-unsafe fn turn_bytes([rows, cols]: [usize; 2], from: (*const u8, isize), to: (*mut u8, isize)) {
-    // A last square is moved back to overlap the one before.
-    let starts = |length: usize| (0..length).step_by(SQUARE).map(move |start| start.min(length - SQUARE));
-    for top in starts(rows) {
-        for left in starts(cols) {
-            let mut words: [u64; SQUARE] = core::array::from_fn(|row| {
-                // SAFETY: the square lies within the source.
-                u64::from_le_bytes(unsafe {
-                    from.0.offset((top + row) as isize * from.1).add(left).cast::<[u8; SQUARE]>().read()
-                })
-            });
-            exchange_quarters::<1>(&mut words, 0x00ff_00ff_00ff_00ff);
-            exchange_quarters::<2>(&mut words, 0x0000_ffff_0000_ffff);
-            exchange_quarters::<4>(&mut words, 0x0000_0000_ffff_ffff);
-            for (col, word) in words.into_iter().enumerate() {
-                // SAFETY: its transpose lies within the target.
-                unsafe {
-                    to.0.offset((left + col) as isize * to.1).add(top).cast::<[u8; SQUARE]>().write(word.to_le_bytes())
-                };
-            }
-        }
-    }
-}
-
-/// Exchanges the two off-diagonal quarters of each square of twice `SIDE` bytes. The mask has their left halves.
-#[inline(always)]
-fn exchange_quarters<const SIDE: usize>(words: &mut [u64; SQUARE], mask: u64) {
-    for pair in 0..SQUARE / 2 {
-        let upper = pair + pair / SIDE * SIDE;
-        let difference = (words[upper] >> (8 * SIDE) ^ words[upper + SIDE]) & mask;
-        words[upper] ^= difference << (8 * SIDE);
-        words[upper + SIDE] ^= difference;
+        let pass = Pass { rows, cols: channels, input, output, ..Pass::default() };
+        // SAFETY: each run lies within both.
+        runs.for_each(|first| unsafe { copy(engine, self.data, &pass, self.at(0, 0, first), slab.at(0, 0, first)) });
     }
 }

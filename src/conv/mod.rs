@@ -6,10 +6,11 @@
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
 //! | or in blocks of their own | `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
-//! | read and write any layout | `image`, `sink` |
+//! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
 mod channelwise;
+mod copies;
 mod dense;
 mod direct;
 mod filters;
@@ -98,7 +99,7 @@ unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images
             return layer.run(None, None, executor, scratch);
         }
         if filters.output_padding.is_none() {
-            return layer.run(filters.banks.first(), filters.terms.as_ref(), executor, scratch);
+            return layer.without_skipped_rows().run(filters.banks.first(), filters.terms.as_ref(), executor, scratch);
         }
         let [down, across] = filters.phases();
         for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {
@@ -125,6 +126,18 @@ impl Layer<'_> {
     /// Whether each output pixel reads just the input pixel in its own place.
     fn is_pointwise(&self) -> bool {
         self.slides.iter().all(Slide::is_identity)
+    }
+
+    /// The same layer on just the rows that it reads, if strides skip some that would else be turned for nothing.
+    fn without_skipped_rows(mut self) -> Self {
+        let [down, across] = &mut self.slides;
+        // Short rows are turned faster all together.
+        let is_turned = !self.x.has_contiguous_channels() && across.input >= 2 * channelwise::LINE;
+        if is_turned && down.taps == 1 && down.stride > 1 && down.has_whole_windows() {
+            self.x = self.x.part([0, 0], [down.stride, 1], [down.output, across.input]);
+            (down.input, down.stride) = (down.output, 1);
+        }
+        self
     }
 
     /// Some channels of an image, as far as an area of the output reads them: where they lie, or else in a `band`.
@@ -176,7 +189,7 @@ impl Layer<'_> {
                     // The zero points are taken off before these sums are made.
                     let input =
                         Quantization { zero_points: &[0], ..self.sink.finisher.input.unwrap_or(Quantization::NONE) };
-                    let integers = terms.map(|terms| terms.integers(input, 0));
+                    let integers = terms.map(|terms| terms.integers(input, 0).summed_as_floats());
                     let fold = Fold::Weighted { weights: weights.as_ptr(), stride: *stride, integers };
                     channelwise::run(self, fold, executor, scratch.seats())
                 }

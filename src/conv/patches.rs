@@ -6,11 +6,12 @@
 use core::ops::Range;
 
 use super::Layer;
-use super::image::{self, Images};
-use super::slide::{self, Area, Line, Span};
+use super::copies::Grid;
+use super::image::Images;
+use super::slide::{self, Area};
 use crate::buffer::CACHE_LINE;
 use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
-use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Pass, Strides};
+use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Strides};
 use crate::product::{TokenSums, byte_sum};
 
 /// The patches that are gathered together.
@@ -104,63 +105,69 @@ impl<'a> Patches<'a> {
         band
     }
 
-    /// Writes a row for each of an area's pixels.
-    unsafe fn gather(&self, x: &Images, area: Area, depth: &Range<usize>, rows: *mut u8) {
-        let slides @ [down, across] = self.layer.slides;
-        let (top, left, stride) = (area[0].start, area[1].start, self.stride as isize);
-        let input = x.steps([down.stride, across.stride]);
-        let output = Strides { row: stride * area[1].len() as isize, col: stride };
-        for spans in slide::rectangles(slides, area) {
-            let from = x.at(0, 0, spans.each_ref().map(|span| span.first_input));
-            let to = rows.wrapping_offset(output.offset(spans[0].outputs.start - top, spans[1].outputs.start - left));
-            for line in slide::lines(&spans, (from, to), [input, output]) {
-                // SAFETY: the line lies within the area.
-                unsafe { self.gather_line(x, &spans, depth, &line) };
+    /// Writes a row for each of an area's pixels, one run of taps at a time.
+    unsafe fn gather(&self, x: &Images, [rows, cols]: &Area, depth: &Range<usize>, patches: *mut u8) {
+        let (down, across) = (self.layer.slides[0].part(rows), self.layer.slides[1].part(cols));
+        let (size, stride) = (x.data.size(), self.stride as isize);
+        let (input, output) =
+            (x.steps([down.stride, across.stride]), Strides { row: stride * cols.len() as isize, col: stride });
+        let whole = [down.whole_windows(), across.whole_windows()];
+        // SAFETY: each patch has room for the depth.
+        unsafe { self.pad(&whole, [rows.len(), cols.len()], (patches, output), depth.len() * size) };
+
+        let is_dense = x.steps([0, across.dilation]).col == x.channel_stride.wrapping_mul(self.channels as isize);
+        let row_depth = across.taps * self.channels;
+        let tap_rows = if depth.len() == down.taps * row_depth {
+            0..down.taps
+        } else {
+            depth.start / row_depth..depth.end.div_ceil(row_depth)
+        };
+        let copy = |cols: Range<usize>, taps: Range<usize>| {
+            for row in tap_rows.clone() {
+                let (rows, start) = (down.outputs_of(row), row * row_depth + taps.start * self.channels);
+                let run = start.max(depth.start)..depth.end.min(start + taps.len() * self.channels);
+                if run.is_empty() || rows.is_empty() || cols.is_empty() {
+                    continue;
+                }
+                let first = [down.input_of(rows.start, row), across.input_of(cols.start, taps.start)];
+                let from = x.at(0, 0, first).wrapping_offset((run.start - start) as isize * x.channel_stride);
+                let to = patches
+                    .wrapping_offset(output.offset(rows.start, cols.start))
+                    .wrapping_add((run.start - depth.start) * size);
+                let grid = Grid::new([rows.len(), cols.len()], (from, input), (to, output));
+                // SAFETY: these taps of these patches lie within the image.
+                unsafe { grid.copy(self.layer.sink.finisher.engine, x.data, run.len(), x.channel_stride) };
             }
+        };
+        match is_dense {
+            true => across.spans(0..across.output).for_each(|span| copy(span.outputs, span.taps)),
+            false => (0..across.taps).for_each(|tap| copy(across.outputs_of(tap), tap..tap + 1)),
         }
     }
 
-    unsafe fn gather_line(&self, x: &Images, [rows, cols]: &[Span; 2], depth: &Range<usize>, line: &Line) {
-        let ([down, across], size) = (self.layer.slides, x.data.size());
-        let taps = x.steps([down.dilation, across.dilation]);
-        let is_dense = taps.col == x.channel_stride.wrapping_mul(self.channels as isize);
-        let taps_in_run = if is_dense { cols.taps.len().max(1) } else { 1 };
-        let place = |at: usize| line.output.0.wrapping_add((at - depth.start) * size);
-        let pad = |gap: Range<usize>| {
-            for patch in 0..if gap.is_empty() { 0 } else { line.pixels as isize } {
-                // SAFETY: each of the line's rows has room for the depth. A float's padding is zero bytes.
+    /// Fills the patches that lie around those with whole windows. A float's padding is zero bytes.
+    unsafe fn pad(
+        &self,
+        [rows, cols]: &Area,
+        [height, width]: [usize; 2],
+        (patches, strides): (*mut u8, Strides),
+        bytes: usize,
+    ) {
+        let fill = |row: usize, cols: Range<usize>| {
+            if let Some(gaps) = cols.len().checked_sub(1) {
+                // SAFETY: the patches of a row follow one another.
                 unsafe {
-                    place(gap.start)
-                        .offset(patch * line.output.1)
-                        .write_bytes(self.layer.zero_point as u8, gap.len() * size)
+                    patches
+                        .offset(strides.offset(row, cols.start))
+                        .write_bytes(self.layer.zero_point as u8, gaps * self.stride + bytes)
                 }
             }
         };
-
-        let mut written = depth.start;
-        for row in rows.taps.clone() {
-            for col in cols.taps.clone().step_by(taps_in_run) {
-                let start = (row * across.taps + col) * self.channels;
-                let run = start.max(depth.start)..depth.end.min(start + taps_in_run * self.channels);
-                if run.is_empty() {
-                    continue;
-                }
-                pad(written..run.start);
-                written = run.end;
-                let tap = taps.offset(row - rows.taps.start, col - cols.taps.start);
-                let from = line.input.0.wrapping_offset(tap + (run.start - start) as isize * x.channel_stride);
-                let pass = Pass {
-                    rows: line.pixels,
-                    cols: run.len(),
-                    input: Strides { row: line.input.1, col: x.channel_stride },
-                    output: Strides { row: line.output.1, col: size as isize },
-                    ..Pass::default()
-                };
-                // SAFETY: these taps of the line's patches lie within the image.
-                unsafe { image::copy(self.layer.sink.finisher.engine, x.data, &pass, from, place(run.start)) };
-            }
+        for row in 0..height {
+            let whole = if rows.contains(&row) { cols.clone() } else { 0..0 };
+            fill(row, 0..whole.start);
+            fill(row, whole.end..width);
         }
-        pad(written..depth.end);
     }
 
     /// Adds up gathered bytes if that is needed, and brings them into the kernel's form.
@@ -169,13 +176,17 @@ impl<'a> Patches<'a> {
         let padded = depth.next_multiple_of(BYTE_RUN);
         // SAFETY: the workspace has a padded row for each token in both places, and a sum for each.
         unsafe {
-            for (index, token) in wanted.tokens.clone().enumerate() {
-                let row = rows.add(index * self.stride);
-                row.add(depth).write_bytes(-shift as u8, padded - depth);
-                if let Some(TokenSums { sums, len }) = self.token_sums(wanted.workspace) {
+            if padded > depth {
+                let (zeros, rows) =
+                    ([-shift as u8; BYTE_RUN], (rows.add(depth), Strides { row: 0, col: self.stride as isize }));
+                Grid::new([1, wanted.tokens.len()], (zeros.as_ptr(), Strides::default()), rows)
+                    .copy_bytes(padded - depth);
+            }
+            if let Some(TokenSums { sums, len }) = self.token_sums(wanted.workspace) {
+                for (index, token) in wanted.tokens.clone().enumerate() {
                     let sum = sums.add(token % len).cast_mut();
                     let before = if wanted.depth.start > 0 { sum.read() } else { 0 };
-                    sum.write(before + byte_sum(row, 1, depth, data, shift));
+                    sum.write(before + byte_sum(rows.add(index * self.stride), 1, depth, data, shift));
                 }
             }
             if self.unstaged.is_some() {
@@ -197,15 +208,15 @@ impl Gather for Patches<'_> {
         // SAFETY: the tokens are within the capacity, which the workspace has room for.
         unsafe {
             let x = self.source(wanted);
-            if self.layer.is_pointwise() && self.form == Form::F32 && x.has_contiguous_channels() && x.has_even_pixels()
-            {
+            let is_formed = Form::of_contiguous(x.data, self.channels) == Some(self.form) && self.token_sums.is_none();
+            if self.layer.is_pointwise() && is_formed && x.has_contiguous_channels() && x.has_even_pixels() {
                 return (x.at(0, wanted.depth.start, [0, wanted.tokens.start]), x.pixel_strides.col);
             }
             let rows = wanted.workspace.add(self.unstaged.unwrap_or(0));
             let mut next = rows;
             for area in slide::areas(wanted.tokens.clone(), self.layer.slides[1].output) {
                 let pixels = area[0].len() * area[1].len();
-                self.gather(&x, area, wanted.depth, next);
+                self.gather(&x, &area, wanted.depth, next);
                 next = next.add(pixels * self.stride);
             }
             if x.data.is_byte() {

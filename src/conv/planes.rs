@@ -28,16 +28,32 @@ pub(super) struct Route<'a> {
 // SAFETY: the weights and the bias are only read, and each task gives the job its own scratch.
 unsafe impl Sync for Route<'_> {}
 
+/// Whether padding each plane takes less time than turning both images. Costs are about cycles for a vector.
+fn is_faster(layer: &Layer<'_>) -> bool {
+    const PLANE: f32 = 30.0;
+    const PAD: f32 = 2.5;
+    const TURN: f32 = 4.0;
+    /// Windows that share their loads, and others.
+    const TAP: [f32; 2] = [0.8, 1.3];
+    let ([down, across], channels) = (layer.slides, layer.x.sizes.channels);
+    let taps = down.taps as f32 * across.taps as f32;
+    let tap = TAP[usize::from((down.taps, across.taps, down.dilation) != (3, 3, 1))];
+    let in_rows = |rows: usize, cols: usize| rows as f32 * cols.div_ceil(LINE) as f32;
+    let padded = PLANE + PAD * in_rows(down.input, across.input) + tap * taps * in_rows(down.output, across.output);
+    let [inputs, outputs] = [layer.x.sizes, layer.sink.y.sizes].map(|sizes| sizes.area() as f32);
+    let turned = TURN * (inputs + outputs) + TAP[0] * taps * outputs;
+    padded * channels as f32 <= turned * channels.div_ceil(LINE) as f32
+}
+
 impl<'a> Route<'a> {
     /// The route, if it can serve a layer and is the faster one.
     pub fn new(layer: &'a Layer<'a>, fold: &Fold<'_>) -> Option<Self> {
         let (x, y, slides @ [down, across]) = (&layer.x, &layer.sink.y, layer.slides);
         let reads = x.data == DataType::F32 && x.pixel_strides.col == FLOAT as isize && across.stride <= 2;
         let writes = y.data == DataType::F32 && y.has_contiguous_pixels() && layer.sink.is_whole();
-        let is_padded = across.taps > 0 && across.before >= 0 && x.sizes.channels == y.sizes.channels;
-        // Shorter rows are as fast to turn as they are to pad.
-        let fills_vectors = across.input > LINE.min(x.sizes.channels) && 4 * across.output > LINE;
-        if !(reads && writes && is_padded && fills_vectors) || layer.sink.finisher.reads_output() {
+        let is_padded =
+            across.taps > 0 && across.before >= 0 && x.sizes.area() > 0 && x.sizes.channels == y.sizes.channels;
+        if !(reads && writes && is_padded && is_faster(layer)) || layer.sink.finisher.reads_output() {
             return None;
         }
         let (operation, weights, weight_stride, divisor) = match *fold {

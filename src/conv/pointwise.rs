@@ -2,7 +2,7 @@
 //!
 //! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
 
-use super::{Layer, dense, image};
+use super::{Layer, copies, dense};
 use crate::driver::{self, Call, Capacity, Gather, Geometry, Operands, Sums, Wanted, staged_stride};
 use crate::inventory::{KernelSpec, Layout, Order, Pass, Strides};
 use crate::{DataType, Executor, Format, PackedWeights, Result, Scratch};
@@ -129,7 +129,7 @@ impl Gather for Pointwise<'_> {
                 weights.origin().wrapping_offset(weights.strides().offset(filter - lane, 0) + input.offset(lane, 0));
             let pass = Pass { rows: end - filter, cols: weights.depth(), input, output, ..Pass::default() };
             // SAFETY: the filters lie within one panel, and the workspace has a row for each of the task's.
-            unsafe { image::copy(self.layer.sink.finisher.engine, DataType::F32, &pass, from, row(filter, 0)) };
+            unsafe { copies::copy(self.layer.sink.finisher.engine, DataType::F32, &pass, from, row(filter, 0)) };
             filter = end;
         }
         (row(wanted.tokens.start, wanted.depth.start), output.row)

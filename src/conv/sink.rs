@@ -5,7 +5,8 @@ use core::ops::Range;
 use core::ptr;
 
 use super::Channels;
-use super::image::{self, Images};
+use super::copies;
+use super::image::Images;
 use super::slide::{self, Area};
 use super::tasks::even;
 use crate::DataType;
@@ -172,15 +173,15 @@ impl<'a> Sink<'a> {
         let pass = Pass { rows: tokens.len(), cols: features.len(), input, output: strides, ..Pass::default() };
         // SAFETY: the caller vouches for the sums and the output.
         unsafe {
-            image::copy(self.finisher.engine, DataType::F32, &pass, sums, output);
+            copies::copy(self.finisher.engine, DataType::F32, &pass, sums, output);
             self.finish_by_channel(&Sums::new(item, features, tokens, (output, strides.col), output), true);
         }
     }
 
     /// Conversions want contiguous rows on both sides, so their results wait on the stack to be turned.
     unsafe fn finish_and_turn(&self, block: &Sums, integers: Option<Integers<'_>>) {
-        const PIXELS: usize = 32;
-        const CHANNELS: usize = 128;
+        const PIXELS: usize = 64;
+        const CHANNELS: usize = 64;
         let mut results = MaybeUninit::<[[f32; CHANNELS]; PIXELS]>::uninit();
         let (results, size, output) = (results.as_mut_ptr().cast(), self.y.data.size() as isize, self.y.by_pixel());
         let (input, sums) =
@@ -197,7 +198,7 @@ impl<'a> Sink<'a> {
                 // SAFETY: the piece lies within the block, and fits the buffer.
                 unsafe {
                     self.finisher.finish(&piece, input, self.layout == Channels::Last, integers);
-                    image::copy(
+                    copies::copy(
                         self.finisher.engine,
                         self.y.data,
                         &pass,

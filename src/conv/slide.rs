@@ -3,21 +3,11 @@
 use core::iter;
 use core::ops::Range;
 
-use crate::inventory::Strides;
+pub(super) use crate::inventory::Slide;
+use crate::inventory::{Strides, steps_within};
 
 /// Rows and columns of pixels.
 pub(super) type Area = [Range<usize>; 2];
-
-/// A window's way along one axis. Output `o` reads the inputs `o * stride + tap * dilation - before`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Slide {
-    pub input: usize,
-    pub output: usize,
-    pub taps: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    pub before: isize,
-}
 
 /// Outputs whose windows have the same taps within the input.
 #[derive(Clone)]
@@ -30,42 +20,45 @@ pub(super) struct Span {
 
 impl Slide {
     /// Windows that read nothing.
-    pub fn without_taps(output: usize) -> Self {
+    pub(super) fn without_taps(output: usize) -> Self {
         Self { input: 0, output, taps: 0, stride: 1, dilation: 1, before: 0 }
     }
 
     /// Whether each output reads just the input in its own place.
-    pub fn is_identity(&self) -> bool {
+    pub(super) fn is_identity(&self) -> bool {
         (self.taps, self.before, self.input) == (1, 0, self.output) && (self.stride == 1 || self.output == 1)
     }
 
     /// Whether the padding takes no tap of any window.
-    pub fn has_whole_windows(&self) -> bool {
+    pub(super) fn has_whole_windows(&self) -> bool {
         [0, self.output - 1].into_iter().all(|output| self.taps_of(output).len() == self.taps)
     }
 
-    /// The inputs from a window's first tap to its last.
-    fn extent(&self) -> usize {
-        self.taps.saturating_sub(1) * self.dilation + 1
+    /// The slide of just some outputs.
+    pub(super) fn part(&self, outputs: &Range<usize>) -> Self {
+        Self { output: outputs.len(), before: -self.start(outputs.start), ..*self }
     }
 
-    fn start(&self, output: usize) -> isize {
-        (output * self.stride) as isize - self.before
+    /// The outputs whose windows have this tap within the input.
+    pub(super) fn outputs_of(&self, tap: usize) -> Range<usize> {
+        let first = (tap * self.dilation) as isize - self.before;
+        let within = |place: isize| steps_within(place - first, self.stride, self.output);
+        within(0)..within(self.input as isize)
     }
 
-    /// The taps of an output's window that lie within the input.
-    pub fn taps_of(&self, output: usize) -> Range<usize> {
-        let start = self.start(output);
-        let taps_before = |place: isize| match place - start {
-            ..=0 => 0,
-            distance if distance as usize >= self.extent() => self.taps,
-            distance => (distance as usize).div_ceil(self.dilation),
-        };
-        taps_before(0)..taps_before(self.input as isize)
+    /// The outputs whose windows lose no tap to the padding. There must be a tap.
+    pub(super) fn whole_windows(&self) -> Range<usize> {
+        let first = self.outputs_of(0).start;
+        first..first.max(self.outputs_of(self.taps - 1).end)
+    }
+
+    /// The input under a tap, which must lie within it.
+    pub(super) fn input_of(&self, output: usize, tap: usize) -> usize {
+        (self.start(output) + (tap * self.dilation) as isize) as usize
     }
 
     /// Cuts outputs into those whose windows are whole, and single ones at the edges.
-    pub fn spans(self, mut outputs: Range<usize>) -> impl Iterator<Item = Span> {
+    pub(super) fn spans(self, mut outputs: Range<usize>) -> impl Iterator<Item = Span> {
         iter::from_fn(move || {
             let first = outputs.clone().next()?;
             let (taps, start) = (self.taps_of(first), self.start(first));
@@ -76,20 +69,19 @@ impl Slide {
                 }
                 _ => first + 1,
             };
-            let first_input =
-                if taps.is_empty() { 0 } else { (start + (taps.start * self.dilation) as isize) as usize };
+            let first_input = if taps.is_empty() { 0 } else { self.input_of(first, taps.start) };
             Some(Span { outputs: first..outputs.start, taps, first_input })
         })
     }
 
     /// The inputs that the windows of some outputs cover. There must be at least one output.
-    pub fn reach(&self, outputs: &Range<usize>) -> Range<usize> {
+    pub(super) fn reach(&self, outputs: &Range<usize>) -> Range<usize> {
         let within = |place: isize| place.clamp(0, self.input as isize) as usize;
         within(self.start(outputs.start))..within(self.start(outputs.end - 1) + self.extent() as isize)
     }
 
     /// The longest [reach](Slide::reach) of this many outputs.
-    pub fn longest_reach(&self, outputs: usize) -> usize {
+    pub(super) fn longest_reach(&self, outputs: usize) -> usize {
         self.input.min((outputs.clamp(1, self.output) - 1) * self.stride + self.extent())
     }
 }

@@ -11,7 +11,7 @@ const TASKS_PER_THREAD: Range<usize> = 2..8;
 
 /// The size of even pieces of `total` that are no larger than `limit`, or than 1.
 pub(super) fn even(total: usize, limit: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit.max(1)))
+    if total <= limit { total } else { total.div_ceil(total.div_ceil(limit.max(1))) }
 }
 
 /// The threads that some work repays.
@@ -24,14 +24,16 @@ pub(super) struct Crew<'a> {
 impl<'a> Crew<'a> {
     /// The work is the product of its factors, and a `share` of it takes a few microseconds.
     pub fn new(executor: Option<&'a dyn Executor>, work: &[usize], share: usize) -> Self {
-        let shares = work.iter().copied().fold(1, usize::saturating_mul) / share;
-        Self { executor, threads: executor.map_or(1, |executor| executor.threads().min(shares).max(1)) }
+        let shares = || work.iter().copied().fold(1, usize::saturating_mul) / share;
+        Self { executor, threads: executor.map_or(1, |executor| executor.threads().min(shares()).max(1)) }
     }
 
     /// Whether it would rather have smaller blocks.
     pub fn wants_more<const N: usize>(&self, blocks: &Blocks<N>) -> bool {
-        let (each, odd) = (blocks.count() / self.threads, blocks.count() % self.threads);
-        self.threads > 1 && each < if odd == 0 { TASKS_PER_THREAD.start } else { TASKS_PER_THREAD.end }
+        self.threads > 1 && {
+            let (each, odd) = (blocks.count() / self.threads, blocks.count() % self.threads);
+            each < if odd == 0 { TASKS_PER_THREAD.start } else { TASKS_PER_THREAD.end }
+        }
     }
 
     /// Has each block done once, with `bytes` of scratch. A thread keeps its `State` from block to block.
@@ -55,16 +57,25 @@ impl<'a> Crew<'a> {
 pub(super) struct Blocks<const N: usize>(pub [(usize, usize); N]);
 
 impl<const N: usize> Blocks<N> {
+    /// Dividing takes much of a small call's time.
+    fn along((total, size): (usize, usize)) -> usize {
+        if total <= size { 1 } else { total.div_ceil(size) }
+    }
+
     fn count(&self) -> usize {
-        self.0.iter().map(|&(total, size)| total.div_ceil(size)).product()
+        self.0.iter().copied().map(Self::along).product()
     }
 
     fn get(&self, mut index: usize) -> [Range<usize>; N] {
-        self.0.map(|(total, size)| {
-            let start = index % total.div_ceil(size) * size;
-            index /= total.div_ceil(size);
-            start..total.min(start + size)
-        })
+        let mut block = [const { 0..0 }; N];
+        for (range, &side @ (total, size)) in block.iter_mut().zip(&self.0) {
+            let mut start = 0;
+            if index > 0 {
+                (start, index) = (index % Self::along(side) * size, index / Self::along(side));
+            }
+            *range = start..total.min(start + size);
+        }
+        block
     }
 }
 

@@ -10,6 +10,7 @@ mod form;
 mod kernel;
 mod layout;
 pub(crate) mod query;
+mod rescale;
 mod routine;
 mod row;
 mod tier;
@@ -25,12 +26,13 @@ pub use kernel::{Bias, Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry
 pub(crate) use layout::PACKED_SEGMENT;
 pub use layout::{Layout, Order, Strides};
 pub(crate) use query::Query;
+pub(crate) use rescale::{Rescale, Token, Values};
 pub(crate) use routine::{Code, Normalize, Rotate, RoutineJob};
 pub use routine::{Operation, Pass, Routine, RoutineEntry, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
 pub use tier::Tier;
 pub(crate) use tier::{extractor_to, reaches};
-pub(crate) use window::{Ending, Planes, Sweep, Winograd};
+pub(crate) use window::{Ending, Planes, Slide, Sweep, Winograd, steps_within};
 
 use crate::error::find_named;
 use crate::isa::Cpu;

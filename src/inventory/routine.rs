@@ -3,7 +3,7 @@
 use core::mem::discriminant;
 
 use super::row::impl_spec;
-use super::{Attend, Entry, Planes, Proof, Row, Strides, Sweep, Winograd};
+use super::{Attend, Entry, Planes, Proof, Rescale, Row, Strides, Sweep, Winograd};
 use crate::isa::IsaSet;
 use crate::types::named_enum;
 use crate::{DataType, Error, Result, generic};
@@ -81,10 +81,9 @@ named_enum! {
         /// — the `f32` `x` in the routine's type, with any strides on both sides. For `i8` and `u8` it is
         /// `round(x / a) + b`, saturated, with ties to even and NaN as `b`.
         Narrow = "narrow",
-        /// — the integer `x + a * y`, wrapping.
-        Offset = "offset",
-        /// — the integer `x` times the `f32` `a * y / b`, as `f32`. For `i8` and `u8` it is the inverse of
-        /// [`Operation::Quantize`].
+        /// — integer sums less their zero points, times their scales, and perhaps rounded to 8 bits.
+        Rescale = "rescale",
+        /// — the inverse of [`Operation::Quantize`].
         Dequantize = "dequantize",
         /// — a step of attention for many queries.
         Prefill = "attention-prefill",
@@ -94,7 +93,7 @@ named_enum! {
         Depthwise = "depthwise",
         /// — on contiguous channels, the greatest of each window, from minus infinity. NaN wins.
         MaxPool = "max-pool",
-        /// — on contiguous channels, each window's sum, from zero, over the divisor.
+        /// — on contiguous channels, each window's sum, from zero, over the number of its taps.
         AveragePool = "average-pool",
         /// — the same chains on contiguous planes.
         DepthwisePlanes = "depthwise-planes",
@@ -252,4 +251,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Normalize, Pass, Rotate, Planes, Sweep, Winograd);
+routine_jobs!(Attend, Normalize, Pass, Rescale, Rotate, Planes, Sweep, Winograd);

@@ -1,6 +1,8 @@
 //! The contracts of the routines that serve convolution and pooling. The rules of a [`Job`](super::Job) hold for all,
 //! and no output overlaps an input.
 
+use core::ops::Range;
+
 use super::Strides;
 use crate::buffer::CACHE_LINE;
 
@@ -24,28 +26,73 @@ impl Ending {
     pub const NONE: Self = Self { bias: core::ptr::null(), bounds: [f32::NEG_INFINITY, f32::INFINITY], divisor: 1.0 };
 }
 
+/// A window's way along one axis. Output `o` reads the inputs `o * stride + tap * dilation - before`, and skips those
+/// that lie outside the input. The stride and the dilation are at least 1.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Slide {
+    pub input: usize,
+    pub output: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub before: isize,
+}
+
+impl Slide {
+    /// The inputs from a window's first tap to its last.
+    #[inline(always)]
+    pub(crate) fn extent(&self) -> usize {
+        self.taps.saturating_sub(1) * self.dilation + 1
+    }
+
+    /// Where an output's window starts.
+    #[inline(always)]
+    pub(crate) fn start(&self, output: usize) -> isize {
+        (output * self.stride) as isize - self.before
+    }
+
+    /// The taps of an output's window that lie within the input.
+    #[inline(always)]
+    pub(crate) fn taps_of(&self, output: usize) -> Range<usize> {
+        let start = self.start(output);
+        steps_within(-start, self.dilation, self.taps)
+            ..steps_within(self.input as isize - start, self.dilation, self.taps)
+    }
+}
+
+/// How many of the first `count` multiples of a step, from 0 on, are less than a distance.
+#[inline(always)]
+pub(crate) fn steps_within(distance: isize, step: usize, count: usize) -> usize {
+    let distance = distance.max(0) as usize;
+    // Dividing takes much of a small window's time.
+    count.min(if step <= 2 { (distance + step - 1) >> (step - 1) } else { distance.div_ceil(step) })
+}
+
 /// Windows over images whose channels are contiguous. Its pointers are the input, the weights and the output.
 ///
-/// For each pixel and channel, the routine folds the window's taps in row-major order. Every tap lies within the
-/// input: callers cut an image into rectangles whose windows lose the same taps to the padding.
+/// For each pixel and channel, the routine folds the taps that lie within the input, in row-major order. The input's
+/// pointer is that of its pixel (0, 0), though only the rectangle that the windows span need exist.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Sweep {
-    /// The rows and columns of the output, at least 1 each.
-    pub pixels: [usize; 2],
-    /// At least 1.
+    /// Down the rows and across the columns, with at least one output each. A window may have no taps.
+    pub slides: [Slide; 2],
+    /// An average is divided by the number of taps that lie within the inputs of these.
+    pub counted: [Slide; 2],
+    /// At least 1, or for a routine on bytes at least 16.
     pub channels: usize,
-    /// The rows and columns of a window. It may have none.
-    pub taps: [usize; 2],
-    /// From one pixel's window to the next's.
+    /// For a routine on bytes: whether they are `i8`.
+    pub is_signed: bool,
+    /// What it takes off each of them. Its weights and its output are `f32` all the same.
+    pub zero_point: i32,
+    /// From one pixel of the input to the next.
     pub input: Strides,
-    /// From one tap of a window to the next.
-    pub tap: Strides,
     /// From one tap's weights, which are contiguous too, to the next's. Pooling has none.
     pub weights: Strides,
     /// From one pixel of the output to the next.
     pub output: Strides,
-    /// The last step.
+    /// The last step. Its divisor is not used.
     pub ending: Ending,
 }
 

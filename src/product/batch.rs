@@ -22,6 +22,14 @@ pub(super) struct Batch {
 impl Batch {
     pub const SINGLE: Self = Self { items: 1, dims: [1; MAX_BATCH_RANK], strides: [[0; MAX_BATCH_RANK]; 3] };
 
+    /// Items along one dimension, whose caller finds the matrices itself.
+    #[inline]
+    pub fn of_items(items: usize) -> Self {
+        let mut batch = Self { items, ..Self::SINGLE };
+        batch.dims[MAX_BATCH_RANK - 1] = items;
+        batch
+    }
+
     pub fn new<T>(a: &TensorRef<'_, T>, b: &TensorRef<'_, T>, c: &TensorMut<'_, T>) -> Result<Self> {
         let dims: [usize; MAX_BATCH_RANK] = core::array::from_fn(|index| c.axes.padded[index].len);
         // Only a batch of empty matrices can have more items than there are addresses.

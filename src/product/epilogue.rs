@@ -1,7 +1,8 @@
 //! What happens to sums on their way to the output. Written once, as passes of the inventory's routines.
 
 use super::batch::Batch;
-use super::request::Request;
+use super::integer::{Integers, Target};
+use super::request::{Orientation, Request};
 use crate::driver::Sums;
 use crate::inventory::{Bias, Ending, Operation, Strides};
 use crate::routines::{Passes, Place};
@@ -33,7 +34,15 @@ pub(crate) struct Lead<'a, T = f32> {
     pub bounds: Option<[T; 2]>,
 }
 
-impl<T: Float> Lead<'_, T> {
+impl<'a, T: Float> Lead<'a, T> {
+    /// It must be in `f32` already.
+    fn in_f32(self) -> Lead<'a> {
+        assert!(T::TYPE == DataType::F32);
+        // SAFETY: the elements are `f32`s.
+        let bias = self.bias.map(|bias| unsafe { core::slice::from_raw_parts(bias.as_ptr().cast(), bias.len()) });
+        Lead { bias, bounds: self.bounds.map(|bounds| bounds.map(|bound| bound.as_() as f32)) }
+    }
+
     /// As kernels take it, from this feature on. It must be in `f32`. Without a bias, it is nothing to them.
     pub fn for_kernels(&self, feature: usize) -> Bias {
         let bounds = self.bounds.map_or(Ending::NONE.bounds, |bounds| bounds.map(|bound| bound.as_() as f32));
@@ -98,23 +107,15 @@ impl<'a, T: Float> Epilogue<'a, T> {
 
     /// # Safety
     /// As for [`Call::finish`](crate::driver::Call::finish), with steps that have been checked against the output.
-    pub unsafe fn apply(&self, request: &Request<'_, T>, block: &Sums) {
+    pub unsafe fn apply(mut self, request: &Request<'_, T>, block: &Sums) {
         let store = request.geometry.output_type;
         let sums = Place::new(block.sums.cast::<T>(), Strides { row: block.sum_stride, col: size_of::<T>() as isize });
         let output = Place { origin: block.output, strides: request.geometry.output, data: store };
-        let (mut scale, zero_point) = self.output.unwrap_or((1.0, 0));
-
-        if let Some(integers) = &request.integers {
-            // SAFETY: the sums are these weights' and activations'.
-            unsafe {
-                integers.subtract_zero_points(request.engine, request.geometry, request.origins[0], block);
-                if store != DataType::I32 {
-                    // With nothing in between, all three scales make one factor, as ONNX has it.
-                    let divisor = if self.passes() == 0 { core::mem::replace(&mut scale, 1.0) } else { 1.0 };
-                    integers.dequantize(request.engine, block, divisor);
-                }
-            }
+        // SAFETY: the caller's promises are the same.
+        if request.integers.as_ref().is_some_and(|own| unsafe { self.rescale(own, request, block, [sums, output]) }) {
+            return;
         }
+        let (scale, zero_point) = self.output.unwrap_or((1.0, 0));
 
         // Passes work in place, but the last one stores to the output if that has their type and contiguous rows.
         let last_pass_stores = store == T::TYPE && output.has_contiguous_rows();
@@ -142,5 +143,29 @@ impl<'a, T: Float> Epilogue<'a, T> {
             let operation = if store.size() == size_of::<T>() { Operation::Copy } else { Operation::Narrow };
             pass(operation, Place::NOWHERE, [scale.into(), zero_point.into()].map(T::from_f64));
         }
+    }
+
+    /// Does all that one pass over integer sums can, and takes that away. Returns whether it wrote the output.
+    unsafe fn rescale(
+        &mut self,
+        integers: &Integers<'_>,
+        request: &Request<'_, T>,
+        block: &Sums,
+        [sums, output]: [Place; 2],
+    ) -> bool {
+        let (mut divisor, mut zero_point, is_bare) = (1.0, 0, self.passes() == 0);
+        if let Some((scale, zero)) = self.output.as_mut().filter(|_| is_bare) {
+            // With nothing in between, all three scales make one factor, as ONNX has it.
+            (divisor, zero_point) = (core::mem::replace(scale, 1.0), *zero);
+        }
+        let lead = self.take_lead(request.orientation == Orientation::RowsAreTokens).in_f32();
+        let has_type =
+            if output.data.size() == size_of::<f32>() { self.passes() == 0 } else { is_bare && output.data.is_byte() };
+        let is_last = has_type && output.has_contiguous_rows();
+        let data = if output.data == DataType::I32 { DataType::I32 } else { DataType::F32 };
+        let target = Target { place: if is_last { output } else { Place { data, ..sums } }, lead, divisor, zero_point };
+        // SAFETY: the sums are these weights' and activations', and both places cover the block.
+        unsafe { integers.rescale((request.engine, request.geometry), request.origins[0], block, target) };
+        is_last
     }
 }

@@ -9,7 +9,7 @@ use super::{Integers, Product};
 use crate::context::Context;
 use crate::driver::{Call, Geometry, Sums};
 use crate::inventory::{Layout, Strides};
-use crate::{DataType, Engine, Format, Operand, Precision, Quantization, Result, Step, TensorMut, TensorRef};
+use crate::{DataType, Engine, Format, Operand, Precision, Quantization, Result, Step};
 
 /// An epilogue that has been checked against a batch of matrices.
 pub(crate) struct Finisher<'a> {
@@ -19,7 +19,7 @@ pub(crate) struct Finisher<'a> {
     /// Whether alpha is 0, so that the inputs are not to be read and the sums are to be float zeros.
     pub wants_zeros: bool,
     epilogue: Epilogue<'a, f32>,
-    batch: Batch,
+    items: usize,
     store: DataType,
 }
 
@@ -36,15 +36,12 @@ impl<'a> Product<'a, f32> {
         [items, rows, cols]: [usize; 3],
     ) -> Result<(Finisher<'a>, Context<'a>)> {
         let Self { mut epilogue, input, context, .. } = self;
-        let dims = [items, 0, 0];
-        let empty = TensorRef::<f32>::new(&[], &dims)?;
-        let batch = Batch::new(&empty, &empty, &TensorMut::new(&mut [], &dims)?)?;
-        epilogue.check(store, (rows, cols), &batch)?;
+        epilogue.check(store, (rows, cols), &Batch::of_items(items))?;
         let wants_zeros = epilogue.alpha == 0.0;
         if wants_zeros {
             epilogue.alpha = 1.0;
         }
-        Ok((Finisher { engine: context.engine()?, input, wants_zeros, epilogue, batch, store }, context))
+        Ok((Finisher { engine: context.engine()?, input, wants_zeros, epilogue, items, store }, context))
     }
 }
 
@@ -81,7 +78,7 @@ impl<'a> Finisher<'a> {
         }
         let orientation = if rows_are_tokens { Orientation::RowsAreTokens } else { Orientation::RowsAreFeatures };
         let geometry = &Geometry { output_type: self.store, output, ..NO_INPUTS };
-        let Self { engine, epilogue, ref batch, .. } = *self;
+        let (engine, epilogue, batch) = (self.engine, self.epilogue, &Batch::of_items(self.items));
         let request = Request {
             engine,
             geometry,

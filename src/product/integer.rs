@@ -3,11 +3,11 @@
 //! Kernels sum `w * x` on the stored weights and the staged activations. The caller's sum is that, less `zx` times the
 //! feature's sum of `w - zw`, less `zw` times the token's sum of `x`. All of it wraps, so only the result must fit.
 
-use core::ops::Range;
-
+use super::Lead;
 use crate::driver::{Geometry, Sums};
-use crate::inventory::{Form, Operation, Pass, Strides};
+use crate::inventory::{Ending, Form, Operation, Rescale, Token, Values};
 use crate::pack::IntegerTerms;
+use crate::routines::Place;
 use crate::{DataType, Engine, Error, Quantization, Result};
 
 #[derive(Clone, Copy)]
@@ -20,6 +20,8 @@ pub(crate) struct Integers<'a> {
     pub bias: &'a [i32],
     /// Present if the activations lie in no matrix.
     pub token_sums: Option<TokenSums>,
+    /// Whether the sums are `f32`s that hold whole numbers.
+    are_floats: bool,
 }
 
 /// The [sum](byte_sum) of each recent token's activations, at its number modulo the length.
@@ -48,7 +50,12 @@ impl<'a> Integers<'a> {
 
     /// For an input that has been [checked](Integers::check).
     pub fn checked(weights: &'a IntegerTerms, input: Quantization<'a>, shift: i32) -> Self {
-        Self { weights, input, shift, bias: &[], token_sums: None }
+        Self { weights, input, shift, bias: &[], token_sums: None, are_floats: false }
+    }
+
+    /// For sums that are `f32`s, and whole numbers under 2²⁴.
+    pub fn summed_as_floats(self) -> Self {
+        Self { are_floats: true, ..self }
     }
 
     /// Whether the kernel's sums are already the caller's.
@@ -56,90 +63,84 @@ impl<'a> Integers<'a> {
         self.weights.zero_points.is_empty() && self.input.zero_points.iter().all(|zero| zero + self.shift == 0)
     }
 
-    /// Takes the zero points out of the sums, and adds the bias.
+    /// Takes the zero points out of a block's sums, adds the bias, and brings them to the target's type.
     ///
     /// # Safety
-    /// The block must hold `i32` sums of this geometry, and `activations` must be the origin of its bytes.
-    pub unsafe fn subtract_zero_points(
+    /// The block must hold sums of this geometry, and `activations` must be the origin of its bytes. The target must
+    /// have contiguous rows that cover the block, and the lead must have been checked against the output.
+    pub unsafe fn rescale(
         &self,
-        engine: &Engine,
-        geometry: &Geometry,
+        (engine, geometry): (&Engine, &Geometry),
         activations: *const u8,
         block: &Sums,
+        target: Target<'_>,
     ) {
-        for tokens in runs(&block.tokens, self.input.zero_points.len()) {
-            let zero_point = self.input.zero_point(tokens.start) + self.shift;
-            if zero_point != 0 {
-                // SAFETY: there is a sum for each feature.
-                unsafe {
-                    pass(engine, Operation::Offset, block, tokens, &self.weights.sums, [-f64::from(zero_point), 0.0])
-                };
-            }
-        }
-        for token in block.tokens.clone().filter(|_| !self.weights.zero_points.is_empty()) {
-            // SAFETY: the token is one of the activations', and there is one zero point, or one for each feature.
+        /// The tokens with terms of their own that go to the routine together.
+        const TOKENS: usize = 32;
+        let (first, weights, Target { place, lead, divisor, zero_point }) =
+            (block.features.start, self.weights, target);
+        let or_zero = |values: &[i32]| Values::new(if values.is_empty() { &[0] } else { values }, first);
+        let bias = lead.bias.map_or(core::ptr::null(), |bias| bias[first..].as_ptr());
+        let mut job = Rescale {
+            rows: block.tokens.len(),
+            cols: block.features.len(),
+            strides: [block.sum_stride, place.strides.row],
+            from_floats: self.are_floats,
+            to: place.data,
+            tokens: Values { first: core::ptr::null(), is_shared: true },
+            bias: or_zero(self.bias),
+            weight_sums: or_zero(&weights.sums),
+            weight_zero_points: or_zero(&weights.zero_points),
+            weight_scales: Values::new(&weights.scales, first),
+            ending: Ending { bias, bounds: lead.bounds.unwrap_or(Ending::NONE.bounds), divisor },
+            zero_point,
+        };
+        let mut run = |row: usize, rows: usize, tokens: &[Token]| {
+            (job.rows, job.tokens) = (rows, Values::new(tokens, 0));
+            // SAFETY: the rows lie within the block and the target, and each term covers the features.
             unsafe {
-                let sum = match self.token_sums {
-                    Some(TokenSums { sums, len }) => sums.add(token % len).read(),
-                    None => {
-                        let first = activations.offset(geometry.activations.offset(token, 0));
-                        byte_sum(first, geometry.activations.col, geometry.k, geometry.activation_type, self.shift)
-                    }
-                };
-                pass(
-                    engine,
-                    Operation::Offset,
-                    block,
-                    token..token + 1,
-                    &self.weights.zero_points,
-                    [-f64::from(sum), 0.0],
-                );
+                let (sums, output) = (block.sums.offset(row as isize * block.sum_stride), place.from(row, 0).origin);
+                engine.routine(Operation::Rescale, DataType::I32)(&job, sums, core::ptr::null(), output);
             }
+        };
+        // SAFETY: the block's tokens are among the activations'.
+        let token = |index: usize| unsafe { self.token(geometry, activations, block.tokens.start + index) };
+        if weights.zero_points.is_empty() && self.input.scales.len() == 1 && self.input.zero_points.len() == 1 {
+            return run(0, block.tokens.len(), &[token(0)]);
         }
-        if !self.bias.is_empty() {
-            // SAFETY: there is a bias for each feature.
-            unsafe { pass(engine, Operation::Offset, block, block.tokens.clone(), self.bias, [1.0, 0.0]) };
+        let mut tokens = [Token::default(); TOKENS];
+        for row in (0..block.tokens.len()).step_by(TOKENS) {
+            let tokens = &mut tokens[..TOKENS.min(block.tokens.len() - row)];
+            (row..).zip(&mut *tokens).for_each(|(index, own)| *own = token(index));
+            run(row, tokens.len(), tokens);
         }
     }
 
-    /// Turns the sums into `f32` in place: times both scales, over `divisor`.
-    ///
-    /// # Safety
-    /// The block must hold `i32` sums of these weights.
-    pub unsafe fn dequantize(&self, engine: &Engine, block: &Sums, divisor: f32) {
-        for tokens in runs(&block.tokens, self.input.scales.len()) {
-            let scalars = [self.input.scale(tokens.start), divisor].map(f64::from);
-            // SAFETY: there is one scale, or one for each feature.
-            unsafe { pass(engine, Operation::Dequantize, block, tokens, &self.weights.scales, scalars) };
-        }
+    unsafe fn token(&self, geometry: &Geometry, activations: *const u8, index: usize) -> Token {
+        // SAFETY: the caller's token is one of the activations'.
+        let sum = unsafe {
+            match self.token_sums {
+                _ if self.weights.zero_points.is_empty() => 0,
+                Some(TokenSums { sums, len }) => sums.add(index % len).read(),
+                None => {
+                    let first = activations.offset(geometry.activations.offset(index, 0));
+                    byte_sum(first, geometry.activations.col, geometry.k, geometry.activation_type, self.shift)
+                }
+            }
+        };
+        Token { scale: self.input.scale(index), zero_point: self.input.zero_point(index) + self.shift, sum }
     }
 }
 
-/// The runs of tokens that share a value, when there are `values` of them: one in all, or one each.
-fn runs(tokens: &Range<usize>, values: usize) -> impl Iterator<Item = Range<usize>> {
-    let length = if values == 1 { tokens.len() } else { 1 };
-    tokens.clone().step_by(length).map(move |start| start..start + length)
-}
-
-/// Applies a routine in place to some of a block's tokens, with one 32-bit operand for all features or one for each.
-unsafe fn pass<T>(
-    engine: &Engine,
-    operation: Operation,
-    block: &Sums,
-    tokens: Range<usize>,
-    operand: &[T],
-    scalars: [f64; 2],
-) {
-    let sums = Strides { row: block.sum_stride, col: size_of::<i32>() as isize };
-    let strides = Strides { row: 0, col: if operand.len() == 1 { 0 } else { sums.col } };
-    let pass =
-        Pass { rows: tokens.len(), cols: block.features.len(), input: sums, operand: strides, output: sums, scalars };
-    // SAFETY: the caller vouches for the block and the operand.
-    unsafe {
-        let rows = block.sums.offset(sums.offset(tokens.start - block.tokens.start, 0));
-        let operand = operand.as_ptr().cast::<u8>().offset(strides.offset(0, block.features.start));
-        engine.routine(operation, DataType::I32)(&pass, rows, operand, rows);
-    }
+/// Where [`Integers::rescale`] leaves its results, and its last steps.
+pub(crate) struct Target<'a> {
+    pub place: Place,
+    /// For `f32`.
+    pub lead: Lead<'a>,
+    /// Of both scales.
+    pub divisor: f32,
+    /// For `i8` and `u8`.
+    pub zero_point: i32,
 }
 
 /// The sum of some 8-bit activations, each with `shift` added.

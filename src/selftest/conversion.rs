@@ -14,8 +14,8 @@ use crate::{DataType, Error, Shape};
 /// # Safety
 /// `entry` must be the routine's code, and this CPU must be able to run it.
 pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
-    use DataType::{Bf16, F16, F32, I8, I32, U8};
-    let quantize = |x: f32, _: f32, [scale, zero]: [f64; 2]| match x / scale as f32 {
+    use DataType::{Bf16, F16, F32, I8, U8};
+    let quantize = |x: f32, [scale, zero]: [f64; 2]| match x / scale as f32 {
         steps if steps.is_nan() => zero,
         steps => f64::from(steps.round_ties_even()) + zero,
     };
@@ -23,32 +23,22 @@ pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<
     // SAFETY: each arm gives the routine its own types.
     unsafe {
         match (routine.operation, routine.data) {
-            (Operation::Widen, F16) => elements::<f16, f32, f32>(entry, &[[0.0; 2]], |x, _, _| x.value()),
-            (Operation::Widen, Bf16) => elements::<bf16, f32, f32>(entry, &[[0.0; 2]], |x, _, _| x.value()),
-            (Operation::Narrow, F16) => elements::<f32, f32, f16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
-            (Operation::Narrow, Bf16) => elements::<f32, f32, bf16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
-            (Operation::Narrow, I8) => elements::<f32, f32, i8>(entry, &bytes, quantize),
-            (Operation::Narrow, U8) => elements::<f32, f32, u8>(entry, &bytes, quantize),
-            (Operation::Quantize, I8) => scaled::<f32, i8>(entry, |x, pair| quantize(x, 0.0, pair)),
-            (Operation::Quantize, U8) => scaled::<f32, u8>(entry, |x, pair| quantize(x, 0.0, pair)),
+            (Operation::Widen, F16) => elements::<f16, f32>(entry, &[[0.0; 2]], |x, _| x.value()),
+            (Operation::Widen, Bf16) => elements::<bf16, f32>(entry, &[[0.0; 2]], |x, _| x.value()),
+            (Operation::Narrow, F16) => elements::<f32, f16>(entry, &[[0.0; 2]], |x, _| x.value()),
+            (Operation::Narrow, Bf16) => elements::<f32, bf16>(entry, &[[0.0; 2]], |x, _| x.value()),
+            (Operation::Narrow, I8) => elements::<f32, i8>(entry, &bytes, quantize),
+            (Operation::Narrow, U8) => elements::<f32, u8>(entry, &bytes, quantize),
+            (Operation::Quantize, I8) => scaled::<f32, i8>(entry, quantize),
+            (Operation::Quantize, U8) => scaled::<f32, u8>(entry, quantize),
             (Operation::Dequantize, I8) => scaled::<i8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
             (Operation::Dequantize, U8) => scaled::<u8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
-            (Operation::Copy, U8) => elements::<u8, f32, u8>(entry, &[[0.0; 2]], |x, _, _| x.value()),
-            (Operation::Copy, F16) => elements::<f16, f32, f16>(entry, &[[0.0; 2]], |x, _, _| x.value()),
+            (Operation::Copy, U8) => elements::<u8, u8>(entry, &[[0.0; 2]], |x, _| x.value()),
+            (Operation::Copy, F16) => elements::<f16, f16>(entry, &[[0.0; 2]], |x, _| x.value()),
             (Operation::Lookup, U8) => {
                 let table: [u8; 256] = core::array::from_fn(|byte| (byte * 167 + byte / 16) as u8);
                 let entry_of = |x: u8, _| table[usize::from(x)].value();
                 with_operand::<u8, u8>(entry, table.as_ptr(), &[Strides::default()], entry_of)
-            }
-            (Operation::Offset, I32) => {
-                elements::<i32, i32, i32>(entry, &[[-128.0, 0.0], [2e9, 0.0]], |x, y, [a, _]| {
-                    ((i64::from(x) + a as i64 * i64::from(y)) as i32).into()
-                })
-            }
-            (Operation::Dequantize, I32) => {
-                elements::<i32, f32, f32>(entry, &[[0.3, 1.0], [0.3, 0.7]], |x, y, [a, b]| {
-                    (x as f32 * (a as f32 * y / b as f32)).into()
-                })
             }
             (Operation::ToBf16Pairs, F32) => rows::<f32>(entry, Form::Bf16Pairs),
             (Operation::ToGroups32, F32) => rows::<f32>(entry, Form::Groups32),
@@ -71,7 +61,6 @@ fn values<T: Number>(seed: usize) -> impl FnMut(usize, usize) -> T {
     let mut random = Random::new(seed as u64);
     move |_, _| {
         T::nearest(match (T::TYPE, usize::from(random.byte())) {
-            (DataType::I32, _) => random.fraction() * f64::from(i32::MAX),
             (DataType::U8, byte) => byte as f64,
             (DataType::I8, byte) => byte as f64 - 128.0,
             (_, byte @ ..40) => ties[byte % ties.len()],
@@ -82,41 +71,22 @@ fn values<T: Number>(seed: usize) -> impl FnMut(usize, usize) -> T {
 }
 
 /// # Safety
-/// `entry` must be runnable code that makes a `Z` from an `X` and a `Y`. Unless `X` is `i32`, it takes any strides.
-unsafe fn elements<X: Number, Y: Number, Z: Number>(
+/// `entry` must be runnable code that makes a `Z` from an `X`, with any strides.
+unsafe fn elements<X: Number, Z: Number>(
     entry: Entry<Pass>,
     scalars: &[[f64; 2]],
-    reference: impl Fn(X, Y, [f64; 2]) -> f64,
+    reference: impl Fn(X, [f64; 2]) -> f64,
 ) -> Result<usize, Cause> {
     let mut cases = 0;
     for (cols, &scalars) in (1..=MAX_COLS).chain(LONG_COLS).zip(scalars.iter().cycle()) {
         let rows = 1 + cols % 3;
-        let (by_rows, apart) = (padded(rows, cols), scattered(rows, cols));
-        let [scalar, per_column] = [0, 1].map(|col| Shape::strided(rows, cols, 0, col));
-        // The input, the operand, and the output unless it is the input.
-        let strides = match X::TYPE {
-            DataType::I32 => [(by_rows, apart, Some(by_rows)), (by_rows, per_column, Some(by_rows))]
-                .into_iter()
-                .chain([(by_rows, per_column, None), (by_rows, scalar, None)]),
-            _ => [(by_rows, scalar, Some(by_rows)), (by_rows, scalar, Some(apart))]
-                .into_iter()
-                .chain([(apart, scalar, Some(by_rows)), (scalar, scalar, Some(by_rows))]),
-        };
-        for case @ (input, operand, target) in strides {
-            let (mut x, mut y) =
-                (Matrix::<X>::input(input, values(cols))?, Matrix::<Y>::input(operand, values(!cols))?);
-            let mut output = Matrix::<Z>::output(target.unwrap_or(input))?;
-            let pass = Pass { rows, cols, input: x.strides(), operand: y.strides(), output: output.strides(), scalars };
-            let to = output.origin();
-            // SAFETY: all three matrices have the pass's sizes and strides, and those that share memory one size.
-            unsafe {
-                for row in 0..if target.is_none() { rows } else { 0 } {
-                    to.offset(pass.output.offset(row, 0)).cast::<X>().copy_from(x.row(row).as_ptr(), cols);
-                }
-                entry(&pass, if target.is_none() { to } else { x.origin() }, y.origin(), to);
-            }
-            let expected = |row, col| Z::nearest(reference(x.at(row, col), y.at(row, col), scalars));
-            output.verify(format_args!("{case:?}"), expected)?;
+        let (by_rows, apart, scalar) = (padded(rows, cols), scattered(rows, cols), Shape::strided(rows, cols, 0, 0));
+        for case @ (input, target) in [(by_rows, by_rows), (by_rows, apart), (apart, by_rows), (scalar, by_rows)] {
+            let (mut x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
+            let pass = Pass { rows, cols, input: x.strides(), output: output.strides(), scalars, ..Pass::default() };
+            // SAFETY: both matrices have the pass's sizes and strides.
+            unsafe { entry(&pass, x.origin(), core::ptr::null(), output.origin()) };
+            output.verify(format_args!("{case:?}"), |row, col| Z::nearest(reference(x.at(row, col), scalars)))?;
             cases += 1;
         }
     }

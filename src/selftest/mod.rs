@@ -27,6 +27,7 @@ mod kernel;
 mod matrix;
 mod narrow;
 mod reference;
+mod rescale;
 mod routine;
 mod rowwise;
 mod sample;
@@ -74,6 +75,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
         routine.validate()?;
         match (code.0, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
+            (Code::Rescale(entry), _) => rescale::check(entry),
             (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
             (Code::Planes(entry), _) => window::check_planes(routine, entry),
             (Code::Winograd(entry), _) => winograd::check(routine, entry),

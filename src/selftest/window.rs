@@ -3,16 +3,16 @@
 use alloc::vec::Vec;
 
 use super::Cause;
-use super::matrix::{Matrix, padded, seeded};
+use super::matrix::{Matrix, Number, Random, padded, seeded};
 use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
 use crate::buffer::Buffer;
-use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Strides, Sweep};
+use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Slide, Strides, Sweep};
 use crate::isa::Feature;
 
-/// Rows and columns: single pixels, a strip that is tiled downwards, and whole, wider and overlapping tiles.
-const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 1], [1, 9], [5, 7]];
+/// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
+const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 2], [1, 19], [5, 8]];
 const TAPS: [[usize; 2]; 6] = [[0, 0], [1, 1], [3, 3], [2, 5], [3, 2], [1, 7]];
 /// Strides and dilations.
 const STEPS: [[usize; 2]; 3] = [[1, 1], [2, 1], [2, 2]];
@@ -63,9 +63,8 @@ impl Case {
         let step = |sum, (x, weight): (f32, f32)| if fused { x.mul_add(weight, sum) } else { x * weight + sum };
         match routine.operation {
             Operation::Depthwise | Operation::DepthwisePlanes => bias.end(window.fold(0.0, step), channel),
-            Operation::AveragePool | Operation::AveragePoolPlanes => {
-                window.fold(0.0, |sum, (x, _)| sum + x) / Bias::DIVISOR
-            }
+            Operation::AveragePool => window.clone().fold(0.0, |sum, (x, _)| sum + x) / window.count() as f32,
+            Operation::AveragePoolPlanes => window.fold(0.0, |sum, (x, _)| sum + x) / Bias::DIVISOR,
             _ => window.fold(f32::NEG_INFINITY, |max, (x, _)| if x > max || x.is_nan() { x } else { max }),
         }
     }
@@ -108,7 +107,7 @@ pub(super) fn input(rows: usize, cols: usize) -> crate::Result<Matrix<f32>> {
 }
 
 /// The strides of a grid of this width, whose cells are the rows of a matrix.
-pub(super) fn grid(matrix: &Matrix<f32>, width: usize, step: usize) -> Strides {
+pub(super) fn grid<T: Number>(matrix: &Matrix<T>, width: usize, step: usize) -> Strides {
     let col = matrix.strides().row * step as isize;
     Strides { row: col * width as isize, col }
 }
@@ -116,25 +115,47 @@ pub(super) fn grid(matrix: &Matrix<f32>, width: usize, step: usize) -> Strides {
 /// # Safety
 /// `entry` must be the routine's code, and this CPU must be able to run it.
 pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> Result<usize, Cause> {
-    for case @ Case { pixels, taps, channels, .. } in Case::all() {
-        let ([height, width], mut weights, bias) = (case.reach(), case.weights()?, Bias::new(channels));
+    let is_byte = routine.data.is_byte();
+    let widen = |case: Case| Case { channels: case.channels + if is_byte { 15 } else { 0 }, ..case };
+    for (index, case @ Case { pixels, taps, channels, .. }) in Case::all().map(widen).enumerate() {
+        // The padding is absent, narrow, or wider than a window.
+        let (before, after) = ([index % 3, [0, 1, 0, 2, 8][index % 5]], [index / 3 % 2, [0, 1, 9][index / 5 % 3]]);
+        let size @ [height, width] =
+            [0, 1].map(|axis| case.reach()[axis].saturating_sub(before[axis] + after[axis]).max(1));
+        let (mut weights, bias) = (case.weights()?, Bias::new(channels));
         let (mut x, mut y) =
             (input(height * width, channels)?, Matrix::output(padded(pixels[0] * pixels[1], channels))?);
+        let (mut random, is_signed, zero_point) = (Random::new(index as u64), index % 4 < 2, index as i32 % 128);
+        let mut bytes = Matrix::input(x.shape(), |_, _| random.byte())?;
+        let value = |byte: u8| (if is_signed { i32::from(byte as i8) } else { byte.into() } - zero_point) as f32;
+        let slides = [0, 1].map(|axis| Slide {
+            input: size[axis],
+            output: pixels[axis],
+            taps: taps[axis],
+            stride: case.stride,
+            dilation: case.dilation,
+            before: before[axis] as isize,
+        });
         let job = Sweep {
-            pixels,
+            slides,
+            counted: slides,
             channels,
-            taps,
-            input: grid(&x, width, case.stride),
-            tap: grid(&x, width, case.dilation),
+            is_signed,
+            zero_point,
+            input: if is_byte { grid(&bytes, width, 1) } else { grid(&x, width, 1) },
             weights: grid(&weights, taps[1], 1),
             output: grid(&y, pixels[1], 1),
             ending: bias.ending(),
         };
         // SAFETY: the matrices have the job's pixels, taps and channels.
-        unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
-        y.verify(format_args!("{case:?}"), |pixel, channel| {
+        unsafe { entry(&job, if is_byte { bytes.origin() } else { x.origin() }, weights.origin(), y.origin()) };
+        y.verify(format_args!("{case:?}, {slides:?}"), |pixel, channel| {
             let place = [pixel / pixels[1], pixel % pixels[1], channel];
-            case.expected(routine, (&weights, &bias), place, |row, col| Some(x.at(row * width + col, channel)))
+            case.expected(routine, (&weights, &bias), place, |row, col| {
+                let (row, col) = (row.wrapping_sub(before[0]), col.wrapping_sub(before[1]));
+                let pixel = (row < height && col < width).then(|| row * width + col)?;
+                Some(if is_byte { value(bytes.at(pixel, channel)) } else { x.at(pixel, channel) })
+            })
         })?;
     }
     Ok(Case::all().count())

@@ -46,7 +46,7 @@ fn check_floats<Y: Number + Element<Epilogue = f32>>(case: &Case, engine: &Engin
     assert!(scratch.bytes() <= threads.most_used() * Scratch::MAX_BYTES_PER_THREAD);
 }
 
-/// As `ConvInteger`, and as `QLinearConv`.
+/// As `ConvInteger`, with a float epilogue, and as `QLinearConv`.
 fn check_integers<X: Number + Element<Epilogue = f32>, W: Number + Weight>(
     case: &Case,
     engine: &Engine,
@@ -70,6 +70,12 @@ fn check_integers<X: Number + Element<Epilogue = f32>, W: Number + Weight>(
     let sum =
         |index| case.sum(index, |at| x(at) - f64::from(x_zero[0]), |at| weight(at) - f64::from(zero_point(at[0])));
     assert_elements(sizes, &case.run::<X, i32>(product(), &filters, x, |_| 0.0), sum, case);
+
+    let float_bias: Vec<f32> = (0..sizes[1]).map(|channel| 0.3 * channel as f32).collect();
+    let steps = [Step::Add(case.frame.layout.per_channel(&float_bias)), Step::Relu];
+    let ended =
+        |index: Index| f64::from((sum(index) as f32 * (0.25 * scales[index[1]]) + float_bias[index[1]]).max(0.0));
+    assert_elements(sizes, &case.run::<X, f32>(product().epilogue(&steps), &filters, x, |_| 0.0), ended, case);
 
     let filters = filters.with_integer_bias(&bias).unwrap();
     let found = case.run::<X, X>(product().output_quantization(128.0, 100), &filters, x, |_| 0.0);
@@ -144,9 +150,12 @@ fn layers_of_many_blocks_match_the_definition() {
             // Pixels as features, in one segment and in two.
             Case::new(square(48, 1, 1, 0), 2, 20, 50),
             Case::new(square(8, 1, 1, 0), 1, 1100, 21),
-            // Depthwise: blocks along each side, and more taps than `f32` sums exactly.
+            // Rows that the stride skips.
+            Case::new(square(34, 1, 3, 0), 1, 20, 9),
+            // Depthwise: blocks along each side, a last one of one channel, and more taps than `f32` sums exactly.
             Case::new(square(90, 3, 1, 1), 19, 1, 1),
             Case::new(square(9, 5, 2, 2), 1100, 1, 1),
+            Case::new(square(5, 3, 2, 1), 1025, 1, 1),
             Case::new(long(Way::new(700, 7, 1, 3)), 9, 1, 3),
             Case::new(square(18, 17, 1, 2), 3, 1, 1),
         ];

@@ -1,0 +1,137 @@
+//! From integer sums to outputs in one pass: zero points, scales, a bias and bounds, or the rounding to bytes.
+
+use core::hint::black_box;
+use core::marker::PhantomData;
+
+use super::convert::Affine;
+use super::math::Math;
+use super::target::Body;
+use super::vector::Vector;
+use super::words::Words;
+use crate::DataType;
+use crate::inventory::{Rescale, Token, Values};
+
+pub(crate) struct Rescaling<W>(PhantomData<W>);
+
+impl<W: Words> Body for Rescaling<W> {
+    type Job = Rescale;
+
+    #[inline(always)]
+    unsafe fn run(job: &Rescale, sums: *const u8, _: *const u8, output: *mut u8) {
+        let (job, mut col) = (&{ *job }, 0);
+        // SAFETY: each strip lies within the columns.
+        unsafe {
+            while col < job.cols {
+                let lanes = W::LANES.min(job.cols - col);
+                if lanes == W::LANES && !W::EMULATED {
+                    Strip::<W>::new(job, col, W::LANES).run::<true>(job, sums, output);
+                } else if W::Floats::MASKS {
+                    Strip::<W>::new(job, col, lanes).run::<true>(job, sums, output);
+                } else {
+                    Strip::<W>::new(job, col, lanes).run::<false>(job, sums, output);
+                }
+                col += W::LANES;
+            }
+        }
+    }
+}
+
+/// One vector of columns. It goes down all rows, so that its terms are loaded once.
+struct Strip<W: Words> {
+    col: usize,
+    lanes: usize,
+    bias: W,
+    weight_sums: W,
+    weight_zero_points: W,
+    weight_scales: W::Floats,
+    float_bias: W::Floats,
+}
+
+impl<W: Words> Strip<W> {
+    #[inline(always)]
+    unsafe fn new(job: &Rescale, col: usize, lanes: usize) -> Self {
+        // Adding minus zero changes nothing.
+        let is_shared = job.ending.bias.is_null();
+        let float_bias = Values { first: if is_shared { &-0.0 } else { job.ending.bias }, is_shared };
+        // SAFETY: the caller's columns are the job's.
+        unsafe {
+            Self {
+                col,
+                lanes,
+                bias: Self::load(job.bias, col, lanes),
+                weight_sums: Self::load(job.weight_sums, col, lanes),
+                weight_zero_points: Self::load(job.weight_zero_points, col, lanes),
+                weight_scales: Self::load(job.weight_scales, col, lanes).bits_as_floats(),
+                float_bias: Self::load(float_bias, col, lanes).bits_as_floats(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T>(values: Values<T>, col: usize, lanes: usize) -> W {
+        // SAFETY: the caller has one 32-bit value, or one for each column.
+        unsafe {
+            match values.is_shared {
+                true => W::broadcast(values.first.cast()),
+                false => W::from_bits(Vector::load_first(values.first.add(col).cast(), lanes)),
+            }
+        }
+    }
+
+    /// What a token's sums are added to, and then multiplied by.
+    #[inline(always)]
+    fn terms(&self, token: Token, divisor: f32, to: DataType) -> (W, W::Floats) {
+        let by_weights = self.weight_sums.mul(self.bias.constant(token.zero_point as u32));
+        let by_token = self.weight_zero_points.mul(self.bias.constant(token.sum as u32));
+        let factor = self.weight_scales.constant(token.scale).mul(self.weight_scales);
+        let factor = if divisor == 1.0 { factor } else { factor.div(factor.constant(divisor)) };
+        // A finite factor gives the same bytes, and no product with it is NaN.
+        let factor = if to.is_byte() { factor.nan_as_zero().within([f32::MIN, f32::MAX]) } else { factor };
+        (self.bias.sub(by_weights).sub(by_token), factor)
+    }
+
+    /// If `IS_FAST`, the commonest jobs have loops of their own.
+    #[inline(always)]
+    unsafe fn run<const IS_FAST: bool>(&self, job: &Rescale, sums: *const u8, output: *mut u8) {
+        // SAFETY: each arm's constants are the job's.
+        unsafe {
+            match (IS_FAST && job.tokens.is_shared, job.from_floats, job.to) {
+                (true, false, DataType::F32) => self.rows(job, (true, false, DataType::F32), sums, output),
+                (true, false, DataType::I8 | DataType::U8) => self.rows(job, (true, false, DataType::U8), sums, output),
+                (true, true, DataType::I8 | DataType::U8) => self.rows(job, (true, true, DataType::U8), sums, output),
+                _ => self.rows(job, (job.tokens.is_shared, job.from_floats, job.to), sums, output),
+            }
+        }
+    }
+
+    /// The kind says whether the tokens share their terms, whether the sums are floats, and what they become.
+    #[inline(always)]
+    unsafe fn rows(&self, job: &Rescale, kind: (bool, bool, DataType), sums: *const u8, output: *mut u8) {
+        let bytes = Affine { scale: 1.0, zero: job.zero_point as f32 };
+        let low = if job.to == DataType::I8 { -128.0 } else { 0.0 };
+        let mut from = sums.cast::<f32>().wrapping_add(self.col);
+        let mut target = output.wrapping_add(if job.to.is_byte() { self.col } else { self.col * size_of::<f32>() });
+        // SAFETY: both blocks have the job's rows and the strip's columns, and each row has a token.
+        unsafe {
+            let (mut offset, mut factor) = (self.bias, self.weight_scales);
+            for row in 0..job.rows {
+                // Hidden, or the compiler would make a loop for each combination.
+                let (is_shared, from_floats, to) = if W::EMULATED { black_box(kind) } else { kind };
+                if row == 0 || !is_shared {
+                    (offset, factor) = self.terms(job.tokens.first.add(row).read(), job.ending.divisor, to);
+                }
+                let sum = W::Floats::load_first(from, self.lanes);
+                let sum = if from_floats { W::from_whole(sum) } else { W::from_bits(sum) }.add(offset);
+                let value = sum.to_floats().mul(factor);
+                match to {
+                    DataType::I32 => sum.bits_as_floats().store_first(target.cast(), self.lanes),
+                    DataType::F32 => {
+                        value.add(self.float_bias).within(job.ending.bounds).store_first(target.cast(), self.lanes)
+                    }
+                    _ => bytes.bytes_of::<W>(value, low).store_first_bytes(target, self.lanes),
+                }
+                (from, target) = (from.wrapping_byte_offset(job.strides[0]), target.wrapping_offset(job.strides[1]));
+            }
+        }
+    }
+}
