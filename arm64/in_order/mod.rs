@@ -1,6 +1,6 @@
 //! The rows that are scheduled for the in-order Cortex-A53 and A55, and the tiers that give them to those cores.
 
-#[cfg(test)]
+#[cfg(all(test, feature = "full"))]
 mod tests;
 
 use super::rows::exact;

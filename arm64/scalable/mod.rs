@@ -5,7 +5,7 @@
 
 pub(super) mod sme;
 pub(super) mod sve;
-#[cfg(test)]
+#[cfg(all(test, feature = "full"))]
 mod tests;
 
 use super::rows::exact;

@@ -52,6 +52,7 @@ fn with_tiers(tiers: &'static [Tier]) -> Inventory {
 }
 
 #[test]
+#[cfg_attr(not(feature = "audit"), ignore = "needs the other CPUs")]
 fn the_promised_cpus_are_described() {
     let x86 = "nehalem haswell skylake-x alder-lake sapphire-rapids zen3 zen5";
     for (arch, names) in
@@ -62,6 +63,7 @@ fn the_promised_cpus_are_described() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn every_query_gets_a_kernel_and_only_ones_that_the_cpu_can_run() {
     for dispatcher in dispatchers() {
         let cpu = dispatcher.cpu();
@@ -82,6 +84,7 @@ fn every_query_gets_a_kernel_and_only_ones_that_the_cpu_can_run() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn the_native_set_holds_nothing_unbuilt_but_an_audit_does() {
     let portable = Inventory::builtin().kernels().find(|kernel| kernel.needs.is_empty()).unwrap();
     let ghost: &[Kernel] = vec![Row::declared(KernelSpec { name: "ghost", boost: i8::MAX, ..**portable })].leak();
@@ -99,6 +102,7 @@ fn the_native_set_holds_nothing_unbuilt_but_an_audit_does() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn a_packing_chosen_for_unknown_n_has_a_gemv_and_a_gemm() {
     for dispatcher in dispatchers() {
         for query in queries().filter(|query| query.packing.is_none() && query.n.is_none()) {
@@ -124,6 +128,7 @@ fn is_read_directly(dispatcher: &Dispatcher, query: &Query) -> bool {
 const TOKEN_COUNTS: [usize; 10] = [1, 2, 3, 4, 6, 9, 16, 33, 64, 512];
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn the_arithmetic_of_narrow_weights_does_not_depend_on_n() {
     for dispatcher in dispatchers() {
         for query in narrow_queries() {
@@ -159,6 +164,7 @@ fn a_query_that_forbids_extractors_gets_none() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn extractors_are_chosen_by_n() {
     for dispatcher in sample(Cpu::described()).map(|cpu| Dispatcher::new(Inventory::builtin(), cpu)) {
         for query in narrow_queries() {
@@ -192,6 +198,7 @@ fn old_x86_cpus_get_their_own_gemm_and_still_read_views_in_place_for_few_tokens(
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn every_loser_has_a_true_reason() {
     for dispatcher in dispatchers() {
         for query in queries().step_by(7) {
@@ -300,6 +307,7 @@ fn the_order_of_rows_and_tiers_never_changes_a_choice() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn few_tokens_stream_large_blocks_and_many_unpack_where_the_core_has_pipes_to_spare() {
     let choice = |cpu, m, n| {
         let query = Query::packed(Layout::panels(Format::Q4_K)).precision(Precision::Fast).m(m).k(1024).n(n);

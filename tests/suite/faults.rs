@@ -172,6 +172,7 @@ fn operands_may_lie_flush_against_guard_pages() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn copies_and_extractors_stay_within_guard_pages() {
     let lays = [Lay::ROWS, Lay::COLUMNS, Lay::SCATTERED];
     let sweep = (1..=33).flat_map(|size| lays.into_iter().flat_map(move |lay| FLOATS.map(|data| (size, lay, data))));

@@ -173,6 +173,7 @@ proptest! {
     #![proptest_config(cases(60))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn a_group_has_the_bits_of_separate_calls(
         options in Options::any(),
         members in [(any_format(), 1..200usize), (any_format(), 1..70usize), (any_format(), 1..70usize)],
@@ -187,6 +188,7 @@ proptest! {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn routes_have_the_bits_of_separate_calls(
         options in Options::any(),
         (format, m, k, experts) in (any_format(), 1..150usize, select(&[BLOCK, 5 * BLOCK]), 1..5usize),
@@ -202,6 +204,7 @@ proptest! {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn activations_too_many_to_share_are_staged_by_each_thread_in_one_call() {
     let (options, k, n) = (Options { engine: 0, precision: Precision::Fast, threads: 3 }, 16 * BLOCK, 280);
     let (x, weights) = (
@@ -215,6 +218,7 @@ fn activations_too_many_to_share_are_staged_by_each_thread_in_one_call() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn empty_weights_leave_the_epilogue() {
     let options = Options { engine: 0, precision: Precision::Exact, threads: 2 };
     for (m, k) in [(0, 5), (5, 0)] {

@@ -60,6 +60,7 @@ fn removing_a_feature_removes_all_that_depends_on_it() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "audit"), ignore = "needs the other CPUs")]
 fn another_architectures_feature_can_be_removed_but_not_added() {
     assert_eq!(removed("neoverse-v2", "-avx512f"), []);
     assert_eq!(removed("neoverse-v2", "=avx2"), []);

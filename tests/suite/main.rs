@@ -8,6 +8,7 @@
 mod amx;
 #[cfg(feature = "audit")]
 mod arm32_riscv;
+#[cfg(feature = "full")]
 mod arm64;
 #[cfg(feature = "attention")]
 mod attention;

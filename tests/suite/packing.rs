@@ -19,6 +19,7 @@ fn assert_compact<T: Float>(m: usize, k: usize) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn packed_weights_are_the_source_plus_edge_padding() {
     for (m, k) in [(0, 9), (9, 0), (1, 1000), (4, 33), (5, 33), (64, 64), (65, 1025)] {
         assert_compact::<f32>(m, k);

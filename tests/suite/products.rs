@@ -33,6 +33,7 @@ proptest! {
     #![proptest_config(cases(3000))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn small_products_are_right(case in Case::any((size(70), size(40), size(20)))) {
         engines().iter().for_each(|engine| case.check(engine, None));
     }
@@ -42,6 +43,7 @@ proptest! {
     #![proptest_config(cases(300))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn blocked_products_are_right_with_any_caches_and_threads(
         case in Case::any(blocked_sizes()),
         caches in any_caches(),
@@ -60,6 +62,7 @@ proptest! {
 
     /// A step that changes nothing sends a product through the whole driver.
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any((size(150), size(200), size(40)))) {
         let small = Case { route: Route::Matmul, steps: vec![], ..case };
         let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
@@ -70,6 +73,7 @@ proptest! {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn deep_products_of_few_features_are_right_when_turned(case in Case::any((2..14usize, 40..700usize, 8..70usize))) {
         engines().iter().for_each(|engine| case.check(engine, None));
     }

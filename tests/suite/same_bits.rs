@@ -41,6 +41,7 @@ fn threads_never_change_a_result() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn a_token_does_not_depend_on_the_others_or_on_its_position() {
     const TOKENS: usize = 27;
     for (engine, (data, weights)) in
@@ -56,6 +57,7 @@ fn a_token_does_not_depend_on_the_others_or_on_its_position() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn strides_and_cache_sizes_do_not_change_a_packed_result() {
     for (engine, (data, weights)) in
         sample(engines().iter().flat_map(|engine| layers().map(move |layer| (engine, layer))))
@@ -78,6 +80,7 @@ pub fn checksum(results: &[f64]) -> u64 {
 
 /// Every CPU must get these. A change to them changes users' results, and so is a breaking one.
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn packed_results_are_the_same_on_every_cpu() {
     // For each of `layers`: with fused multiply-add, and without.
     const PINNED: [[u64; 2]; 4] = [

@@ -108,6 +108,7 @@ proptest! {
     }
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn integers_match_the_definition(case in Case::any(), engine in any_engine(), kind in 0..3, centred: bool) {
         [check_integers::<u8, i8>, check_integers::<i8, i8>, check_integers::<u8, u8>][kind as usize](&case, engine, centred);
     }
@@ -133,6 +134,7 @@ fn winograd_layers_of_many_blocks_match_the_definition() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn layers_of_many_blocks_match_the_definition() {
     for layout in LAYOUTS {
         let square = |input, taps, stride, padding| Frame::square(layout, Way::new(input, taps, stride, padding));
@@ -167,6 +169,7 @@ fn layers_of_many_blocks_match_the_definition() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn empty_batches_and_images_of_only_padding_are_served() {
     for (layout, inputs) in itertools::iproduct!(LAYOUTS, [1, 9]) {
         let case = Case::new(Frame::square(layout, Way::new(0, 3, 1, 2)), 2, inputs, inputs);

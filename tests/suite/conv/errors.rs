@@ -38,6 +38,7 @@ fn assert_mentions(error: Error, words: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn filters_that_make_no_sense_are_refused() {
     for groups in [0, 4] {
         let error = Filters::new(filled(&1.0, &[6, 2, 3, 3]), groups, WINDOW).unwrap_err();
@@ -96,6 +97,7 @@ fn images_that_do_not_fit_are_refused() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn types_and_epilogues_that_do_not_fit_are_refused() {
     let (x, y, floats, integers) = (&[1, 4, 3, 4], &[1, 6, 1, 2], &filters(WINDOW).unwrap(), &bytes(&[6, 4, 3, 3]));
     assert_mentions(refused::<u8, f32>(Product::new(), x, floats, y), "take f32 images");

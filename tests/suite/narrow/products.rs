@@ -71,6 +71,7 @@ proptest! {
     #![proptest_config(cases(2000))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn small_products_are_right(problem in Problem::any((size(70), size(100), size(20)))) {
         problem.check(engines(), None);
     }
@@ -80,6 +81,7 @@ proptest! {
     #![proptest_config(cases(200))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn blocked_products_are_right_with_any_caches_and_threads(
         problem in Problem::any(prop_oneof![
             (100..700usize, 1..300usize, size(16)),
@@ -95,6 +97,7 @@ proptest! {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn nothing_is_touched_past_a_guard_page() {
     let floats = modes().map(|(format, precision)| (format, precision, F32, F32));
     let converted = [(F16, Bf16), (Bf16, F16), (I8, I32), (U8, U8), (U8, F32)]

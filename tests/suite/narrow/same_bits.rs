@@ -104,6 +104,7 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 
 /// Every CPU must get these. A change to them changes users' results, and so is a breaking one.
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn results_are_the_same_on_every_cpu() {
     // With fused multiply-add, and without.
     const EXACT: [u64; 2] = [0xa2ca_a423_b3c9_3f17, 0x4120_25e7_d1c4_8e6e];
@@ -133,6 +134,7 @@ fn results_are_the_same_on_every_cpu() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn activations_rounded_beforehand_give_the_same_bits() {
     fn check<X: Number>(rounded: &mut RoundedActivations, all: &[&PackedWeights], n: usize, lay: Lay) {
         let x = Matrix::<X>::new(n, all[0].depth(), lay, Place::BeforeGuard, Values::INEXACT.activations);

@@ -85,6 +85,7 @@ proptest! {
     #![proptest_config(cases(400))]
 
     #[test]
+    #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
     fn any_views(
         which in 0..10,
         (rows, cols) in sizes(),
