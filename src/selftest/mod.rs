@@ -41,7 +41,10 @@ use core::fmt;
 pub use self::approximation::approximation;
 #[cfg(modelled)]
 pub(crate) use self::f16_sums::f16_mul_add;
-pub use self::sample::{Expected, Sample};
+pub use self::sample::Expected;
+// Random weights of any format, which the integration tests share with the checks here.
+#[doc(hidden)]
+pub use self::sample::Sample;
 use crate::dispatch::Reason;
 use crate::inventory::{Code, Extractor, Kernel, Operation, Routine, Row, Spec};
 use crate::{DataType, Engine, Error, Format};
