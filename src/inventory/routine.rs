@@ -204,7 +204,7 @@ pub struct RoutineSpec {
 impl_spec!(RoutineSpec, RoutineEntry);
 
 /// A routine's code. Other crates can give it for the operations that take a [`Pass`]: all but norms, rotary embedding,
-/// attention and windows, whose jobs are the library's own.
+/// rescaling, attention and windows, whose jobs are the library's own.
 #[derive(Clone, Copy, Debug)]
 pub struct RoutineEntry(pub(crate) Code);
 
