@@ -23,6 +23,9 @@ pub(super) const LINE: usize = CACHE_LINE / FLOAT;
 const STRIP_CHANNELS: usize = 256;
 const STRIP_ROWS: usize = 32;
 const COLS: usize = 128;
+/// A larger image comes from far away, and prefetchers follow only a few of its rows at once.
+const LARGE_IMAGE_BYTES: usize = 2 << 20;
+const STREAMED_ROWS: usize = 4;
 /// The slab and the sums of a block of bytes, which stay in the L2 cache.
 const WIDENED_BYTES: usize = 128 << 10;
 /// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
@@ -119,7 +122,9 @@ impl Extent {
             // The routine goes down strips, and the rows that their windows share stay in the nearest cache.
             (true, false) => {
                 let channels = channels(if down.taps <= 3 { STRIP_CHANNELS } else { STRIP_CHANNELS / 2 });
-                Self { pixels: pixels(STRIP_ROWS, COLS), channels }
+                let is_large = layer.x.sizes.area().saturating_mul(sizes.channels) > LARGE_IMAGE_BYTES / FLOAT;
+                let pixels = if is_large { pixels(STREAMED_ROWS, 8 * COLS) } else { pixels(STRIP_ROWS, COLS) };
+                Self { pixels, channels }
             }
             // Whole rows are widened and finished with the fewest calls.
             (is_contiguous, true) => {
