@@ -1,6 +1,7 @@
 //! Every row of the inventory against the scalar reference.
 
 use millstone::Engine;
+use millstone::dispatch::Reason;
 use millstone::inventory::{Row, Spec};
 use millstone::selftest::{self, Cause, Failure};
 
@@ -14,13 +15,16 @@ fn check_all<S: Spec>(rows: impl Iterator<Item = &'static Row<S>>, check: Check<
         match check(engine(), row) {
             Ok(0) => failed.push(format!("`{}` has no cases", row.name())),
             Ok(_) => passed += 1,
+            Err(Failure { cause: Cause::NotRunnable(Reason::OtherArchitecture(_)), .. }) => {}
             Err(Failure { cause: Cause::NotRunnable(_), .. }) => skipped.push(row.name()),
             Err(failure) => failed.push(failure.to_string()),
         }
     }
-    if !skipped.is_empty() {
-        report_skipped(&format!("rows that this CPU or build cannot run: {}", skipped.join(" ")));
-    }
+    report_skipped(&format!(
+        "the rows of other architectures, and {} of this one: {}",
+        skipped.len(),
+        skipped.join(" ")
+    ));
     assert!(failed.is_empty(), "{}", failed.join("\n"));
     assert!(passed > 0, "the portable rows run everywhere, so none is selected");
 }

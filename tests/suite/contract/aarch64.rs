@@ -98,8 +98,9 @@ unsafe fn with_dormant_za(vector_bytes: usize, call: impl FnOnce()) {
 /// Compiled kernels may use it on Linux, so a mark in it would say nothing there.
 #[test]
 fn assembly_never_names_the_platform_register() {
-    let files =
-        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/arm64")).unwrap().map(|file| file.unwrap().path());
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/arm64/assembly"))
+        .unwrap()
+        .map(|file| file.unwrap().path());
     let sources: Vec<_> =
         files.filter(|path| path.extension().is_some_and(|kind| kind == "S" || kind == "h")).collect();
     assert!(!sources.is_empty());
