@@ -79,6 +79,10 @@ impl<'a> Integers<'a> {
         const TOKENS: usize = 32;
         let (first, weights, Target { place, lead, divisor, zero_point }) =
             (block.features.start, self.weights, target);
+        let is_in_place = place.data == DataType::I32 && place.origin == block.sums;
+        if is_in_place && self.is_plain() && self.bias.is_empty() && !self.are_floats {
+            return;
+        }
         let or_zero = |values: &[i32]| Values::new(if values.is_empty() { &[0] } else { values }, first);
         let bias = lead.bias.map_or(core::ptr::null(), |bias| bias[first..].as_ptr());
         let mut job = Rescale {
