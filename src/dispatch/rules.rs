@@ -48,8 +48,8 @@ impl Dispatcher {
     fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
         let best = self.candidates(query).next().map(|(rank, _)| rank);
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
-        let least_direct =
-            leaders().filter(|(_, way)| way.extractor.is_none()).map(|(_, way)| lanes(way.kernel, query)).min();
+        let direct_tiles = leaders().filter(|(_, way)| way.extractor.is_none() && way.kernel.role() != Role::Gemv);
+        let least_direct = direct_tiles.map(|(_, way)| lanes(way.kernel, query)).min();
         let extract = leaders().any(|(_, Choice { kernel, extractor, .. })| {
             // No extractor gains enough to pay for a fifth more lanes.
             let pads_more = least_direct.is_some_and(|least| 5 * lanes(kernel, query) >= 6 * least);
