@@ -5,6 +5,7 @@
 use core::marker::PhantomData;
 
 use super::target::Body;
+use super::tile::{self, opaque, unforeseen};
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
@@ -118,10 +119,14 @@ unsafe fn copy<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: 
                 copy_row::<V>(from.at(row, 0), to.at(row, 0), cols);
             }
         } else if to.has_contiguous_rows() && from.transposed().has_contiguous_rows() {
-            if cols >= V::LANES {
+            if rows < V::Narrow::LANES {
+                copy_scalars(from, to, rows, cols)
+            } else if cols >= V::LANES {
                 transpose::<V>(from, to, rows, cols)
+            } else if const { V::LANES > V::Narrow::LANES } && rows >= V::LANES {
+                transpose_narrow::<V>(from, to, rows, cols)
             } else {
-                transpose::<V::Narrow>(from, to, rows, cols)
+                transpose_narrow::<V::Narrow>(from, to, rows, cols)
             }
         } else {
             copy_scalars(from, to, rows, cols);
@@ -156,14 +161,12 @@ unsafe fn copy_scalars<T>(from: Matrix<T>, to: Matrix<T>, rows: usize, cols: usi
 }
 
 /// Copies from contiguous columns to contiguous rows, in squares of a cache line, so that no line is needed twice.
+/// There must be a group of rows and a vector of columns.
 #[inline(always)]
 unsafe fn transpose<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: usize, cols: usize) {
     let (group, line) = (GROUP_BYTES / size_of::<V::Scalar>(), CACHE_LINE / size_of::<V::Scalar>());
     // SAFETY: edge blocks are moved back to overlap the one before, so all lie within the matrices.
     unsafe {
-        if rows < group || cols < V::LANES {
-            return copy_scalars(from, to, rows, cols);
-        }
         let mut left = 0;
         while left < cols {
             let mut top = 0;
@@ -195,15 +198,54 @@ unsafe fn transpose_block<V: Vector>(from: *const V::Scalar, from_stride: isize,
             vectors[index] =
                 V::load_groups(from.byte_offset(index as isize * from_stride), group as isize * from_stride);
         }
-        // A perfect shuffle, done once for each bit of the index, is a transposition.
-        for _ in 0..group.ilog2() {
-            let before = vectors;
-            for pair in 0..group / 2 {
-                [vectors[2 * pair], vectors[2 * pair + 1]] = before[pair].zip(before[pair + group / 2]);
-            }
-        }
+        let vectors = transpose_groups(vectors);
         for index in 0..group {
             vectors[index].store(to.byte_offset(index as isize * to_stride));
         }
     }
+}
+
+/// As [`transpose`] for rows of any length, each stored a group at a time. There must be a vector of rows.
+#[inline(always)]
+unsafe fn transpose_narrow<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, rows: usize, cols: usize) {
+    let group = V::Narrow::LANES;
+    // SAFETY: the last rows are moved back to overlap those before, and the last column stands for those past it.
+    unsafe {
+        let mut top = 0;
+        while top < rows {
+            let (first, mut left) = (top.min(rows - V::LANES), 0);
+            if tile::is_crowded(to.strides.row) {
+                tile::prefetch_rows::<V>(to.at(first, 0).cast(), to.strides.row, opaque(V::LANES), cols, 1);
+            }
+            while left < cols {
+                let (mut vectors, count) = ([V::zero(); MAX_GROUP], group.min(cols - left));
+                for index in 0..group {
+                    vectors[index] = V::load(from.at(first, left + index.min(count - 1)));
+                }
+                let (vectors, corner) = (transpose_groups(vectors), unforeseen(to.at(first, left).cast()));
+                unrolled!(for V, known in 0..group, of at most [0 1 2 3] => {
+                    for row in 0..if count == known + 1 { V::LANES } else { 0 } {
+                        let target = corner.offset(row as isize * to.strides.row).cast_mut();
+                        vectors[row % group].group(row / group).store_first(target.cast(), known + 1);
+                    }
+                });
+                left += group;
+            }
+            top += V::LANES;
+        }
+    }
+}
+
+/// Transposes the square that each group of lanes makes with the same group of the other vectors.
+#[inline(always)]
+fn transpose_groups<V: Vector>(mut vectors: [V; MAX_GROUP]) -> [V; MAX_GROUP] {
+    let group = V::Narrow::LANES;
+    // A perfect shuffle, done once for each bit of the index, is a transposition.
+    for _ in 0..group.ilog2() {
+        let before = vectors;
+        for pair in 0..group / 2 {
+            [vectors[2 * pair], vectors[2 * pair + 1]] = before[pair].zip(before[pair + group / 2]);
+        }
+    }
+    vectors
 }

@@ -127,7 +127,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
-            if !Self::ONE_ACROSS {
+            if !Self::ONE_ACROSS || TOKENS > 3 && tile::is_crowded(job.sum_stride) {
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
@@ -148,10 +148,14 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(job, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
-                depth += unroll;
+                depth = tile::opaque(depth + unroll);
             }
-            for depth in whole..job.depth {
+            while unroll > 1 && depth < job.depth {
                 Self::step(job, &mut tile, weights, &rows, depth, None);
+                if unroll == 2 && !V::BY_LANE {
+                    break;
+                }
+                depth += 1;
             }
             if S::TAKES_BIAS && !job.bias.values.is_null() {
                 Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast());

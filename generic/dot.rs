@@ -7,7 +7,7 @@
 use core::marker::PhantomData;
 
 use super::target::Family;
-use super::tile::{Microkernel, Place, Tiled, opaque};
+use super::tile::{self, Microkernel, Place, Tiled, opaque};
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
@@ -40,6 +40,9 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
         // SAFETY: the loops stay within the tile and the job's depth.
         unsafe {
+            if TOKENS > 1 && tile::is_crowded(job.sum_stride) {
+                tile::prefetch_rows::<V>(sums, job.sum_stride, TOKENS, FEATURES, 1);
+            }
             let mut parts = [[[V::zero(); FEATURES]; TOKENS]; MAX_PARTS];
             let mut depth = 0;
             while depth + Self::PARTS * V::LANES <= job.depth {
@@ -55,49 +58,76 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
                 }
             }
 
-            let group = V::Narrow::LANES;
-            for token in 0..TOKENS {
-                for first in 0..FEATURES.div_ceil(group) {
-                    let (first, mut folded) = (first * group, [V::Narrow::zero(); MAX_GROUP]);
-                    let count = group.min(FEATURES - first);
-                    for index in 0..count {
-                        folded[index] = Self::folded(&parts, token, first + index);
-                    }
-                    let target = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>().add(first);
-                    let mut totals = sum_each(folded);
-                    if job.accumulate {
-                        // Hidden, or compilers add whatever is there regardless, and may raise a floating-point flag.
-                        totals = V::Narrow::load_first(target.map_addr(opaque), count).add(totals);
-                    }
-                    totals.store_first(target, count);
-                }
-            }
+            assert!(Self::RUNS <= 8 * Self::GROUPS);
+            unrolled!(for V, batch in 0..Self::RUNS.div_ceil(Self::GROUPS), of at most [0 1 2 3 4 5 6 7] => {
+                Self::store_runs(job, &parts, sums, batch * Self::GROUPS);
+            });
         }
     }
 }
 
-/// The sums of as many 16-byte vectors as one has lanes. They share their shuffles, and add as [`Vector::sum`] does.
+/// Adds the upper halves of `count` vectors to their lower, until each has one lane in every group, or else one of the
+/// `GROUPS`. They share their shuffles, and add as [`Vector::sum`] does.
 #[inline(always)]
-fn sum_each<V: Vector>([a, b, c, d]: [V; MAX_GROUP]) -> V {
+fn sum_each<V: Vector, const GROUPS: bool>([a, b, c, d]: [V; MAX_GROUP], count: usize) -> V {
     #[inline(always)]
-    fn merge<V: Vector>(a: V, b: V) -> V {
-        let [low, high] = a.zip(b);
+    fn merge<V: Vector, const GROUPS: bool>(a: V, b: V) -> V {
+        let [low, high] = if GROUPS { a.zip_groups(b) } else { a.zip(b) };
         low.add(high)
     }
-    if V::LANES == 2 { merge(a, b) } else { merge(merge(a, c), merge(b, d)) }
+    match count {
+        1 => a,
+        2 => merge::<V, GROUPS>(a, b),
+        _ => merge::<V, GROUPS>(merge::<V, GROUPS>(a, c), merge::<V, GROUPS>(b, d)),
+    }
 }
+
+type Parts<V, const FEATURES: usize, const TOKENS: usize> = [[[V; FEATURES]; TOKENS]; MAX_PARTS];
 
 impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOKENS> {
     const PARTS: usize = CACHE_LINE / size_of::<V>();
+    const GROUPS: usize = size_of::<V>() / GROUP_BYTES;
+    /// The tile's sums, in runs of one token's that fit a group.
+    const RUNS: usize = TOKENS * FEATURES.div_ceil(V::Narrow::LANES);
 
-    /// One sum's chains, added by halves down to 16 bytes.
+    /// Finishes the runs from `first` on, one in each group of a vector.
     #[inline(always)]
-    fn folded(parts: &[[[V; FEATURES]; TOKENS]; MAX_PARTS], token: usize, feature: usize) -> V::Narrow {
+    unsafe fn store_runs(job: &Job, parts: &Parts<V, FEATURES, TOKENS>, sums: *mut u8, first: usize) {
+        let width = V::Narrow::LANES;
+        // SAFETY: only the tile's own sums are touched.
+        unsafe {
+            let mut lanes = [V::zero(); MAX_GROUP];
+            for lane in 0..width {
+                let mut runs = [V::zero(); MAX_GROUP];
+                for group in 0..Self::GROUPS {
+                    // Repeating a sum costs less than a zero would, since its work is shared.
+                    let run = (first + group).min(Self::RUNS - 1);
+                    runs[group] = Self::joined(parts, run % TOKENS, (run / TOKENS * width + lane).min(FEATURES - 1));
+                }
+                lanes[lane] = sum_each::<V, true>(runs, Self::GROUPS);
+            }
+            let (totals, stride, accumulate) = (sum_each::<V, false>(lanes, width), job.sum_stride, job.accumulate);
+            for run in first..Self::RUNS.min(first + Self::GROUPS) {
+                let (token, feature) = (run % TOKENS, run / TOKENS * width);
+                let target = sums.offset(token as isize * stride).cast::<V::Scalar>().add(feature);
+                let (mut totals, count) = (totals.group(run - first), width.min(FEATURES - feature));
+                if accumulate {
+                    // Hidden, or compilers add whatever is there regardless, and may raise a floating-point flag.
+                    totals = V::Narrow::load_first(target.map_addr(opaque), count).add(totals);
+                }
+                totals.store_first(target, count);
+            }
+        }
+    }
+
+    /// One sum's chains, added by halves down to one vector.
+    #[inline(always)]
+    fn joined(parts: &Parts<V, FEATURES, TOKENS>, token: usize, feature: usize) -> V {
         let [a, b] = [parts[0][token][feature], parts[1][token][feature]];
         match Self::PARTS {
-            1 => a.folded(),
-            2 => a.add(b).folded(),
-            _ => a.add(parts[2][token][feature]).add(b.add(parts[3][token][feature])).folded(),
+            1 => a,
+            2 => a.add(b),
+            _ => a.add(parts[2][token][feature]).add(b.add(parts[3][token][feature])),
         }
     }
 

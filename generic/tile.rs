@@ -47,37 +47,30 @@ impl<K: Microkernel> Body for Tiled<K> {
 
     #[inline(always)]
     unsafe fn run(job: &Job, weights: *const u8, mut activations: *const u8, mut sums: *mut u8) {
-        let mut tokens = job.tokens;
+        let mut token = 0;
         loop {
-            let (mut weights, mut tile_sums, mut features) = (weights, sums, job.features);
+            let (mut feature, mut weights) = (0, weights);
             loop {
+                let job = afresh(job);
+                let (first_row, first_sum) =
+                    (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= Self::PREVIEWING_TOKENS && job.upcoming.share > 0 {
-                    preview(
-                        job.upcoming.from((job.features - features) / K::FEATURES * K::PANELS, job.tokens - tokens),
-                        K::TOKENS,
-                        K::PANELS,
-                    );
+                    preview(job.upcoming.from(feature / K::FEATURES * K::PANELS, token), K::TOKENS, K::PANELS);
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(
-                        job,
-                        weights,
-                        activations,
-                        tile_sums,
-                        Place { fresh: K::TOKENS == 1 || tokens == job.tokens, feature: job.features - features },
-                    );
+                    K::tile(job, weights, first_row, first_sum, Place { fresh: K::TOKENS == 1 || token == 0, feature });
                 }
-                if K::ONE_ACROSS || features <= K::FEATURES {
+                feature += K::FEATURES;
+                if K::ONE_ACROSS || feature >= job.features {
                     break;
                 }
-                features -= K::FEATURES;
                 weights = weights.wrapping_offset(K::tile_stride(job));
-                tile_sums = tile_sums.wrapping_add(K::FEATURES * size_of::<K::Sum>());
             }
-            tokens -= K::TOKENS;
-            if tokens == 0 {
+            let job = afresh(job);
+            token += K::TOKENS;
+            if token == job.tokens {
                 break;
             }
             activations = activations.wrapping_offset(K::TOKENS as isize * job.activation_stride);
@@ -145,6 +138,27 @@ pub(crate) fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// The same address, which the compiler can neither reason about nor know before it gets here. It emits no code.
+#[inline(always)]
+#[allow(unused_mut, reason = "other architectures leave the address as it is")]
+#[allow(clippy::pointers_in_nomem_asm_block, reason = "it is not followed")]
+pub(crate) fn unforeseen(mut address: *const u8) -> *const u8 {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it is empty.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    address
+}
+
+/// The same job, whose fields must be read again. Otherwise compilers work out beforehand all that any tile might
+/// need, and spill it, which takes longer than a shallow tile does.
+#[inline(always)]
+fn afresh(job: &Job) -> &Job {
+    // SAFETY: the address is the same.
+    unsafe { &*unforeseen(core::ptr::from_ref(job).cast()).cast() }
+}
+
 /// The length of a loop that must stay one. WebAssembly has no assembly to hide it in, so there it goes through memory.
 #[inline(always)]
 pub(crate) fn rolled<V: Vector>(length: usize) -> usize {
@@ -191,14 +205,30 @@ pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usi
 /// Asks for a tile's sums before it starts, so that storing them does not wait on memory.
 #[inline(always)]
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
-    let bytes = VECTORS * size_of::<V>();
-    for token in 0..TOKENS {
-        for line in 0..bytes.div_ceil(CACHE_LINE) {
+    /// A shallower tile would be storing before they came.
+    const LEAST_DEPTH: usize = 16;
+    if job.depth >= LEAST_DEPTH || is_crowded(job.sum_stride) {
+        prefetch_rows::<V>(sums, job.sum_stride, TOKENS, job.features.min(VECTORS * V::LANES), VECTORS);
+    }
+}
+
+/// Whether rows this far apart share so few sets of the L1 cache that each store misses it. Stores wait for their lines
+/// one at a time, where prefetches overlap.
+#[inline(always)]
+pub(crate) fn is_crowded(stride: isize) -> bool {
+    stride % 1024 == 0
+}
+
+/// Asks for rows of `len` elements, which take this many vectors.
+#[inline(always)]
+pub(crate) fn prefetch_rows<V: Vector>(first: *const u8, stride: isize, rows: usize, len: usize, vectors: usize) {
+    let (mut row, last) = (unforeseen(first), len * size_of::<V::Scalar>() - 1);
+    for _ in 0..rows {
+        for line in 0..(vectors * size_of::<V>()).div_ceil(CACHE_LINE) {
             // By last bytes: where a row is not aligned, the tile before has brought in its first line.
-            V::prefetch(
-                sums.wrapping_offset(token as isize * job.sum_stride).wrapping_add(bytes - 1 - line * CACHE_LINE),
-            );
+            V::prefetch(row.wrapping_add(last).wrapping_sub(line * CACHE_LINE));
         }
+        row = row.wrapping_offset(stride);
     }
 }
 
@@ -282,7 +312,8 @@ impl Edge {
         mut tile: [[V; VECTORS]; TOKENS],
         sums: *mut u8,
     ) {
-        let masked = matches!(self, Self::Partial) && V::MASKS;
+        let (job, masked) = (afresh(job), matches!(self, Self::Partial) && V::MASKS);
+        let stride = job.sum_stride;
         // SAFETY: each arm touches only the tile's lanes.
         unsafe {
             if !masked && !matches!(self, Self::Overlapping) && job.features < VECTORS * V::LANES {
@@ -290,9 +321,11 @@ impl Edge {
                 return store_spilled::<V, A>(job, spilled.as_ptr().cast(), VECTORS * V::LANES, TOKENS, sums);
             }
             let (edge, lanes) = (if masked { self } else { Self::Overlapping }, last_lanes::<V, VECTORS>(job));
+            let last = edge.start::<V, VECTORS>(job, VECTORS - 1);
             if job.accumulate {
+                let sums = unforeseen(sums);
                 for token in 0..TOKENS {
-                    let row = sums.offset(token as isize * job.sum_stride).cast();
+                    let row = sums.offset(token as isize * stride).cast();
                     for vector in 0..VECTORS {
                         tile[token][vector] =
                             A::vectors(edge.load::<V, VECTORS>(job, row, vector), tile[token][vector]);
@@ -300,9 +333,9 @@ impl Edge {
                 }
             }
             for token in 0..TOKENS {
-                let row = sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>();
+                let row = sums.offset(token as isize * stride).cast::<V::Scalar>();
                 for vector in 0..VECTORS {
-                    let to = row.add(edge.start::<V, VECTORS>(job, vector));
+                    let to = row.add(if vector + 1 == VECTORS { last } else { vector * V::LANES });
                     match edge {
                         Self::Partial if vector + 1 == VECTORS => tile[token][vector].store_first(to, lanes),
                         _ => tile[token][vector].store(to),

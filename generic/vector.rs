@@ -60,12 +60,18 @@ pub(crate) trait Vector: Copy {
         unsafe { Self::splat(Self::Scalar::default()) }
     }
 
-    /// Adds the upper half of the lanes to the lower, until one 16-byte group is left.
+    /// As [`Vector::zip`], on whole 16-byte groups. A vector of one group has no use for it.
     #[inline(always)]
-    fn folded(self) -> Self::Narrow {
-        const { assert!(size_of::<Self>() == GROUP_BYTES) };
+    fn zip_groups(self, _other: Self) -> [Self; 2] {
+        unreachable!("wider vectors have their own")
+    }
+
+    /// One 16-byte group of its lanes.
+    #[inline(always)]
+    fn group(self, index: usize) -> Self::Narrow {
+        assert!(index < size_of::<Self>() / GROUP_BYTES);
         // SAFETY: a vector is an array of its lanes, and proof of its instructions.
-        unsafe { Self::Narrow::load((&raw const self).cast()) }
+        unsafe { Self::Narrow::load((&raw const self).byte_add(index * GROUP_BYTES).cast()) }
     }
 
     /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.

@@ -72,14 +72,19 @@ impl Vector for F32x8 {
     }
 
     #[inline(always)]
-    fn folded(self) -> F32x4 {
+    fn zip_groups(self, other: Self) -> [Self; 2] {
         // SAFETY: a vector is proof of its instructions.
-        unsafe { F32x4(_mm256_castps256_ps128(self.0)).add(F32x4(_mm256_extractf128_ps::<1>(self.0))) }
+        unsafe {
+            [
+                Self(_mm256_permute2f128_ps::<0x20>(self.0, other.0)),
+                Self(_mm256_permute2f128_ps::<0x31>(self.0, other.0)),
+            ]
+        }
     }
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        self.folded().sum()
+        self.group(0).add(self.group(1)).sum()
     }
 }
 
@@ -118,13 +123,18 @@ impl Vector for F64x4 {
     }
 
     #[inline(always)]
-    fn folded(self) -> F64x2 {
+    fn zip_groups(self, other: Self) -> [Self; 2] {
         // SAFETY: a vector is proof of its instructions.
-        unsafe { F64x2(_mm256_castpd256_pd128(self.0)).add(F64x2(_mm256_extractf128_pd::<1>(self.0))) }
+        unsafe {
+            [
+                Self(_mm256_permute2f128_pd::<0x20>(self.0, other.0)),
+                Self(_mm256_permute2f128_pd::<0x31>(self.0, other.0)),
+            ]
+        }
     }
 
     #[inline(always)]
     fn sum(self) -> f64 {
-        self.folded().sum()
+        self.group(0).add(self.group(1)).sum()
     }
 }

@@ -52,14 +52,18 @@ impl Vector for F32x16 {
     }
 
     #[inline(always)]
-    fn folded(self) -> F32x4 {
-        // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
-        unsafe { F32x8(_mm512_castps512_ps256(self.0)).add(F32x8(_mm512_extractf32x8_ps::<1>(self.0))).folded() }
+    fn zip_groups(self, other: Self) -> [Self; 2] {
+        // SAFETY: the same bytes.
+        unsafe {
+            let [low, high] = F64x8(_mm512_castps_pd(self.0)).zip_groups(F64x8(_mm512_castps_pd(other.0)));
+            [Self(_mm512_castpd_ps(low.0)), Self(_mm512_castpd_ps(high.0))]
+        }
     }
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        self.folded().sum()
+        // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
+        unsafe { F32x8(_mm512_castps512_ps256(self.0)).add(F32x8(_mm512_extractf32x8_ps::<1>(self.0))).sum() }
     }
 }
 
@@ -93,13 +97,18 @@ impl Vector for F64x8 {
     }
 
     #[inline(always)]
-    fn folded(self) -> F64x2 {
-        // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
-        unsafe { F64x4(_mm512_castpd512_pd256(self.0)).add(F64x4(_mm512_extractf64x4_pd::<1>(self.0))).folded() }
+    fn zip_groups(self, other: Self) -> [Self; 2] {
+        // SAFETY: a vector is proof of its instructions.
+        unsafe {
+            let (low, high) =
+                (_mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15));
+            [Self(_mm512_permutex2var_pd(self.0, low, other.0)), Self(_mm512_permutex2var_pd(self.0, high, other.0))]
+        }
     }
 
     #[inline(always)]
     fn sum(self) -> f64 {
-        self.folded().sum()
+        // SAFETY: a vector is proof of its instructions, and AVX-512 implies AVX2.
+        unsafe { F64x4(_mm512_castpd512_pd256(self.0)).add(F64x4(_mm512_extractf64x4_pd::<1>(self.0))).sum() }
     }
 }

@@ -14,6 +14,7 @@
 //! # Ok::<(), millstone::Error>(())
 //! ```
 
+mod cost;
 mod rules;
 mod suitable;
 #[cfg(test)]
@@ -23,8 +24,7 @@ mod verdict;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
-pub(crate) use rules::{SMALL_BREAK_EVEN, repays_packing_rows};
-pub(crate) use suitable::prefers_rows;
+pub(crate) use cost::{Costs, prefers_rows};
 pub use verdict::{Choice, Explanation, Reason};
 
 pub use crate::inventory::query::Query;

@@ -1,6 +1,6 @@
 //! Preference and the shape rules, which decide when no tier does.
 
-use super::{Choice, Dispatcher, Query, Reason};
+use super::{Choice, Costs, Dispatcher, Query, Reason};
 use crate::inventory::{Cover, Extractor, Kernel, Order, Role, Summation};
 
 /// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
@@ -103,7 +103,9 @@ impl Dispatcher {
     fn repays(&self, extractor: &Extractor, query: &Query, has_direct_way: bool) -> bool {
         let [m, k, n] = [query.m, query.k, query.n].map(size);
         match extractor.from.order {
-            Order::Rows => repays_packing_rows([m, k, n], extractor.break_even),
+            Order::Rows => {
+                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_turning_rows(extractor.break_even)
+            }
             // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
             Order::Columns
                 if has_direct_way && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2 =>
@@ -113,20 +115,6 @@ impl Dispatcher {
             _ => n >= extractor.break_even,
         }
     }
-}
-
-/// The tokens from which transposing small weights beats reading them where they lie.
-pub(crate) const SMALL_BREAK_EVEN: usize = 13;
-
-/// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on long rows.
-///
-/// Reading them in place means adding up the lanes of each sum, which short rows do not repay. Few features would
-/// leave a panel's lanes empty.
-#[inline(always)]
-pub(crate) fn repays_packing_rows([features, depth, tokens]: [usize; 3], break_even: usize) -> bool {
-    let break_even = if features.saturating_mul(depth) <= 1 << 14 { SMALL_BREAK_EVEN } else { break_even };
-    let is_narrow = features <= 12 && depth >= 8 * features;
-    !is_narrow && (tokens >= break_even || tokens > 1 && depth < 8 * tokens)
 }
 
 fn size(known: Option<usize>) -> usize {

@@ -1,17 +1,8 @@
 //! Which runnable kernels can serve a query.
 
-use super::{Choice, Dispatcher, Query, Rank, Reason};
+use super::{Choice, Dispatcher, Query, Rank, Reason, prefers_rows};
 use crate::inventory::{Form, Kernel, Layout, Order, Role};
 use crate::{DataType, Format, Precision};
-
-/// Whether weights of this size are multiplied as rows, since a panel would be mostly padding. Adding up the lanes of
-/// each sum must be repaid too.
-///
-/// The rule looks at the weights alone, so that their order of summation is the same on every CPU and at every n.
-#[inline]
-pub(crate) fn prefers_rows(features: usize, depth: usize) -> bool {
-    features <= 12 && depth >= 12 * features
-}
 
 impl Dispatcher {
     /// Each suitable kernel's way to serve a query, the most preferred first.
@@ -86,7 +77,8 @@ fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
 
 fn is_packing_for(layout: Layout, query: &Query) -> bool {
     let is_plain = matches!(layout.format, Format::F32 | Format::F64);
-    let few = is_plain && query.m.is_some_and(|m| prefers_rows(m, query.k.unwrap_or(usize::MAX)));
+    let few = is_plain
+        && query.m.is_some_and(|m| prefers_rows(m, query.k.unwrap_or(usize::MAX), layout.format.decoded().size()));
     match layout.order {
         Order::Panels(_) => !few && (is_plain || layout == Layout::panels(layout.format)),
         Order::Rows => few,

@@ -1,4 +1,4 @@
-//! Small products on unpacked weights, whose arithmetic takes less time than a schedule would.
+//! Small products of plain floats, whose arithmetic takes less time than a schedule would.
 //!
 //! They need no blocks and no threads, and their kernels are remembered by width and height alone. So a shape that has
 //! never been seen costs no more than one that has. The bits are those of the full driver.
@@ -11,7 +11,7 @@ use core::{fmt, ptr};
 
 use super::{Geometry, Operands, Scratch};
 use crate::buffer::CACHE_LINE;
-use crate::dispatch::{Query, SMALL_BREAK_EVEN, repays_packing_rows};
+use crate::dispatch::{Costs, Query};
 use crate::inventory::{Cover, Entry, Job, Kernel, Layout, Operation, Order, Pass, Region, Strides};
 use crate::{DataType, Engine, Error, Float, Result};
 
@@ -22,12 +22,16 @@ const MAX_WEIGHT_BYTES: usize = 64 << 10;
 const MAX_WORK: usize = 1 << 20;
 const MAX_TOKENS: usize = 128;
 
-/// Sizes from these on are asked about as unknown.
+/// Sizes from these on share their choice.
 const WIDTHS: usize = 65;
 const HEIGHTS: usize = 17;
+/// What dispatch is asked about in place of those, and of any depth: sizes that suit all tiles, and stay in cache.
+const TYPICAL: [usize; 3] = [384, 32, 24];
+/// Columns, rows and panels.
+const ORDERS: usize = 3;
 
 /// An engine's choices for small products, by type, order, width and height. Each is made when it is first needed.
-pub(crate) struct Shortcuts(Box<[Shortcut; 4 * WIDTHS * HEIGHTS]>);
+pub(crate) struct Shortcuts(Box<[Shortcut; 2 * ORDERS * WIDTHS * HEIGHTS]>);
 
 /// Threads that race to fill one store the same values, and each field is of use alone.
 struct Shortcut {
@@ -47,7 +51,8 @@ impl Shortcuts {
 
     #[inline(always)]
     fn get<T: Float>(&self, order: Order, features: usize, tokens: usize) -> &Shortcut {
-        let table = 2 * usize::from(T::TYPE == DataType::F64) + usize::from(order == Order::Rows);
+        let order = usize::from(order != Order::Columns) + usize::from(matches!(order, Order::Panels(_)));
+        let table = ORDERS * usize::from(T::TYPE == DataType::F64) + order;
         &self.0[(table * WIDTHS + features.min(WIDTHS) - 1) * HEIGHTS + tokens.min(HEIGHTS) - 1]
     }
 }
@@ -59,11 +64,18 @@ impl fmt::Debug for Shortcuts {
 }
 
 impl Shortcut {
+    #[inline(always)]
+    fn kernel(&self) -> Option<&'static Kernel> {
+        // SAFETY: only the rows of an inventory are stored, and those are static.
+        unsafe { self.kernel.load(Relaxed).as_ref() }
+    }
+
     #[cold]
     fn fill(&self, engine: &Engine, layout: Layout, features: usize, tokens: usize) -> Result<&'static Kernel> {
         let (m, n) = ((features < WIDTHS).then_some(features), (tokens < HEIGHTS).then_some(tokens));
-        let query = Query { allow_extractor: false, ..Query::stored(layout).m(m).n(n) };
-        let kernel = engine.dispatcher().choose(&query)?.kernel;
+        let query = Query::stored(layout).m(m.unwrap_or(TYPICAL[0])).k(TYPICAL[1]).n(n.unwrap_or(TYPICAL[2]));
+        let query = Query { allow_extractor: false, ..query };
+        let kernel = engine.dispatcher().choose_kernel(&query)?.kernel;
         let tiles = kernel.entry().ok_or(Error::NoKernel(query))?;
         let mut regions = Cover::new(kernel, features, tokens);
         if let (Some(_), Some(_), Some(only), None) = (m, n, regions.next(), regions.next()) {
@@ -74,16 +86,25 @@ impl Shortcut {
     }
 }
 
-/// `output = alpha * sums + beta * output`, with contiguous rows of output.
-#[derive(Clone, Copy)]
+/// The input that is transposed before a kernel can read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Turned {
+    Neither,
+    Weights,
+    Activations,
+}
+
+/// `output = alpha * sums + beta * output`.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Small<T> {
     m: usize,
     k: usize,
     n: usize,
     order: Order,
+    turned: Turned,
     weights: Strides,
     activations: Strides,
-    output_stride: isize,
+    output: Strides,
     alpha: T,
     beta: T,
 }
@@ -91,10 +112,10 @@ pub(crate) struct Small<T> {
 impl<T: Float> Small<T> {
     const SIZE: usize = size_of::<T>();
 
-    /// The product of this geometry, which must be an unpacked one in `T`, if it is small.
+    /// The product of this geometry, if it is small and all in `T`.
     #[inline(always)]
     pub fn new(geometry: &Geometry, alpha: T, beta: T) -> Option<Self> {
-        let Geometry { m, k, n, layout: Layout { order, .. }, weights, activations, output, .. } = *geometry;
+        let Geometry { m, k, n, layout, packed, weights, activations, output, .. } = *geometry;
         let within = |size: usize, most: usize| size.wrapping_sub(1) < most;
         let is_small = within(m, MAX_WEIGHT_BYTES)
             && within(k, MAX_DEPTH)
@@ -102,49 +123,61 @@ impl<T: Float> Small<T> {
             && m * k <= MAX_WEIGHT_BYTES / Self::SIZE
             && m * k * n < MAX_WORK / Self::SIZE
             && m * n <= MAX_WEIGHT_BYTES / Self::SIZE;
-        let suits = order != Order::Scattered && output.col == Self::SIZE as isize && !alpha.is_zero();
+        let has_types = layout.format == T::FORMAT && [geometry.activation_type, geometry.output_type] == [T::TYPE; 2];
+        let has_order = matches!(layout.order, Order::Columns | Order::Rows) || layout == Layout::panels(T::FORMAT);
         // A build without a type has none of its routines either, so dispatch must get to refuse it first.
         let is_in_build = cfg!(feature = "f64") || T::TYPE == DataType::F32;
-        (is_small && suits && is_in_build).then_some(Self {
-            m,
-            k,
-            n,
-            order,
-            weights,
-            activations,
-            output_stride: output.row,
-            alpha,
-            beta,
-        })
+        if !(is_small && has_types && has_order && is_in_build) || alpha.is_zero() {
+            return None;
+        }
+        let turns_rows = || Costs::new([m, k, n], Self::SIZE).repays_turning_rows(Costs::SMALL_BREAK_EVEN);
+        let turned = match layout.order {
+            Order::Columns => Turned::Neither,
+            Order::Rows if !packed && turns_rows() => Turned::Weights,
+            _ if activations.col != Self::SIZE as isize => Turned::Activations,
+            _ => Turned::Neither,
+        };
+        Some(Self { m, k, n, order: layout.order, turned, weights, activations, output, alpha, beta })
     }
 
     /// # Safety
     /// The operands must be valid for the geometry, and the shortcuts must be the engine's.
     #[inline(always)]
     pub unsafe fn run(
-        self,
+        &self,
         engine: &Engine,
         known: &Shortcuts,
         operands: Operands,
-        scratch: Option<&mut Scratch>,
+        mut scratch: Option<&mut Scratch>,
     ) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe {
-            if self.order == Order::Columns && self.kernel_finishes() {
-                return self.sum(engine, known, operands);
+            if self.turned == Turned::Neither && self.kernel_finishes() {
+                self.sum(engine, known, operands)?;
+            } else {
+                // Copies, so that the path above can keep the originals in registers.
+                Self { ..*self }.run_in_room(engine, known, &Operands { ..operands }, scratch.as_deref_mut())?;
             }
-            // Copies, so that the path above can keep the originals in registers.
-            Self { ..self }.run_in_room(engine, known, &Operands { ..operands }, scratch)
         }
+        if let Some(scratch) = scratch {
+            let order = if self.turned == Turned::Weights { Order::Columns } else { self.order };
+            scratch.last_kernel = known.get::<T>(order, self.m, self.n).kernel();
+        }
+        Ok(())
     }
 
-    /// Whether storing or adding the sums is all the epilogue that there is.
+    #[inline(always)]
+    fn sums_fit_output(&self) -> bool {
+        self.output.col == Self::SIZE as isize
+    }
+
+    /// Whether storing or adding the sums is all that there is to do with them.
     #[inline(always)]
     fn kernel_finishes(&self) -> bool {
-        self.alpha.is_one() && (self.beta.is_zero() || self.beta.is_one())
+        self.sums_fit_output() && self.alpha.is_one() && (self.beta.is_zero() || self.beta.is_one())
     }
 
-    /// Stores the sums, or adds them if beta is not 0. A kernel must be able to read both inputs where they are.
+    /// Stores the sums, or adds them if beta is not 0. A kernel must be able to reach all three matrices where they are.
     #[inline(always)]
     unsafe fn sum(&self, engine: &Engine, known: &Shortcuts, operands: Operands) -> Result<()> {
         let layout = Layout { format: T::FORMAT, order: self.order };
@@ -155,7 +188,7 @@ impl<T: Float> Small<T> {
             weight_stride: layout.kernel_stride(self.weights),
             activation_stride: self.activations.row,
             activation_step: self.activations.col,
-            sum_stride: self.output_stride,
+            sum_stride: self.output.row,
             accumulate: !self.beta.is_zero(),
             block: const { Layout::panels(T::FORMAT).block() },
             bias: Default::default(),
@@ -172,59 +205,17 @@ impl<T: Float> Small<T> {
         Ok(())
     }
 
-    /// Whether the weights are rows that are better read as columns.
-    #[inline(always)]
-    fn turns_weights(&self) -> bool {
-        self.order == Order::Rows && repays_packing_rows([self.m, self.k, self.n], SMALL_BREAK_EVEN)
-    }
-
-    /// The bytes of the input that is copied, and of the sums if they are kept apart to be blended.
+    /// The bytes of the input that is turned, and of the sums if they are kept apart from the output.
     #[inline(always)]
     fn staged_bytes(&self) -> [usize; 2] {
-        let gathers = self.order == Order::Rows && self.activations.col != Self::SIZE as isize;
-        let copied_rows = if self.turns_weights() { self.m } else { self.n * usize::from(gathers) };
-        let blends = !self.kernel_finishes() && !self.beta.is_zero();
-        [copied_rows * self.k, self.m * self.n * usize::from(blends)]
+        let turned_rows = match self.turned {
+            Turned::Neither => 0,
+            Turned::Weights => self.m,
+            Turned::Activations => self.n,
+        };
+        let keeps_apart = !self.sums_fit_output() || !self.kernel_finishes() && !self.beta.is_zero();
+        [turned_rows * self.k, self.m * self.n * usize::from(keeps_apart)]
             .map(|count| (count * Self::SIZE).next_multiple_of(CACHE_LINE))
-    }
-
-    /// # Safety
-    /// As for [`Self::run`], and `room` must hold the staged bytes.
-    #[inline(never)]
-    unsafe fn run_staged(&self, engine: &Engine, known: &Shortcuts, operands: &Operands, room: *mut u8) -> Result<()> {
-        let (Self { m, k, n, alpha, beta, .. }, [copied, kept_apart]) = (*self, self.staged_bytes());
-        let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
-        let (mut staged, mut at) = (*self, *operands);
-        if copied > 0 {
-            let (source, rows, cols, input) = if self.turns_weights() {
-                (staged.order, staged.weights) = (Order::Columns, dense(m).transposed());
-                (&mut at.weights, k, m, self.weights.transposed())
-            } else {
-                staged.activations = dense(k);
-                (&mut at.activations, n, k, self.activations)
-            };
-            let pass = Pass { rows, cols, input, output: dense(cols), ..Pass::default() };
-            // SAFETY: the room starts with space for it.
-            unsafe { engine.routine(Operation::Copy, T::TYPE)(&pass, *source, ptr::null(), room) };
-            *source = room;
-        }
-        if kept_apart > 0 {
-            (staged.beta, staged.output_stride, at.output) = (T::zero(), dense(m).row, room.wrapping_add(copied));
-        }
-        // SAFETY: the operands are the caller's, or their copies.
-        unsafe { staged.sum(engine, known, at)? };
-
-        if !self.kernel_finishes() {
-            let [input, output] = [staged.output_stride, self.output_stride].map(|row| Strides { row, ..dense(m) });
-            let (operation, y, operand) = match kept_apart {
-                0 => (Operation::Mul, ptr::from_ref(&self.alpha).cast(), Strides::default()),
-                _ => (Operation::Blend, operands.output.cast_const(), output),
-            };
-            let pass = Pass { rows: n, cols: m, input, operand, output, scalars: [alpha.as_(), beta.as_()] };
-            // SAFETY: all three matrices have the output's size.
-            unsafe { engine.routine(operation, T::TYPE)(&pass, at.output, y, operands.output) };
-        }
-        Ok(())
     }
 
     #[inline(never)]
@@ -237,29 +228,90 @@ impl<T: Float> Small<T> {
     ) -> Result<()> {
         /// Finding the thread's scratch would take much of the time of a product this small.
         #[repr(align(64))]
-        struct Room(MaybeUninit<[u8; 2048]>);
-        let (bytes, mut room) = (self.staged_bytes().iter().sum(), Room(MaybeUninit::uninit()));
+        struct Room(MaybeUninit<[u8; 3 << 10]>);
+        let ([turned, kept_apart], mut room) = (self.staged_bytes(), Room(MaybeUninit::uninit()));
         // SAFETY: either room has the bytes.
         unsafe {
-            if bytes <= size_of::<Room>() {
+            if turned + kept_apart <= size_of::<Room>() {
                 return self.run_staged(engine, known, operands, room.0.as_mut_ptr().cast());
             }
-            Scratch::with(scratch, |scratch| self.run_staged(engine, known, operands, scratch.seats().own(bytes)?))
+            self.run_in_scratch(engine, known, operands, scratch)
         }
+    }
+
+    #[inline(never)]
+    unsafe fn run_in_scratch(
+        &self,
+        engine: &Engine,
+        known: &Shortcuts,
+        operands: &Operands,
+        scratch: Option<&mut Scratch>,
+    ) -> Result<()> {
+        let bytes = self.staged_bytes().iter().sum();
+        // SAFETY: the room has the bytes.
+        Scratch::with(scratch, |scratch| unsafe {
+            self.run_staged(engine, known, operands, scratch.seats().own(bytes)?)
+        })
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and `room` must hold the staged bytes.
+    #[inline(always)]
+    unsafe fn run_staged(&self, engine: &Engine, known: &Shortcuts, operands: &Operands, room: *mut u8) -> Result<()> {
+        let (Self { m, k, n, alpha, beta, .. }, [turned, kept_apart]) = (*self, self.staged_bytes());
+        let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
+        let copy = |[rows, cols]: [usize; 2], (from, input), (to, output)| {
+            let pass = Pass { rows, cols, input, output, ..Pass::default() };
+            // SAFETY: each caller has a matrix of this size on both sides.
+            unsafe { engine.routine(Operation::Copy, T::TYPE)(&pass, from, ptr::null(), to) }
+        };
+        let (mut staged, mut at) = (*self, *operands);
+        if self.turned == Turned::Weights {
+            copy([k, m], (at.weights, self.weights.transposed()), (room, dense(m)));
+            (at.weights, staged.order, staged.weights) = (room, Order::Columns, dense(m).transposed());
+        } else if self.turned == Turned::Activations {
+            copy([n, k], (at.activations, self.activations), (room, dense(k)));
+            (at.activations, staged.activations) = (room, dense(k));
+        }
+        if kept_apart > 0 {
+            (at.output, staged.output, staged.beta) = (room.wrapping_add(turned), dense(m), T::zero());
+        }
+        // SAFETY: the operands are the caller's, or their copies.
+        unsafe { staged.sum(engine, known, at)? };
+
+        if !self.kernel_finishes() && !(alpha.is_one() && beta.is_zero()) {
+            let (operation, y, operand) = match beta.is_zero() {
+                true => (Operation::Mul, ptr::from_ref(&self.alpha).cast(), Strides::default()),
+                false => (Operation::Blend, operands.output.cast_const(), self.output),
+            };
+            let (to, output) =
+                if self.sums_fit_output() { (operands.output, self.output) } else { (at.output, staged.output) };
+            let pass =
+                Pass { rows: n, cols: m, input: staged.output, operand, output, scalars: [alpha.as_(), beta.as_()] };
+            // SAFETY: all three matrices have the output's size.
+            unsafe { engine.routine(operation, T::TYPE)(&pass, at.output, y, to) };
+        }
+        if !self.sums_fit_output() {
+            copy([n, m], (at.output, staged.output), (operands.output, self.output));
+        }
+        Ok(())
     }
 }
 
 /// The job is changed in place, since copying what was written a moment ago would stall.
 #[inline(never)]
 unsafe fn sum_regions(engine: &Engine, shortcut: &Shortcut, layout: Layout, job: &mut Job, at: Operands) -> Result<()> {
-    // SAFETY: only the rows of an inventory are stored, and those are static.
-    let kernel = match unsafe { shortcut.kernel.load(Relaxed).as_ref() } {
+    let kernel = match shortcut.kernel() {
         Some(kernel) => kernel,
         None => shortcut.fill(engine, layout, job.features, job.tokens)?,
     };
     let Some(tiles) = kernel.entry() else { unreachable!("a kernel is stored only if it has code") };
     let size = kernel.accumulator.size() as isize;
-    let feature_stride = if layout.order == Order::Rows { job.weight_stride } else { size };
+    let feature_stride = match layout.order {
+        Order::Columns => size,
+        Order::Rows => job.weight_stride,
+        _ => job.weight_stride * size / CACHE_LINE as isize,
+    };
     for Region { features, tokens, tile } in Cover::new(kernel, job.features, job.tokens) {
         let (feature, token) = (features.start as isize, tokens.start as isize);
         (job.features, job.tokens) = (features.len(), tokens.len());

@@ -81,16 +81,19 @@ impl PackedWeights {
     }
 
     /// The number of output features, m.
+    #[inline]
     pub fn features(&self) -> usize {
         self.features
     }
 
     /// The depth, k.
+    #[inline]
     pub fn depth(&self) -> usize {
         self.depth
     }
 
     /// How the weights are stored.
+    #[inline]
     pub fn layout(&self) -> Layout {
         self.layout
     }
@@ -104,21 +107,20 @@ impl PackedWeights {
 
     /// What dispatch is asked when these weights meet `tokens` tokens of this type, for an output of their own type.
     pub fn query(&self, tokens: usize, activations: DataType, precision: Precision) -> Query {
-        let query = Query::packed(self.as_read(activations, precision).layout).precision(precision);
+        let query = Query::packed(self.as_read(activations).layout).precision(precision);
         query.types(activations, self.layout.format.decoded()).m(self.features).k(self.depth).n(tokens)
     }
 
     /// The copy that kernels read, for activations of this type.
     #[inline]
-    pub(crate) fn as_read(&self, activations: DataType, precision: Precision) -> &Self {
-        let rounds = || precision == Precision::Fast && self.layout.format.groups().is_some();
-        self.rows.as_deref().filter(|_| activations.widens_to_f32() && !rounds()).unwrap_or(self)
+    pub(crate) fn as_read(&self, activations: DataType) -> &Self {
+        self.rows.as_deref().filter(|_| activations.widens_to_f32()).unwrap_or(self)
     }
 
-    /// Adds the copy in `f32` rows, if narrow weights of this size have one. A panel would be mostly padding, and would
-    /// not give the bits of the `f32` product.
+    /// Adds the copy in `f32` rows, if narrow weights of this size have one. A panel would be mostly padding, would not
+    /// give the bits of the `f32` product, and would not repay rounding the activations.
     fn completed(self) -> Result<Self> {
-        if !prefers_rows(self.features, self.depth) {
+        if !prefers_rows(self.features, self.depth, size_of::<f32>()) {
             return Ok(self);
         }
         let layout = Layout { format: Format::F32, order: Order::Rows };
@@ -144,14 +146,17 @@ impl PackedWeights {
         self.strides
     }
 
+    #[inline]
     pub(crate) fn block(&self) -> Block {
         self.block
     }
 
+    #[inline]
     pub(crate) fn integer(&self) -> Option<&IntegerTerms> {
         self.integer.as_ref()
     }
 
+    #[inline]
     pub(crate) fn origin(&self) -> *const u8 {
         self.buffer.as_ptr()
     }

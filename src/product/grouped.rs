@@ -83,7 +83,7 @@ impl<'a> Projection<'a> {
             return Err(Error::InvalidArgument("a group's input and outputs are f32, f16 or bf16"));
         }
         self.epilogue.check(geometry.output_type, (geometry.n, geometry.m), &Batch::SINGLE)?;
-        let read = self.weights[0].as_read(x.data, precision);
+        let read = self.weights[0].as_read(x.data);
         (geometry.layout, geometry.block, geometry.weights) = (read.layout(), read.block(), read.strides());
         (geometry.precision, geometry.f16_sums) = (precision, f16_sums);
         (geometry.activation_type, geometry.activations) = (x.data, x.strides);
@@ -116,7 +116,7 @@ impl<'a> Projection<'a> {
             geometry,
             orientation: Orientation::RowsAreTokens,
             batch: &Batch::SINGLE,
-            origins: [x.origin, self.weights[0].as_read(x.data, geometry.precision).origin(), self.output],
+            origins: [x.origin, self.weights[0].as_read(x.data).origin(), self.output],
             epilogue: self.epilogue,
             integers: None,
             accumulates: false,

@@ -142,7 +142,7 @@ impl<'a, T: Float> Product<'a, T> {
     pub fn matmul(self, a: MatRef<'_, T>, b: MatRef<'_, T>, mut c: MatMut<'_, T>) -> Result<()> {
         let (orientation, geometry) = Orientation::of::<T>(a.shape(), b.shape(), c.shape())?;
         // SAFETY: the views are checked, and the geometry is theirs.
-        unsafe { self.run_unpacked(geometry, orientation, [a.origin(), b.origin(), c.origin().cast_const()], None) }
+        unsafe { self.run_single(geometry, orientation, [a.origin(), b.origin(), c.origin().cast_const()], None) }
     }
 
     /// `c[i] = a[i] * b[i]` for each item of a batch. The inputs' batch dimensions broadcast to `c`'s, as in NumPy.
@@ -160,14 +160,14 @@ impl<'a, T: Float> Product<'a, T> {
     /// | `f64` | `f64` | `f64` |
     /// | any other | `f32`, `f16`, `bf16` | those, `i8`, `u8` |
     /// | `i8`, `u8` | `i8`, `u8` | all the above, `i32` |
-    #[inline]
+    #[inline(always)]
     pub fn linear<X: Element, Y: Element<Epilogue = T>>(
         self,
         x: MatRef<'_, X>,
         weights: &PackedWeights,
         y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let (shape, weights) = (x.shape(), weights.as_read(X::TYPE, self.precision));
+        let (shape, weights) = (x.shape(), weights.as_read(X::TYPE));
         let geometry = Geometry {
             activation_type: X::TYPE,
             activation_form: Form::of_contiguous(X::TYPE, shape.cols).filter(|_| shape.has_contiguous_rows()),
@@ -186,11 +186,11 @@ impl<'a, T: Float> Product<'a, T> {
         weights: &PackedWeights,
         y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let (form, origin) = x.rows_for(weights)?;
+        let ((form, origin), weights) = (x.rows_for(weights)?, weights.as_read(DataType::F32));
         let geometry = Geometry {
             precision: Precision::Fast,
             activation_form: Some(form),
-            activations: Strides { row: form.bytes(weights.depth()) as isize, col: 0 },
+            activations: Strides { row: form.bytes(weights.depth()) as isize, col: size_of::<f32>() as isize },
             ..self.linear_geometry(x.sizes(), weights, &y)?
         };
         // SAFETY: the rows are in this form, with no gaps.
@@ -198,7 +198,7 @@ impl<'a, T: Float> Product<'a, T> {
     }
 
     /// Checks the sizes, and gives a geometry that lacks only the activations' type and strides.
-    #[inline]
+    #[inline(always)]
     fn linear_geometry<Y: Element>(
         &self,
         (n, depth): (usize, usize),
@@ -229,7 +229,7 @@ impl<'a, T: Float> Product<'a, T> {
 
     /// # Safety
     /// `x` must be the origin of activations that have this geometry, which must be the weights' and `y`'s too.
-    #[inline]
+    #[inline(always)]
     unsafe fn run_linear<Y>(
         self,
         geometry: Geometry,
@@ -239,7 +239,7 @@ impl<'a, T: Float> Product<'a, T> {
     ) -> Result<()> {
         let origins = [x, weights.origin(), y.origin().cast_const()];
         // SAFETY: the caller's promises are the same.
-        unsafe { self.run(geometry, Orientation::RowsAreTokens, origins, &Batch::SINGLE, None) }
+        unsafe { self.run_single(geometry, Orientation::RowsAreTokens, origins, None) }
     }
 
     /// `c = a * b` with the shapes and engine of a plan.
@@ -263,13 +263,13 @@ impl<'a, T: Float> Product<'a, T> {
         let (schedule, origins) = (plan.schedule(), plan.origins(a, b, c)?);
         let product = Product { context: Context { engine: Some(plan.engine()), ..self.context }, ..self };
         // SAFETY: the slices hold the plan's shapes.
-        unsafe { product.run_unpacked(schedule.geometry, plan.orientation(), origins, Some(schedule)) }
+        unsafe { product.run_single(schedule.geometry, plan.orientation(), origins, Some(schedule)) }
     }
 
     /// # Safety
     /// As for [`Self::run`], on a single product.
     #[inline(always)]
-    unsafe fn run_unpacked(
+    unsafe fn run_single(
         self,
         geometry: Geometry,
         orientation: Orientation,
@@ -301,7 +301,6 @@ impl<'a, T: Float> Product<'a, T> {
         batch: &Batch,
         mut planned: Option<&Schedule>,
     ) -> Result<()> {
-        let only_stores = self.is_plain() && self.integer_weights.is_none() && batch.items() == 1;
         let Self { mut epilogue, input, integer_weights, context, .. } = self;
         let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
         epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
@@ -324,13 +323,6 @@ impl<'a, T: Float> Product<'a, T> {
                 Some(schedule) => (schedule, scratch.seats()),
                 None => scratch.schedule(engine, &geometry)?,
             };
-            if let Some(direct) =
-                schedule.direct.as_ref().filter(|_| only_stores && schedule.useful_threads(1, executor) == 1)
-            {
-                // SAFETY: the caller vouches for the operands.
-                unsafe { direct.run(orientation.operands(origins)) };
-                return Ok(());
-            }
             let form = schedule.choice.kernel.activations;
             let input = input.unwrap_or(Quantization::NONE);
             let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;

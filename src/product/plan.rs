@@ -1,11 +1,9 @@
 //! Products whose shapes are known beforehand.
 
-use core::marker::PhantomData;
-
 use super::Product;
 use super::request::Orientation;
 use crate::dispatch::Choice;
-use crate::driver::Schedule;
+use crate::driver::{Schedule, Small};
 use crate::system_blas::BlasCall;
 use crate::view::Extent;
 use crate::{Engine, Float, Result, Shape};
@@ -28,9 +26,9 @@ use crate::{Engine, Float, Result, Shape};
 pub struct Plan<T> {
     engine: Engine,
     schedule: Schedule,
+    small: Option<Small<T>>,
     orientation: Orientation,
     extents: [Extent; 3],
-    element: PhantomData<T>,
 }
 
 impl<T: Float> Plan<T> {
@@ -48,7 +46,8 @@ impl<T: Float> Plan<T> {
         let (orientation, geometry) = Orientation::of::<T>(a, b, c)?;
         let mut schedule = Schedule::new(engine, geometry)?;
         schedule.direct.take_if(|_| BlasCall::new(engine, &geometry).is_some());
-        Ok(Self { engine: engine.clone(), schedule, orientation, extents, element: PhantomData })
+        let small = Small::new(&geometry, T::one(), T::zero());
+        Ok(Self { engine: engine.clone(), schedule, small, orientation, extents })
     }
 
     /// Computes the product on the calling thread. Each slice must [span](Shape::span) its shape.
@@ -63,7 +62,12 @@ impl<T: Float> Plan<T> {
 
     #[inline(never)]
     fn run_blocked(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        Product::new().planned_in_full(self, a, b, c)
+        let (Some(small), Some(known)) = (&self.small, self.engine.shortcuts()) else {
+            return Product::new().planned_in_full(self, a, b, c);
+        };
+        let operands = self.orientation.operands(self.origins(a, b, c)?);
+        // SAFETY: the slices hold the shapes that it was made for.
+        unsafe { small.run(&self.engine, known, operands, None) }
     }
 
     /// What dispatch chose for a product with no epilogue.

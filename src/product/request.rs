@@ -3,8 +3,9 @@
 use super::batch::Batch;
 use super::epilogue::Epilogue;
 use super::integer::Integers;
+use crate::dispatch::Costs;
 use crate::driver::{Call, Geometry, Operands, Sums};
-use crate::inventory::{Bias, Form, Layout};
+use crate::inventory::{Bias, Form, Layout, Order};
 use crate::{DataType, Engine, Error, Float, Precision, Result, Shape};
 
 /// Kernels run along the output's contiguous side, so that side is the features.
@@ -23,14 +24,10 @@ impl Orientation {
         Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
         Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
-        // An output of one row or column is a GEMV, whatever its strides, unless a pass to spread it would take longer.
-        let by_rows = c.rows == 1
-            || c.cols == 1 && c.row_stride != 1 && c.rows.saturating_mul(a.cols) <= 256
-            || c.cols != 1
-                && match c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs() {
-                    true => !repays_turning::<T>(a, c.cols),
-                    false => repays_turning::<T>(b.transposed(), c.rows),
-                };
+        let by_rows = match c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs() || c.rows == 1 {
+            true => !repays_turning::<T>(b.transposed(), a, c),
+            false => repays_turning::<T>(a, b.transposed(), c.transposed()),
+        };
         let (orientation, weights, activations, output) = match by_rows {
             true => (Self::RowsAreTokens, b.transposed(), a, c),
             false => (Self::RowsAreFeatures, a, b.transposed(), c.transposed()),
@@ -67,20 +64,32 @@ impl Orientation {
     }
 }
 
-/// Whether so few features leave so many lanes empty that the activations had better be the weights, although the sums
-/// must then be transposed.
+/// Whether the activations had better be the weights, although the sums must then be transposed: because they fill more
+/// lanes, or lie as a kernel wants them.
 #[inline(always)]
-fn repays_turning<T>(activations: Shape, features: usize) -> bool {
-    /// The cost of each output, in bytes of empty lanes: rows have their lanes added up too.
-    const COLUMNS: usize = 400;
-    const ROWS: usize = 1200;
-    const VECTOR: usize = 56;
-    if activations.cols < COLUMNS / VECTOR * 2 || features >= VECTOR / size_of::<T>() || activations.rows / 4 < features
-    {
+fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
+    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
+    let is_direct = weights.row_stride == 1 && output.col_stride == 1;
+    // The usual cases are settled at once, for the sake of the smallest products.
+    if is_direct && (weights.rows >= 64 || costs.across() <= 2 * costs.turning_sums()) {
         return false;
     }
-    let empty = activations.cols.saturating_mul(VECTOR - features * size_of::<T>());
-    empty > features * if activations.row_stride == 1 { COLUMNS } else { ROWS }
+    cost::<T>(activations, weights, output.transposed()) < cost::<T>(weights, activations, output)
+}
+
+/// What the best route costs, with the passes that it needs.
+#[inline]
+fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
+    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
+    let unless = |is_free: bool, cost: u64| if is_free { 0 } else { cost };
+    let sums = unless(output.has_contiguous_rows(), costs.turning_sums());
+    sums + match Layout::of_view(T::FORMAT, weights).order {
+        Order::Columns => costs.across(),
+        Order::Rows if !costs.repays_turning_rows(Costs::SMALL_BREAK_EVEN) => {
+            costs.along(64) + unless(activations.has_contiguous_rows(), costs.turning_activations())
+        }
+        _ => costs.across() + costs.turning_weights(),
+    }
 }
 
 /// One call, checked.

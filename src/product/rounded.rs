@@ -5,9 +5,9 @@ use core::fmt;
 use crate::buffer::Buffer;
 use crate::driver::Unstaged;
 use crate::inventory::Form;
-use crate::{Element, Engine, Error, MatRef, PackedWeights, Result};
+use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Result};
 
-const FORMS: [Form; 2] = [Form::Groups32, Form::Groups256];
+const FORMS: [Form; 3] = [Form::Groups32, Form::Groups256, Form::F32];
 
 /// Activations rounded as [`Precision::Fast`](crate::Precision) rounds them, for weights that share an input, as Q, K
 /// and V do. [`Product::linear_rounded`](crate::Product::linear_rounded) gives the same bits as rounding in each call.
@@ -18,7 +18,7 @@ pub struct RoundedActivations {
     tokens: usize,
     depth: usize,
     /// For each of [`FORMS`]: its rows, and whether they are those of the current activations.
-    rows: [(Buffer, bool); 2],
+    rows: [(Buffer, bool); FORMS.len()],
 }
 
 impl RoundedActivations {
@@ -35,7 +35,7 @@ impl RoundedActivations {
         }
         for weights in weights {
             Error::check_size("columns of x, the weights' depth", weights.depth(), shape.cols)?;
-            groups_of(weights)?;
+            form_for(weights)?;
         }
 
         let strides = shape.byte_strides(size_of::<X>());
@@ -43,7 +43,7 @@ impl RoundedActivations {
         (self.tokens, self.depth) = (shape.rows, shape.cols);
         self.rows.iter_mut().for_each(|(_, current)| *current = false);
         for (form, (buffer, current)) in FORMS.into_iter().zip(&mut self.rows) {
-            if weights.iter().any(|weights| groups_of(weights) == Ok(form)) {
+            if weights.iter().any(|weights| form_for(weights) == Ok(form)) {
                 let bytes = form.bytes(shape.cols).checked_mul(shape.rows).ok_or(Error::SizeOverflow)?;
                 buffer.reserve(bytes)?;
                 if bytes > 0 {
@@ -63,16 +63,18 @@ impl RoundedActivations {
 
     /// The rows that these weights take, which follow one another with no gaps.
     pub(super) fn rows_for(&self, weights: &PackedWeights) -> Result<(Form, *const u8)> {
-        let wanted = groups_of(weights)?;
+        let wanted = form_for(weights)?;
         let found = FORMS.into_iter().zip(&self.rows).find(|&(form, &(_, current))| form == wanted && current);
         let missing = Error::InvalidArgument("the activations were not rounded for weights of this format");
         found.map(|(form, (buffer, _))| (form, buffer.as_ptr())).ok_or(missing)
     }
 }
 
-fn groups_of(weights: &PackedWeights) -> Result<Form> {
+/// Weights of few features take their activations as they are.
+fn form_for(weights: &PackedWeights) -> Result<Form> {
     let plain = Error::InvalidArgument("float weights take no rounded activations; use `Product::linear`");
-    weights.layout().format.groups().ok_or(plain)
+    weights.layout().format.groups().ok_or(plain)?;
+    Ok(weights.as_read(DataType::F32).layout().format.groups().unwrap_or(Form::F32))
 }
 
 impl fmt::Debug for RoundedActivations {

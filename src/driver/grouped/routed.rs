@@ -156,7 +156,7 @@ impl Group<'_> {
         let mut schedule = part.schedules[class(routes.len())].clone().expect("each class in use has a schedule");
         let form = schedule.choice.kernel.activations;
         let expert = &member.experts[self.routes.experts[routes[0] as usize] as usize];
-        let weights = expert.as_read(member.geometry.activation_type, member.geometry.precision);
+        let weights = expert.as_read(member.geometry.activation_type);
         let weights = weights.origin().wrapping_offset(member.geometry.weights.offset(features.start, 0));
         let passes = routes.len().div_ceil(MAX_GATHERED_BYTES / Rows::stride(form, self.input.source.depth));
         for routes in routes.chunks(routes.len().div_ceil(passes)) {
