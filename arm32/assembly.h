@@ -50,22 +50,16 @@ sum_stride  .req r12
 // In memory, the sums then go token by token.
 .macro each_token action, half, arguments:vararg
   .if HALVES == 1
-    if_token \action, 0, row0, q8, q9, \arguments
-    if_token \action, 1, row1, q10, q11, \arguments
-    if_token \action, 2, row2, q12, q13, \arguments
-    if_token \action, 3, row3, q14, q15, \arguments
+    if_below TOKENS, \action, 0, row0, q8, q9, \arguments
+    if_below TOKENS, \action, 1, row1, q10, q11, \arguments
+    if_below TOKENS, \action, 2, row2, q12, q13, \arguments
+    if_below TOKENS, \action, 3, row3, q14, q15, \arguments
   .elseif \half == 0
-    if_token \action, 0, row0, q8, q9, \arguments
-    if_token \action, 1, row1, q12, q13, \arguments
+    if_below TOKENS, \action, 0, row0, q8, q9, \arguments
+    if_below TOKENS, \action, 1, row1, q12, q13, \arguments
   .else
-    if_token \action, 0, row0, q10, q11, \arguments
-    if_token \action, 1, row1, q14, q15, \arguments
-  .endif
-.endm
-
-.macro if_token action, token, arguments:vararg
-  .if \token < TOKENS
-    \action \token, \arguments
+    if_below TOKENS, \action, 0, row0, q10, q11, \arguments
+    if_below TOKENS, \action, 1, row1, q14, q15, \arguments
   .endif
 .endm
 

@@ -21,16 +21,10 @@
 
 // Calls a macro with each product's number, its chains, the group for its row, and that for the next one's.
 .macro each_dot action, argument
-    if_dot \action, 0, v16, v8, v12, \argument
-    if_dot \action, 1, v20, v12, v8, \argument
-    if_dot \action, 2, v24, v8, v12, \argument
-    if_dot \action, 3, v28, v12, v8, \argument
-.endm
-
-.macro if_dot action, dot, arguments:vararg
-  .if \dot < DOTS
-    \action \dot, \arguments
-  .endif
+    if_below DOTS, \action, 0, v16, v8, v12, \argument
+    if_below DOTS, \action, 1, v20, v12, v8, \argument
+    if_below DOTS, \action, 2, v24, v8, v12, \argument
+    if_below DOTS, \action, 3, v28, v12, v8, \argument
 .endm
 
 .macro clear dot, chains, unused:vararg

@@ -29,18 +29,12 @@
 // Calls a macro with each token's number, its sums, the address of its next activation, and a float and an integer
 // register for that activation. The sixth token has no integer, and its sums take registers that integers need.
 .macro each_token action, arguments:vararg
-    if_token \action, 0, v12, s1, ft0, s7, \arguments
-    if_token \action, 1, v16, s2, ft1, s8, \arguments
-    if_token \action, 2, v20, s3, ft2, s9, \arguments
-    if_token \action, 3, v24, s4, ft3, s10, \arguments
-    if_token \action, 4, v28, s5, ft4, s11, \arguments
-    if_token \action, 5, v8, s6, ft5, none, \arguments
-.endm
-
-.macro if_token action, token, arguments:vararg
-  .if \token < TOKENS
-    \action \token, \arguments
-  .endif
+    if_below TOKENS, \action, 0, v12, s1, ft0, s7, \arguments
+    if_below TOKENS, \action, 1, v16, s2, ft1, s8, \arguments
+    if_below TOKENS, \action, 2, v20, s3, ft2, s9, \arguments
+    if_below TOKENS, \action, 3, v24, s4, ft3, s10, \arguments
+    if_below TOKENS, \action, 4, v28, s5, ft4, s11, \arguments
+    if_below TOKENS, \action, 5, v8, s6, ft5, none, \arguments
 .endm
 
 // Loaders bring the next line of the strip into the group that starts at `a`, whose other registers follow. They work

@@ -42,5 +42,12 @@
     .popsection
 .endm
 
+// Calls a macro with `index` and the other arguments, if a tile of `size` has that index.
+.macro if_below size, action, index, arguments:vararg
+  .if \index < \size
+    \action \index, \arguments
+  .endif
+.endm
+
 // Without this note, the linker would give the whole program an executable stack.
     .section .note.GNU-stack, "", %progbits
