@@ -91,6 +91,14 @@ def build_contender() -> Path:
     return build("millstone-contender", "libmillstone_contender.so")
 
 
+def build_c_contender() -> Path:
+    library = build("millstone-capi", "libmillstone.a")
+    contender = library.with_name("libmillstone_c_contender.so")
+    sources = ["-I", HERE / "../../crates/capi/include", HERE / "native/capi.c", library]
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", *map(str, sources), "-lm", "-o", contender], check=True)
+    return contender
+
+
 def build(package: str, artifact: str) -> Path:
     command = ["cargo", "build", "-q", "--release", "-p", package]
     output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], cwd=HERE)
