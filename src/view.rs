@@ -87,34 +87,40 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
-    #[inline]
+    #[inline(always)]
     pub fn of(axes: &[Axis]) -> Result<Self> {
         if axes.iter().any(|axis| axis.len == 0) {
             return Ok(Self { origin: 0, len: 0 });
         }
-        let grow = |(extent, count): (Self, usize), axis: &Axis| {
-            let reach = (axis.len - 1).checked_mul(axis.stride.unsigned_abs())?;
-            let len = extent.len.checked_add(reach)?;
-            let origin = extent.origin + if axis.stride < 0 { reach } else { 0 };
-            Some((Self { origin, len }, count.checked_mul(axis.len)?))
-        };
-        match axes.iter().try_fold((Self { origin: 0, len: 1 }, 1), grow) {
-            Some((extent, count)) if extent.len.max(count) <= isize::MAX as usize => Ok(extent),
-            _ => Err(Error::SizeOverflow),
+        // Plain loops unroll for a matrix, where compilers leave `try_fold` as a call.
+        let (mut origin, mut len, mut count) = (0usize, 1usize, 1usize);
+        for axis in axes {
+            let reach = (axis.len - 1).saturating_mul(axis.stride.unsigned_abs());
+            origin = origin.wrapping_add(if axis.stride < 0 { reach } else { 0 });
+            (len, count) = (len.saturating_add(reach), count.saturating_mul(axis.len));
         }
+        if len.max(count) <= isize::MAX as usize { Ok(Self { origin, len }) } else { Err(Error::SizeOverflow) }
     }
 
     /// The extent of an output, where each axis must step over all those with shorter strides.
-    #[inline]
+    #[inline(always)]
     pub fn of_output(axes: &[Axis]) -> Result<Self> {
         let extent = Self::of(axes)?;
-        let moving = || axes.iter().enumerate().filter(|(_, axis)| axis.len > 1);
-        let overlaps = |(index, axis): (usize, &Axis)| {
-            let stride = axis.stride.unsigned_abs();
-            let inner = moving().filter(|&(other, inner)| other != index && inner.stride.unsigned_abs() <= stride);
-            inner.map(|(_, inner)| (inner.len - 1) * inner.stride.unsigned_abs()).sum::<usize>() >= stride
-        };
-        if extent.len > 0 && moving().any(overlaps) { Err(Error::OverlappingOutput) } else { Ok(extent) }
+        if extent.len == 0 {
+            return Ok(extent);
+        }
+        for (index, axis) in axes.iter().enumerate() {
+            let (stride, mut stepped_over) = (axis.stride.unsigned_abs(), 0usize);
+            for (other, inner) in axes.iter().enumerate() {
+                if other != index && inner.stride.unsigned_abs() <= stride {
+                    stepped_over += (inner.len - 1) * inner.stride.unsigned_abs();
+                }
+            }
+            if axis.len > 1 && stepped_over >= stride {
+                return Err(Error::OverlappingOutput);
+            }
+        }
+        Ok(extent)
     }
 
     /// The address of the origin, if the slice holds the whole extent.
@@ -155,7 +161,7 @@ macro_rules! view_methods {
     ($view:ident, $slice:ty, $pointer:ty, $extent:path) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view of `data` with any shape.
-            #[inline]
+            #[inline(always)]
             pub fn new(data: $slice, shape: Shape) -> Result<Self> {
                 let origin = $extent(&shape.axes())?.origin_in(data)?;
                 Ok(Self { origin, shape, borrow: PhantomData })
