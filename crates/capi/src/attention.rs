@@ -11,7 +11,6 @@ use crate::view::Span;
 
 /// The options of `millstone_attention`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_attention_options {
     /// Multiplies the scores; 0 for `1 / sqrt(head size)`.
     scale: f32,

@@ -26,7 +26,6 @@ pub type millstone_run =
 
 /// The options of `millstone_context_new`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_context_options {
     /// The most threads of one call, counting the caller's. Without `run`, the context starts its own.
     threads: u32,
@@ -64,6 +63,7 @@ pub(crate) struct Place<'a> {
 impl Place<'_> {
     /// # Safety
     /// The context must be null or live.
+    #[inline(always)]
     pub unsafe fn of(context: *const millstone_context) -> Result<Self> {
         // SAFETY: the caller's promise is the same.
         Ok(match unsafe { optional(context, "context") }? {

@@ -64,7 +64,6 @@ pub struct millstone_window {
 
 /// The options of `millstone_pack_filters`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_filter_options {
     /// What they compute.
     kind: millstone_filter_kind,
@@ -85,7 +84,6 @@ reserves_room!(millstone_filter_options);
 
 /// The options of `millstone_pool`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_pooling_options {
     /// What it computes.
     kind: millstone_pooling_kind,

@@ -33,7 +33,6 @@ pub const MILLSTONE_LAYOUT_SCATTERED: millstone_layout = 3;
 
 /// A product to find a kernel for, and the CPU to find it on.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_query {
     /// Weights that give the format, the layout, m and k; or null.
     packed: *const millstone_weights,

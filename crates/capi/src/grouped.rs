@@ -29,7 +29,6 @@ pub struct millstone_projection {
 
 /// The options of `millstone_grouped` and `millstone_routed`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_group_options {
     /// For all projections.
     precision: millstone_precision,

@@ -27,7 +27,6 @@ impl millstone_weights {
 
 /// What 8-bit values stand for: `scale * (value - zero_point)`. Each vector has one entry in all, or one for each row.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_quantization {
     /// F32; if absent, 1.
     scales: millstone_tensor,
@@ -37,6 +36,7 @@ pub struct millstone_quantization {
 
 impl millstone_quantization {
     /// Nothing, if both vectors are absent.
+    #[inline(always)]
     pub(crate) fn translate(&self, outputs: &[Span]) -> Result<Option<Quantization<'_>>> {
         let scales = self.scales.optional_slice("scales", outputs)?;
         let zero_points = self.zero_points.optional_slice("zero_points", outputs)?;
@@ -57,7 +57,6 @@ impl millstone_quantization {
 
 /// The weights of an ONNX MatMulNBits node, each `(quant - zero_point) * scale`. Its tensors have no gaps.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_nbits {
     /// The node's N.
     features: usize,

@@ -18,18 +18,21 @@ pub(crate) fn check_address(address: usize, alignment: usize, name: &str) -> Res
     }
 }
 
+#[inline(always)]
 pub(crate) unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     check(pointer, name)?;
     // SAFETY: it is aligned and not null, and so valid.
     Ok(unsafe { &*pointer })
 }
 
+#[inline(always)]
 pub(crate) unsafe fn optional<'a, T>(pointer: *const T, name: &str) -> Result<Option<&'a T>> {
     // SAFETY: the caller's promise is the same.
     (!pointer.is_null()).then(|| unsafe { required(pointer, name) }).transpose()
 }
 
 /// An array of at most `most` items, whose pointer may be null if it has none.
+#[inline(always)]
 pub(crate) unsafe fn array<'a, T>(items: *const T, count: usize, most: usize, name: &str) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
@@ -48,13 +51,18 @@ pub(crate) unsafe fn optional_text<'a>(text: *const c_char, name: &str) -> Resul
 }
 
 /// A struct of options. Its last field is room for later ones, so that its size never changes.
-pub(crate) trait Options: Copy + Default {
+pub(crate) trait Options: 'static {
+    const DEFAULTS: &'static Self;
+
     fn reserved(&self) -> &[usize];
 }
 
 macro_rules! reserves_room {
     ($options:ty) => {
         impl $crate::pointers::Options for $options {
+            // SAFETY: its fields are numbers and pointers, which may all be 0.
+            const DEFAULTS: &Self = &unsafe { std::mem::zeroed() };
+
             fn reserved(&self) -> &[usize] {
                 &self.reserved
             }
@@ -64,15 +72,12 @@ macro_rules! reserves_room {
 pub(crate) use reserves_room;
 
 /// The caller's options, or the defaults for null.
-pub(crate) unsafe fn options<T: Options>(pointer: *const T, name: &str) -> Result<T> {
+#[inline(always)]
+pub(crate) unsafe fn options<'a, T: Options>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the caller's promise is the same.
-    let options = unsafe { optional(pointer, name) }?.copied().unwrap_or_default();
-    check_reserved(&options, name).map(|()| options)
-}
-
-pub(crate) fn check_reserved(options: &impl Options, name: &str) -> Result<()> {
-    if options.reserved().iter().all(|&word| word == 0) {
-        return Ok(());
+    let options = unsafe { optional(pointer, name) }?.unwrap_or(T::DEFAULTS);
+    if options.reserved().iter().fold(0, |bits, word| bits | word) == 0 {
+        return Ok(options);
     }
     refuse!(MILLSTONE_UNSUPPORTED, "`{name}.reserved` is not 0: the struct is uninitialised, or from a later version")
 }

@@ -13,7 +13,6 @@ use crate::view::{Input, Output};
 
 /// The options of a product or a convolution: `output = steps(alpha * sums + beta * output)`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_product_options {
     /// Null for 1. At 0 the inputs are not read.
     alpha: *const f64,
@@ -39,6 +38,7 @@ pub struct millstone_product_options {
 reserves_room!(millstone_product_options);
 
 impl millstone_product_options {
+    #[inline(always)]
     pub(crate) fn product<'a, T: Float + Tagged>(
         &'a self,
         place: Place<'a>,
@@ -64,6 +64,7 @@ impl millstone_product_options {
     }
 }
 
+#[inline(always)]
 fn multiply<T: Float + Tagged>(product: Product<'_, T>, a: Input<'_>, b: Input<'_>, c: Output<'_>) -> Result<()> {
     if [a.dims(), b.dims(), c.dims()].iter().all(|dims| dims.len() <= 2) {
         Ok(product.matmul(a.matrix()?, b.matrix()?, c.matrix()?)?)

@@ -30,7 +30,6 @@ pub const MILLSTONE_PAIR_ADJACENT: millstone_pairing = 1;
 
 /// The options of a layer norm or an RMS norm.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_norm_options {
     /// What is added under the square root.
     epsilon: f32,
@@ -53,7 +52,6 @@ impl millstone_norm_options {
 
 /// The options of `millstone_rotary`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 pub struct millstone_rotary_options {
     /// Which elements turn together.
     pairing: millstone_pairing,

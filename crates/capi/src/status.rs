@@ -32,17 +32,15 @@ pub const MILLSTONE_LOAD_FAILED: millstone_status = 9;
 /// A bug in millstone. Unlike any other failure, it may leave outputs half written.
 pub const MILLSTONE_INTERNAL_ERROR: millstone_status = 10;
 
-pub(crate) struct Failure {
-    pub status: millstone_status,
-    pub message: String,
-}
+/// A status and its message. They are boxed so that most results fit in registers.
+pub(crate) struct Failure(Box<(millstone_status, String)>);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 /// An `Err` with a status and a formatted message.
 macro_rules! refuse {
     ($status:ident, $($message:tt)*) => {
-        Err($crate::status::Failure { status: $crate::status::$status, message: format!($($message)*) })
+        Err($crate::status::Failure::new($crate::status::$status, format_args!($($message)*)))
     };
 }
 
@@ -66,7 +64,7 @@ impl From<Error> for Failure {
             Error::LibraryNotLoaded { .. } | Error::MissingSymbol { .. } => MILLSTONE_LOAD_FAILED,
             _ => MILLSTONE_INVALID_ARGUMENT,
         };
-        Self { status, message: error.to_string() }
+        Self::new(status, error)
     }
 }
 
@@ -76,20 +74,28 @@ thread_local! {
 
 impl Failure {
     #[cold]
+    #[inline(never)]
+    pub fn new(status: millstone_status, message: impl ToString) -> Self {
+        Self(Box::new((status, message.to_string())))
+    }
+
+    #[cold]
     fn of_panic(payload: Box<dyn Any + Send>) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
-        Self { status: MILLSTONE_INTERNAL_ERROR, message: format!("a bug in millstone: {}", text.unwrap_or("a panic")) }
+        Self::new(MILLSTONE_INTERNAL_ERROR, format_args!("a bug in millstone: {}", text.unwrap_or("a panic")))
     }
 
     #[cold]
     fn record(self) -> millstone_status {
+        let (status, message) = *self.0;
         // A thread that is exiting may have no place for the message any more.
-        let _ = LAST_ERROR.try_with(|last| last.replace(c_string(self.message)));
-        self.status
+        let _ = LAST_ERROR.try_with(|last| last.replace(c_string(message)));
+        status
     }
 }
 
 /// Runs the body of a function that C calls.
+#[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> millstone_status {
     let outcome = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Failure::of_panic(panic)));
     outcome.map_or_else(Failure::record, |()| MILLSTONE_OK)

@@ -1,5 +1,7 @@
 //! The steps of epilogues and of `millstone_map`.
 
+use std::mem::MaybeUninit;
+
 use millstone::{Channels, Float, Operand, Step, TensorRef};
 
 use crate::pointers::array;
@@ -76,6 +78,7 @@ pub(crate) struct Target<'a> {
 }
 
 impl<'a> Target<'a> {
+    #[inline(always)]
     pub fn new(output: &Output<'_>, spans: &'a [Span]) -> Self {
         Self { spans, size: output.size(), channels: None }
     }
@@ -87,22 +90,24 @@ struct Room<'a, T> {
     batch: Option<TensorRef<'a, T>>,
 }
 
-/// Room for the translation of a list of steps, so that a call allocates nothing.
+/// Room for the translation of a list of steps, so that a call allocates nothing. Clearing it all would take longer than
+/// a small product does.
 pub(crate) struct Steps<'a, T> {
-    rooms: [Room<'a, T>; MILLSTONE_MAX_STEPS],
-    steps: [Step<'a, T>; MILLSTONE_MAX_STEPS],
+    rooms: [MaybeUninit<Room<'a, T>>; MILLSTONE_MAX_STEPS],
+    steps: [MaybeUninit<Step<'a, T>>; MILLSTONE_MAX_STEPS],
 }
 
 impl<'a, T: Float + Tagged> Steps<'a, T> {
     pub fn new() -> Self {
         Self {
-            rooms: [const { Room { broadcast: None, batch: None } }; MILLSTONE_MAX_STEPS],
-            steps: [const { Step::Relu }; MILLSTONE_MAX_STEPS],
+            rooms: [const { MaybeUninit::uninit() }; MILLSTONE_MAX_STEPS],
+            steps: [const { MaybeUninit::uninit() }; MILLSTONE_MAX_STEPS],
         }
     }
 
     /// # Safety
     /// The steps must keep the header's contract for `'a`.
+    #[inline(always)]
     pub unsafe fn translate(
         &'a mut self,
         steps: *const millstone_step,
@@ -112,9 +117,10 @@ impl<'a, T: Float + Tagged> Steps<'a, T> {
         // SAFETY: the caller's promise is the same.
         let steps = unsafe { array(steps, count, MILLSTONE_MAX_STEPS, "steps") }?;
         for ((step, room), translation) in steps.iter().zip(&mut self.rooms).zip(&mut self.steps) {
-            *translation = step.translate(room, target)?;
+            translation.write(step.translate(room.write(Room { broadcast: None, batch: None }), target)?);
         }
-        Ok(&self.steps[..count])
+        // SAFETY: the loop has written these.
+        Ok(unsafe { self.steps[..count].assume_init_ref() })
     }
 }
 

@@ -82,6 +82,7 @@ macro_rules! with_type {
     };
 }
 
+#[inline(always)]
 pub(crate) fn precision(value: millstone_precision) -> Result<Precision> {
     match value {
         MILLSTONE_EXACT => Ok(Precision::Exact),

@@ -29,6 +29,7 @@ pub(crate) struct Input<'a> {
 pub(crate) struct Output<'a>(Input<'a>);
 
 impl millstone_tensor {
+    #[inline(always)]
     pub(crate) fn input(&self, name: &'static str, outputs: &[Span]) -> Result<Input<'_>> {
         let size = match describe(self.r#type) {
             Some((_, size)) => size,
@@ -48,20 +49,23 @@ impl millstone_tensor {
         }
         let end = start.checked_add(needed).ok_or(Error::SizeOverflow)?;
         match outputs.iter().find(|output| start.max(output.start) < end.min(output.end)) {
-            Some(output) => refuse!(MILLSTONE_OVERLAP, "`{name}` overlaps the output `{}`", output.name),
+            Some(&Span { name: output, .. }) => refuse!(MILLSTONE_OVERLAP, "`{name}` overlaps the output `{output}`"),
             None => Ok(Input { tensor: self, span: Span { name, start, end } }),
         }
     }
 
+    #[inline(always)]
     pub(crate) fn optional(&self, name: &'static str, outputs: &[Span]) -> Result<Option<Input<'_>>> {
         (!self.is_absent()).then(|| self.input(name, outputs)).transpose()
     }
 
     /// The elements of an input that may be absent.
+    #[inline(always)]
     pub(crate) fn optional_slice<T: Tagged>(&self, name: &'static str, outputs: &[Span]) -> Result<Option<&[T]>> {
         self.optional(name, outputs)?.map(Input::slice).transpose()
     }
 
+    #[inline(always)]
     pub(crate) fn output(&self, name: &'static str, earlier: &[Span]) -> Result<Output<'_>> {
         self.input(name, earlier).map(Output)
     }
@@ -82,14 +86,14 @@ impl millstone_tensor {
         self.dims.iter().zip(&self.strides).take(self.rank as usize).map(|(&len, &stride)| (len, stride))
     }
 
+    #[inline(always)]
     fn spanned_bytes(&self, size: usize) -> Option<usize> {
-        if self.axes().any(|(len, _)| len == 0) {
-            return Some(0);
+        let mut span = 1usize;
+        for (len, stride) in self.axes() {
+            let Some(steps) = len.checked_sub(1) else { return Some(0) };
+            span = span.saturating_add(steps.saturating_mul(stride.unsigned_abs()));
         }
-        let grow = |span: usize, (len, stride): (usize, isize)| {
-            span.checked_add((len - 1).checked_mul(stride.unsigned_abs())?)
-        };
-        self.axes().try_fold(1, grow)?.checked_mul(size).filter(|&bytes| bytes <= isize::MAX as usize)
+        span.checked_mul(size).filter(|&bytes| bytes <= isize::MAX as usize)
     }
 
     /// The same with leading dimensions of 1, if it has fewer than two.
@@ -125,16 +129,15 @@ impl<'a> Input<'a> {
     }
 
     /// The lengths of its last two dimensions.
+    #[inline(always)]
     pub fn size(&self) -> [usize; 2] {
         let shape = self.last_matrix();
         [shape.rows, shape.cols]
     }
 
-    #[cold]
+    #[inline(always)]
     pub fn refuse_type<T>(&self, taken: &[millstone_type]) -> Result<T> {
-        let named = |&tag| describe(tag).map_or("", |(name, _)| name);
-        let (name, taken) = (self.span.name, taken.iter().map(named).collect::<Vec<_>>().join(", "));
-        refuse!(MILLSTONE_UNSUPPORTED, "`{name}` is {}, but here it can only be: {taken}", named(&self.tag()))
+        wrong_type(self.span.name, self.tag(), taken)
     }
 
     /// Whether it is row-major with no gaps.
@@ -151,10 +154,12 @@ impl<'a> Input<'a> {
         self.borrow()
     }
 
+    #[inline(always)]
     pub fn matrix<T: Tagged + Element>(self) -> Result<MatRef<'a, T>> {
         Ok(MatRef::new(self.borrow()?, self.shape()?)?)
     }
 
+    #[inline(always)]
     pub fn tensor<T: Tagged + Element>(self) -> Result<TensorRef<'a, T>> {
         let millstone_tensor { rank, dims, strides, .. } = self.tensor.with_two_dimensions();
         Ok(TensorRef::strided(self.borrow()?, &dims[..rank as usize], &strides[..rank as usize])?)
@@ -167,21 +172,25 @@ impl<'a> Input<'a> {
         refuse!(MILLSTONE_INVALID_ARGUMENT, "`{}` must be row-major with no gaps", self.span.name)
     }
 
+    #[inline(always)]
     fn last_matrix(&self) -> Shape {
-        let mut axes = self.tensor.axes().rev();
-        let (cols, col_stride) = axes.next().unwrap_or((1, 1));
-        let (rows, row_stride) = axes.next().unwrap_or((1, 0));
-        Shape::strided(rows, cols, row_stride, col_stride)
+        match (self.dims(), &self.tensor.strides[..self.dims().len()]) {
+            (&[.., rows, cols], &[.., row_stride, col_stride]) => Shape::strided(rows, cols, row_stride, col_stride),
+            (&[cols], &[col_stride]) => Shape::strided(1, cols, 0, col_stride),
+            _ => Shape::strided(1, 1, 0, 1),
+        }
     }
 
+    #[inline(always)]
     fn shape(&self) -> Result<Shape> {
-        match self.tensor.rank {
-            0..=2 => Ok(self.last_matrix()),
-            rank => refuse!(MILLSTONE_INVALID_ARGUMENT, "`{}` is a matrix, but has {rank} dimensions", self.span.name),
+        match (self.tensor.rank, self.span.name) {
+            (0..=2, _) => Ok(self.last_matrix()),
+            (rank, name) => refuse!(MILLSTONE_INVALID_ARGUMENT, "`{name}` is a matrix, but has {rank} dimensions"),
         }
     }
 
     /// All that it spans, if it has this type.
+    #[inline(always)]
     fn memory<T: Tagged>(&self) -> Result<*mut [T]> {
         if self.tag() != T::TAG {
             return self.refuse_type(&[T::TAG]);
@@ -191,10 +200,19 @@ impl<'a> Input<'a> {
         Ok(ptr::slice_from_raw_parts_mut(start, len))
     }
 
+    #[inline(always)]
     fn borrow<T: Tagged>(self) -> Result<&'a [T]> {
         // SAFETY: the span is aligned, within the bytes that the caller vouches for, and apart from all outputs.
         Ok(unsafe { &*self.memory()? })
     }
+}
+
+/// It takes no view, since one whose address is lent out cannot stay in registers.
+#[cold]
+fn wrong_type<T>(name: &str, tag: millstone_type, taken: &[millstone_type]) -> Result<T> {
+    let named = |&tag| describe(tag).map_or("", |(name, _)| name);
+    let taken = taken.iter().map(named).collect::<Vec<_>>().join(", ");
+    refuse!(MILLSTONE_UNSUPPORTED, "`{name}` is {}, but here it can only be: {taken}", named(&tag))
 }
 
 impl<'a> Deref for Output<'a> {
@@ -215,16 +233,19 @@ impl<'a> Output<'a> {
         self.borrow_mut()
     }
 
+    #[inline(always)]
     pub fn matrix<T: Tagged + Element>(self) -> Result<MatMut<'a, T>> {
         let shape = self.shape()?;
         Ok(MatMut::new(self.borrow_mut()?, shape)?)
     }
 
+    #[inline(always)]
     pub fn tensor<T: Tagged + Element>(self) -> Result<TensorMut<'a, T>> {
         let millstone_tensor { rank, dims, strides, .. } = self.0.tensor.with_two_dimensions();
         Ok(TensorMut::strided(self.borrow_mut()?, &dims[..rank as usize], &strides[..rank as usize])?)
     }
 
+    #[inline(always)]
     fn borrow_mut<T: Tagged>(self) -> Result<&'a mut [T]> {
         // SAFETY: as for an input, and no other argument overlaps it.
         Ok(unsafe { &mut *self.memory()? })
