@@ -1,7 +1,7 @@
-//! Every kernel on panels, called directly: its bounds, its strides and its calling convention.
+//! Every kernel, called directly: its bounds, its strides and its calling convention.
 //!
 //! The API cannot put packed weights or staged activations against a guard page, and sanitizers do not see into
-//! assembly. Kernels on views get their guard pages in `faults`.
+//! assembly.
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
@@ -45,7 +45,7 @@ fn any_job_keeps_its_bits_bounds_and_registers() {
     let mut memory = [(); 5].map(|()| Memory::new(SPAN, Place::AfterGuard));
     let kernels = engine().dispatcher().runnable().filter(|kernel| is_selected(kernel.name));
     let mut checked = 0;
-    for kernel in kernels.filter(|kernel| !matches!(kernel.packing.order, Order::Rows | Order::Columns)) {
+    for kernel in kernels {
         // Whoever names rows wants them tried well.
         let percent = if is_selected("") { 0 } else { 50 };
         for seed in sample_at_least(percent, 0..JOBS_PER_KERNEL) {
@@ -96,7 +96,7 @@ struct Case {
     seed: usize,
     tile: Tile,
     job: Job,
-    /// The panels, the activations, the sums and the bias.
+    /// The weights, the activations, the sums and the bias.
     operands: [Operand; 4],
     panel_width: usize,
     has_bias: bool,
@@ -114,11 +114,19 @@ impl Case {
         let deepest = [12, 12, 70, 70, 300, 1024][up_to(6) - 1];
         let depth = up_to(deepest).next_multiple_of(Sample::depth_step(format));
 
-        let panel_width = if let Order::Panels(width) = kernel.packing.order { width.into() } else { Block::PANEL };
+        // Unpacked weights have no panels, so a vector's features stand for one.
+        let panel_width = match kernel.packing.order {
+            Order::Panels(width) => width.into(),
+            Order::Rows | Order::Columns => kernel.lanes,
+            _ => Block::PANEL,
+        };
         let (block, feature_bytes) = block_and_bytes(kernel, depth);
         let (sum_size, form) = (kernel.accumulator.size(), kernel.activations);
         let operands = [
-            (features.div_ceil(panel_width), panel_width * feature_bytes, 64),
+            match kernel.packing.order {
+                Order::Columns => (depth, features * sum_size, 64),
+                _ => (features.div_ceil(panel_width), panel_width * feature_bytes, 64),
+            },
             (tokens, form.bytes(depth), sum_size.max(4)),
             (tokens, features * sum_size, 3 * sum_size),
             (1, features * size_of::<f32>(), 0),
@@ -139,7 +147,8 @@ impl Case {
         Self { kernel, seed, tile, job, operands, panel_width, has_bias }
     }
 
-    /// The job must give what its panels and tokens give one at a time, which needs no strides. `rows` checks those.
+    /// The job must give what its panels and tokens give one at a time, which needs no strides but that of
+    /// columns. `rows` checks those.
     fn check(&self, memory: &mut [Memory<u8>; 5]) {
         let [panels, rows, sums, bias] = self.operands;
         let [panel_memory, row_memory, bias_memory, found, expected] = memory;
@@ -150,10 +159,16 @@ impl Case {
             clear_offsets(rows, row_memory);
         }
         let (tiles, sum_size) = (self.kernel.entry().unwrap(), self.kernel.accumulator.size());
+        let on_columns = self.kernel.packing.order == Order::Columns;
         let run = |tile: Tile, job: Job, feature: usize, token: usize, sum_memory: &mut [u8]| {
             let values = bias_memory[bias.start(0)..].as_ptr().cast::<f32>().wrapping_add(feature);
             let job = Job { bias: if self.has_bias { Bias { values, bounds: [-1.0, 1.5] } } else { job.bias }, ..job };
-            let weights = panel_memory.as_ptr().wrapping_add(panels.start(feature / self.panel_width));
+            let start = if on_columns {
+                panels.start(0) + feature * sum_size
+            } else {
+                panels.start(feature / self.panel_width)
+            };
+            let weights = panel_memory.as_ptr().wrapping_add(start);
             let activations = row_memory.as_ptr().wrapping_add(rows.start(token));
             let sums = sum_memory.as_mut_ptr().wrapping_add(sums.start(token) + feature * sum_size);
             // SAFETY: the kernel is runnable, and the job lies within operands of its layouts.
@@ -163,7 +178,8 @@ impl Case {
         run(self.tile, self.job, 0, 0, found);
         for (token, feature) in iproduct!(0..self.job.tokens, (0..self.job.features).step_by(self.panel_width)) {
             let features = self.panel_width.min(self.job.features - feature);
-            let job = Job { features, tokens: 1, weight_stride: 0, activation_stride: 0, sum_stride: 0, ..self.job };
+            let weight_stride = if on_columns { self.job.weight_stride } else { 0 };
+            let job = Job { features, tokens: 1, weight_stride, activation_stride: 0, sum_stride: 0, ..self.job };
             run(Tile { features, tokens: 1 }, job, feature, token, expected);
         }
 
