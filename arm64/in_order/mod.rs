@@ -42,13 +42,6 @@ pub(super) const ROWS: Rows = Rows {
 const A53_F32: Kernel = dense!("a53_f32_16x6", Neon, F32 by F32);
 const A55_F32: Kernel = dense!("a55_f32_16x6", Neon, F32 by F32);
 
-#[cfg(assembled = "in_order")]
-mod job_offsets {
-    use crate::inventory::Job;
-
-    include!(concat!(env!("OUT_DIR"), "/job_offsets.rs"));
-}
-
 /// An edge costs a whole tile. Out-of-order cores gain nothing from the split loads, and pay for their instructions.
 const fn spec<T: Target>(name: &'static str, packing: Layout, form: Form, tokens: usize) -> KernelSpec {
     KernelSpec { boost: -1, takes_bias: false, ..kernel_spec::<T>(name, packing, form, [16, tokens, 16], true) }

@@ -3,7 +3,7 @@
 use millstone::{Attention, DataType, Engine, Error, Executor, Mask, Scratch, TensorMut, TensorRef, bf16, f16};
 use proptest::prelude::*;
 
-use crate::support::layer::nearest;
+use crate::support::layer::{nearest, with_type};
 use crate::support::matrix::{Lay, Matrix, Number, Place};
 use crate::support::{Spawner, cases, engine, engines, hash};
 
@@ -11,16 +11,7 @@ const TYPES: [DataType; 3] = [DataType::F32, DataType::F16, DataType::Bf16];
 
 macro_rules! with_float {
     ($data:expr, $name:ident => $body:expr) => {
-        with_float!(@ $data, $name, $body, F32 f32, F16 f16, Bf16 bf16)
-    };
-    (@ $data:expr, $name:ident, $body:expr, $($variant:ident $type:ty),*) => {
-        match $data {
-            $(DataType::$variant => {
-                type $name = $type;
-                $body
-            })*
-            other => panic!("attention takes no {other}"),
-        }
+        with_type!(@ $data, $name, $body, F32 f32, F16 f16, Bf16 bf16)
     };
 }
 

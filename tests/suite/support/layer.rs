@@ -25,10 +25,12 @@ macro_rules! with_type {
                 type $name = $type;
                 $body
             })*
-            other => panic!("layers take no {other}"),
+            other => panic!("{other} is not among the types"),
         }
     };
 }
+#[cfg(feature = "attention")]
+pub(crate) use with_type;
 
 /// Every format in the build but `f32` and `f64`.
 pub fn narrow_formats() -> impl Iterator<Item = Format> + Clone {
