@@ -185,9 +185,10 @@ pub(crate) trait Words: Copy {
         unsafe { Self::splat(from.cast::<i32>().read_unaligned()) }
     }
 
+    /// Emulated words need an address that is aligned for `f32`. The others' instructions take any.
     #[inline(always)]
     unsafe fn store(self, to: *mut u8) {
-        // SAFETY: the caller has room for a register there.
+        // SAFETY: the caller has room for a register there, aligned if need be.
         unsafe { self.bits_as_floats().store(to.cast()) }
     }
 }

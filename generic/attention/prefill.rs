@@ -61,7 +61,7 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
 
     #[inline(always)]
     unsafe fn block(job: &Attend, keys: *const u8, values: *const u8, state: *mut f32) {
-        const { assert!(VECTORS <= 3 && ROWS <= TALLEST) };
+        const { assert!(matches!(VECTORS, 2 | 3) && ROWS <= TALLEST) };
         let mut scores = MaybeUninit::<[[V; VECTORS]; Attend::KEYS + TALLEST]>::uninit();
         let scores = scores.as_mut_ptr().cast::<V>();
         let strips = job.queries.div_ceil(VECTORS * V::LANES);
