@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use super::target::Body;
-use super::tile::{self, opaque, unforeseen};
+use super::tile::unforeseen;
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
@@ -214,19 +214,16 @@ unsafe fn transpose_narrow<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Sca
         let mut top = 0;
         while top < rows {
             let (first, mut left) = (top.min(rows - V::LANES), 0);
-            if tile::is_crowded(to.strides.row) {
-                tile::prefetch_rows::<V>(to.at(first, 0).cast(), to.strides.row, opaque(V::LANES), cols, 1);
-            }
             while left < cols {
                 let (mut vectors, count) = ([V::zero(); MAX_GROUP], group.min(cols - left));
                 for index in 0..group {
                     vectors[index] = V::load(from.at(first, left + index.min(count - 1)));
                 }
-                let (vectors, corner) = (transpose_groups(vectors), unforeseen(to.at(first, left).cast()));
+                let (vectors, corner) = (transpose_groups(vectors), unforeseen(to.at(first, left)));
                 unrolled!(for V, known in 0..group, of at most [0 1 2 3] => {
                     for row in 0..if count == known + 1 { V::LANES } else { 0 } {
-                        let target = corner.offset(row as isize * to.strides.row).cast_mut();
-                        vectors[row % group].group(row / group).store_first(target.cast(), known + 1);
+                        let target = corner.byte_offset(row as isize * to.strides.row).cast_mut();
+                        vectors[row % group].group(row / group).store_first(target, known + 1);
                     }
                 });
                 left += group;
@@ -238,8 +235,8 @@ unsafe fn transpose_narrow<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Sca
 
 /// Transposes the square that each group of lanes makes with the same group of the other vectors.
 #[inline(always)]
-fn transpose_groups<V: Vector>(mut vectors: [V; MAX_GROUP]) -> [V; MAX_GROUP] {
-    let group = V::Narrow::LANES;
+pub(super) fn transpose_groups<V: Vector>(mut vectors: [V; MAX_GROUP]) -> [V; MAX_GROUP] {
+    let group = GROUP_BYTES / size_of::<V::Scalar>();
     // A perfect shuffle, done once for each bit of the index, is a transposition.
     for _ in 0..group.ilog2() {
         let before = vectors;

@@ -127,7 +127,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
-            if !Self::ONE_ACROSS || TOKENS > 3 && tile::is_crowded(job.sum_stride) {
+            if !Self::ONE_ACROSS {
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
@@ -148,7 +148,9 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(job, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
+                // Hidden, or each token would get a pointer of its own to move.
                 depth = tile::opaque(depth + unroll);
+                core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
             while unroll > 1 && depth < job.depth {
                 Self::step(job, &mut tile, weights, &rows, depth, None);

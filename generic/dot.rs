@@ -7,7 +7,7 @@
 use core::marker::PhantomData;
 
 use super::target::Family;
-use super::tile::{self, Microkernel, Place, Tiled, opaque};
+use super::tile::{Microkernel, Place, Tiled, opaque};
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Job;
@@ -40,9 +40,6 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Microkernel for Dot<
     unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
         // SAFETY: the loops stay within the tile and the job's depth.
         unsafe {
-            if TOKENS > 1 && tile::is_crowded(job.sum_stride) {
-                tile::prefetch_rows::<V>(sums, job.sum_stride, TOKENS, FEATURES, 1);
-            }
             let mut parts = [[[V::zero(); FEATURES]; TOKENS]; MAX_PARTS];
             let mut depth = 0;
             while depth + Self::PARTS * V::LANES <= job.depth {

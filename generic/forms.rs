@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 
 use super::convert::bf16_bits;
 use super::target::Body;
-use super::tile::opaque;
+use super::tile::{opaque, unforeseen};
 use crate::inventory::Pass;
 
 /// The depths that are written in vectors at a time.
@@ -37,15 +37,17 @@ impl<E: Elements> Body for Stage<E> {
 
     #[inline(always)]
     unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
-        let (cols, step) = (pass.cols, pass.input.col);
+        let (step, size) = (pass.input.col, size_of::<E::To>() as isize);
+        let (rows, cols) = pass.flattened([step, 0, size]);
         let in_pieces = if step == size_of::<E::From>() as isize && cols >= 4 { cols - cols % E::RUN } else { 0 };
-        for row in 0..pass.rows {
+        for row in 0..rows {
             // SAFETY: only the row's own elements are read, and its form has room for them and their padding.
             unsafe {
                 let from = input.offset(pass.input.offset(row, 0)).cast::<E::From>();
                 let to = output.offset(pass.output.offset(row, 0)).cast::<E::To>();
-                for depth in 0..if cols.is_multiple_of(E::PADDING) { 0 } else { E::PADDING } {
-                    to.add(cols - cols % E::PADDING + depth).write(E::To::default());
+                if !cols.is_multiple_of(E::PADDING) {
+                    // Hidden, or this and the same store for the next rows would become a call.
+                    unforeseen(to.add(cols - cols % E::PADDING)).cast_mut().write_bytes(0, E::PADDING);
                 }
                 match in_pieces {
                     0 => {}

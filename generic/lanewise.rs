@@ -93,6 +93,8 @@ impl<D: LaneDot> Family for Lanewise<D> {
     type Body<const VECTORS: usize, const TOKENS: usize> = Tiled<LanewiseTile<D, VECTORS, TOKENS>>;
 }
 
+const MAX_CHAINS: usize = 4;
+
 pub(crate) struct LanewiseTile<D, const VECTORS: usize, const TOKENS: usize>(PhantomData<D>);
 
 impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> Microkernel
@@ -110,25 +112,27 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
             let weights = weights.add(usize::from(job.block.header) * Block::PANEL);
             let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
-            let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
-            let runs = if W::BY_LANE { words / 4 } else { 0 };
-            for run in 0..runs {
+            let mut chains = [[[W::Floats::zero(); VECTORS]; TOKENS]; MAX_CHAINS];
+            let mut word = 0;
+            while word + Self::TURN <= words {
                 if fresh {
-                    tile::prefetch_panels::<W::Floats>(job, weights.add(4 * run * CACHE_LINE), 4, Self::PANELS);
+                    tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::TURN, Self::PANELS);
                 }
-                unrolled!(for W, lane in 0..4, of at most [0 1 2 3] => {
-                    Self::step(job, &mut tile, weights, &rows, 4 * run + lane, Some(lane));
+                unrolled!(for W, step in 0..Self::TURN, of at most [0 1 2 3] => {
+                    let lane = if W::BY_LANE { Some(step) } else { None };
+                    Self::step(job, &mut chains[step % Self::CHAINS], weights, &rows, word + step, lane);
+                });
+                word = tile::opaque(word + Self::TURN);
+            }
+            let mut tile = chains[0];
+            for chain in 1..Self::CHAINS {
+                tile::for_each_sum!((vector in VECTORS, token in TOKENS) => {
+                    tile[token][vector] = D::Addition::vectors(tile[token][vector], chains[chain][token][vector]);
                 });
             }
-            for pair in 2 * runs..words / 2 {
-                if fresh {
-                    tile::prefetch_panels::<W::Floats>(job, weights.add(2 * pair * CACHE_LINE), 2, Self::PANELS);
-                }
-                Self::step(job, &mut tile, weights, &rows, 2 * pair, None);
-                Self::step(job, &mut tile, weights, &rows, 2 * pair + 1, None);
-            }
-            if words % 2 == 1 {
-                Self::step(job, &mut tile, weights, &rows, words - 1, None);
+            while word < words {
+                Self::step(job, &mut tile, weights, &rows, word, None);
+                word = tile::opaque(word + 1);
             }
             Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums);
         }
@@ -136,6 +140,16 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
 }
 
 impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> LanewiseTile<D, VECTORS, TOKENS> {
+    /// The sets of sums that take the words in turn, so that a small tile does not wait on its own latency.
+    const CHAINS: usize = match (VECTORS * TOKENS, size_of::<W>()) {
+        _ if W::EMULATED || W::Floats::LOADS_FIRST || D::PARTS > 1 => 1,
+        (..=2, _) => MAX_CHAINS,
+        (..=4, _) | (..=10, CACHE_LINE) => 2,
+        _ => 1,
+    };
+    /// The words that one turn of the loop takes.
+    const TURN: usize = if W::BY_LANE || Self::CHAINS == MAX_CHAINS { 4 } else { 2 };
+
     /// Adds the products of one word. With a `lane`, its activations are that lane of a run of four words.
     #[inline(always)]
     unsafe fn step(

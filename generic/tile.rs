@@ -141,14 +141,14 @@ pub(crate) fn opaque(mut value: usize) -> usize {
 /// The same address, which the compiler can neither reason about nor know before it gets here. It emits no code.
 #[inline(always)]
 #[allow(unused_mut, reason = "other architectures leave the address as it is")]
-#[allow(clippy::pointers_in_nomem_asm_block, reason = "it is not followed")]
-pub(crate) fn unforeseen(mut address: *const u8) -> *const u8 {
+pub(crate) fn unforeseen<T>(pointer: *const T) -> *const T {
+    let mut address = pointer.addr();
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: it is empty.
     unsafe {
         core::arch::asm!("/* {} */", inout(reg) address, options(nomem, nostack, preserves_flags));
     }
-    address
+    pointer.with_addr(address)
 }
 
 /// The same job, whose fields must be read again. Otherwise compilers work out beforehand all that any tile might
@@ -156,7 +156,7 @@ pub(crate) fn unforeseen(mut address: *const u8) -> *const u8 {
 #[inline(always)]
 fn afresh(job: &Job) -> &Job {
     // SAFETY: the address is the same.
-    unsafe { &*unforeseen(core::ptr::from_ref(job).cast()).cast() }
+    unsafe { &*unforeseen(job) }
 }
 
 /// The length of a loop that must stay one. WebAssembly has no assembly to hide it in, so there it goes through memory.
@@ -207,28 +207,16 @@ pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usi
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
     /// A shallower tile would be storing before they came.
     const LEAST_DEPTH: usize = 16;
-    if job.depth >= LEAST_DEPTH || is_crowded(job.sum_stride) {
-        prefetch_rows::<V>(sums, job.sum_stride, TOKENS, job.features.min(VECTORS * V::LANES), VECTORS);
+    if job.depth < LEAST_DEPTH {
+        return;
     }
-}
-
-/// Whether rows this far apart share so few sets of the L1 cache that each store misses it. Stores wait for their lines
-/// one at a time, where prefetches overlap.
-#[inline(always)]
-pub(crate) fn is_crowded(stride: isize) -> bool {
-    stride % 1024 == 0
-}
-
-/// Asks for rows of `len` elements, which take this many vectors.
-#[inline(always)]
-pub(crate) fn prefetch_rows<V: Vector>(first: *const u8, stride: isize, rows: usize, len: usize, vectors: usize) {
-    let (mut row, last) = (unforeseen(first), len * size_of::<V::Scalar>() - 1);
-    for _ in 0..rows {
-        for line in 0..(vectors * size_of::<V>()).div_ceil(CACHE_LINE) {
+    let (bytes, mut row) = (VECTORS * size_of::<V>(), unforeseen(sums));
+    for _ in 0..TOKENS {
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
             // By last bytes: where a row is not aligned, the tile before has brought in its first line.
-            V::prefetch(row.wrapping_add(last).wrapping_sub(line * CACHE_LINE));
+            V::prefetch(row.wrapping_add(bytes - 1 - line * CACHE_LINE));
         }
-        row = row.wrapping_offset(stride);
+        row = row.wrapping_offset(job.sum_stride);
     }
 }
 

@@ -8,6 +8,7 @@ use crate::{Format, Precision};
 pub(super) const ROWS: Rows = Rows {
     tiers: &[
         Tier { name: "zen-unpacking", precedence: 0, choose: unpack_in_the_kernel },
+        Tier { name: "shallow-bf16", precedence: 1, choose: spare_the_rounding },
         Tier { name: "amx", precedence: 0, choose: fill_the_matrix_unit },
     ],
     ..Rows::NONE
@@ -32,6 +33,17 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
         (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
         _ => return None,
     })
+}
+
+/// Rounding activations to `bf16` is a pass of its own, which few weights do not repay.
+fn spare_the_rounding(_: &Cpu, query: &Query) -> Option<&'static str> {
+    /// In weights that could be multiplied meanwhile: starting the pass, and starting a row of an odd length.
+    const PASS: usize = 1 << 14;
+    const ROW: usize = 1 << 10;
+    let (m, k, n) = (query.m?, query.k?, query.n?);
+    let spared = m.max(16).saturating_mul(k).saturating_sub(k % 2 * ROW).saturating_mul(n);
+    let may_round = (query.weights, query.precision) == (Format::Bf16, Precision::Fast);
+    (may_round && (k <= 2 || spared < PASS)).then_some(if n == 1 { "avx512_bf16_64x1" } else { "avx512_bf16_64x6" })
 }
 
 /// The limits come from the instructions' rates, and have not been timed.

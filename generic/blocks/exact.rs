@@ -106,13 +106,16 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 // Hiding the count keeps this loop rolled, and the code of some thirty formats small.
                 let first = part * group / 4;
                 for quad in first..first + tile::rolled::<W::Floats>(group / 4) {
-                    // One vector at a time needs few registers, and the core overlaps their chains by itself.
-                    for vector in 0..VECTORS {
-                        let (quants, decoder) = (quads.get_unchecked(quad)[vector], decoders[vector]);
+                    // One vector at a time needs few registers. Where there are more, all share each activation.
+                    let together = if size_of::<W>() == CACHE_LINE { VECTORS } else { 1 };
+                    for turn in 0..VECTORS / together {
                         unrolled!(for W, byte in 0..4, of at most [0 1 2 3] => {
                             let place = start + 4 * quad + byte;
                             if !E::ENCODING.has_own_block() || place < depth {
-                                sink.take(place, vector, decoder.weights::<W, E>(quants.byte(byte as u32)));
+                                for vector in turn * together..(turn + 1) * together {
+                                    let quants = quads.get_unchecked(quad)[vector].byte(byte as u32);
+                                    sink.take(place, vector, decoders[vector].weights::<W, E>(quants));
+                                }
                             }
                         });
                     }

@@ -6,7 +6,7 @@
 use crate::buffer::CACHE_LINE;
 
 /// What transposing one element costs.
-const TRANSPOSING: u64 = 5;
+const TRANSPOSING: u64 = 7;
 /// In whole vectors: starting a pass of its own, adding up the lanes of a sum, and storing a vector of sums.
 const PASS: u64 = 64;
 const FOLDING: u64 = 2;
@@ -22,7 +22,9 @@ pub(crate) struct Costs {
 }
 
 impl Costs {
-    /// The tokens from which transposing weights that are in the L1 cache beats reading them as rows.
+    /// The tokens from which transposing weights beats reading them as rows, with the widest vectors.
+    pub const BREAK_EVEN: usize = 96;
+    /// The same for weights that are in the L1 cache.
     pub const SMALL_BREAK_EVEN: usize = 24;
 
     /// For elements of `size` bytes.
@@ -57,9 +59,10 @@ impl Costs {
         self.features * self.tokens * (depth + depth * TRANSPOSING / break_even as u64 + FOLDING * self.lanes)
     }
 
+    /// Edges cost about as much as three more rows and columns.
     #[inline(always)]
     fn transposing(self, rows: u64, cols: u64) -> u64 {
-        PASS * self.lanes + TRANSPOSING * rows.next_multiple_of(4) * cols.next_multiple_of(4)
+        PASS * self.lanes + TRANSPOSING * (rows + 3) * (cols + 3)
     }
 
     /// Of a pass that transposes the weights.
@@ -92,5 +95,5 @@ impl Costs {
 /// wait on its own latency. It looks at the weights alone, so that their order of summation is the same at every n.
 pub(crate) fn prefers_rows(features: usize, depth: usize, size: usize) -> bool {
     let costs = Costs::new([features, depth, 1], size);
-    costs.features < 2 * costs.lanes && costs.along(64) < costs.across()
+    costs.features < 2 * costs.lanes && costs.along(Costs::BREAK_EVEN) < costs.across()
 }

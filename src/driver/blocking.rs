@@ -159,7 +159,7 @@ impl Blocking {
         if stage_activations {
             // Whole rows are staged once for all features. Rows too long for that are staged again for each block.
             let longest = MAX_STAGED_ACTIVATION_BYTES / tokens.min(tile.tokens.max(64)) - 2 * CACHE_LINE;
-            let is_whole = kernel.activations.bytes(k) <= longest && !schedule.stages_last_segment_only();
+            let is_whole = kernel.activations.bytes(k) <= longest && !schedule.lacks_only_padding();
             window = if is_whole { k } else { segment.min(k) };
             // Weights that cost nothing to read again let each slab be read while it is still near.
             let is_read_again = schedule.extract.is_none() || m <= features && k <= segment;

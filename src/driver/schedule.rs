@@ -96,8 +96,8 @@ impl Schedule {
             || takes_steps && k.min(self.segment) * spacing <= self.caches.l2 / 4
     }
 
-    /// Whether the activations lack only their form's padding, so that all segments but the last are read in place.
-    pub(super) fn stages_last_segment_only(&self) -> bool {
+    /// Whether the activations lack only their form's padding, so that they are read in place wherever more follow.
+    pub(super) fn lacks_only_padding(&self) -> bool {
         let Geometry { activations, activation_type, .. } = self.geometry;
         activations.col == 1
             && Form::of_contiguous(activation_type, self.segment) == Some(self.choice.kernel.activations)

@@ -162,7 +162,10 @@ impl<'a> Worker<'a> {
     unsafe fn activations(&mut self, task: &Task, depth: &Range<usize>) -> (*const u8, isize) {
         let (geometry, form) = (&self.schedule.geometry, self.schedule.choice.kernel.activations);
         let first_token = task.operands.activations.wrapping_offset(geometry.activations.offset(task.tokens.start, 0));
-        let is_in_place = depth.end < geometry.k && self.schedule.stages_last_segment_only();
+        let has_no_gaps = geometry.activations.row == geometry.k as isize;
+        let following =
+            geometry.k - depth.end + if has_no_gaps { (geometry.n - task.tokens.end) * geometry.k } else { 0 };
+        let is_in_place = self.schedule.lacks_only_padding() && depth.len() + following >= form.bytes(depth.len());
         let Some(staged) = self.blocking.scratch.activations.filter(|_| !is_in_place) else {
             let skipped = match geometry.activation_form == Some(form) {
                 true => form.bytes(depth.start) as isize,
@@ -173,19 +176,21 @@ impl<'a> Worker<'a> {
 
         let window = self.blocking.scratch.window;
         let (start, rows) = (depth.start - div_rem(depth.start, window).1, self.scratch.wrapping_add(staged.offset));
-        let wanted = Some((task.operands.activations, task.tokens.start, start));
+        let (wanted, length) =
+            (Some((task.operands.activations, task.tokens.start, start)), window.min(geometry.k - start));
+        let stride = form.tight_stride(length).unwrap_or(staged.stride);
         if core::mem::replace(&mut self.staged, wanted) != wanted {
             let source = Unstaged {
                 origin: first_token.wrapping_offset(geometry.activations.offset(0, start)),
                 data: geometry.activation_type,
                 strides: geometry.activations,
                 tokens: task.tokens.len(),
-                depth: window.min(geometry.k - start),
+                depth: length,
             };
             // SAFETY: scratch has a row of one window for each of the task's tokens.
-            unsafe { source.stage(self.engine, form, rows, staged.stride) };
+            unsafe { source.stage(self.engine, form, rows, stride) };
         }
-        (rows.wrapping_add(form.bytes(depth.start - start)), staged.stride as isize)
+        (rows.wrapping_add(form.bytes(depth.start - start)), stride as isize)
     }
 
     /// A block's activations at these depths, from a call that gathers them.

@@ -6,7 +6,7 @@ use crate::{DataType, Format};
 
 named_enum! {
     /// The form of one token's activations. The driver stages the caller's in it, unless they have it already.
-    /// A row that ends within a pair, a quad or a group is padded with zeros.
+    /// A row that ends within a pair, a quad or a group is padded: with any bytes if it is of bytes, and else with zeros.
     Form as "activation form" {
         F32 = "f32",
         F64 = "f64",
@@ -79,6 +79,16 @@ impl Form {
             Self::Groups32 => depth.div_ceil(32).saturating_mul(size_of::<Group32>()),
             Self::Groups256 => depth.div_ceil(256).saturating_mul(size_of::<Group256>()),
         }
+    }
+
+    /// The stride at which short rows follow one another with no gaps, so that they can be staged as one. The next row
+    /// serves as an integer's padding, since that of the weights is zeros.
+    pub(crate) fn tight_stride(self, depth: usize) -> Option<usize> {
+        /// Longer rows repay a start of their own, on a cache line.
+        const LONGEST: usize = 256;
+        let bytes = depth * self.quant_size();
+        (bytes <= LONGEST && (self.bytes(depth) == bytes || matches!(self, Self::U8Quads | Self::I8Quads)))
+            .then_some(bytes)
     }
 
     /// Whether it loses bits of float activations, and so serves only callers who allow that.

@@ -86,7 +86,7 @@ fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
     sums + match Layout::of_view(T::FORMAT, weights).order {
         Order::Columns => costs.across(),
         Order::Rows if !costs.repays_turning_rows(Costs::SMALL_BREAK_EVEN) => {
-            costs.along(64) + unless(activations.has_contiguous_rows(), costs.turning_activations())
+            costs.along(Costs::BREAK_EVEN) + unless(activations.has_contiguous_rows(), costs.turning_activations())
         }
         _ => costs.across() + costs.turning_weights(),
     }
