@@ -235,7 +235,7 @@ unsafe fn transpose_narrow<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Sca
 
 /// Transposes the square that each group of lanes makes with the same group of the other vectors.
 #[inline(always)]
-pub(super) fn transpose_groups<V: Vector>(mut vectors: [V; MAX_GROUP]) -> [V; MAX_GROUP] {
+fn transpose_groups<V: Vector>(mut vectors: [V; MAX_GROUP]) -> [V; MAX_GROUP] {
     let group = GROUP_BYTES / size_of::<V::Scalar>();
     // A perfect shuffle, done once for each bit of the index, is a transposition.
     for _ in 0..group.ilog2() {

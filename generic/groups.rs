@@ -3,11 +3,11 @@
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 use core::marker::PhantomData;
-use core::mem::{MaybeUninit, offset_of};
+use core::mem::MaybeUninit;
 
 use super::ROUNDER;
-use super::copy::transpose_groups;
 use super::target::Body;
+use super::tile::opaque;
 use super::vector::Vector;
 use super::words::Words;
 use crate::inventory::{Form, Group32, Group256, Pass};
@@ -76,11 +76,7 @@ impl<W: Words, const HALVED: bool> Body for Round<W, HALVED> {
                     Self::write_quants(span);
                 }
                 for span in &*batch {
-                    if HALVED {
-                        write_headers_of_32::<<W::Floats as Vector>::Narrow>(span)
-                    } else {
-                        write_header_of_256(span)
-                    }
+                    if HALVED { write_headers_of_32(span) } else { write_header_of_256(span) }
                 }
             }
         }
@@ -179,36 +175,17 @@ fn reduce<W: Words, const GREATEST: bool>([a, b, c, d]: [W; 4]) -> [u32; 4] {
     merge::<W, GREATEST>(merge::<W, GREATEST>(a, c), merge::<W, GREATEST>(b, d)).fold_to_four::<GREATEST>()
 }
 
-/// Each field is worked out for four groups at once, and then transposed into their headers.
 #[inline(always)]
-unsafe fn write_headers_of_32<V: Vector<Scalar = f32>>(span: &Span) {
-    const { assert!(offset_of!(Group32, bias) == 36 && offset_of!(Group32, scaled_sums) == 52) };
-    let last = span.last % GROUPS;
-    for first in (0..=last).step_by(4) {
-        let mut fields = [[span.scale; 4]; 8];
-        for lane in 0..4 {
-            let group = first % GROUPS / 4 * 4 + lane;
-            let (low, high) = (span.sums[2 * group], span.sums[2 * group + 1]);
-            let (sums, unit) = ([low + high, low, high], f32::from_bits(1f32.to_bits() - span.exponents[group]));
-            fields[1][lane] = ROUNDER * unit;
-            for part in 0..3 {
-                fields[2 + part][lane] = f32::from_bits((-8 * sums[part]) as u32);
-                fields[5 + part][lane] = unit * sums[part] as f32;
-            }
-        }
-        // SAFETY: the caller vouches for the CPU, and the span has room for its groups. The last stands for those past it,
-        // and is written last.
+unsafe fn write_headers_of_32(span: &Span) {
+    for group in 0..=span.last % GROUPS {
+        let (low, high) = (span.sums[2 * group], span.sums[2 * group + 1]);
+        let (sums, unit) = ([low + high, low, high], f32::from_bits(1f32.to_bits() - span.exponents[group]));
+        // SAFETY: the span has room for its groups.
         unsafe {
-            for half in 0..2 {
-                let mut vectors = [V::zero(); 4];
-                for field in 0..4 {
-                    vectors[field] = V::load_first(fields[4 * half + field].as_ptr(), 4);
-                }
-                let headers = transpose_groups(vectors);
-                for lane in (0..4).rev() {
-                    let group = span.output.cast::<Group32>().add(last.min(first + lane));
-                    headers[lane].store_first((&raw mut (*group).scale).add(4 * half), 4);
-                }
+            let to = span.output.cast::<Group32>().add(opaque(group));
+            ((*to).scale, (*to).bias) = (span.scale, ROUNDER * unit);
+            for part in 0..3 {
+                ((*to).offsets[part], (*to).scaled_sums[part]) = (-8 * sums[part], unit * sums[part] as f32);
             }
         }
     }

@@ -39,6 +39,8 @@ pub(crate) trait LaneDot {
 pub(crate) struct IntegerAddition<W>(PhantomData<W>);
 
 impl<W: Words> Addition<W::Floats> for IntegerAddition<W> {
+    const IS_EXACT: bool = true;
+
     #[inline(always)]
     fn vectors(a: W::Floats, b: W::Floats) -> W::Floats {
         W::from_bits(a).add(W::from_bits(b)).bits_as_floats()
@@ -142,7 +144,8 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
 impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize> LanewiseTile<D, VECTORS, TOKENS> {
     /// The sets of sums that take the words in turn, so that a small tile does not wait on its own latency.
     const CHAINS: usize = match (VECTORS * TOKENS, size_of::<W>()) {
-        _ if W::EMULATED || W::Floats::LOADS_FIRST || D::PARTS > 1 => 1,
+        // Floats must add in one order, whichever tile a sum falls in.
+        _ if !D::Addition::IS_EXACT || W::EMULATED || W::Floats::LOADS_FIRST || D::PARTS > 1 => 1,
         (..=2, _) => MAX_CHAINS,
         (..=4, _) | (..=10, CACHE_LINE) => 2,
         _ => 1,

@@ -36,7 +36,7 @@ pub(crate) use self::declare::spec::{extractor_spec, joined, kernel_spec, routin
 use self::portable::Lanes;
 use self::portable_words::PortableWords;
 use self::target::Target;
-use crate::inventory::{Entry, Extraction, Proof, Rows};
+use crate::inventory::{Entry, Extraction, Extractor, Layout, Proof, Rows};
 use crate::isa::Arch;
 use crate::{DataType, Error, Format, Result};
 
@@ -84,6 +84,11 @@ pub(crate) static ROWS: &[Rows] = &[
 pub(crate) fn check_in_build(format: Format) -> Result<()> {
     let is_read = ROWS.iter().flat_map(|rows| rows.extractors).any(|row| row.from.format == format);
     if is_read { Ok(()) } else { Err(Error::NotInBuild { feature: format.name() }) }
+}
+
+/// The portable extractor between two layouts, for work that has no engine.
+pub(crate) fn extractor(from: Layout, to: Layout) -> Option<&'static Extractor> {
+    ROWS.iter().flat_map(|rows| rows.extractors).find(|row| (row.from, row.to) == (from, to))
 }
 
 /// Packs any view into panels of any width, for other crates' layouts that have no extractor.

@@ -233,6 +233,8 @@ pub(crate) enum Edge {
 
 /// How sums are added to those in memory.
 pub(crate) trait Addition<V: Vector> {
+    const IS_EXACT: bool = false;
+
     fn vectors(a: V, b: V) -> V;
     fn scalars(a: V::Scalar, b: V::Scalar) -> V::Scalar;
 }

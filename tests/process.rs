@@ -251,7 +251,7 @@ fn warmed_up_narrow_calls_do_not_allocate() {
 fn narrow_scratch_stays_within_the_bound() {
     let (engine, mut scratch) = (engine(), Scratch::new());
     // Whole, each would pass the bound: extracted weights, many rounded tokens, a few long ones, and staged sums.
-    let shapes = [(1600, 1024, 16), (13, 2048, 1700), (13, 1 << 17, 27), (1024, 32, 1600)];
+    let shapes = [(1600, 1024, 16), (16, 2048, 1700), (16, 1 << 17, 27), (1024, 32, 1600)];
     for ((m, k, n), precision) in
         shapes.into_iter().zip([Precision::Exact, Precision::Fast, Precision::Fast, Precision::Fast])
     {

@@ -4,6 +4,7 @@
 //! order in which packed weights are summed is the same everywhere.
 
 use crate::buffer::CACHE_LINE;
+use crate::inventory::Block;
 
 /// What transposing one element costs.
 const TRANSPOSING: u64 = 7;
@@ -95,5 +96,5 @@ impl Costs {
 /// wait on its own latency. It looks at the weights alone, so that their order of summation is the same at every n.
 pub(crate) fn prefers_rows(features: usize, depth: usize, size: usize) -> bool {
     let costs = Costs::new([features, depth, 1], size);
-    costs.features < 2 * costs.lanes && costs.along(Costs::BREAK_EVEN) < costs.across()
+    features < Block::PANEL && costs.along(Costs::BREAK_EVEN) < costs.across()
 }

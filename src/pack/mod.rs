@@ -130,7 +130,9 @@ impl PackedWeights {
         // SAFETY: the buffer is aligned, and now holds that many zeros.
         let values = unsafe { core::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), self.features * self.depth) };
         let features: Vec<_> = (0..self.features).collect();
-        self.read_rows::<f32>(&features, MatMut::row_major(values, self.features, self.depth)?)?;
+        let decoder = generic::extractor(self.layout, Layout::panels(Format::F32));
+        // SAFETY: the output has a row for each feature, and portable rows run anywhere.
+        unsafe { self.decode_rows::<f32>(decoder, &features, MatMut::row_major(values, self.features, self.depth)?)? };
         Ok(Self { rows: Some(Box::new(rows)), ..self })
     }
 

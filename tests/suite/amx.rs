@@ -55,7 +55,7 @@ fn the_model_touches_nothing_past_a_guard_page() {
     use crate::support::matrix::{Lay, Place};
     use crate::support::{engine, hash, sample};
 
-    let sizes = itertools::iproduct!([13, 15, 16, 17, 32, 49], [1, 32, 33, 64, 96, 131, 1057], [1, 16, 17, 32, 35]);
+    let sizes = itertools::iproduct!([16, 17, 29, 31, 32, 49], [1, 32, 33, 64, 96, 131, 1057], [1, 16, 17, 32, 35]);
     for (seed, (m, k, n)) in sample(sizes.enumerate()) {
         let bit = |index| hash(seed, index, 0) & 1 << 40 != 0;
         for (name, precision, x, y) in [("int8", Precision::Exact, U8, I32), ("bf16", Precision::Fast, F32, F32)] {

@@ -13,6 +13,13 @@ fn row<T: Element>(values: &[T]) -> MatRef<'_, T> {
     MatRef::row_major(values, 1, values.len()).unwrap()
 }
 
+/// Enough copies of a row to fill a panel, so that fast precision rounds.
+#[cfg(feature = "q8_0")]
+fn panel_of(weights: &[f32]) -> PackedWeights {
+    let rows = MatRef::new(weights, Shape::strided(16, weights.len(), 0, 1)).unwrap();
+    PackedWeights::quantize(Format::Q8_0, rows).unwrap()
+}
+
 fn first_output(product: Product, x: &[f32], weights: &PackedWeights) -> f32 {
     let mut y = vec![0.0; weights.features()];
     product.linear(row(x), weights, MatMut::row_major(&mut y, 1, weights.features()).unwrap()).unwrap();
@@ -62,8 +69,7 @@ fn rounding_counts_magnitudes_from_two_to_the_minus_100() {
     let least = 2f32.powi(-100);
     let sum = |engine, weights: [f32; 2], x: [f32; 2]| {
         let [weights, x] = [weights, x].map(|groups| groups.map(|value| [value; 32]).concat());
-        let weights = PackedWeights::quantize(Format::Q8_0, row(&weights)).unwrap();
-        first_output(Product::new().engine(engine).precision(Precision::Fast), &x, &weights) / least / 127.0
+        first_output(Product::new().engine(engine).precision(Precision::Fast), &x, &panel_of(&weights)) / least / 127.0
     };
     for engine in crate::support::engines() {
         assert_eq!(sum(engine, [127.0, 0.0], [least, 0.0]).round(), 32.0);
@@ -116,10 +122,11 @@ fn the_code_for_one_small_product_is_never_remembered_for_a_larger() {
 fn rounded_activations_never_reach_a_kernel_of_another_form() {
     let (packing, activations) = (Layout::panels(Format::Q8_0), millstone::inventory::Form::Groups256);
     let engine = engine_with(|like| KernelSpec { packing, activations, ..like }, |_| misfit::<1, 1>);
-    let (weights, mut x) = (PackedWeights::quantize(Format::Q8_0, row(&[1.0; 32])).unwrap(), RoundedActivations::new());
+    let (weights, mut x) = (panel_of(&[1.0; 32]), RoundedActivations::new());
     x.round(row(&[1.0f32; 32]), &[&weights]).unwrap();
-    let mut y = [0.0f32];
-    let outcome = Product::new().engine(&engine).linear_rounded(&x, &weights, MatMut::row_major(&mut y, 1, 1).unwrap());
+    let mut y = [0.0f32; 16];
+    let outcome =
+        Product::new().engine(&engine).linear_rounded(&x, &weights, MatMut::row_major(&mut y, 1, 16).unwrap());
     assert_invalid(outcome.unwrap_err(), "does not read these rounded");
 }
 

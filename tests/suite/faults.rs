@@ -31,7 +31,9 @@ fn assert_on(
         let tile = forced.kernel.tile;
         for n in [1, tile.tokens + 1] {
             let case = edit(forced.case(tile.features + 5, k, n));
-            assert!(k == 0 || case.kernel(&forced.engine) == forced.kernel, "{case:?} misses {}", forced.kernel.name);
+            // One scattered row of output may be computed as a column.
+            let may_miss = k == 0 || n == 1 && case.output.step != 1;
+            assert!(may_miss || case.kernel(&forced.engine) == forced.kernel, "{case:?} misses {}", forced.kernel.name);
             let expected: Vec<_> = places(case.n, case.m).map(|(token, feature)| expected(token, feature)).collect();
             case.assert_same(&case.run(&forced.engine, None, values), &expected, forced.kernel.name);
         }

@@ -28,8 +28,8 @@ fn loss(dispatcher: &Dispatcher, query: Query, name: &str) -> Option<Reason> {
 fn few_features_are_packed_as_rows_if_they_are_deep() {
     let plain = dispatcher(&[], &[]);
     let is_rows = |(m, k)| plain.choose(&Query::new(Format::F32).m(m).k(k)).unwrap().packing.order == Order::Rows;
-    assert_eq!([(1, 12), (5, 60), (12, 144)].map(is_rows), [true; 3]);
-    assert_eq!([(1, 11), (12, 143), (13, 4096)].map(is_rows), [false; 3]);
+    assert_eq!([(1, 4), (5, 48), (12, 144), (15, 4096)].map(is_rows), [true; 4]);
+    assert_eq!([(2, 2), (5, 8), (12, 32), (16, 4096)].map(is_rows), [false; 4]);
 }
 
 #[test]

@@ -33,6 +33,6 @@ pub(super) const ROWS: &[Rows] = &[
     },
     lanewise_rows! {
         "avx512bf16_bf16" for Avx512Bf16, built if target_arch = "x86_64": Bf16 by Bf16Pairs in 16 lanes of Bf16Dot;
-        tiles: 64 x 1, 64 x 3, 64 x 6;
+        tiles: 64 x 1, 64 x 3, 64 x 6, 48 x 8;
     },
 ];

@@ -182,10 +182,10 @@ fn rows_that_cannot_be_read() {
 
 #[test]
 fn rounded_activations_that_do_not_fit() {
-    let [small, large, halves] = [Format::Q4_0, Format::Q4_K, Format::F16].map(|format| weights(format, 3, 256, 0).1);
-    let (mut rounded, mut y) = (RoundedActivations::new(), [7.0f32; 6]);
+    let [small, large, halves] = [Format::Q4_0, Format::Q4_K, Format::F16].map(|format| weights(format, 16, 256, 0).1);
+    let (mut rounded, mut y) = (RoundedActivations::new(), [7.0f32; 32]);
     let mut linear = |rounded: &RoundedActivations, weights, n| {
-        Product::new().linear_rounded(rounded, weights, MatMut::row_major(&mut y, n, 3).unwrap()).unwrap_err()
+        Product::new().linear_rounded(rounded, weights, MatMut::row_major(&mut y, n, 16).unwrap()).unwrap_err()
     };
     assert_invalid(linear(&rounded, &small, 2), "not rounded");
     assert_invalid(rounded.round(constant(&1u8, 2, 256), &[&small]).unwrap_err(), "only f32, f16 and bf16");
@@ -198,7 +198,7 @@ fn rounded_activations_that_do_not_fit() {
     assert_invalid(linear(&rounded, &large, 2), "not rounded");
     assert_invalid(linear(&rounded, &halves, 2), "float weights");
     assert_mismatch(linear(&rounded, &small, 1), "rows of y", (2, 1));
-    assert_eq!(y, [7.0; 6]);
+    assert_eq!(y, [7.0; 32]);
 }
 
 /// Every way to pack weights that have no elements.

@@ -107,10 +107,10 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn results_are_the_same_on_every_cpu() {
     // With fused multiply-add, and without.
-    const EXACT: [u64; 2] = [0xa2ca_a423_b3c9_3f17, 0x4120_25e7_d1c4_8e6e];
-    const FAST: [u64; 2] = [0xf050_7af6_2773_faa8, 0x69ec_eeb7_6fb3_09f3];
+    const EXACT: [u64; 2] = [0x1d53_ccb8_f206_b1aa, 0x4997_346c_4919_7d4b];
+    const FAST: [u64; 2] = [0xa8b4_8c0e_69bb_a892, 0xe4fa_1cb0_3296_f1db];
     const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
-    let all: Vec<_> = narrow_formats().map(|format| weights(format, 13, K, 1).1).collect();
+    let all: Vec<_> = narrow_formats().flat_map(|format| [17, 3].map(|m| weights(format, m, K, 1).1)).collect();
     let mut wrong = vec![];
     for engine in engines() {
         for (precision, [fused, unfused]) in [(Precision::Exact, EXACT), (Precision::Fast, FAST)] {
@@ -154,7 +154,7 @@ fn activations_rounded_beforehand_give_the_same_bits() {
     let mut rounded = RoundedActivations::new();
     for k in [1280, 45, 0] {
         let formats = narrow_formats().filter(|format| format.groups().is_some());
-        let all: Vec<_> = sample(formats).map(|format| weights(format, 19, k, 2).1).collect();
+        let all: Vec<_> = sample(formats).flat_map(|format| [19, 2].map(|m| weights(format, m, k, 2).1)).collect();
         let all: Vec<_> = all.iter().filter(|packed| packed.depth() == k).collect();
         check::<f32>(&mut rounded, &all, 17, Lay::ROWS);
         check::<f32>(&mut rounded, &all, 1, Lay::SCATTERED);
