@@ -50,7 +50,7 @@ macro_rules! exact_rows {
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
         halves: $($($half_features:literal x $half_tokens:literal),+;)? extracted from $half_break_even:literal tokens;
-        blocks: $($gemv:literal x 1, $features:literal x $tokens:literal;)? extracted from $break_even:literal tokens;
+        blocks: $($gemv:literal x 1, $($features:literal x $tokens:literal),+;)? extracted from $break_even:literal tokens;
         bytes: extracted from $byte_break_even:literal tokens;
     ) => { rows_with!("conversions", {
         #[cfg($built)]
@@ -113,7 +113,7 @@ macro_rules! exact_rows {
                 &[$($(half_kernel!($format $name, $brain, $half_features x $half_tokens)),+)?]
             };
             (tuned $format:ident $name:literal) => {
-                &[$(exact_kernel!($format $name, $gemv x 1), exact_kernel!($format $name, $features x $tokens))?]
+                &[$(exact_kernel!($format $name, $gemv x 1), $(exact_kernel!($format $name, $features x $tokens)),+)?]
             };
             (other $format:ident $name:literal) => { &[$(exact_kernel!($format $name, $gemv x 1))?] };
         }

@@ -1,7 +1,7 @@
 //! Preference and the shape rules, which decide when no tier does.
 
 use super::{Choice, Costs, Dispatcher, Query, Reason};
-use crate::inventory::{Cover, Extractor, Kernel, Order, Role, Summation};
+use crate::inventory::{Cover, Kernel, Order, Role, Summation};
 
 /// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
 const LARGE: usize = 128 * 3 * 5 * 7;
@@ -50,13 +50,7 @@ impl Dispatcher {
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
         let direct_tiles = leaders().filter(|(_, way)| way.extractor.is_none() && way.kernel.role() != Role::Gemv);
         let least_direct = direct_tiles.map(|(_, way)| lanes(way.kernel, query)).min();
-        let extract = leaders().any(|(_, Choice { kernel, extractor, .. })| {
-            // No extractor gains enough to pay for a fifth more lanes.
-            let pads_more = least_direct.is_some_and(|least| 5 * lanes(kernel, query) >= 6 * least);
-            extractor.is_some_and(|row| {
-                self.repays(row, query, least_direct.is_some()) && (kernel.summation != Summation::Groups || !pads_more)
-            })
-        });
+        let extract = leaders().any(|(_, way)| self.repays_extractor(way, query, least_direct));
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
         // With packed weights, a kernel that rounds otherwise than the leaders would make a token's bits depend on n.
@@ -99,20 +93,23 @@ impl Dispatcher {
             && size(query.m) * kernel.packing.block().row_bytes(size(query.k)) > least_bytes
     }
 
-    /// Without a direct way of the same rank, the way round an extractor is a slower kernel.
-    fn repays(&self, extractor: &Extractor, query: &Query, has_direct_way: bool) -> bool {
-        let [m, k, n] = [query.m, query.k, query.n].map(size);
-        match extractor.from.order {
-            Order::Rows => {
-                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_turning_rows(extractor.break_even)
+    /// Whether a way has an extractor that the product repays. `direct` is the fewest [`lanes`] that a tile of the same
+    /// rank computes without one; if there is no such tile, the way round is a slower kernel.
+    fn repays_extractor(&self, way: Choice, query: &Query, direct: Option<usize>) -> bool {
+        let Some(extractor) = way.extractor else { return false };
+        let ([m, k, n], break_even) = ([query.m, query.k, query.n].map(size), extractor.break_even);
+        let is_cached = m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
+        match (extractor.from.order, direct) {
+            (Order::Rows, _) => {
+                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_turning_rows(break_even)
             }
             // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
-            Order::Columns
-                if has_direct_way && m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2 =>
-            {
-                false
+            (Order::Columns, Some(_)) if is_cached => false,
+            // A direct tile takes about a fifth longer for each lane.
+            (Order::Panels(_), Some(direct)) => {
+                6 * direct * n >= lanes(way.kernel, query) * (5 * n + break_even.min(LARGE + 1))
             }
-            _ => n >= extractor.break_even,
+            _ => n >= break_even,
         }
     }
 }

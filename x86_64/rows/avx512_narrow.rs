@@ -18,7 +18,7 @@ pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(exact_rows! {
         "avx512" for Avx512Bw, built if target_arch = "x86_64": 16 lanes of I32x16<false>, fused true;
         halves: 64 x 1, 64 x 3, 64 x 6; extracted from 64 tokens;
-        blocks: 64 x 1, 32 x 8; extracted from 17 tokens;
+        blocks: 64 x 1, 32 x 1, 32 x 8; extracted from 17 tokens;
         bytes: extracted from 25 tokens;
     }),
     lanewise_rows! {

@@ -109,7 +109,7 @@ fn any_activations_are_read_within_their_guard_pages() {
         for (size, x, place) in
             sample(itertools::iproduct!(1..=33, [F16, F32, Bf16], [Place::BeforeGuard, Place::AfterGuard]))
         {
-            let weights = weights(Format::F16, size + 4, 34 - size, size);
+            let weights = weights(Format::F16, size + 15, 34 - size, size);
             let mut layer = layer(&weights.1, 1 + size % 7).types(x, [F32, F16][size / 2 % 2]);
             (layer.case.activations, layer.case.output, layer.case.place) =
                 (lays[size % 3], Lay::ROWS.gapped(3), place);
