@@ -72,7 +72,7 @@ impl<const VECTORS: usize, const TOKENS: usize> Microkernel for OctetTile<VECTOR
                     tile[token][vector] = low.zip_octets(high)[token % 2].bits_as_floats();
                 }
             }
-            Edge::Partial.store_with::<_, IntegerAddition<W>, VECTORS, TOKENS>(job, tile, sums);
+            Edge::Partial.store_with::<_, IntegerAddition<W>, VECTORS, TOKENS>(job, tile, sums, 0);
         }
     }
 }

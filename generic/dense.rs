@@ -111,6 +111,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     const TOKENS: usize = TOKENS;
     const ONE_ACROSS: bool = VECTORS <= S::EDGE_VECTORS;
     const PANELS: usize = if S::DEPTH_BYTES > 0 { (VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) } else { 0 };
+    const SPREADS: bool = S::DEPTH_BYTES > 0 && tile::spreads::<V>(VECTORS, TOKENS);
 
     #[inline(always)]
     fn tile_stride(job: &Job) -> isize {
@@ -123,11 +124,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         weights: *const u8,
         activations: *const u8,
         sums: *mut u8,
-        Place { fresh, feature }: Place,
+        Place { fresh, feature, gap }: Place,
     ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
-            if !Self::ONE_ACROSS {
+            if !Self::ONE_ACROSS && gap == 0 {
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
@@ -160,9 +161,9 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 depth += 1;
             }
             if S::TAKES_BIAS && !job.bias.values.is_null() {
-                Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast());
+                Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast(), gap);
             }
-            S::EDGE.store(job, tile, sums);
+            S::EDGE.store_with::<V, tile::FloatAddition, VECTORS, TOKENS>(job, tile, sums, gap);
         }
     }
 }
@@ -194,13 +195,13 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     }
 
     #[inline(always)]
-    unsafe fn add_bias(job: &Job, tile: &mut [[V; VECTORS]; TOKENS], values: *const V::Scalar) {
+    unsafe fn add_bias(job: &Job, tile: &mut [[V; VECTORS]; TOKENS], values: *const V::Scalar, gap: usize) {
         // SAFETY: there is a value for each of the tile's features.
         unsafe {
             let [min, max] = job.bias.bounds;
             let (min, max) = (V::splat(Float::from_f64(min.into())), V::splat(Float::from_f64(max.into())));
             for vector in 0..VECTORS {
-                let bias = S::EDGE.load::<V, VECTORS>(job, values, vector);
+                let bias = S::EDGE.load::<V, VECTORS>(job, values.add(tile::gaps_before::<V>(vector) * gap), vector);
                 for token in 0..TOKENS {
                     tile[token][vector] = tile[token][vector].add(bias).at_least(min).at_most(max);
                 }

@@ -105,13 +105,22 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
     type Sum = f32;
     const FEATURES: usize = VECTORS * W::LANES;
     const TOKENS: usize = TOKENS;
+    const SPREADS: bool = tile::spreads::<W::Floats>(VECTORS, TOKENS);
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { fresh, gap, .. }: Place,
+    ) {
         // SAFETY: weights and activations are both padded to whole words. A job lies within one block of integers,
         // whose header is for other kernels.
         unsafe {
-            tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
+            if gap == 0 {
+                tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
+            }
             let weights = weights.add(usize::from(job.block.header) * Block::PANEL);
             let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
             let mut chains = [[[W::Floats::zero(); VECTORS]; TOKENS]; MAX_CHAINS];
@@ -136,7 +145,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                 Self::step(job, &mut tile, weights, &rows, word, None);
                 word = tile::opaque(word + 1);
             }
-            Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums);
+            Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums, gap);
         }
     }
 }

@@ -9,6 +9,11 @@ use super::vector::Vector;
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Block, Job, Upcoming};
 
+/// Tiles of up to this many tokens wait on their weights. They serve products of few tokens, or the edges of others.
+const FEW_TOKENS: usize = 3;
+/// Under this depth, a tile's time goes to storing its sums.
+const SHALLOW: usize = 16;
+
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
@@ -16,6 +21,8 @@ pub(crate) struct Place {
     pub fresh: bool,
     /// Its first feature.
     pub feature: usize,
+    /// The features between one of its panels and the next. Only tiles that [spread](Microkernel::SPREADS) have any.
+    pub gap: usize,
 }
 
 /// The arithmetic of one tile.
@@ -27,6 +34,10 @@ pub(crate) trait Microkernel {
     const ONE_ACROSS: bool = false;
     /// The panels that a tile reads, if it reads panels.
     const PANELS: usize = Self::FEATURES.div_ceil(Block::PANEL);
+
+    /// Whether its panels may lie apart, so that each is followed in the next tile by its neighbour in memory. A
+    /// prefetcher runs past the end of a panel, which otherwise wastes up to half of what the L2 cache delivers.
+    const SPREADS: bool = false;
 
     /// From one tile's weights to those of the next.
     #[inline(always)]
@@ -47,26 +58,30 @@ impl<K: Microkernel> Body for Tiled<K> {
 
     #[inline(always)]
     unsafe fn run(job: &Job, weights: *const u8, mut activations: *const u8, mut sums: *mut u8) {
+        let (tiles, width) = (job.features / K::FEATURES, CACHE_LINE / size_of::<K::Sum>());
+        let spreads = K::SPREADS && tiles > 1 && job.depth >= SHALLOW;
+        let (panel_stride, gap) = (job.weight_stride, if spreads { (tiles - 1) * width } else { 0 });
+        let job = if spreads { &Job { weight_stride: panel_stride * tiles as isize, ..*job } } else { job };
         let mut token = 0;
         loop {
             let (mut feature, mut weights) = (0, weights);
             loop {
-                let job = afresh(job);
+                let (job, fresh) = (afresh(job), K::TOKENS == 1 || token == 0);
                 let (first_row, first_sum) =
                     (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
-                if K::PANELS > 0 && K::TOKENS >= Self::PREVIEWING_TOKENS && job.upcoming.share > 0 {
+                if K::PANELS > 0 && K::TOKENS > FEW_TOKENS && job.upcoming.share > 0 {
                     preview(job.upcoming.from(feature / K::FEATURES * K::PANELS, token), K::TOKENS, K::PANELS);
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(job, weights, first_row, first_sum, Place { fresh: K::TOKENS == 1 || token == 0, feature });
+                    K::tile(job, weights, first_row, first_sum, Place { fresh, feature, gap });
                 }
-                feature += K::FEATURES;
-                if K::ONE_ACROSS || feature >= job.features {
+                feature += if spreads { width } else { K::FEATURES };
+                if K::ONE_ACROSS || if spreads { feature > gap } else { feature >= job.features } {
                     break;
                 }
-                weights = weights.wrapping_offset(K::tile_stride(job));
+                weights = weights.wrapping_offset(if spreads { panel_stride } else { K::tile_stride(job) });
             }
             let job = afresh(job);
             token += K::TOKENS;
@@ -79,9 +94,10 @@ impl<K: Microkernel> Body for Tiled<K> {
     }
 }
 
-impl<K: Microkernel> Tiled<K> {
-    /// Shorter tiles serve only products of few tokens, or the edges of others.
-    const PREVIEWING_TOKENS: usize = 3;
+/// Whether a tile of whole panels should [spread](Microkernel::SPREADS) them.
+pub(crate) const fn spreads<V: Vector>(vectors: usize, tokens: usize) -> bool {
+    let bytes = vectors * size_of::<V>();
+    tokens <= FEW_TOKENS && bytes > CACHE_LINE && bytes.is_multiple_of(CACHE_LINE) && !V::EMULATED
 }
 
 /// Asks for a tile's share of the upcoming panels.
@@ -202,12 +218,10 @@ pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usi
     }
 }
 
-/// Asks for a tile's sums before it starts, so that storing them does not wait on memory.
+/// Asks for a tile's sums before it starts, so that storing them does not wait on memory. A shallow one gains nothing.
 #[inline(always)]
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
-    /// A shallower tile would be storing before they came.
-    const LEAST_DEPTH: usize = 16;
-    if job.depth < LEAST_DEPTH {
+    if job.depth < SHALLOW {
         return;
     }
     let (bytes, mut row) = (VECTORS * size_of::<V>(), unforeseen(sums));
@@ -258,6 +272,12 @@ fn last_lanes<V: Vector, const VECTORS: usize>(job: &Job) -> usize {
     job.features.min(VECTORS * V::LANES) - (VECTORS - 1) * V::LANES
 }
 
+/// The panels that a tile has before this vector's.
+#[inline(always)]
+pub(crate) fn gaps_before<V: Vector>(vector: usize) -> usize {
+    vector * size_of::<V>() / CACHE_LINE
+}
+
 impl Edge {
     /// Where a vector starts in a row of the tile.
     #[inline(always)]
@@ -292,7 +312,7 @@ impl Edge {
         sums: *mut u8,
     ) {
         // SAFETY: the caller's promises are the same.
-        unsafe { self.store_with::<V, FloatAddition, VECTORS, TOKENS>(job, tile, sums) }
+        unsafe { self.store_with::<V, FloatAddition, VECTORS, TOKENS>(job, tile, sums, 0) }
     }
 
     #[inline(always)]
@@ -301,6 +321,7 @@ impl Edge {
         job: &Job,
         mut tile: [[V; VECTORS]; TOKENS],
         sums: *mut u8,
+        gap: usize,
     ) {
         let (job, masked) = (afresh(job), matches!(self, Self::Partial) && V::MASKS);
         let stride = job.sum_stride;
@@ -315,8 +336,9 @@ impl Edge {
             if job.accumulate {
                 let sums = unforeseen(sums);
                 for token in 0..TOKENS {
-                    let row = sums.offset(token as isize * stride).cast();
+                    let row = sums.offset(token as isize * stride).cast::<V::Scalar>();
                     for vector in 0..VECTORS {
+                        let row = row.add(gaps_before::<V>(vector) * gap);
                         tile[token][vector] =
                             A::vectors(edge.load::<V, VECTORS>(job, row, vector), tile[token][vector]);
                     }
@@ -325,7 +347,8 @@ impl Edge {
             for token in 0..TOKENS {
                 let row = sums.offset(token as isize * stride).cast::<V::Scalar>();
                 for vector in 0..VECTORS {
-                    let to = row.add(if vector + 1 == VECTORS { last } else { vector * V::LANES });
+                    let start = if vector + 1 == VECTORS { last } else { vector * V::LANES };
+                    let to = row.add(start + gaps_before::<V>(vector) * gap);
                     match edge {
                         Self::Partial if vector + 1 == VECTORS => tile[token][vector].store_first(to, lanes),
                         _ => tile[token][vector].store(to),
