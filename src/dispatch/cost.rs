@@ -57,7 +57,8 @@ impl Costs {
     #[inline(always)]
     pub fn along(self, break_even: usize) -> u64 {
         let depth = self.padded(self.depth);
-        self.features * self.tokens * (depth + depth * TRANSPOSING / break_even as u64 + FOLDING * self.lanes)
+        let sum = depth + depth * TRANSPOSING / break_even as u64 + FOLDING * self.lanes;
+        self.features * self.tokens * sum
     }
 
     /// Edges cost about as much as three more rows and columns.

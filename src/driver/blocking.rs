@@ -43,7 +43,13 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
         (None, Order::Columns) if is_streamed => BAND,
         (None, _) => PACKED_SEGMENT,
     };
-    k.div_ceil(k.div_ceil(longest).max(1)).next_multiple_of(8).max(1)
+    even_segment(k, longest)
+}
+
+/// The length of even segments that cover a depth.
+#[inline]
+pub(super) fn even_segment(depth: usize, longest: usize) -> usize {
+    depth.div_ceil(depth.div_ceil(longest).max(1)).next_multiple_of(8).max(1)
 }
 
 fn weight_bytes(geometry: &Geometry) -> usize {

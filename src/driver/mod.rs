@@ -121,13 +121,6 @@ pub(crate) unsafe fn run(
         return Ok(());
     }
     let threads = schedule.useful_threads(items, executor);
-    let only_stores = || call.is_plain() && !call.accumulates() && call.bias(0).values.is_null();
-    if let Some(direct) = schedule.direct.as_ref().filter(|_| threads == 1 && only_stores()) {
-        // SAFETY: the caller vouches for the operands.
-        (0..items).for_each(|item| unsafe { direct.run(call.operands(item)) });
-        return Ok(());
-    }
-
     let needs = Needs::of(call);
     let made;
     let blocking = match &schedule.blocking {

@@ -133,6 +133,12 @@ impl Schedule {
         self.work.saturating_mul(items) / WORK_PER_THREAD
     }
 
+    /// Its kernel calls, if it needs no more than those, and no other thread.
+    #[inline]
+    pub fn direct_on(&self, items: usize, executor: Option<&dyn Executor>) -> Option<&Direct> {
+        self.direct.as_ref().filter(|_| self.useful_threads(items, executor) == 1)
+    }
+
     /// How many of the executor's threads would each get enough work to repay waking them.
     #[inline]
     pub fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {

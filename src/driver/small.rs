@@ -9,14 +9,14 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, ptr};
 
+use super::blocking::even_segment;
 use super::{Geometry, Operands, Scratch};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::{Costs, Query};
-use crate::inventory::{Cover, Entry, Job, Kernel, Layout, Operation, Order, Pass, Region, Strides};
+use crate::inventory::{Cover, Entry, Job, Kernel, Layout, Operation, Order, PACKED_SEGMENT, Pass, Region, Strides};
 use crate::{DataType, Engine, Error, Float, Result};
 
-/// No more than one segment, and than what stays in the least L2 cache.
-const MAX_DEPTH: usize = 512;
+/// No more than what stays in the least L2 cache.
 const MAX_WEIGHT_BYTES: usize = 64 << 10;
 /// Of the weights times the tokens: too little for a second thread.
 const MAX_WORK: usize = 1 << 20;
@@ -100,6 +100,7 @@ pub(crate) struct Small<T> {
     m: usize,
     k: usize,
     n: usize,
+    segment: usize,
     order: Order,
     turned: Turned,
     weights: Strides,
@@ -118,7 +119,7 @@ impl<T: Float> Small<T> {
         let Geometry { m, k, n, layout, packed, weights, activations, output, .. } = *geometry;
         let within = |size: usize, most: usize| size.wrapping_sub(1) < most;
         let is_small = within(m, MAX_WEIGHT_BYTES)
-            && within(k, MAX_DEPTH)
+            && within(k, MAX_WEIGHT_BYTES)
             && within(n, MAX_TOKENS)
             && m * k <= MAX_WEIGHT_BYTES / Self::SIZE
             && m * k * n < MAX_WORK / Self::SIZE
@@ -137,7 +138,12 @@ impl<T: Float> Small<T> {
             _ if activations.col != Self::SIZE as isize => Turned::Activations,
             _ => Turned::Neither,
         };
-        Some(Self { m, k, n, order: layout.order, turned, weights, activations, output, alpha, beta })
+        let segment = match turned {
+            _ if k <= PACKED_SEGMENT / 2 || packed => PACKED_SEGMENT,
+            Turned::Weights => even_segment(k, PACKED_SEGMENT / 2),
+            _ => even_segment(k, PACKED_SEGMENT),
+        };
+        Some(Self { m, k, n, segment, order: layout.order, turned, weights, activations, output, alpha, beta })
     }
 
     /// # Safety
@@ -152,7 +158,7 @@ impl<T: Float> Small<T> {
     ) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe {
-            if self.turned == Turned::Neither && self.kernel_finishes() {
+            if self.turned == Turned::Neither && self.k <= self.segment && self.kernel_finishes() {
                 self.sum(engine, known, operands)?;
             } else {
                 // Copies, so that the path above can keep the originals in registers.
@@ -174,7 +180,8 @@ impl<T: Float> Small<T> {
     /// Whether storing or adding the sums is all that there is to do with them.
     #[inline(always)]
     fn kernel_finishes(&self) -> bool {
-        self.sums_fit_output() && self.alpha.is_one() && (self.beta.is_zero() || self.beta.is_one())
+        let adds = self.beta.is_one() && self.k <= self.segment;
+        self.sums_fit_output() && self.alpha.is_one() && (self.beta.is_zero() || adds)
     }
 
     /// Stores the sums, or adds them if beta is not 0. A kernel must be able to reach all three matrices where they are.
@@ -276,8 +283,16 @@ impl<T: Float> Small<T> {
         if kept_apart > 0 {
             (at.output, staged.output, staged.beta) = (room.wrapping_add(turned), dense(m), T::zero());
         }
-        // SAFETY: the operands are the caller's, or their copies.
-        unsafe { staged.sum(engine, known, at)? };
+        for start in (0..).map(|index| index * self.segment).take_while(|&start| start < k) {
+            let part =
+                Self { k: self.segment.min(k - start), beta: if start > 0 { T::one() } else { staged.beta }, ..staged };
+            // SAFETY: the operands are the caller's, or their copies, and have these depths.
+            unsafe {
+                let weights = at.weights.offset(staged.weights.offset(0, start));
+                let activations = at.activations.offset(staged.activations.offset(0, start));
+                part.sum(engine, known, Operands { weights, activations, ..at })?;
+            }
+        }
 
         if !self.kernel_finishes() && !(alpha.is_one() && beta.is_zero()) {
             let (operation, y, operand) = match beta.is_zero() {

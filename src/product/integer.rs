@@ -63,6 +63,11 @@ impl<'a> Integers<'a> {
         self.weights.zero_points.is_empty() && self.input.zero_points.iter().all(|zero| zero + self.shift == 0)
     }
 
+    /// Whether an output of this type gets anything but the kernel's sums.
+    pub fn changes_sums(&self, output: DataType) -> bool {
+        !self.is_plain() || output != DataType::I32
+    }
+
     /// Takes the zero points out of a block's sums, adds the bias, and brings them to the target's type.
     ///
     /// # Safety

@@ -245,16 +245,11 @@ impl<'a, T: Float> Product<'a, T> {
     /// `c = a * b` with the shapes and engine of a plan.
     #[inline]
     pub fn planned(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        let schedule = plan.schedule();
-        if schedule.direct.is_some() && self.is_plain() && schedule.useful_threads(1, self.context.executor) == 1 {
+        let is_plain = self.epilogue.passes() == 0 && self.epilogue.output.is_none() && self.input.is_none();
+        if is_plain && plan.schedule().direct_on(1, self.context.executor).is_some() {
             return plan.run(a, b, c);
         }
         self.planned_in_full(plan, a, b, c)
-    }
-
-    #[inline]
-    fn is_plain(&self) -> bool {
-        self.epilogue.passes() == 0 && self.epilogue.output.is_none() && self.input.is_none()
     }
 
     /// Out of line, so that callers of the direct path pay nothing for it.
@@ -328,6 +323,15 @@ impl<'a, T: Float> Product<'a, T> {
             let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;
             // With no depth the sums are zero bytes, which are also the float 0.
             let integers = integers.filter(|_| geometry.k > 0);
+            let is_plain =
+                epilogue.passes() == 0 && !integers.is_some_and(|own| own.changes_sums(geometry.output_type));
+            if let Some(direct) = schedule.direct_on(batch.items(), executor).filter(|_| is_plain) {
+                for item in 0..batch.items() {
+                    // SAFETY: the caller vouches for each item's operands.
+                    unsafe { direct.run(orientation.operands(batch.origins(origins, item))) };
+                }
+                return Ok(());
+            }
             // One segment's sums get the same bits from a kernel's addition as from a pass of its own.
             let accumulates = epilogue.alpha.is_one()
                 && epilogue.beta.is_one()

@@ -6,7 +6,7 @@ use super::integer::Integers;
 use crate::dispatch::Costs;
 use crate::driver::{Call, Geometry, Operands, Sums};
 use crate::inventory::{Bias, Form, Layout, Order};
-use crate::{DataType, Engine, Error, Float, Precision, Result, Shape};
+use crate::{Engine, Error, Float, Precision, Result, Shape};
 
 /// Kernels run along the output's contiguous side, so that side is the features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +74,10 @@ fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -
     if is_direct && (weights.rows >= 64 || costs.across() <= 2 * costs.turning_sums()) {
         return false;
     }
-    cost::<T>(activations, weights, output.transposed()) < cost::<T>(weights, activations, output)
+    // The model knows no caches, so on many activations it must promise a fifth.
+    let turned = cost::<T>(activations, weights, output.transposed());
+    let is_large = activations.rows.saturating_mul(activations.cols) > 1 << 18;
+    turned + if is_large { turned / 4 } else { 0 } < cost::<T>(weights, activations, output)
 }
 
 /// What the best route costs, with the passes that it needs.
@@ -121,8 +124,7 @@ impl<T: Float> Call for Request<'_, T> {
     }
 
     fn is_plain(&self) -> bool {
-        let converts = |integers: Integers<'_>| !integers.is_plain() || self.geometry.output_type != DataType::I32;
-        self.epilogue.passes() == 0 && !self.integers.is_some_and(converts)
+        self.epilogue.passes() == 0 && !self.integers.is_some_and(|own| own.changes_sums(self.geometry.output_type))
     }
 
     fn reads_output(&self) -> bool {
