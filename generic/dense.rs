@@ -149,8 +149,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(job, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
-                // Hidden, or each token would get a pointer of its own to move.
-                depth = tile::opaque(depth + unroll);
+                // Hidden, or each token would get a pointer of its own to move. Columns would need a multiplication.
+                depth = if S::DEPTH_BYTES > 0 { tile::opaque(depth + unroll) } else { depth + unroll };
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
             while unroll > 1 && depth < job.depth {
