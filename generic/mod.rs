@@ -7,6 +7,8 @@ mod declare;
 pub(crate) mod attention;
 pub(crate) mod blocks;
 pub(crate) mod convert;
+#[cfg(all(target_arch = "x86_64", feature = "convolution"))]
+pub(crate) mod convolve;
 pub(crate) mod copy;
 pub(crate) mod dense;
 pub(crate) mod dot;

@@ -67,11 +67,15 @@ impl Engine {
         let leaves_small_products = |blas: &SystemBlas| blas.least_size() >= Shortcuts::SIZE_LIMIT;
         let shortcuts = shortcuts.filter(|_| dispatcher.system_blas().is_none_or(leaves_small_products));
         let mut routines = alloc::vec![None; Operation::ALL.len() * DataType::ALL.len()];
-        // Calls use only the routines that have a portable row.
+        // Calls need only the routines that have a portable row.
         for needed in generic::ROWS.iter().flat_map(|rows| rows.routines) {
             let entry = dispatcher.routine(needed.operation, needed.data).and_then(|routine| routine.entry());
             let missing = Error::InvalidRow { name: needed.name, why: "is missing, and products need it" };
             routines[slot(needed.operation, needed.data)] = Some(entry.ok_or(missing)?.0);
+        }
+        for data in [DataType::F32, DataType::U8] {
+            let entry = dispatcher.routine(Operation::Convolve, data).and_then(|routine| routine.entry());
+            routines[slot(Operation::Convolve, data)] = entry.map(|entry| entry.0);
         }
         Ok(Self(Arc::new(Shared {
             id: ENGINES.fetch_add(1, Ordering::Relaxed),
@@ -105,6 +109,12 @@ impl Engine {
     /// Code that this CPU can run.
     #[inline]
     pub(crate) fn routine<J: RoutineJob>(&self, operation: Operation, data: DataType) -> Entry<J> {
-        self.0.routines[slot(operation, data)].and_then(J::entry).expect("every routine in use has a portable row")
+        self.optional_routine(operation, data).expect("every routine in use has a portable row")
+    }
+
+    /// The same for a routine that only some CPUs have.
+    #[inline]
+    pub(crate) fn optional_routine<J: RoutineJob>(&self, operation: Operation, data: DataType) -> Option<Entry<J>> {
+        self.0.routines[slot(operation, data)].and_then(J::entry)
     }
 }

@@ -1,16 +1,24 @@
 //! Some taps of all filters, in the order that their kernels read.
 
+use alloc::vec;
 use alloc::vec::Vec;
 use core::marker::PhantomData;
+use core::ops::Range;
 
 use super::channelwise::LINE;
-use super::{Channels, winograd};
+use super::groups::{Groups, PANEL, Spacing};
+use super::{Channels, runs, winograd};
 use crate::buffer::{self, Buffer};
 use crate::pack::IntegerTerms;
-use crate::{Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
+use crate::{DataType, Element, Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
 
 /// From this many filters on one channel, their product fills its vectors.
 const DENSE_MULTIPLIER: usize = 8;
+/// Few filters on many channels may be packed as rows, which fill their vectors but need gathered patches.
+const ROW_FILTERS: usize = 4;
+const ROW_CHANNELS: usize = 24;
+/// Deeper filters fill their words, and merging them would only crowd the cache.
+const MERGED_DEPTH: usize = 4096;
 /// This many products of two bytes, each less its zero point, add up exactly in `f32`.
 const EXACT_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 
@@ -90,21 +98,40 @@ impl<'a, T: Weight> Source<'a, T> {
         })
     }
 
-    /// Packs each group's filters, given as the rows of a matrix.
-    fn dense(
+    /// The filters of some groups as the rows of a matrix. Each `merged` groups become one, and start a panel if
+    /// there are several. `value` is given an output channel and one of its weights, or none where it has none.
+    fn matrix<V: Element>(
         &self,
-        taps: &Taps,
-        pack: impl Fn(usize, MatRef<'_, T>) -> Result<PackedWeights>,
-    ) -> Result<Vec<PackedWeights>> {
-        let depth = taps[0].len * taps[1].len * self.inputs;
-        let mut rows = buffer::zeros::<T>(self.outputs * depth)?;
-        let pack_group = |group| {
-            for (output, row) in rows.chunks_mut(depth).enumerate() {
-                self.filter(group, output, taps).enumerate().for_each(|(index, weight)| row[index] = weight);
+        (groups, merged): (Range<usize>, usize),
+        (taps, spacing): (&Taps, Spacing),
+        value: impl Fn(usize, Option<T>) -> V,
+    ) -> Result<Vec<V>> {
+        let (depth, pitch) = (spacing.depth(taps.map(|run| run.len)), (merged * self.outputs).next_multiple_of(PANEL));
+        let mut rows = buffer::zeros::<V>(groups.len() / merged * pitch * depth)?;
+        for (index, group) in groups.enumerate() {
+            for output in 0..self.outputs {
+                let row = index / merged * pitch + index % merged * self.outputs + output;
+                let (row, channel) = (&mut rows[row * depth..][..depth], group * self.outputs + output);
+                row.fill(value(channel, None));
+                let mut weights = self.filter(group, output, taps);
+                for tap in (0..taps[0].len).flat_map(|row| (0..taps[1].len).map(move |col| [row, col])) {
+                    let own = &mut row[spacing.start(tap) + index % merged * self.inputs..][..self.inputs];
+                    own.fill_with(|| value(channel, weights.next()));
+                }
             }
-            pack(group, MatRef::row_major(&rows, self.outputs, depth)?)
+        }
+        Ok(rows)
+    }
+
+    /// How many groups had best become one whose other weights are 0, to fill vectors and words. Only integers can,
+    /// since an infinite input would spoil the other groups.
+    fn merged_groups(&self, word: usize) -> usize {
+        let depth = self.taps[0] * self.taps[1] * self.inputs;
+        let fits = |&merged: &usize| self.groups.is_multiple_of(merged) && merged * depth <= MERGED_DEPTH;
+        let work = |&merged: &usize| {
+            self.groups / merged * (merged * self.outputs).div_ceil(PANEL) * (merged * self.inputs).div_ceil(word)
         };
-        (0..self.groups).map(pack_group).collect()
+        (1..=PANEL).rev().filter(fits).min_by_key(work).unwrap_or(1)
     }
 
     /// `value` is given an output channel and one of its weights.
@@ -120,30 +147,43 @@ impl<'a, T: Weight> Source<'a, T> {
                 };
             }
         }
-        Ok(Bank::Depthwise { weights, stride, taps: count })
+        Ok(Bank::Depthwise { weights, stride })
     }
 }
 
 pub(super) enum Bank {
-    /// The weights of each group's product.
-    Dense(Vec<PackedWeights>),
+    Dense(Groups),
     /// For each group, the transformed weights of each of Winograd's matrices in turn.
     Winograd(Vec<PackedWeights>),
     /// For each tap a row of `f32`s, one for each output channel. Rows are `stride` bytes apart.
-    Depthwise { weights: Buffer, stride: usize, taps: usize },
+    Depthwise {
+        weights: Buffer,
+        stride: usize,
+    },
 }
 
 impl Bank {
     pub fn of_floats(source: &Source<'_, f32>, taps: &Taps) -> Result<Self> {
-        match source.is_depthwise() {
-            true => source.depthwise(taps, |_, weight| weight),
-            false => source.dense(taps, |_, rows| PackedWeights::new(rows)).map(Self::Dense),
+        if source.is_depthwise() {
+            return source.depthwise(taps, |_, weight| weight);
         }
+        let (count, filters, spacing) =
+            (source.groups, source.outputs, Spacing::new(source.inputs, taps[1].len, 1, true));
+        let depth = spacing.depth(taps.map(|run| run.len));
+        let pack = |groups: Range<usize>, rows: usize| {
+            let matrix = source.matrix((groups, 1), (taps, spacing), |_, weight| weight.unwrap_or(0.0))?;
+            PackedWeights::new(MatRef::row_major(&matrix[..rows * depth], rows, depth)?)
+        };
+        let packed = match filters <= ROW_FILTERS && source.inputs >= ROW_CHANNELS {
+            true => (0..count).map(|group| pack(group..group + 1, filters)).collect::<Result<_>>()?,
+            false => vec![pack(0..count, count * filters.next_multiple_of(PANEL))?],
+        };
+        Ok(Self::Dense(Groups { packed, count, filters, spacing }))
     }
 
     /// The filters must have 3 x 3 taps.
     pub fn of_transforms(source: &Source<'_, f32>) -> Result<Self> {
-        let (inputs, padded) = (source.inputs, source.outputs.next_multiple_of(winograd::PANEL));
+        let (inputs, padded) = (source.inputs, source.outputs.next_multiple_of(PANEL));
         let mut rows = buffer::zeros::<f32>(winograd::MATRICES * padded * inputs)?;
         let pack_group = |group| {
             for output in 0..source.outputs {
@@ -160,10 +200,11 @@ impl Bank {
         (0..source.groups).map(pack_group).collect::<Result<_>>().map(Self::Winograd)
     }
 
-    /// Also gives the terms of all groups together. The weights must be bytes.
+    /// Also gives the terms of all groups together. The weights must be bytes. Only dilation along rows matters.
     pub fn of_integers<T: Weight>(
         source: &Source<'_, T>,
         quantization: Quantization<'_>,
+        is_dilated: bool,
     ) -> Result<(Self, IntegerTerms)> {
         let (taps, channels) = (source.all_taps(), source.groups * source.outputs);
         let reach = quantization.check(T::TYPE, channels)?;
@@ -174,34 +215,34 @@ impl Bank {
             return Ok((source.depthwise(&taps, value)?, terms));
         }
 
-        let groups = source.dense(&taps, |group, rows| {
-            let own = (group * source.outputs..).take(source.outputs).map(|channel| quantization.zero_point(channel));
-            PackedWeights::from_integers(
-                rows,
-                Quantization { zero_points: &own.collect::<Vec<_>>(), ..Quantization::NONE },
-            )
-        })?;
-        for group in groups.iter().filter_map(PackedWeights::integer) {
-            terms.sums.extend(&group.sums);
-            terms.zero_points.extend((0..source.outputs).map(|output| group.zero_points.get(output).unwrap_or(&0)));
+        // Weights are stored as `i8`.
+        let shift = if T::TYPE == DataType::U8 { -128 } else { 0 };
+        let zero_point = |channel: usize| quantization.zero_point(channel) + shift;
+        if (0..channels).any(|channel| zero_point(channel) != 0) {
+            terms.zero_points = (0..channels).map(zero_point).collect();
         }
-        if terms.zero_points.iter().all(|&zero_point| zero_point == 0) {
-            terms.zero_points = Vec::new();
-        }
-        Ok((Self::Dense(groups), terms))
-    }
-
-    /// The products in one output's sum.
-    pub fn depth(&self) -> usize {
-        match self {
-            Self::Dense(groups) | Self::Winograd(groups) => groups[0].depth(),
-            Self::Depthwise { taps, .. } => *taps,
-        }
+        let word = if terms.zero_points.is_empty() { runs::word_of_bytes()? } else { 1 };
+        let merged = source.merged_groups(word);
+        let (count, filters) = (source.groups / merged, merged * source.outputs);
+        let spacing = Spacing::new(merged * source.inputs, taps[1].len, word, count == 1 && !is_dilated);
+        let (depth, pitch) = (spacing.depth(source.taps), filters.next_multiple_of(PANEL));
+        let value = |channel, weight: Option<T>| weight.map_or(zero_point(channel), |own| integer(own) + shift) as i8;
+        let matrix = source.matrix((0..source.groups, merged), (&taps, spacing), value)?;
+        let packed = PackedWeights::new(MatRef::row_major(&matrix, count * pitch, depth)?)?;
+        let sums = packed.integer().map_or(&[][..], |terms| &terms.sums);
+        let sum = |channel: usize| {
+            sums[channel / filters * pitch + channel % filters]
+                .wrapping_sub(zero_point(channel).wrapping_mul(depth as i32))
+        };
+        terms.sums = (0..channels).map(sum).collect();
+        Ok((Self::Dense(Groups { packed: vec![packed], count, filters, spacing }), terms))
     }
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Dense(groups) | Self::Winograd(groups) => groups.iter().map(PackedWeights::bytes).sum(),
+            Self::Dense(Groups { packed, .. }) | Self::Winograd(packed) => {
+                packed.iter().map(PackedWeights::bytes).sum()
+            }
             Self::Depthwise { weights, .. } => weights.len(),
         }
     }

@@ -2,6 +2,7 @@
 
 use super::Layer;
 use super::filters::Terms;
+use super::groups::Groups;
 use super::patches::Patches;
 use super::sink::Block;
 use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Seats, Sums};
@@ -11,7 +12,7 @@ use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, R
 
 struct Dense<'a> {
     layer: &'a Layer<'a>,
-    groups: &'a [PackedWeights],
+    groups: &'a Groups,
     /// Absent if the image is a matrix of patches already.
     patches: Option<Patches<'a>>,
     integers: Option<Integers<'a>>,
@@ -56,14 +57,15 @@ pub(super) fn plain_schedule<'a>(
 /// The layer must fit the filters of these groups, and `terms` must be theirs and have been checked against it.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
-    groups: &[PackedWeights],
+    groups: &Groups,
     terms: Option<&Terms>,
     executor: Option<&dyn Executor>,
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let (x, y, finisher, weights) = (&layer.x, &layer.sink.y, layer.sink.finisher, &groups[0]);
+    let (x, y, finisher, weights) = (&layer.x, &layer.sink.y, layer.sink.finisher, groups.weights());
     let is_matrix = terms.is_none() && layer.is_pointwise() && x.has_contiguous_channels() && x.has_even_pixels();
     let geometry = Geometry {
+        m: groups.filters,
         n: y.sizes.area(),
         activation_type: x.data,
         activation_form: is_matrix.then_some(Form::F32),
@@ -75,7 +77,7 @@ pub(super) unsafe fn run(
     let (schedule, seats) = scratch.schedule(finisher.engine, &geometry)?;
     let kernel = schedule.choice.kernel;
     let sums_tokens = terms.is_some_and(|terms| !terms.weights.zero_points.is_empty());
-    let patches = (!is_matrix).then(|| Patches::new(layer, groups.len(), kernel, sums_tokens));
+    let patches = (!is_matrix).then(|| Patches::new(layer, groups, kernel, sums_tokens));
     let input = finisher.input.unwrap_or(Quantization::NONE);
     let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
     let kernel_ends = schedule.takes_bias() && layer.sink.lead.bias.is_some();
@@ -93,16 +95,15 @@ pub(super) unsafe fn run(
 
 impl Call for Dense<'_> {
     fn items(&self) -> usize {
-        self.layer.x.sizes.images * self.groups.len()
+        self.layer.x.sizes.images * self.groups.count
     }
 
     fn operands(&self, item: usize) -> Operands {
-        let (image, group) = (item / self.groups.len(), item % self.groups.len());
-        let weights = &self.groups[group];
+        let (image, group) = (item / self.groups.count, item % self.groups.count);
         Operands {
-            weights: weights.origin(),
-            activations: self.layer.x.at(image, group * (self.layer.x.sizes.channels / self.groups.len()), [0, 0]),
-            output: self.layer.sink.y.at(image, group * weights.features(), [0, 0]),
+            weights: self.groups.origin(group, 0),
+            activations: self.layer.x.at(image, group * self.groups.spacing.channels, [0, 0]),
+            output: self.layer.sink.y.at(image, group * self.groups.filters, [0, 0]),
         }
     }
 
@@ -115,7 +116,7 @@ impl Call for Dense<'_> {
     }
 
     fn bias(&self, item: usize) -> Bias {
-        let first = item % self.groups.len() * self.groups[0].features();
+        let first = item % self.groups.count * self.groups.filters;
         if self.kernel_ends { self.layer.sink.lead.for_kernels(first) } else { Bias::default() }
     }
 
@@ -124,8 +125,8 @@ impl Call for Dense<'_> {
     }
 
     unsafe fn finish(&self, block: &Sums) {
-        let (image, group) = (block.item / self.groups.len(), block.item % self.groups.len());
-        let first = group * self.groups[0].features();
+        let (image, group) = (block.item / self.groups.count, block.item % self.groups.count);
+        let first = group * self.groups.filters;
         let channels = first + block.features.start..first + block.features.end;
         let mut integers = self.integers;
         if let (Some(integers), Some(patches)) = (&mut integers, &self.patches) {

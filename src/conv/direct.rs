@@ -5,19 +5,20 @@
 
 use core::ops::Range;
 
+use super::groups::Groups;
 use super::image::Images;
 use super::sink::Block;
 use super::slide::{self, Area, Line, Slide};
 use super::tasks::{Blocks, Crew, Held, even};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule};
-use crate::inventory::{Form, Job, Layout, Strides};
-use crate::{Executor, Format, PackedWeights, Result, Scratch};
+use crate::inventory::{Form, Job, Layout, PACKED_SEGMENT, Strides};
+use crate::{Executor, Format, Result, Scratch};
 
 const PANELS: Layout = Layout::panels(Format::F32);
 const FLOAT: usize = size_of::<f32>();
-/// The depth of a row of taps that repays a visit to the sums: if those fill their vectors, and if not.
-const SHALLOWEST_ROW: [usize; 2] = [9, 48];
+/// The depth of a row of taps that repays a visit to the sums.
+const SHALLOWEST_ROW: usize = 48;
 /// The weights of a deeper row would not stay in cache.
 const DEEPEST_ROW: usize = 2048;
 /// The pixels and the filters of a block.
@@ -28,20 +29,22 @@ const BAND_BYTES: usize = 512 << 10;
 /// The multiply-adds that take a few microseconds.
 const WORK_PER_THREAD: usize = 1 << 17;
 
-/// Whether filters take this route. It sums in an order of its own, so the images have no say.
-pub(super) fn suits(layer: &Layer<'_>, weights: &PackedWeights) -> bool {
-    let ([down, across], depth) = (layer.slides, weights.depth());
-    let is_window = down.taps * across.taps > 1 && (down.dilation, across.dilation) == (1, 1);
-    let shallowest = SHALLOWEST_ROW[usize::from(!weights.features().is_multiple_of(PANELS.panel_width()))];
-    is_window
-        && weights.layout() == PANELS
-        && (shallowest..=DEEPEST_ROW).contains(&(depth / down.taps))
-        && depth * FLOAT <= BAND_BYTES
+/// Whether filters of this depth, in all and in a row of taps, are summed row by row. The images have no say.
+pub(super) fn sums_by_rows(layer: &Layer<'_>, depth: usize, row: usize) -> bool {
+    let [down, across] = layer.slides;
+    (down.dilation, across.dilation) == (1, 1)
+        && (PACKED_SEGMENT + 1..=BAND_BYTES / FLOAT).contains(&depth)
+        && (SHALLOWEST_ROW..=DEEPEST_ROW).contains(&row)
+        && down.taps * across.taps > 1
+}
+
+pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
+    groups.weights().layout() == PANELS && sums_by_rows(layer, groups.weights().depth(), groups.spacing.row)
 }
 
 struct Route<'a> {
     layer: &'a Layer<'a>,
-    groups: &'a [PackedWeights],
+    groups: &'a Groups,
     schedule: &'a Schedule,
     /// The input channels of one group.
     channels: usize,
@@ -53,12 +56,12 @@ struct Route<'a> {
 /// The layer must fit the filters of these groups, which must [suit](suits) this route.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
-    groups: &[PackedWeights],
+    groups: &Groups,
     executor: Option<&dyn Executor>,
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let (x, sizes, weights, [down, across]) = (&layer.x, layer.sink.y.sizes, &groups[0], layer.slides);
-    let ([height, width], channels) = (sizes.pixels, x.sizes.channels / groups.len());
+    let (x, sizes, weights, [down, across]) = (&layer.x, layer.sink.y.sizes, groups.weights(), layer.slides);
+    let ([height, width], channels) = (sizes.pixels, x.sizes.channels / groups.count);
     let band_bytes = |rows, cols| {
         down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).saturating_mul(channels * FLOAT)
     };
@@ -70,10 +73,10 @@ pub(super) unsafe fn run(
         *longer = longer.div_ceil(2);
     }
 
-    let filters = even(weights.features(), FILTERS).next_multiple_of(PANELS.panel_width());
+    let filters = even(groups.filters, FILTERS).next_multiple_of(PANELS.panel_width());
     // Groups may share cache lines, so all take their turn on some pixels.
     let mut blocks =
-        Blocks([(weights.features(), filters), (groups.len(), 1), (width, cols), (height, rows), (sizes.images, 1)]);
+        Blocks([(groups.filters, filters), (groups.count, 1), (width, cols), (height, rows), (sizes.images, 1)]);
     let crew = Crew::new(executor, &[sizes.images, sizes.area(), sizes.channels, weights.depth()], WORK_PER_THREAD);
     while crew.wants_more(&blocks) && rows * cols > PIXELS / 8 {
         let longer = if rows > 1 { &mut rows } else { &mut cols };
@@ -82,7 +85,7 @@ pub(super) unsafe fn run(
     }
 
     let geometry = Geometry {
-        m: filters.min(weights.features()),
+        m: filters.min(groups.filters),
         k: weights.depth() / down.taps,
         n: rows * cols,
         activation_form: Some(Form::F32),
@@ -102,23 +105,20 @@ impl Route<'_> {
     unsafe fn run(&self, [filters, groups, cols, rows, images]: [Range<usize>; 5], scratch: *mut u8, held: &mut Held) {
         let (layer, area) = (self.layer, [rows, cols]);
         let (image, group) = (images.start, groups.start);
-        let (weights, taps) = (&self.groups[group], layer.slides[0].taps);
-        let channels = group * weights.features() + filters.start..group * weights.features() + filters.end;
+        let (each, taps) = (self.groups.filters, layer.slides[0].taps);
+        let channels = group * each + filters.start..group * each + filters.end;
         let y = layer.sink.place_for_sums(image, &channels, &area, scratch);
         let panels = |filter: usize, tap: usize| {
-            weights.origin().wrapping_offset(weights.strides().offset(filter, tap * self.schedule.geometry.k))
+            let Geometry { weights, k, .. } = self.schedule.geometry;
+            self.groups.origin(group, filter).wrapping_offset(weights.offset(0, tap * k))
         };
         let (inputs, band) =
             (group * self.channels..(group + 1) * self.channels, self.band.map(|at| scratch.wrapping_add(at)));
         // SAFETY: the block lies within the output, and scratch has room for its band and its sums.
         unsafe {
-            let x = layer.input_of(image, inputs, &area, band, held.replace(image * self.groups.len() + group, &area));
+            let x = layer.input_of(image, inputs, &area, band, held.replace(image * self.groups.count + group, &area));
             for tap in 0..taps {
-                let next = if tap + 1 < taps {
-                    panels(filters.start, tap + 1)
-                } else {
-                    panels(filters.end % weights.features(), 0)
-                };
+                let next = if tap + 1 < taps { panels(filters.start, tap + 1) } else { panels(filters.end % each, 0) };
                 let job = Job { features: filters.len(), accumulate: tap > 0, ..self.schedule.job(next) };
                 self.add_row_of_taps(job, (panels(filters.start, tap), tap), &x, &y, &area);
             }

@@ -23,6 +23,8 @@ pub struct Filters {
     pub(super) taps: [usize; 2],
     /// The channels of the input and of the output.
     channels: [usize; 2],
+    /// The weights of one filter.
+    depth: usize,
     /// For a transposed convolution: the pixels that are added after its output.
     pub(super) output_padding: Option<[usize; 2]>,
     /// One; or for a transposed convolution, one for each phase, row by row.
@@ -84,7 +86,7 @@ impl Filters {
         }
         let source = Source::new(&weights, groups, false)?;
         let mut filters = Self::without_banks(&source, window)?;
-        let (bank, weights) = Bank::of_integers(&source, quantization)?;
+        let (bank, weights) = Bank::of_integers(&source, quantization, window.steps(1).1 > 1)?;
         filters.banks.push(bank);
         Ok(Self { terms: Some(Terms { weights, bias: Vec::new() }), ..filters })
     }
@@ -112,8 +114,8 @@ impl Filters {
     fn without_banks<T>(source: &Source<'_, T>, window: Window) -> Result<Self> {
         let Source { rank, taps, groups, inputs, outputs, .. } = *source;
         window.check(rank, taps)?;
-        let channels = [groups * inputs, groups * outputs];
-        Ok(Self { window, rank, taps, channels, output_padding: None, banks: Vec::new(), terms: None })
+        let (channels, depth) = ([groups * inputs, groups * outputs], taps[0] * taps[1] * inputs);
+        Ok(Self { window, rank, taps, channels, depth, output_padding: None, banks: Vec::new(), terms: None })
     }
 
     /// These 8-bit filters with a value for each output channel that is added to its integer sums, before any scale,
@@ -169,8 +171,7 @@ impl Filters {
             Some(_) if !x.is_byte() => "8-bit filters take i8 or u8 images",
             Some(terms) => {
                 let input = input.unwrap_or(Quantization::NONE);
-                return Integers::check(&terms.weights, input, x, (1, self.banks[0].depth()))
-                    .map(|()| input.zero_point(0));
+                return Integers::check(&terms.weights, input, x, (1, self.depth)).map(|()| input.zero_point(0));
             }
         };
         Err(Error::InvalidArgument(why))

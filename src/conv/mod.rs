@@ -2,10 +2,10 @@
 //!
 //! | Step | Files |
 //! | --- | --- |
-//! | pack once | `filters`, `bank` |
+//! | pack once | `filters`, `bank`, `groups` |
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
-//! | or in blocks of their own | `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | or in blocks of their own | `runs`, `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
@@ -14,12 +14,14 @@ mod copies;
 mod dense;
 mod direct;
 mod filters;
+mod groups;
 mod image;
 mod patches;
 mod phases;
 mod planes;
 mod pointwise;
 mod pooling;
+mod runs;
 mod sink;
 mod slide;
 mod tasks;
@@ -99,7 +101,12 @@ unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images
             return layer.run(None, None, executor, scratch);
         }
         if filters.output_padding.is_none() {
-            return layer.without_skipped_rows().run(filters.banks.first(), filters.terms.as_ref(), executor, scratch);
+            return layer.without_skipped_pixels().run(
+                filters.banks.first(),
+                filters.terms.as_ref(),
+                executor,
+                scratch,
+            );
         }
         let [down, across] = filters.phases();
         for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {
@@ -128,15 +135,18 @@ impl Layer<'_> {
         self.slides.iter().all(Slide::is_identity)
     }
 
-    /// The same layer on just the rows that it reads, if strides skip some that would else be turned for nothing.
-    fn without_skipped_rows(mut self) -> Self {
-        let [down, across] = &mut self.slides;
-        // Short rows are turned faster all together.
-        let is_turned = !self.x.has_contiguous_channels() && across.input >= 2 * channelwise::LINE;
-        if is_turned && down.taps == 1 && down.stride > 1 && down.has_whole_windows() {
-            self.x = self.x.part([0, 0], [down.stride, 1], [down.output, across.input]);
-            (down.input, down.stride) = (down.output, 1);
+    /// The same layer on just the pixels that it reads, if strides skip some that would else be copied for nothing.
+    fn without_skipped_pixels(mut self) -> Self {
+        // Only contiguous pixels are turned fast, and short rows of them only all together.
+        let is_last = self.x.has_contiguous_channels();
+        let may_skip = [is_last || self.slides[1].input >= 2 * channelwise::LINE, is_last];
+        let mut steps = [1; 2];
+        for (axis, slide) in self.slides.iter_mut().enumerate() {
+            if may_skip[axis] && slide.taps == 1 && slide.stride > 1 && slide.has_whole_windows() {
+                (steps[axis], slide.input, slide.stride) = (slide.stride, slide.output, 1);
+            }
         }
+        self.x = self.x.part([0, 0], steps, self.slides.map(|slide| slide.input));
         self
     }
 
@@ -177,15 +187,16 @@ impl Layer<'_> {
         // SAFETY: the caller's promises are the same.
         unsafe {
             match bank {
-                Some(Bank::Dense(groups)) if pointwise::suits(self, &groups[0]) => {
+                Some(Bank::Dense(groups)) if pointwise::suits(self, groups) => {
                     pointwise::run(self, groups, executor, scratch)
                 }
-                Some(Bank::Dense(groups)) if direct::suits(self, &groups[0]) => {
-                    direct::run(self, groups, executor, scratch)
-                }
-                Some(Bank::Dense(groups)) => dense::run(self, groups, terms, executor, scratch),
+                Some(Bank::Dense(groups)) => match runs::Route::new(self, groups, terms) {
+                    Some(route) => route.run(executor, scratch.seats()),
+                    None if direct::suits(self, groups) => direct::run(self, groups, executor, scratch),
+                    None => dense::run(self, groups, terms, executor, scratch),
+                },
                 Some(Bank::Winograd(groups)) => winograd::run(self, groups, executor, scratch),
-                Some(Bank::Depthwise { weights, stride, .. }) => {
+                Some(Bank::Depthwise { weights, stride }) => {
                     // The zero points are taken off before these sums are made.
                     let input =
                         Quantization { zero_points: &[0], ..self.sink.finisher.input.unwrap_or(Quantization::NONE) };

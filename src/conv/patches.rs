@@ -7,6 +7,7 @@ use core::ops::Range;
 
 use super::Layer;
 use super::copies::Grid;
+use super::groups::{Groups, Spacing};
 use super::image::Images;
 use super::slide::{self, Area};
 use crate::buffer::CACHE_LINE;
@@ -29,9 +30,7 @@ const BYTE_RUN: usize = 32;
 
 pub(super) struct Patches<'a> {
     layer: &'a Layer<'a>,
-    groups: usize,
-    /// Of one group.
-    channels: usize,
+    groups: &'a Groups,
     form: Form,
     capacity: Capacity,
     /// From one gathered patch to the next.
@@ -44,9 +43,9 @@ pub(super) struct Patches<'a> {
 
 impl<'a> Patches<'a> {
     /// With `sums_tokens`, it also keeps [each patch's sum](Patches::token_sums).
-    pub fn new(layer: &'a Layer<'a>, groups: usize, kernel: &KernelSpec, sums_tokens: bool) -> Self {
+    pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, kernel: &KernelSpec, sums_tokens: bool) -> Self {
         let (x, form, [down, across]) = (&layer.x, kernel.activations, layer.slides);
-        let channels = x.sizes.channels / groups;
+        let channels = groups.spacing.channels;
         let whole_tiles = |tokens: usize| (tokens / kernel.tile.tokens).max(1) * kernel.tile.tokens;
         let band_bytes = |tokens: usize| {
             let pixels = match down.output {
@@ -61,7 +60,7 @@ impl<'a> Patches<'a> {
         }
         let task_tokens = task_tokens.next_multiple_of(kernel.tile.tokens);
 
-        let row_bytes = form.bytes((down.taps * across.taps * channels).min(PACKED_SEGMENT));
+        let row_bytes = form.bytes(groups.weights().depth().min(PACKED_SEGMENT));
         let stride = staged_stride(row_bytes);
         let tokens = whole_tiles(PATCH_BYTES / stride).min(task_tokens);
         let mut bytes = tokens * stride;
@@ -81,7 +80,7 @@ impl<'a> Patches<'a> {
             (false, false) => 128,
         };
         let capacity = Capacity { task_features, least_tokens: LEAST_TOKENS, task_tokens, tokens, bytes };
-        Self { layer, groups, channels, form, capacity, stride, unstaged, token_sums, band }
+        Self { layer, groups, form, capacity, stride, unstaged, token_sums, band }
     }
 
     /// The sums of the patches that a task has gathered in this workspace.
@@ -93,11 +92,12 @@ impl<'a> Patches<'a> {
     /// The image and the group that a task reads, or its band of them.
     unsafe fn source(&self, wanted: &Wanted<'_>) -> Images {
         let [down, across] = self.layer.slides;
-        let x = self.layer.x.from(wanted.item / self.groups, wanted.item % self.groups * self.channels);
+        let (groups, channels) = (self.groups.count, self.groups.spacing.channels);
+        let x = self.layer.x.from(wanted.item / groups, wanted.item % groups * channels);
         let Some(band) = self.band else { return x };
         let rows = wanted.task.start / across.output..wanted.task.end.div_ceil(across.output);
         let area = [down.reach(&rows), if down.output == 1 { across.reach(wanted.task) } else { 0..across.input }];
-        let band = x.slab(wanted.workspace.wrapping_add(band), x.data, &area, self.channels);
+        let band = x.slab(wanted.workspace.wrapping_add(band), x.data, &area, channels);
         if wanted.is_new {
             // SAFETY: the workspace has room for the band of any task.
             unsafe { x.copy_to(self.layer.sink.finisher.engine, &band, &area) };
@@ -111,12 +111,13 @@ impl<'a> Patches<'a> {
         let (size, stride) = (x.data.size(), self.stride as isize);
         let (input, output) =
             (x.steps([down.stride, across.stride]), Strides { row: stride * cols.len() as isize, col: stride });
-        let whole = [down.whole_windows(), across.whole_windows()];
+        let spacing @ Spacing { channels, row: row_depth, .. } = self.groups.spacing;
+        let whole =
+            if spacing.has_gaps(across.taps) { [0..0, 0..0] } else { [down.whole_windows(), across.whole_windows()] };
         // SAFETY: each patch has room for the depth.
         unsafe { self.pad(&whole, [rows.len(), cols.len()], (patches, output), depth.len() * size) };
 
-        let is_dense = x.steps([0, across.dilation]).col == x.channel_stride.wrapping_mul(self.channels as isize);
-        let row_depth = across.taps * self.channels;
+        let is_dense = spacing.joins_taps(x, across.dilation);
         let tap_rows = if depth.len() == down.taps * row_depth {
             0..down.taps
         } else {
@@ -124,8 +125,8 @@ impl<'a> Patches<'a> {
         };
         let copy = |cols: Range<usize>, taps: Range<usize>| {
             for row in tap_rows.clone() {
-                let (rows, start) = (down.outputs_of(row), row * row_depth + taps.start * self.channels);
-                let run = start.max(depth.start)..depth.end.min(start + taps.len() * self.channels);
+                let (rows, start) = (down.outputs_of(row), spacing.start([row, taps.start]));
+                let run = start.max(depth.start)..depth.end.min(start + taps.len() * channels);
                 if run.is_empty() || rows.is_empty() || cols.is_empty() {
                     continue;
                 }
@@ -145,7 +146,7 @@ impl<'a> Patches<'a> {
         }
     }
 
-    /// Fills the patches that lie around those with whole windows. A float's padding is zero bytes.
+    /// Fills the patches that lie around those with whole windows and no gaps. A float's padding is zero bytes.
     unsafe fn pad(
         &self,
         [rows, cols]: &Area,
@@ -208,7 +209,8 @@ impl Gather for Patches<'_> {
         // SAFETY: the tokens are within the capacity, which the workspace has room for.
         unsafe {
             let x = self.source(wanted);
-            let is_formed = Form::of_contiguous(x.data, self.channels) == Some(self.form) && self.token_sums.is_none();
+            let is_formed = Form::of_contiguous(x.data, self.groups.spacing.channels) == Some(self.form)
+                && self.token_sums.is_none();
             if self.layer.is_pointwise() && is_formed && x.has_contiguous_channels() && x.has_even_pixels() {
                 return (x.at(0, wanted.depth.start, [0, wanted.tokens.start]), x.pixel_strides.col);
             }

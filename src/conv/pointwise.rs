@@ -2,20 +2,20 @@
 //!
 //! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
 
+use super::groups::{Groups, PANEL};
 use super::{Layer, copies, dense};
 use crate::driver::{self, Call, Capacity, Gather, Geometry, Operands, Sums, Wanted, staged_stride};
 use crate::inventory::{KernelSpec, Layout, Order, Pass, Strides};
 use crate::{DataType, Executor, Format, PackedWeights, Result, Scratch};
 
 const PANELS: Layout = Layout::panels(Format::F32);
-const PANEL: usize = PANELS.panel_width();
 /// Few enough that they stay near while all filters pass over them.
 const TASK_PIXELS: usize = 256;
 const MAX_FILTER_BYTES: usize = 3 << 20;
 
 struct Pointwise<'a> {
     layer: &'a Layer<'a>,
-    groups: &'a [PackedWeights],
+    groups: &'a Groups,
     /// From one filter's row to the next.
     stride: usize,
     /// The most filters in a task.
@@ -27,14 +27,14 @@ fn row_stride(weights: &PackedWeights) -> usize {
 }
 
 /// Whether this route can serve a layer, and is the faster one.
-pub(super) fn suits(layer: &Layer<'_>, weights: &PackedWeights) -> bool {
+pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
     /// Turning an element takes about as long as this many multiply-adds.
     const TURN: u128 = 6;
-    let (x, y) = (&layer.x, &layer.sink.y);
+    let (x, y, weights) = (&layer.x, &layer.sink.y, groups.weights());
     let serves = layer.is_pointwise() && weights.layout() == PANELS && layer.sink.is_whole();
     let fits = row_stride(weights) <= MAX_FILTER_BYTES / KernelSpec::MAX_TILE_SIDE;
     serves && fits && x.has_contiguous_pixels() && y.has_contiguous_pixels() && {
-        let [m, k, n] = [weights.features(), weights.depth(), y.sizes.area()].map(|size| size as u128);
+        let [m, k, n] = [groups.filters, weights.depth(), y.sizes.area()].map(|size| size as u128);
         let padded = |size: u128| size.next_multiple_of(PANEL as u128);
         (padded(n) + TURN) * m * k <= n * (padded(m) * k + TURN * (m + k))
     }
@@ -44,14 +44,14 @@ pub(super) fn suits(layer: &Layer<'_>, weights: &PackedWeights) -> bool {
 /// The layer must fit the filters of these groups, and [suit](suits) this route.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
-    groups: &[PackedWeights],
+    groups: &Groups,
     executor: Option<&dyn Executor>,
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let (y, engine, weights) = (&layer.sink.y, layer.sink.finisher.engine, &groups[0]);
+    let (y, engine, weights) = (&layer.sink.y, layer.sink.finisher.engine, groups.weights());
     let geometry = Geometry {
         m: y.sizes.area(),
-        n: weights.features(),
+        n: groups.filters,
         layout: Layout { order: Order::Columns, ..PANELS },
         output_type: y.data,
         weights: layer.x.by_pixel(),
@@ -67,16 +67,15 @@ pub(super) unsafe fn run(
 
 impl Call for Pointwise<'_> {
     fn items(&self) -> usize {
-        self.layer.x.sizes.images * self.groups.len()
+        self.layer.x.sizes.images * self.groups.count
     }
 
     fn operands(&self, item: usize) -> Operands {
-        let (image, group) = (item / self.groups.len(), item % self.groups.len());
-        let filters = &self.groups[group];
+        let (image, group) = (item / self.groups.count, item % self.groups.count);
         Operands {
-            weights: self.layer.x.at(image, group * filters.depth(), [0, 0]),
-            activations: filters.origin(),
-            output: self.layer.sink.y.at(image, group * filters.features(), [0, 0]),
+            weights: self.layer.x.at(image, group * self.groups.spacing.channels, [0, 0]),
+            activations: self.groups.origin(group, 0),
+            output: self.layer.sink.y.at(image, group * self.groups.filters, [0, 0]),
         }
     }
 
@@ -93,8 +92,8 @@ impl Call for Pointwise<'_> {
     }
 
     unsafe fn finish(&self, block: &Sums) {
-        let (image, group) = (block.item / self.groups.len(), block.item % self.groups.len());
-        let first = group * self.groups[0].features();
+        let (image, group) = (block.item / self.groups.count, block.item % self.groups.count);
+        let first = group * self.groups.filters;
         let tokens = first + block.tokens.start..first + block.tokens.end;
         let sums = Sums { item: image, tokens, features: block.features.clone(), ..*block };
         // SAFETY: the driver vouches for the block.
@@ -117,7 +116,7 @@ impl Gather for Pointwise<'_> {
     unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize) {
         const SIZE: isize = size_of::<f32>() as isize;
         assert!(wanted.task.len() <= self.filters);
-        let weights = &self.groups[wanted.item % self.groups.len()];
+        let (group, weights) = (wanted.item % self.groups.count, self.groups.weights());
         let input = Strides { row: SIZE, col: weights.strides().col };
         let output = Strides { row: self.stride as isize, col: SIZE };
         let row =
@@ -125,8 +124,7 @@ impl Gather for Pointwise<'_> {
         let mut filter = if wanted.is_new { wanted.task.start } else { wanted.task.end };
         while filter < wanted.task.end {
             let (lane, end) = (filter % PANEL, wanted.task.end.min((filter + 1).next_multiple_of(PANEL)));
-            let from =
-                weights.origin().wrapping_offset(weights.strides().offset(filter - lane, 0) + input.offset(lane, 0));
+            let from = self.groups.origin(group, filter - lane).wrapping_offset(input.offset(lane, 0));
             let pass = Pass { rows: end - filter, cols: weights.depth(), input, output, ..Pass::default() };
             // SAFETY: the filters lie within one panel, and the workspace has a row for each of the task's.
             unsafe { copies::copy(self.layer.sink.finisher.engine, DataType::F32, &pass, from, row(filter, 0)) };

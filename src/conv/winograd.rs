@@ -6,6 +6,7 @@
 use core::ops::Range;
 use core::ptr;
 
+use super::groups::PANEL;
 use super::sink::Block;
 use super::tasks::{Blocks, Crew, Held, even};
 use super::{Layer, dense};
@@ -16,8 +17,6 @@ use crate::{DataType, Executor, PackedWeights, Result, Scratch};
 pub(super) const MATRICES: usize = 16;
 /// The channels of a group, in and out, for which this is faster than windows. Each sum is then one segment.
 pub(super) const CHANNELS: Range<usize> = 16..4096;
-/// Each matrix's filters start at a panel.
-pub(super) const PANEL: usize = 16;
 
 const FLOAT: usize = size_of::<f32>();
 /// The tiles of a block: enough to repay reading the weights, and few enough for their matrices to stay in cache.

@@ -4,6 +4,7 @@
 //! audit any architecture. Other crates add rows with [`Inventory::with`].
 
 mod attention;
+mod convolve;
 mod cover;
 mod extractor;
 mod form;
@@ -19,6 +20,7 @@ mod window;
 use alloc::vec::Vec;
 
 pub(crate) use attention::{Attend, NextRows, Phase};
+pub(crate) use convolve::{Convolve, Run};
 pub(crate) use cover::{Cover, Region, div_rem};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};

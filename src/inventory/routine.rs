@@ -3,7 +3,7 @@
 use core::mem::discriminant;
 
 use super::row::impl_spec;
-use super::{Attend, Entry, Planes, Proof, Rescale, Row, Strides, Sweep, Winograd};
+use super::{Attend, Convolve, Entry, Planes, Proof, Rescale, Row, Strides, Sweep, Winograd};
 use crate::isa::IsaSet;
 use crate::types::named_enum;
 use crate::{DataType, Error, Result, generic};
@@ -101,6 +101,8 @@ named_enum! {
         MaxPoolPlanes = "max-pool-planes",
         /// — the same averages on contiguous planes.
         AveragePoolPlanes = "average-pool-planes",
+        /// — for dense filters, the sums of whole windows. It has no portable row, since products can do its work.
+        Convolve = "convolve",
         /// — Winograd's transform from 4 x 4 pixels: `a - c`, `b + c`, `c - b` and `b - d` of each column, then of each row.
         WinogradInput = "winograd-input",
         /// — Winograd's transform to 2 x 2 pixels: `a + b + c` and `b - c - d` of each column, then of each row.
@@ -251,4 +253,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Normalize, Pass, Rescale, Rotate, Planes, Sweep, Winograd);
+routine_jobs!(Attend, Convolve, Normalize, Pass, Rescale, Rotate, Planes, Sweep, Winograd);

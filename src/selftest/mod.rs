@@ -21,6 +21,7 @@
 mod approximation;
 mod attention;
 mod conversion;
+mod convolve;
 mod extractor;
 mod f16_sums;
 mod kernel;
@@ -78,6 +79,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
         routine.validate()?;
         match (code.0, routine.data) {
             (Code::Attend(entry), _) => attention::check(routine, entry),
+            (Code::Convolve(entry), _) => convolve::check(routine, entry),
             (Code::Rescale(entry), _) => rescale::check(entry),
             (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
             (Code::Planes(entry), _) => window::check_planes(routine, entry),

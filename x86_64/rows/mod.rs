@@ -10,6 +10,7 @@ mod avx512_dot;
 mod avx512_narrow;
 mod avx512_routines;
 mod avx_vnni;
+mod convolve;
 mod unfused;
 mod window;
 
@@ -25,6 +26,7 @@ pub(super) const ALL: &[&[Rows]] = &[
     avx512_dot::ROWS,
     avx512_narrow::ROWS,
     window::ROWS,
+    convolve::ROWS,
     avx2_routines::ROWS,
     avx512_routines::ROWS,
     avx_vnni::ROWS,

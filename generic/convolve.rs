@@ -1,0 +1,308 @@
+//! Dense convolution whose sums stay in registers through a whole window, which is read where it lies.
+//!
+//! Vectors run across filters, as in a product's kernels. But each pixel of a tile has its own address, so tiles pass
+//! the ends of rows, and one call serves many narrow groups.
+
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ops::Range;
+use core::ptr;
+
+use super::lanewise::LaneDot;
+use super::target::{Body, Target};
+use super::tile::{self, FloatAddition, opaque};
+use super::vector::Vector;
+use super::words::Words;
+use crate::buffer::CACHE_LINE;
+use crate::inventory::{Block, Convolve, Entry};
+
+const WORD: usize = size_of::<f32>();
+/// The pixels of a tile that is one vector wide.
+const TALLEST: usize = 10;
+
+/// Words that are one `f32` each.
+pub(crate) struct Singles<W>(PhantomData<W>);
+
+impl<W: Words> LaneDot for Singles<W> {
+    type Words = W;
+    type Addition = FloatAddition;
+    const DEPTHS: usize = 1;
+
+    #[inline(always)]
+    fn dot(sums: W, weights: W, activations: W) -> W {
+        W::from_bits(weights.bits_as_floats().mul_add(activations.bits_as_floats(), sums.bits_as_floats()))
+    }
+}
+
+/// The routine, with tiles of up to `VECTORS` vectors.
+pub(crate) struct Windows<T, D, const VECTORS: usize>(PhantomData<(T, D)>);
+
+/// Where a pixel's window and its sums are.
+#[derive(Clone, Copy)]
+struct Pixel {
+    window: *const u8,
+    sums: *mut f32,
+}
+
+/// The part of a job that has one shape of tile: some pixels, and strips of filters that are each one tile wide.
+struct Part {
+    job: Convolve,
+    /// Whole tiles, of which the last may overhang into copies of the last pixel.
+    pixels: Range<*const Pixel>,
+    first_filter: usize,
+    /// Of one strip.
+    filters: usize,
+    strips: usize,
+    /// From one strip to the next: in the input, in the weights and in the sums.
+    strides: (isize, isize, usize),
+}
+
+impl<T: Target, D: LaneDot, const VECTORS: usize> Body for Windows<T, D, VECTORS> {
+    type Job = Convolve;
+
+    #[inline(always)]
+    unsafe fn run(job: &Convolve, input: *const u8, weights: *const u8, output: *mut u8) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { cover(job, (input, weights, output), [D::Words::LANES, VECTORS], Self::tiles) }
+    }
+}
+
+impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
+    /// The code for tiles of this many vectors, and at least this height.
+    fn tiles(vectors: usize, height: usize) -> Entry<Part> {
+        macro_rules! tiles {
+            ($($vectors:literal x $height:literal)*) => {$(
+                if const { $vectors <= VECTORS } && vectors == $vectors && height <= $height {
+                    return T::run::<Tiles<D, $vectors, $height>>;
+                }
+            )*};
+        }
+        tiles!(4 x 1  4 x 3  4 x 4  4 x 6  3 x 4  3 x 6  2 x 4  2 x 6);
+        T::run::<Tiles<D, 1, TALLEST>>
+    }
+}
+
+/// How many of the pixels that are `left` go to tiles of one height next, and that height. Each has the eight sums that
+/// keep the pipes busy, so a shorter one would be no faster.
+fn next_tiles(vectors: usize, left: usize) -> (usize, usize) {
+    match (left, left % 6) {
+        _ if vectors == 1 => (left, TALLEST),
+        (..=4, _) => (left, left),
+        (7 | 8, _) => (4, 4),
+        (_, rest @ (1 | 2)) => (left - 6 - rest, 6),
+        (_, rest @ (3 | 4)) => (left - rest, 6),
+        _ => (left, 6),
+    }
+}
+
+/// Cuts a job into parts. It needs no vectors, so all targets share it.
+#[inline(never)]
+unsafe fn cover(
+    job: &Convolve,
+    (input, weights, output): (*const u8, *const u8, *mut u8),
+    [lanes, most_vectors]: [usize; 2],
+    tiles: fn(usize, usize) -> Entry<Part>,
+) {
+    /// Whole tiles of every height.
+    const BATCH: usize = 120;
+    let mut table = [const { MaybeUninit::uninit() }; 2 * BATCH + TALLEST];
+    let (all, width) = (job.pixels[0] * job.pixels[1], job.pixels[1]);
+    let (mut done, mut row, mut col) = (0, 0, 0);
+    while done < all {
+        let count = if all - done < 2 * BATCH { all - done } else { BATCH };
+        let mut pixel = Pixel { window: input, sums: output.cast() };
+        let mut filled = 0;
+        while filled < count {
+            let (mut window, mut sums) = (
+                input.wrapping_offset(job.input.offset(row, col)),
+                output.wrapping_offset(job.output.offset(row, col)),
+            );
+            let end = count.min(filled + width - col);
+            (row, col) = if col + end - filled == width { (row + 1, 0) } else { (row, col + end - filled) };
+            while filled < end {
+                pixel = *table[filled].write(Pixel { window, sums: sums.cast() });
+                (window, sums) = (window.wrapping_offset(job.input.col), sums.wrapping_offset(job.output.col));
+                // Hidden, since vectors of pointers would be slower.
+                filled = opaque(filled + 1);
+            }
+        }
+        table[count..count + TALLEST].fill(MaybeUninit::new(pixel));
+
+        let mut first_filter = 0;
+        while first_filter < job.filters {
+            let left = job.filters - first_filter;
+            let filters = left.min(most_vectors * lanes);
+            // Strips are the same filters of each group, or else neighbours within the one.
+            let (strips, input_stride, step, taken) = match job.groups {
+                1 if left > filters => (left / filters, 0, filters, left - left % filters),
+                groups => (groups, job.group_stride, job.filters, filters),
+            };
+            let strides = (input_stride, step.div_ceil(Block::PANEL) as isize * job.panel_stride, step);
+            let panels = weights.wrapping_offset((first_filter / Block::PANEL) as isize * job.panel_stride);
+            let (vectors, mut first) = ((filters + lanes - 1) >> lanes.ilog2(), 0);
+            let mut part = Part { job: *job, pixels: ptr::null()..ptr::null(), first_filter, filters, strips, strides };
+            while first < count {
+                let (pixels, height) = next_tiles(vectors, count - first);
+                let start = table.as_ptr().wrapping_add(first).cast::<Pixel>();
+                part.pixels = start..start.wrapping_add(pixels);
+                part.job.upcoming = job.upcoming.from(first_filter / Block::PANEL, done + first);
+                // SAFETY: the part lies within the job, and its strips have the tile's vectors. Only the last tile
+                // overhangs its part, into copies of the last pixel.
+                unsafe { tiles(vectors, height)(&part, panels, ptr::null(), ptr::null_mut()) };
+                first += pixels;
+            }
+            first_filter += taken;
+        }
+        done += count;
+    }
+}
+
+struct Tiles<D, const VECTORS: usize, const PIXELS: usize>(PhantomData<D>);
+
+impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize> Body for Tiles<D, VECTORS, PIXELS> {
+    type Job = Part;
+
+    #[inline(always)]
+    unsafe fn run(part: &Part, first_panels: *const u8, _: *const u8, _: *mut u8) {
+        let (mut next, mut upcoming) = (part.pixels.start, part.job.upcoming);
+        // SAFETY: a part has at least one tile and one strip, all of the job's.
+        unsafe {
+            loop {
+                if upcoming.share > 0 {
+                    tile::preview(upcoming, PIXELS, (VECTORS * W::LANES).div_ceil(Block::PANEL));
+                    upcoming = upcoming.from(0, PIXELS);
+                }
+                let pixels = &*next.cast::<[Pixel; PIXELS]>();
+                let (mut offset, mut panels, mut filter) = (0isize, first_panels, part.first_filter);
+                core::hint::assert_unchecked(part.strips > 0);
+                for _ in 0..part.strips {
+                    Self::store(part, Self::sum(&part.job, pixels, offset, panels), pixels, filter);
+                    (offset, panels) = (offset.wrapping_add(part.strides.0), panels.wrapping_offset(part.strides.1));
+                    filter += part.strides.2;
+                }
+                next = next.add(PIXELS);
+                if next >= part.pixels.end {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize> Tiles<D, VECTORS, PIXELS> {
+    /// The sums of a strip whose input starts at `offset` in each window.
+    #[inline(always)]
+    unsafe fn sum(
+        job: &Convolve,
+        pixels: &[Pixel; PIXELS],
+        offset: isize,
+        panels: *const u8,
+    ) -> [[W::Floats; VECTORS]; PIXELS] {
+        // SAFETY: each run's words lie within the input and the panels, which are padded to whole vectors.
+        unsafe {
+            let (mut tile, mut windows) = ([[W::Floats::zero(); VECTORS]; PIXELS], [ptr::null(); PIXELS]);
+            for pixel in 0..PIXELS {
+                windows[pixel] = pixels[pixel].window;
+            }
+            let (panel_stride, step) = (job.panel_stride, job.step);
+            for run in &*job.runs {
+                let (mut word, mut line) = (offset + run.input, panels.offset(run.weights));
+                let end = line.add(run.words * CACHE_LINE);
+                loop {
+                    let (mut loaded, mut broadcast) = ([W::splat(0); VECTORS], [W::splat(0); PIXELS]);
+                    tile::for_each_sum!((vector in VECTORS, pixel in PIXELS) => {
+                        if pixel == 0 {
+                            let (panel, lane) = (vector * W::LANES / Block::PANEL, vector * W::LANES % Block::PANEL);
+                            loaded[vector] = W::load(line.offset(panel as isize * panel_stride).add(lane * WORD));
+                        }
+                        if vector == 0 {
+                            broadcast[pixel] = W::broadcast(windows[pixel].offset(word));
+                        }
+                        let sums = D::dot(W::from_bits(tile[pixel][vector]), loaded[vector], broadcast[pixel]);
+                        tile[pixel][vector] = sums.settled().bits_as_floats();
+                    });
+                    // Hidden, or the compiler would give each address a counter of its own.
+                    (word, line) = (opaque(word.wrapping_add(step) as usize) as isize, line.add(CACHE_LINE));
+                    if line == end {
+                        break;
+                    }
+                }
+            }
+            tile
+        }
+    }
+
+    /// Ends the sums of a strip that starts at this filter, and stores them.
+    #[inline(always)]
+    unsafe fn store(part: &Part, mut tile: [[W::Floats; VECTORS]; PIXELS], pixels: &[Pixel; PIXELS], filter: usize) {
+        let (job, last) = (&part.job, part.filters - (VECTORS - 1) * W::LANES);
+        let lanes = |vector: usize| if vector + 1 == VECTORS { last } else { W::LANES };
+        // SAFETY: the bias and each pixel's sums have a value for each of the strip's filters.
+        unsafe {
+            if D::DEPTHS == 1 && !job.bias.values.is_null() {
+                let (min, max) = (W::Floats::splat(job.bias.bounds[0]), W::Floats::splat(job.bias.bounds[1]));
+                for vector in 0..VECTORS {
+                    let bias = W::Floats::load_first(job.bias.values.add(filter + vector * W::LANES), lanes(vector));
+                    for pixel in 0..PIXELS {
+                        tile[pixel][vector] = tile[pixel][vector].add(bias).at_least(min).at_most(max);
+                    }
+                }
+            }
+            let accumulates = D::DEPTHS == 1 && job.accumulate;
+            if !W::Floats::MASKS && last < W::LANES {
+                return Self::store_partial(part, tile, pixels, filter, accumulates);
+            }
+            let last = if W::Floats::MASKS { last } else { W::LANES };
+            let lanes = |vector: usize| if vector + 1 == VECTORS { last } else { W::LANES };
+            // All loads come before the stores, since the pixels that overhang share their sums.
+            if accumulates {
+                for pixel in 0..PIXELS {
+                    for vector in 0..VECTORS {
+                        let old =
+                            W::Floats::load_first(pixels[pixel].sums.add(filter + vector * W::LANES), lanes(vector));
+                        tile[pixel][vector] = old.add(tile[pixel][vector]);
+                    }
+                }
+            }
+            for pixel in 0..PIXELS {
+                let row = pixels[pixel].sums.add(filter);
+                for vector in 0..VECTORS {
+                    tile[pixel][vector].store_first(row.add(vector * W::LANES), lanes(vector));
+                }
+            }
+        }
+    }
+
+    /// Without masks a partial vector takes much code, so a loop stores such a tile, less the pixels that overhang.
+    #[inline(always)]
+    unsafe fn store_partial(
+        part: &Part,
+        tile: [[W::Floats; VECTORS]; PIXELS],
+        pixels: &[Pixel; PIXELS],
+        filter: usize,
+        accumulates: bool,
+    ) {
+        let mut spilled = [[MaybeUninit::<W::Floats>::uninit(); VECTORS]; PIXELS];
+        // SAFETY: each pixel's sums have a value for each of the strip's filters.
+        unsafe {
+            for pixel in 0..PIXELS {
+                for vector in 0..VECTORS {
+                    // Volatile, or the tile would live in memory all along.
+                    spilled[pixel][vector].as_mut_ptr().write_volatile(tile[pixel][vector]);
+                }
+            }
+            let (mut pixel, last) = (0, part.filters - (VECTORS - 1) * W::LANES);
+            while pixel < PIXELS && pixels.as_ptr().add(pixel) < part.pixels.end {
+                for vector in 0..VECTORS {
+                    let (sums, to) =
+                        (spilled[pixel][vector].assume_init(), pixels[pixel].sums.add(filter + vector * W::LANES));
+                    let lanes = if vector + 1 == VECTORS { last } else { W::LANES };
+                    if accumulates { W::Floats::load_first(to, lanes).add(sums) } else { sums }.store_first(to, lanes);
+                }
+                pixel = opaque(pixel + 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The contract of the routine that sums whole windows of a dense convolution.
+
+use super::{Bias, Strides, Upcoming};
+
+/// One call of [`Operation::Convolve`](super::Operation::Convolve), whose pointers are the first pixel's window, the
+/// first panel of filters and the first sum. The rules of a [`Job`](super::Job) hold too.
+///
+/// It counts in words of four bytes: an `f32`, or four `u8`s that meet four `i8` weights. For each pixel and filter it
+/// sums the products of all runs' words, in order and from zero.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Convolve {
+    /// Rows and columns, at least 1 each way.
+    pub pixels: [usize; 2],
+    /// From one pixel's window to the next's.
+    pub input: Strides,
+    /// From one pixel's sums, which are contiguous through all groups, to the next's.
+    pub output: Strides,
+    /// What is read of each window. There may be none.
+    pub runs: *const [Run],
+    /// From one word of a run's input to the next.
+    pub step: isize,
+    /// Of one group, at least 1. Each group's start a panel.
+    pub filters: usize,
+    /// From one panel to the next.
+    pub panel_stride: isize,
+    /// At least 1.
+    pub groups: usize,
+    /// From one group's input to the next's.
+    pub group_stride: isize,
+    /// Only for `f32` sums: whether they are added to those of earlier runs.
+    pub accumulate: bool,
+    /// Only for `f32` sums, and never with `accumulate`. It has a value for each filter of all groups.
+    pub bias: Bias,
+    /// A hint, whose tokens are the pixels.
+    pub upcoming: Upcoming,
+}
+
+/// Words of a window that lie evenly in the input, and whose weights are lines that follow one another.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Run {
+    /// From the window to the first word.
+    pub input: isize,
+    /// From the start of a panel to the first line.
+    pub weights: isize,
+    /// At least 1.
+    pub words: usize,
+}
