@@ -15,8 +15,7 @@ use super::target::{Body, Target};
 use super::tile::{self, FloatAddition, opaque};
 use super::vector::Vector;
 use super::words::Words;
-use crate::buffer::CACHE_LINE;
-use crate::inventory::{Block, Convolve, Entry};
+use crate::inventory::{Block, Convolve, Entry, div_rem};
 
 const WORD: usize = size_of::<f32>();
 /// The pixels of a tile that is one vector wide.
@@ -48,7 +47,7 @@ struct Pixel {
 
 /// The part of a job that has one shape of tile: some pixels, and strips of filters that are each one tile wide.
 struct Part {
-    job: Convolve,
+    job: *const Convolve,
     /// Whole tiles, of which the last may overhang into copies of the last pixel.
     pixels: Range<*const Pixel>,
     first_filter: usize,
@@ -79,7 +78,7 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
                 }
             )*};
         }
-        tiles!(4 x 1  4 x 3  4 x 4  4 x 6  3 x 4  3 x 6  2 x 4  2 x 6);
+        tiles!(4 x 2  4 x 4  4 x 6  3 x 4  3 x 6  2 x 4  2 x 6);
         T::run::<Tiles<D, 1, TALLEST>>
     }
 }
@@ -87,13 +86,26 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
 /// How many of the pixels that are `left` go to tiles of one height next, and that height. Each has the eight sums that
 /// keep the pipes busy, so a shorter one would be no faster.
 fn next_tiles(vectors: usize, left: usize) -> (usize, usize) {
-    match (left, left % 6) {
+    match left {
         _ if vectors == 1 => (left, TALLEST),
-        (..=4, _) => (left, left),
-        (7 | 8, _) => (4, 4),
-        (_, rest @ (1 | 2)) => (left - 6 - rest, 6),
-        (_, rest @ (3 | 4)) => (left - rest, 6),
-        _ => (left, 6),
+        ..=4 => (left, left),
+        7 | 8 => (4, 4),
+        _ => (((left + 1) / 6 * 6).min(left), 6),
+    }
+}
+
+/// Fills a table with a job's pixels from `first` on.
+#[inline(never)]
+fn locate(job: &Convolve, (input, output): (*const u8, *mut u8), first: usize, mut table: &mut [MaybeUninit<Pixel>]) {
+    let ((mut row, mut col), steps) = (div_rem(first, job.width), (job.input.col, job.output.col));
+    while let Some(pixels @ [_, ..]) = table.split_off_mut(..table.len().min(job.width - col)) {
+        let mut window = input.wrapping_offset(job.input.offset(row, col));
+        let mut sums = output.wrapping_offset(job.output.offset(row, col));
+        for pixel in pixels {
+            pixel.write(Pixel { window, sums: sums.cast() });
+            (window, sums) = (window.wrapping_offset(steps.0), sums.wrapping_offset(steps.1));
+        }
+        (row, col) = (row + 1, 0);
     }
 }
 
@@ -108,27 +120,12 @@ unsafe fn cover(
     /// Whole tiles of every height.
     const BATCH: usize = 120;
     let mut table = [const { MaybeUninit::uninit() }; 2 * BATCH + TALLEST];
-    let (all, width) = (job.pixels[0] * job.pixels[1], job.pixels[1]);
-    let (mut done, mut row, mut col) = (0, 0, 0);
-    while done < all {
-        let count = if all - done < 2 * BATCH { all - done } else { BATCH };
-        let mut pixel = Pixel { window: input, sums: output.cast() };
-        let mut filled = 0;
-        while filled < count {
-            let (mut window, mut sums) = (
-                input.wrapping_offset(job.input.offset(row, col)),
-                output.wrapping_offset(job.output.offset(row, col)),
-            );
-            let end = count.min(filled + width - col);
-            (row, col) = if col + end - filled == width { (row + 1, 0) } else { (row, col + end - filled) };
-            while filled < end {
-                pixel = *table[filled].write(Pixel { window, sums: sums.cast() });
-                (window, sums) = (window.wrapping_offset(job.input.col), sums.wrapping_offset(job.output.col));
-                // Hidden, since vectors of pointers would be slower.
-                filled = opaque(filled + 1);
-            }
-        }
-        table[count..count + TALLEST].fill(MaybeUninit::new(pixel));
+    let mut done = 0;
+    while done < job.pixels {
+        let count = if job.pixels - done < 2 * BATCH { job.pixels - done } else { BATCH };
+        locate(job, (input, output), done, &mut table[..count]);
+        let last = table[count - 1];
+        table[count..count + TALLEST].fill(last);
 
         let mut first_filter = 0;
         while first_filter < job.filters {
@@ -139,15 +136,20 @@ unsafe fn cover(
                 1 if left > filters => (left / filters, 0, filters, left - left % filters),
                 groups => (groups, job.group_stride, job.filters, filters),
             };
-            let strides = (input_stride, step.div_ceil(Block::PANEL) as isize * job.panel_stride, step);
-            let panels = weights.wrapping_offset((first_filter / Block::PANEL) as isize * job.panel_stride);
+            let strides = (input_stride, step.div_ceil(Block::PANEL) as isize * job.panels.row, step);
+            let panels = weights.wrapping_offset((first_filter / Block::PANEL) as isize * job.panels.row);
             let (vectors, mut first) = ((filters + lanes - 1) >> lanes.ilog2(), 0);
-            let mut part = Part { job: *job, pixels: ptr::null()..ptr::null(), first_filter, filters, strips, strides };
+            let mut part = Part { job, pixels: ptr::null()..ptr::null(), first_filter, filters, strips, strides };
             while first < count {
-                let (pixels, height) = next_tiles(vectors, count - first);
+                let (mut pixels, height) = next_tiles(vectors, count - first);
+                if job.upcoming.share > 0 {
+                    // One tile at a time, so that the requests are spread over the work.
+                    pixels = pixels.min(height);
+                    let upcoming = job.upcoming.from(first_filter / Block::PANEL, done + first);
+                    tile::preview(upcoming, pixels, taken.div_ceil(Block::PANEL));
+                }
                 let start = table.as_ptr().wrapping_add(first).cast::<Pixel>();
                 part.pixels = start..start.wrapping_add(pixels);
-                part.job.upcoming = job.upcoming.from(first_filter / Block::PANEL, done + first);
                 // SAFETY: the part lies within the job, and its strips have the tile's vectors. Only the last tile
                 // overhangs its part, into copies of the last pixel.
                 unsafe { tiles(vectors, height)(&part, panels, ptr::null(), ptr::null_mut()) };
@@ -166,19 +168,15 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
 
     #[inline(always)]
     unsafe fn run(part: &Part, first_panels: *const u8, _: *const u8, _: *mut u8) {
-        let (mut next, mut upcoming) = (part.pixels.start, part.job.upcoming);
+        let mut next = part.pixels.start;
         // SAFETY: a part has at least one tile and one strip, all of the job's.
         unsafe {
             loop {
-                if upcoming.share > 0 {
-                    tile::preview(upcoming, PIXELS, (VECTORS * W::LANES).div_ceil(Block::PANEL));
-                    upcoming = upcoming.from(0, PIXELS);
-                }
                 let pixels = &*next.cast::<[Pixel; PIXELS]>();
                 let (mut offset, mut panels, mut filter) = (0isize, first_panels, part.first_filter);
                 core::hint::assert_unchecked(part.strips > 0);
                 for _ in 0..part.strips {
-                    Self::store(part, Self::sum(&part.job, pixels, offset, panels), pixels, filter);
+                    Self::store(part, Self::sum(&*part.job, pixels, offset, panels), pixels, filter);
                     (offset, panels) = (offset.wrapping_add(part.strides.0), panels.wrapping_offset(part.strides.1));
                     filter += part.strides.2;
                 }
@@ -206,10 +204,10 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
             for pixel in 0..PIXELS {
                 windows[pixel] = pixels[pixel].window;
             }
-            let (panel_stride, step) = (job.panel_stride, job.step);
+            let (panel_stride, step) = (job.panels.row, job.step);
             for run in &*job.runs {
                 let (mut word, mut line) = (offset + run.input, panels.offset(run.weights));
-                let end = line.add(run.words * CACHE_LINE);
+                let end = line.wrapping_offset(run.words as isize * job.panels.col);
                 loop {
                     let (mut loaded, mut broadcast) = ([W::splat(0); VECTORS], [W::splat(0); PIXELS]);
                     tile::for_each_sum!((vector in VECTORS, pixel in PIXELS) => {
@@ -224,7 +222,8 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                         tile[pixel][vector] = sums.settled().bits_as_floats();
                     });
                     // Hidden, or the compiler would give each address a counter of its own.
-                    (word, line) = (opaque(word.wrapping_add(step) as usize) as isize, line.add(CACHE_LINE));
+                    (word, line) =
+                        (opaque(word.wrapping_add(step) as usize) as isize, line.wrapping_offset(job.panels.col));
                     if line == end {
                         break;
                     }
@@ -237,10 +236,11 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
     /// Ends the sums of a strip that starts at this filter, and stores them.
     #[inline(always)]
     unsafe fn store(part: &Part, mut tile: [[W::Floats; VECTORS]; PIXELS], pixels: &[Pixel; PIXELS], filter: usize) {
-        let (job, last) = (&part.job, part.filters - (VECTORS - 1) * W::LANES);
+        let last = part.filters - (VECTORS - 1) * W::LANES;
         let lanes = |vector: usize| if vector + 1 == VECTORS { last } else { W::LANES };
         // SAFETY: the bias and each pixel's sums have a value for each of the strip's filters.
         unsafe {
+            let job = &*part.job;
             if D::DEPTHS == 1 && !job.bias.values.is_null() {
                 let (min, max) = (W::Floats::splat(job.bias.bounds[0]), W::Floats::splat(job.bias.bounds[1]));
                 for vector in 0..VECTORS {

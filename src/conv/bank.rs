@@ -10,10 +10,12 @@ use super::groups::{Groups, PANEL, Spacing};
 use super::{Channels, runs, winograd};
 use crate::buffer::{self, Buffer};
 use crate::pack::IntegerTerms;
-use crate::{DataType, Element, Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
+use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
 
 /// From this many filters on one channel, their product fills its vectors.
 const DENSE_MULTIPLIER: usize = 8;
+/// With [a routine](has_routine), fewer do too if they have so few taps that repeating their input would take longer.
+const TAPS_PER_MULTIPLE: usize = 5;
 /// Few filters on many channels may be packed as rows, which fill their vectors but need gathered patches.
 const ROW_FILTERS: usize = 4;
 const ROW_CHANNELS: usize = 24;
@@ -82,7 +84,8 @@ impl<'a, T: Weight> Source<'a, T> {
     }
 
     fn is_depthwise(&self) -> bool {
-        self.inputs == 1 && self.outputs < DENSE_MULTIPLIER
+        let is_small = self.taps[0] * self.taps[1] <= TAPS_PER_MULTIPLE * self.outputs;
+        self.inputs == 1 && self.outputs < if is_small && has_routine(T::TYPE) { 2 } else { DENSE_MULTIPLIER }
     }
 
     /// One filter's weights at these taps, with the input channels innermost.
@@ -221,7 +224,7 @@ impl Bank {
         if (0..channels).any(|channel| zero_point(channel) != 0) {
             terms.zero_points = (0..channels).map(zero_point).collect();
         }
-        let word = if terms.zero_points.is_empty() { runs::word_of_bytes()? } else { 1 };
+        let word = if terms.zero_points.is_empty() && has_routine(T::TYPE) { size_of::<i32>() } else { 1 };
         let merged = source.merged_groups(word);
         let (count, filters) = (source.groups / merged, merged * source.outputs);
         let spacing = Spacing::new(merged * source.inputs, taps[1].len, word, count == 1 && !is_dilated);
@@ -246,6 +249,11 @@ impl Bank {
             Self::Depthwise { weights, .. } => weights.len(),
         }
     }
+}
+
+/// Whether this CPU sums whole windows of this type. Packing to suit that changes no result.
+fn has_routine(data: DataType) -> bool {
+    Engine::native().is_ok_and(|engine| runs::routine(engine, data).is_some())
 }
 
 /// The value of an `i8` or a `u8`.

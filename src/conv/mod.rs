@@ -3,13 +3,14 @@
 //! | Step | Files |
 //! | --- | --- |
 //! | pack once | `filters`, `bank`, `groups` |
-//! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
+//! | find where windows lie | `window`, `slide`, `classes`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
-//! | or in blocks of their own | `runs`, `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
 mod channelwise;
+mod classes;
 mod copies;
 mod dense;
 mod direct;
@@ -18,6 +19,7 @@ mod groups;
 mod image;
 mod patches;
 mod phases;
+mod planar;
 mod planes;
 mod pointwise;
 mod pooling;
@@ -187,14 +189,19 @@ impl Layer<'_> {
         // SAFETY: the caller's promises are the same.
         unsafe {
             match bank {
-                Some(Bank::Dense(groups)) if pointwise::suits(self, groups) => {
-                    pointwise::run(self, groups, executor, scratch)
+                Some(Bank::Dense(groups)) => {
+                    if pointwise::suits(self, groups) {
+                        pointwise::run(self, groups, executor, scratch)
+                    } else if let Some(route) = planar::Route::new(self, groups) {
+                        route.run(executor, scratch.seats())
+                    } else if let Some(route) = &mut runs::Route::new(self, groups, terms) {
+                        route.run(executor, scratch.seats())
+                    } else if direct::suits(self, groups) {
+                        direct::run(self, groups, executor, scratch)
+                    } else {
+                        dense::run(self, groups, terms, executor, scratch)
+                    }
                 }
-                Some(Bank::Dense(groups)) => match runs::Route::new(self, groups, terms) {
-                    Some(route) => route.run(executor, scratch.seats()),
-                    None if direct::suits(self, groups) => direct::run(self, groups, executor, scratch),
-                    None => dense::run(self, groups, terms, executor, scratch),
-                },
                 Some(Bank::Winograd(groups)) => winograd::run(self, groups, executor, scratch),
                 Some(Bank::Depthwise { weights, stride }) => {
                     // The zero points are taken off before these sums are made.

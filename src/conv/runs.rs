@@ -6,174 +6,94 @@
 use core::mem::MaybeUninit;
 use core::ops::Range;
 
+use super::classes::{self, Axis, Costs};
 use super::copies::Grid;
 use super::filters::Terms;
 use super::groups::{Groups, PANEL};
 use super::image::Images;
 use super::sink::Block;
-use super::slide::{Area, Slide};
+use super::slide::Area;
 use super::tasks::{Blocks, Crew, Held, even};
 use super::{Layer, direct};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
-use crate::inventory::{Bias, Convolve, Entry, Form, Operation, Order, PACKED_SEGMENT, Run, Upcoming};
-use crate::product::Integers;
+use crate::inventory::{Bias, Convolve, Entry, Form, Operation, Order, PACKED_SEGMENT, Run, Strides, Upcoming};
 use crate::{DataType, Engine, Executor, Quantization, Result};
 
 const WORD: usize = size_of::<f32>();
 /// The filters of the widest tile.
 const STRIP: usize = 4 * PANEL;
-/// Integers are summed in one go, and a strip of deeper filters would not stay in the L2 cache.
-const MAX_QUADS: usize = 3 << 10;
+/// The words in a block of 8-bit weights.
 const BLOCK_WORDS: usize = PACKED_SEGMENT / WORD;
-/// More weights than this come from far away, and are asked for ahead.
-const CACHED_BYTES: usize = 512 << 10;
+/// Integers are summed in one go, and a panel of deeper filters would crowd the L2 cache.
+const MAX_QUADS: usize = 1 << 13;
 /// Each has a run at most, and each further block of 8-bit weights another.
-const MAX_TAPS: usize = 121;
+pub(super) const MAX_TAPS: usize = 121;
 const MAX_RUNS: usize = MAX_TAPS + MAX_QUADS / BLOCK_WORDS;
-/// A block's weights, unless one strip has more, and its sums: each stay in the nearest cache.
-const NEAR_BYTES: usize = 32 << 10;
-/// The pixels of a block.
-const PIXELS: Range<usize> = 48..2048;
+/// Weights that stay in the L2 cache beside the images. Far more are asked for ahead, if the pixels leave time for that.
+const CACHED_BYTES: usize = 512 << 10;
+const PREVIEWING_PIXELS: usize = 16;
+/// Sums that stay in the nearest cache until they are finished.
+const SLAB_BYTES: usize = 32 << 10;
 const MAX_BAND_BYTES: usize = 512 << 10;
+/// Shorter rows are turned whole, since that is fast only for many pixels together.
+const LONG_ROW: usize = 64;
+const MAX_CHANNELS: usize = 1024;
+/// The pixels of a block, and those that repay fetching deep weights.
+const PIXELS: Range<usize> = 48..2048;
+const DEEP_PIXELS: usize = 448;
+/// The products of vectors that are too few to repay any planning.
+const TINY: usize = 6000;
 /// The products of words that take a few microseconds.
-const WORK_PER_THREAD: usize = 1 << 17;
+pub(super) const WORK_PER_THREAD: usize = 1 << 17;
 
-/// How windows move along one axis, without the taps that never leave the padding.
-#[derive(Clone, Copy)]
-struct Axis {
-    slide: Slide,
-    /// The first of the filters' taps that the slide has.
-    first_tap: usize,
-    /// Whether its outputs are cut into classes.
-    is_cut: bool,
-}
-
-impl Axis {
-    fn new(slide: Slide, skips: bool) -> Self {
-        let whole = Self { slide, first_tap: 0, is_cut: false };
-        let taps = slide.taps_of(slide.output - 1).start..slide.taps_of(0).end;
-        if skips && !taps.is_empty() { whole.narrowed(taps) } else { whole }
-    }
-
-    /// The same without any but these of the filters' taps.
-    fn narrowed(mut self, taps: Range<usize>) -> Self {
-        let skipped = taps.start.saturating_sub(self.first_tap);
-        self.slide.taps = self.slide.taps.min(taps.end.saturating_sub(self.first_tap)).saturating_sub(skipped);
-        self.slide.before -= (skipped * self.slide.dilation) as isize;
-        Self { first_tap: self.first_tap + skipped, ..self }
-    }
-
-    /// Whether windows read the padding.
-    fn is_padded(&self) -> bool {
-        !self.is_cut && !self.slide.has_whole_windows()
-    }
-
-    /// The inputs that this many outputs cover, padding included.
-    fn extent(&self, outputs: usize) -> usize {
-        (outputs - 1) * self.slide.stride + self.slide.extent()
-    }
-
-    /// The first class of some outputs: where it ends, and its taps.
-    fn class(&self, outputs: Range<usize>) -> (usize, Range<usize>) {
-        if !self.is_cut {
-            return (outputs.end, 0..self.slide.taps);
-        }
-        let taps = self.slide.taps_of(outputs.start);
-        let gains = taps.start.checked_sub(1).map(|tap| self.slide.outputs_of(tap).start);
-        let loses = taps.end.checked_sub(1).map(|tap| self.slide.outputs_of(tap).end);
-        (outputs.end.min(gains.unwrap_or(usize::MAX)).min(loses.unwrap_or(usize::MAX)), taps)
-    }
-
-    fn classes(&self, mut outputs: Range<usize>) -> impl Iterator<Item = [Range<usize>; 2]> {
-        core::iter::from_fn(move || {
-            let (end, taps) = (!outputs.is_empty()).then(|| self.class(outputs.clone()))?;
-            Some([core::mem::replace(&mut outputs.start, end)..end, taps])
-        })
-    }
-
-    /// For all outputs in blocks of this many: the classes, the taps of those, and the taps of all outputs.
-    fn census(&self, block: usize) -> [f32; 3] {
-        let seams = (self.slide.output - 1) / block;
-        let counts =
-            self.classes(0..self.slide.output).fold([seams, seams * self.slide.taps, 0], |sum, [outputs, taps]| {
-                [sum[0] + 1, sum[1] + taps.len(), sum[2] + outputs.len() * taps.len()]
-            });
-        counts.map(|count| count as f32)
-    }
-}
-
-/// The bytes that weights had better be [spaced](super::groups::Spacing) by, if they have no zero points.
-pub(super) fn word_of_bytes() -> Result<usize> {
-    Ok(Engine::native()?.optional_routine::<Convolve>(Operation::Convolve, DataType::U8).map_or(1, |_| WORD))
+/// The routine for images of this type, if the CPU has one.
+pub(super) fn routine(engine: &Engine, data: DataType) -> Option<Entry<Convolve>> {
+    engine.optional_routine(Operation::Convolve, if data.is_byte() { DataType::U8 } else { DataType::F32 })
 }
 
 pub(super) struct Route<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
-    integers: Option<Integers<'a>>,
+    terms: Option<&'a Terms>,
     entry: Entry<Convolve>,
     axes: [Axis; 2],
-    /// Of a filter, and of each part that is summed from zero: those of the other routes.
+    /// Of a filter, and of each part that is summed from zero, as on the other routes.
     words: usize,
     segment: usize,
     /// The extent of a block.
     filters: usize,
     block_groups: usize,
     pixels: [usize; 2],
-    /// Whether the routine can read the image's words as they are.
-    is_formed: bool,
+    /// Whether a block's input is turned to channels last, and whether it is then copied to a padded band.
+    turns: bool,
     pads: bool,
 }
 
-// SAFETY: there are no token sums.
-unsafe impl Sync for Route<'_> {}
-
 impl<'a> Route<'a> {
     /// The route, if it can serve the layer.
+    #[inline]
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, terms: Option<&'a Terms>) -> Option<Self> {
         let (x, spacing, [down, across]) = (&layer.x, groups.spacing, layer.slides);
-        let data = if x.data.is_byte() { DataType::U8 } else { DataType::F32 };
-        let entry = layer.sink.finisher.engine.optional_routine(Operation::Convolve, data)?;
-        let words = (groups.weights().depth() * data.size()).div_ceil(WORD);
-        let is_in_words = spacing.word * data.size() == WORD && groups.weights().layout().order != Order::Rows;
-        if !is_in_words || down.taps * across.taps > MAX_TAPS {
-            return None;
-        }
-        let is_whole = |depth: usize| (depth * data.size()).is_multiple_of(WORD);
-        let shift = Form::U8Quads.shift(x.data);
-        let integers =
-            terms.map(|terms| terms.integers(layer.sink.finisher.input.unwrap_or(Quantization::NONE), shift));
-        let skips = layer.zero_point + shift == 0;
-        let skips = [skips, skips && is_whole(spacing.tap)];
-        let axes = [Axis::new(down, skips[0]), Axis::new(across, skips[1])];
-
-        let segment = match data {
+        let (entry, size) = (routine(layer.sink.finisher.engine, x.data)?, x.data.size());
+        let words = (groups.weights().depth() * size).div_ceil(WORD);
+        let is_in_words = spacing.word * size == WORD && groups.weights().layout().order != Order::Rows;
+        let segment = match x.data {
+            _ if !is_in_words || down.taps * across.taps > MAX_TAPS => return None,
             DataType::F32 if direct::sums_by_rows(layer, words, spacing.row) => spacing.row,
             DataType::F32 => words.min(PACKED_SEGMENT),
-            _ if words > MAX_QUADS => return None,
-            _ => words,
+            _ => (words <= MAX_QUADS).then_some(words)?,
         };
-
-        let near = NEAR_BYTES / (words * WORD);
-        let filters = even(groups.filters, near.max(STRIP) / STRIP * STRIP).next_multiple_of(STRIP).min(groups.filters);
-        let block_groups = if groups.filters > STRIP {
-            1
-        } else {
-            even(
-                groups.count,
-                (4 * STRIP / filters).min(CACHED_BYTES / 2 / CACHE_LINE / words / filters.div_ceil(PANEL)),
-            )
-        };
-        let pixels =
-            (NEAR_BYTES / WORD / (filters * block_groups)).max((4 * words).min(448)).clamp(PIXELS.start, PIXELS.end);
-        let cols = even(across.output, pixels);
-        let pixels = [even(down.output, pixels / cols), cols];
-        let is_formed = data == DataType::F32 || x.data == data && is_whole(spacing.channels);
+        let is_whole = |depth: usize| (depth * size).is_multiple_of(WORD);
+        let may_skip = layer.zero_point + Form::U8Quads.shift(x.data) == 0;
+        let axes = [Axis::new(down, may_skip), Axis::new(across, may_skip && is_whole(spacing.tap))];
+        // Signed bytes need a shift, and a word that overhangs its run may overhang the image.
+        let pads = x.data == DataType::I8 || !is_whole(spacing.channels);
+        let (filters, block_groups, pixels) = (groups.filters, groups.count, layer.sink.y.sizes.pixels);
         let mut this = Self {
             layer,
             groups,
-            integers,
+            terms,
             entry,
             axes,
             words,
@@ -181,70 +101,93 @@ impl<'a> Route<'a> {
             filters,
             block_groups,
             pixels,
-            is_formed,
-            pads: false,
+            turns: false,
+            pads,
         };
-        this.cut(skips);
-        this.pads = !is_formed || this.axes.iter().any(Axis::is_padded);
+        let vectors = groups.count * groups.filters.div_ceil(PANEL);
+        if layer.sink.y.sizes.area().saturating_mul(vectors).saturating_mul(words) > TINY {
+            this.fit_caches();
+            this.skip_padding();
+        }
+        this.pads |= this.axes.iter().any(|axis| axis.is_padded);
+        this.turns = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
         while this.band_bytes() > MAX_BAND_BYTES {
-            this.halve()?;
+            this.halve_area()?;
         }
         Some(this)
     }
 
-    /// Cuts the axes along which skipping the padding saves more than its classes cost.
-    fn cut(&mut self, skips: [bool; 2]) {
-        /// In products of vectors: a class, a word of a band, and the layer that is too small for the question.
-        const CLASS: f32 = 200.0;
-        const BAND_WORD: f32 = 0.4;
-        const TINY: f32 = 4000.0;
-        let (x, [down, across]) = (&self.layer.x, self.layer.slides);
-        let vectors = self.groups.count * self.groups.filters.div_ceil(PANEL);
-        let window = vectors as f32 * self.words as f32;
-        let may_cut = [0, 1].map(|axis| skips[axis] && self.axes[axis].is_padded());
-        if may_cut == [false; 2] || window * (self.layer.sink.y.sizes.area() as f32) < TINY {
-            return;
-        }
-        let tap = window / (down.taps * across.taps) as f32;
-        // The pixels that a class's last tile sums in vain.
-        let spare = if self.groups.filters <= PANEL { 5.0 } else { 1.5 };
-        let blocks = (self.layer.sink.y.sizes.channels / (self.filters * self.block_groups)) as f32;
-        let band = BAND_WORD * x.sizes.area() as f32 * (x.sizes.channels * x.data.size() / WORD) as f32;
-        let [downs, acrosses] = [0, 1].map(|axis| {
-            [false, may_cut[axis]].map(|is_cut| {
-                let cut = Axis { is_cut, ..self.axes[axis] };
-                (cut, cut.census(self.pixels[axis]), cut.is_padded())
-            })
-        });
-        let mut least = f32::INFINITY;
-        for (down, rows, pads_rows) in downs {
-            for (across, cols, pads_cols) in acrosses {
-                let [classes, class_taps, taps] = [0, 1, 2].map(|count| rows[count] * cols[count]);
-                let copy = if pads_rows || pads_cols || !self.is_formed { band } else { 0.0 };
-                let cost = (taps + spare * class_taps) * tap + classes * blocks * CLASS + copy;
-                if cost < least {
-                    (least, self.axes) = (cost, [down, across]);
-                }
-            }
+    fn fit_caches(&mut self) {
+        /// The rows of a band for each that it shares with the next.
+        const ROWS_PER_OVERLAP: usize = 4;
+        let (Layer { x, sink, slides: [down, across], .. }, groups) = (self.layer, self.groups);
+        let cached = CACHED_BYTES / WORD / self.segment;
+        let most = (cached / 2).clamp(STRIP, MAX_CHANNELS).min(cached);
+        let whole = if most < STRIP { PANEL } else { STRIP };
+        self.filters = even(groups.filters, most / whole * whole).next_multiple_of(whole).min(groups.filters);
+        let is_narrow = groups.filters <= STRIP.min(self.filters);
+        self.block_groups = if is_narrow { even(groups.count, most / self.filters.next_multiple_of(PANEL)) } else { 1 };
+
+        let near = SLAB_BYTES / WORD / (self.filters * self.block_groups);
+        let has_slab = self.terms.is_some() || !sink.holds_sums();
+        let pixels = if has_slab { near.max(DEEP_PIXELS.min(4 * self.words)) } else { near.max(DEEP_PIXELS) * 2 };
+        let pixels = pixels.clamp(PIXELS.start, PIXELS.end);
+        let overlap = if x.has_contiguous_channels() { 0 } else { (down.extent() - 1) / down.stride };
+        let cols = even(across.output, pixels.max(DEEP_PIXELS / 2));
+        let rows = (pixels / cols).max((ROWS_PER_OVERLAP * overlap).min(PIXELS.end / cols));
+        self.pixels = [even(down.output, rows), cols];
+    }
+
+    fn skip_padding(&mut self) {
+        /// In products of vectors.
+        const CLASS: f32 = 300.0;
+        const BAND_WORD: f32 = 0.5;
+        let (Layer { x, slides: [down, across], .. }, groups) = (self.layer, self.groups);
+        if self.axes.iter().any(|axis| axis.is_padded) {
+            let count = |count: usize| count as isize as f32;
+            let calls = count(groups.count * groups.filters) / count(self.filters * self.block_groups);
+            let input_words = count(x.sizes.area()) * count(x.sizes.channels * x.data.size() / WORD);
+            let (spare_pixels, least_pixels) = if groups.filters <= PANEL { (5.0, 10.0) } else { (1.2, 4.5) };
+            let costs = Costs {
+                tap: count(groups.count * groups.filters.div_ceil(PANEL) * self.words) / count(down.taps * across.taps),
+                spare_pixels,
+                least_pixels,
+                class: CLASS * calls * count(self.words) / count(self.segment),
+                band: if self.pads { 0.0 } else { BAND_WORD * input_words },
+                is_segmented: self.segment <= groups.spacing.row && self.segment < self.words,
+            };
+            classes::skip_padding(&mut self.axes, self.pixels, &costs);
         }
     }
 
+    /// Whether channels that are not contiguous had best be read where they lie.
+    fn reads_planes(&self) -> bool {
+        /// The lines that a tile may read, of which so many may share a set of the nearest cache.
+        const LINES: usize = 384;
+        const WAYS: usize = 8;
+        let (x, channels, [down, across]) = (&self.layer.x, self.groups.spacing.channels, self.layer.slides);
+        let sets = 4096 >> x.channel_stride.trailing_zeros().clamp(6, 12);
+        let is_read_once = across.taps == 1 && self.groups.filters <= STRIP;
+        x.data == DataType::F32 && (is_read_once || channels * down.taps <= LINES && channels <= WAYS * sets)
+    }
+
     /// Makes a block's area smaller, unless it is one pixel. Square ones share the least input with their neighbours.
-    fn halve(&mut self) -> Option<()> {
+    fn halve_area(&mut self) -> Option<()> {
         let [rows, cols] = &mut self.pixels;
         let longer = if 4 * *rows > *cols && *rows > 1 { rows } else { cols };
         (*longer > 1).then(|| *longer = longer.div_ceil(2))
     }
 
-    fn turns(&self) -> bool {
-        !self.layer.x.has_contiguous_channels() && (self.layer.x.data.is_byte() || self.pads)
-    }
-
     /// The room for a block's input, padded or turned. A last word may overhang it.
     fn band_bytes(&self) -> usize {
         let pixel = self.block_groups * self.groups.spacing.channels * self.layer.x.data.size();
-        let bytes = (0..2).fold(pixel, |bytes, axis| bytes.saturating_mul(self.axes[axis].extent(self.pixels[axis])));
-        if self.pads || self.turns() { bytes.saturating_add(WORD) } else { 0 }
+        let [rows, cols] = [0, 1].map(|axis| self.axes[axis].extent(self.pixels[axis]));
+        let cols = cols.max(self.whole_row().unwrap_or(0));
+        if self.pads || self.turns { pixel.saturating_mul(rows).saturating_mul(cols).saturating_add(WORD) } else { 0 }
+    }
+
+    fn whole_row(&self) -> Option<usize> {
+        Some(self.layer.slides[1].input).filter(|&width| self.turns && width < LONG_ROW)
     }
 
     fn blocks(&self) -> Blocks<5> {
@@ -260,12 +203,19 @@ impl<'a> Route<'a> {
 
     /// # Safety
     /// The layer must fit the filters, and any integers must be theirs and have been checked against it.
-    pub unsafe fn run(mut self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+    pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
         let (sizes, groups) = (self.layer.sink.y.sizes, self.groups);
         let work = [sizes.images, sizes.area(), groups.count, groups.filters.next_multiple_of(PANEL), self.words];
         let crew = Crew::new(executor, &work, WORK_PER_THREAD);
-        while crew.wants_more(&self.blocks()) && self.pixels[0] * self.pixels[1] > PIXELS.start {
-            self.halve();
+        while crew.wants_more(&self.blocks()) {
+            // Threads that share pixels each read only their own weights.
+            let has_many_pixels = self.pixels[0] * self.pixels[1] > PIXELS.start.max(self.filters * self.block_groups);
+            match (self.block_groups, self.filters) {
+                _ if has_many_pixels => drop(self.halve_area()),
+                (groups @ 2.., _) => self.block_groups = groups.div_ceil(2),
+                (_, filters) if filters > STRIP => self.filters = filters.div_ceil(2).next_multiple_of(STRIP),
+                _ => break,
+            }
         }
         let sums = self.pixels[0] * self.pixels[1] * self.filters * self.block_groups * WORD;
         let [sums, band] = [sums, self.band_bytes()].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
@@ -278,37 +228,27 @@ impl<'a> Route<'a> {
     unsafe fn run_block(
         &self,
         [filters, groups, cols, rows, images]: [Range<usize>; 5],
-        [slab, turned, padded]: [*mut u8; 3],
+        [slab, bands @ ..]: [*mut u8; 3],
         held: &mut Held,
     ) {
         let (Layer { sink, .. }, image, area) = (self.layer, images.start, [rows, cols]);
         let (each, inputs, weights) = (self.groups.filters, self.groups.spacing.channels, self.groups.weights());
         let channels = groups.start * each + filters.start..(groups.end - 1) * each + filters.end;
         let y = sink.place_for_sums(image, &channels, &area, slab);
-        let layer = Layer { slides: self.axes.map(|axis| axis.slide), ..*self.layer };
         let is_new = held.replace(image * self.groups.count + groups.start, &area);
-        let (all_inputs, turned) = (groups.start * inputs..groups.end * inputs, self.turns().then_some(turned));
+        let x = self.layer.x.from(image, groups.start * inputs);
         // SAFETY: the block lies within the output, and scratch has room for its bands and its sums.
         unsafe {
-            let mut x = layer.input_of(image, all_inputs.clone(), &area, turned, is_new);
-            let mut corner = [0; 2];
-            if self.pads {
-                corner = [0, 1].map(|axis| self.axes[axis].slide.start(area[axis].start));
-                let whole = [0, 1].map(|axis| 0..self.axes[axis].extent(area[axis].len()));
-                let band = x.slab(padded, x.data, &whole, all_inputs.len());
-                if is_new {
-                    self.pad(&x, &area, &band, corner);
-                }
-                x = band;
-            }
+            let (x, corner) = self.input(x, groups.len() * inputs, &area, bands, is_new);
             let mut job = Convolve {
-                pixels: [0; 2],
+                pixels: 0,
+                width: 0,
                 input: x.steps(self.layer.slides.map(|slide| slide.stride)),
                 output: y.pixel_strides,
                 runs: &[],
                 step: if x.data.is_byte() { WORD as isize } else { x.channel_stride },
                 filters: filters.len(),
-                panel_stride: weights.strides().offset(PANEL, 0),
+                panels: Strides { row: weights.strides().offset(PANEL, 0), col: CACHE_LINE as isize },
                 groups: groups.len(),
                 group_stride: x.channel_stride.wrapping_mul(inputs as isize),
                 accumulate: false,
@@ -316,21 +256,24 @@ impl<'a> Route<'a> {
                 upcoming: Upcoming::default(),
             };
             let (panels, mut start) = (self.groups.origin(groups.start, filters.start), 0);
+            let pixels = area[0].len() * area[1].len();
             while start < self.words {
                 let end = self.words.min(start + self.segment);
-                if weights.bytes() > CACHED_BYTES && filters.len() <= STRIP {
+                if weights.bytes() > 2 * CACHED_BYTES && pixels >= PREVIEWING_PIXELS {
                     let next = match end < self.words {
                         true => panels.wrapping_add(end * CACHE_LINE),
                         false => self.groups.origin(groups.start, filters.end.next_multiple_of(PANEL)),
                     };
-                    let share = (self.segment * CACHE_LINE).div_ceil(area[0].len() * area[1].len());
-                    job.upcoming = Upcoming { address: next.addr(), panel_stride: job.panel_stride, share };
+                    let share = (self.segment * CACHE_LINE).div_ceil(pixels);
+                    job.upcoming = Upcoming { address: next.addr(), panel_stride: job.panels.row, share };
                 }
                 self.add_segment(&mut job, (panels, start..end), (&x, corner), &y, &area);
                 (start, job.accumulate) = (end, true);
             }
+            let input = sink.finisher.input.unwrap_or(Quantization::NONE);
+            let integers = self.terms.map(|terms| terms.integers(input, Form::U8Quads.shift(x.data)));
             let is_ended = !job.bias.values.is_null();
-            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, self.integers) }, &area);
+            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
         }
     }
 
@@ -354,36 +297,67 @@ impl<'a> Route<'a> {
                 let first = [down.slide.start(rows.start) - corner[0], across.slide.start(cols.start) - corner[1]];
                 let window = x.at(0, 0, first.map(|place| place as usize));
                 let runs = self.runs(x, [(&down, tap_rows.clone()), (&across, tap_cols)], &words, &mut runs);
-                (job.pixels, job.runs) = ([rows.len(), cols.len()], runs);
+                (job.pixels, job.width, job.runs) = (rows.len() * cols.len(), cols.len(), runs);
                 if !runs.is_empty() || !job.accumulate {
                     // SAFETY: a class reads only taps that lie within the image, or within the padded band.
                     unsafe { (self.entry)(job, window, panels, y.at(0, 0, [rows.start, cols.start])) };
-                    job.upcoming = job.upcoming.from(0, rows.len() * cols.len());
+                    job.upcoming = job.upcoming.from(0, job.pixels);
                 }
             }
         }
     }
 
-    /// Fills a band, whose first pixel lies at `corner` in the image, with all that an area reads.
-    unsafe fn pad(&self, x: &Images, area: &Area, band: &Images, corner: [isize; 2]) {
+    /// What an area reads of some channels, and where the first pixel of that lies in the image. The bands must hold it
+    /// already, unless it `is_new`.
+    unsafe fn input(
+        &self,
+        mut x: Images,
+        channels: usize,
+        area: &Area,
+        [turned, padded]: [*mut u8; 2],
+        is_new: bool,
+    ) -> (Images, [isize; 2]) {
+        if !self.turns && !self.pads {
+            return (x, [0; 2]);
+        }
         let reach = [0, 1].map(|axis| self.axes[axis].slide.reach(&area[axis]));
+        if self.turns {
+            let rows = [reach[0].clone(), self.whole_row().map_or(reach[1].clone(), |width| 0..width)];
+            let band = x.slab(turned, x.data, &rows, channels);
+            if is_new {
+                // SAFETY: the rows lie within the image, and the band was made for them.
+                unsafe { x.copy_to(self.layer.sink.finisher.engine, &band, &rows) };
+            }
+            x = band;
+        }
+        if !self.pads {
+            return (x, [0; 2]);
+        }
+        let corner = [0, 1].map(|axis| self.axes[axis].slide.start(area[axis].start));
         let extent = [0, 1].map(|axis| self.axes[axis].extent(area[axis].len()));
-        let (memory, pixel) = (band.at(0, 0, [0, 0]), band.pixel_strides.col);
-        let (bytes, pixels) = (extent[0] * extent[1] * pixel as usize, reach.each_ref().map(Range::len));
-        // SAFETY: the reach lies within both, and the band has room for one more word.
+        let band = x.slab(padded, x.data, &extent.map(|length| 0..length), channels);
+        if is_new {
+            // SAFETY: the reach lies within the image and the extent, and the band has room for one more word.
+            unsafe { self.pad(&x, &reach, &band, corner, extent) };
+        }
+        (band, corner)
+    }
+
+    /// Fills a band with an image's `reach`, and with padding around it. Its bytes become `u8`s.
+    unsafe fn pad(&self, x: &Images, reach: &Area, band: &Images, corner: [isize; 2], extent: [usize; 2]) {
+        let (memory, pixel) = (band.at(0, 0, [0, 0]), band.pixel_strides.col as usize);
+        let (bytes, pixels @ [rows, cols]) = (extent[0] * extent[1] * pixel, reach.each_ref().map(Range::len));
+        let kept = if pixels == extent { bytes } else { 0 };
+        // SAFETY: the caller's promises are the same.
         unsafe {
-            let kept = if pixels == extent { bytes } else { 0 };
             memory.add(kept).write_bytes(self.layer.zero_point as u8, bytes - kept + WORD);
-            if !pixels.contains(&0) {
+            if rows > 0 && cols > 0 {
                 let first = reach.each_ref().map(|inputs| inputs.start);
                 let to = band.at(0, 0, [0, 1].map(|axis| (first[axis] as isize - corner[axis]) as usize));
-                let joined = if x.pixel_strides.col == pixel { pixels[1] } else { 1 };
-                Grid::new(
-                    [pixels[0], pixels[1] / joined],
-                    (x.at(0, 0, first), x.pixel_strides),
-                    (to, band.pixel_strides),
-                )
-                .copy_bytes(joined * pixel as usize);
+                let (runs, length) =
+                    if x.pixel_strides.col == pixel as isize { (1, cols * pixel) } else { (cols, pixel) };
+                Grid::new([rows, runs], (x.at(0, 0, first), x.pixel_strides), (to, band.pixel_strides))
+                    .copy_bytes(length);
             }
             if x.data == DataType::I8 {
                 core::slice::from_raw_parts_mut(memory, bytes).iter_mut().for_each(|byte| *byte ^= 0x80);

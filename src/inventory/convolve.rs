@@ -10,8 +10,10 @@ use super::{Bias, Strides, Upcoming};
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Convolve {
-    /// Rows and columns, at least 1 each way.
-    pub pixels: [usize; 2],
+    /// At least 1. They are counted row by row.
+    pub pixels: usize,
+    /// The pixels of a row, at least 1.
+    pub width: usize,
     /// From one pixel's window to the next's.
     pub input: Strides,
     /// From one pixel's sums, which are contiguous through all groups, to the next's.
@@ -22,8 +24,8 @@ pub(crate) struct Convolve {
     pub step: isize,
     /// Of one group, at least 1. Each group's start a panel.
     pub filters: usize,
-    /// From one panel to the next.
-    pub panel_stride: isize,
+    /// From one panel to the next, and from one line to the next within it. A line has a word for each of 16 filters.
+    pub panels: Strides,
     /// At least 1.
     pub groups: usize,
     /// From one group's input to the next's.

@@ -3,7 +3,7 @@
 use super::Cause;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::window::grid;
-use crate::inventory::{Bias, Block, Convolve, Entry, RoutineSpec, Run, Upcoming};
+use crate::inventory::{Bias, Block, Convolve, Entry, RoutineSpec, Run, Strides, Upcoming};
 use crate::{DataType, Shape};
 
 const PANEL: usize = Block::PANEL;
@@ -55,13 +55,14 @@ unsafe fn check_words<T: Number>(
             words,
         });
         let job = Convolve {
-            pixels,
+            pixels: area,
+            width: pixels[1],
             input: grid(&x, pixels[1], 1),
             output: grid(&y, pixels[1], 1),
             runs: &table[..runs.len()],
             step,
             filters,
-            panel_stride: weights.strides().row,
+            panels: Strides { row: weights.strides().row, col: PANEL as isize * step },
             groups,
             group_stride: WORDS as isize * step,
             accumulate,

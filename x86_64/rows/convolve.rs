@@ -28,12 +28,6 @@ pub(super) const ROWS: &[Rows] = &[
     rows_of!(
         I8,
         convolve_rows! {
-            "avxvnni_u8_convolve", enable "avx2,fma,avxvnni": U8 in 2 vectors of crate::generic::lanewise::Quads<I32x8<true>>
-        }
-    ),
-    rows_of!(
-        I8,
-        convolve_rows! {
             "avx512vnni_u8_convolve", enable "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni":
             U8 in 4 vectors of crate::generic::lanewise::Quads<I32x16<true>>
         }

@@ -137,6 +137,7 @@ impl Case {
         let channels = prop_oneof![
             3 => (1..3usize, 1..20usize, 1..36usize),
             2 => (1..3usize, 40..70usize, 1..80usize),
+            2 => (2..13usize, 1..8usize, 1..12usize),
             2 => (1..40usize, Just(1), Just(1)),
             1 => (1..20usize, Just(1), 2..10usize),
         ];
@@ -167,6 +168,14 @@ impl Case {
     pub fn any_planes() -> impl Strategy<Value = Self> {
         (Frame::any_planes(), 1..3usize, 1..5usize)
             .prop_map(|(frame, images, groups)| Self { images, ..Self::new(frame, groups, 1, 1) })
+    }
+
+    /// Dense, with such rows, no stride and few channels.
+    pub fn any_shallow_planes() -> impl Strategy<Value = Self> {
+        (Self::any_planes(), 1..4usize, 1..20usize).prop_map(|(mut case, inputs, outputs)| {
+            case.frame.ways = case.frame.ways.map(|way| Way { stride: 1, ..way });
+            Self { inputs, outputs, groups: case.groups.div_ceil(2), ..case }
+        })
     }
 
     /// The padding is cut until some output is left.

@@ -46,11 +46,11 @@ fn check_floats<Y: Number + Element<Epilogue = f32>>(case: &Case, engine: &Engin
     assert!(scratch.bytes() <= threads.most_used() * Scratch::MAX_BYTES_PER_THREAD);
 }
 
-/// As `ConvInteger`, with a float epilogue, and as `QLinearConv`.
+/// As `ConvInteger`, with a float epilogue, and as `QLinearConv`. The padding of a `rectified` input is its least value.
 fn check_integers<X: Number + Element<Epilogue = f32>, W: Number + Weight>(
     case: &Case,
     engine: &Engine,
-    centred: bool,
+    [centred, rectified]: [bool; 2],
 ) {
     let (x_low, w_low, sizes) = (X::nearest(-128.0).value(), W::nearest(-128.0).value(), case.y_sizes());
     let (x, weight) = (|index| x_low + whole(1, index, 256), |index| w_low + whole(2, index, 256));
@@ -63,7 +63,7 @@ fn check_integers<X: Number + Element<Epilogue = f32>, W: Number + Weight>(
     let weights = weights.view(Channels::First, case.frame.rank);
     let filters = Filters::from_integers(weights, quantization, case.groups, case.frame.window()).unwrap();
 
-    let x_zero = [x_low as i32 + 37];
+    let x_zero = [x_low as i32 + if rectified { 0 } else { 37 }];
     let threads = Spawner::new(3);
     let input = Quantization { scales: &[0.25], zero_points: &x_zero };
     let product = || Product::new().engine(engine).executor(&threads).input_quantization(input);
@@ -108,9 +108,14 @@ proptest! {
     }
 
     #[test]
+    fn shallow_planes_match_the_definition(case in Case::any_shallow_planes(), engine in any_engine(), steps in 0..=3usize) {
+        check_floats::<f32>(&case, engine, steps, 0.0);
+    }
+
+    #[test]
     #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-    fn integers_match_the_definition(case in Case::any(), engine in any_engine(), kind in 0..3, centred: bool) {
-        [check_integers::<u8, i8>, check_integers::<i8, i8>, check_integers::<u8, u8>][kind as usize](&case, engine, centred);
+    fn integers_match_the_definition(case in Case::any(), engine in any_engine(), kind in 0..3, zero_points: [bool; 2]) {
+        [check_integers::<u8, i8>, check_integers::<i8, i8>, check_integers::<u8, u8>][kind as usize](&case, engine, zero_points);
     }
 }
 
@@ -147,6 +152,15 @@ fn layers_of_many_blocks_match_the_definition() {
             // Deep rows of taps, in blocks along each side.
             Case::new(square(25, 3, 1, 1), 1, 32, 70),
             Case::new(long(Way::new(1000, 3, 2, 1)), 1, 200, 5),
+            // Classes of pixels: a segment that starts within a tap, and windows that lie wholly in the padding.
+            Case::new(Frame::square(layout, Way { dilation: 3, ..Way::new(8, 3, 1, 3) }), 1, 132, 40),
+            Case::new(square(12, 2, 1, 4), 1, 24, 40),
+            // Groups in several blocks, and more taps than there is room for runs.
+            Case::new(square(6, 3, 1, 1), 90, 3, 14),
+            Case::new(square(13, 12, 1, 1), 1, 2, 17),
+            // Planes in blocks along each side.
+            Case::new(square(50, 3, 1, 1), 2, 3, 50),
+            Case::new(long(Way::new(5000, 5, 1, 2)), 1, 2, 3),
             // A band that scratch has no room for.
             Case::new(long(Way { dilation: 40_000, ..Way::new(40_030, 2, 1, 0) }), 1, 16, 8),
             // Pixels as features, in one segment and in two.
@@ -163,7 +177,8 @@ fn layers_of_many_blocks_match_the_definition() {
         ];
         for case in sample(layers) {
             check_floats::<f32>(&case, engine(), 3, 0.0);
-            check_integers::<i8, u8>(&case, engine(), false);
+            check_integers::<i8, u8>(&case, engine(), [false; 2]);
+            check_integers::<u8, i8>(&case, engine(), [true; 2]);
         }
     }
 }
@@ -175,7 +190,18 @@ fn empty_batches_and_images_of_only_padding_are_served() {
         let case = Case::new(Frame::square(layout, Way::new(0, 3, 1, 2)), 2, inputs, inputs);
         check_floats::<f32>(&case, engine(), 3, 0.0);
         check_floats::<f32>(&Case { images: 0, ..case }, engine(), 3, 0.0);
-        check_integers::<u8, u8>(&case, engine(), false);
+        check_integers::<u8, u8>(&case, engine(), [false; 2]);
+        check_integers::<u8, i8>(&case, engine(), [true; 2]);
+    }
+}
+
+#[test]
+fn an_infinite_input_spoils_only_its_own_group() {
+    for layout in LAYOUTS {
+        let case = Case::new(Frame::square(layout, Way::new(9, 3, 1, 0)), 4, 2, 3);
+        let x = |index: Index| if index[1] == 0 { f64::INFINITY } else { small(1)(index) };
+        let found = case.run::<f32, f32>(Product::new(), &case.filters(|_| 1.0), x, |_| 0.0);
+        assert_elements(case.y_sizes(), &found, |index| case.sum(index, x, |_| 1.0), &case);
     }
 }
 

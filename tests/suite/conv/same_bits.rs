@@ -21,11 +21,13 @@ fn is_fused(engine: &Engine) -> bool {
 }
 
 /// Each with its way, groups, inputs and outputs.
-const LAYERS: [(Way, usize, usize, usize); 6] = [
+const LAYERS: [(Way, usize, usize, usize); 8] = [
     (Way { dilation: 2, ..Way::new(9, 3, 1, 2) }, 1, 130, 40),
     (Way::new(9, 3, 1, 1), 1, 130, 40),
     (Way::new(8, 1, 1, 0), 1, 1030, 33),
     (Way::new(41, 3, 2, 1), 2, 30, 3),
+    (Way::new(60, 3, 1, 1), 2, 3, 20),
+    (Way::new(30, 3, 1, 1), 8, 5, 10),
     (Way::new(30, 3, 1, 1), 70, 1, 1),
     (Way::new(40, 5, 2, 2), 20, 1, 2),
 ];
@@ -53,8 +55,8 @@ fn layouts_threads_and_cpus_give_the_same_bits() {
 #[test]
 fn a_sum_is_one_chain_through_the_taps_and_then_the_channels() {
     let way = Way::new(6, 3, 1, 1);
-    let case = Case::new(Frame::square(Channels::First, way), 1, 7, 20);
-    for engine in engines().iter().filter(|engine| is_fused(engine)) {
+    for (engine, filters) in itertools::iproduct!(engines().iter().filter(|engine| is_fused(engine)), [3, 20, 32]) {
+        let case = Case::new(Frame::square(Channels::First, way), 1, 7, filters);
         let chain = |[_, filter, row, col]: Index| {
             let terms = itertools::iproduct!(0..3, 0..3, 0..7).filter_map(|(down, across, channel)| {
                 let x = fraction(1)([0, channel, way.input_of(row, down)?, way.input_of(col, across)?]);
