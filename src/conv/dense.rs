@@ -63,7 +63,7 @@ pub(super) unsafe fn run(
     scratch: &mut Scratch,
 ) -> Result<()> {
     let (x, y, finisher, weights) = (&layer.x, &layer.sink.y, layer.sink.finisher, groups.weights());
-    let is_matrix = terms.is_none() && layer.is_pointwise() && x.has_contiguous_channels() && x.has_even_pixels();
+    let is_matrix = layer.is_matrix();
     let geometry = Geometry {
         m: groups.filters,
         n: y.sizes.area(),

@@ -21,6 +21,8 @@ const FLOAT: usize = size_of::<f32>();
 const SHALLOWEST_ROW: usize = 48;
 /// The weights of a deeper row would not stay in cache.
 const DEEPEST_ROW: usize = 2048;
+/// Fewer need taller tiles than the edges of an image give.
+const LEAST_FILTERS: usize = 32;
 /// The pixels and the filters of a block.
 const PIXELS: usize = 448;
 const FILTERS: usize = 64;
@@ -29,17 +31,15 @@ const BAND_BYTES: usize = 512 << 10;
 /// The multiply-adds that take a few microseconds.
 const WORK_PER_THREAD: usize = 1 << 17;
 
-/// Whether filters of this depth, in all and in a row of taps, are summed row by row. The images have no say.
-pub(super) fn sums_by_rows(layer: &Layer<'_>, depth: usize, row: usize) -> bool {
-    let [down, across] = layer.slides;
-    (down.dilation, across.dilation) == (1, 1)
-        && (PACKED_SEGMENT + 1..=BAND_BYTES / FLOAT).contains(&depth)
-        && (SHALLOWEST_ROW..=DEEPEST_ROW).contains(&row)
-        && down.taps * across.taps > 1
-}
-
+/// Whether filters take this route. It sums in an order of its own, so the images have no say.
 pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
-    groups.weights().layout() == PANELS && sums_by_rows(layer, groups.weights().depth(), groups.spacing.row)
+    let ([down, across], weights) = (layer.slides, groups.weights());
+    let is_window = down.taps * across.taps > 1 && (down.dilation, across.dilation) == (1, 1);
+    is_window
+        && weights.layout() == PANELS
+        && groups.filters >= LEAST_FILTERS
+        && (PACKED_SEGMENT + 1..=BAND_BYTES / FLOAT).contains(&weights.depth())
+        && (SHALLOWEST_ROW..=DEEPEST_ROW).contains(&groups.spacing.row)
 }
 
 struct Route<'a> {

@@ -137,6 +137,12 @@ impl Layer<'_> {
         self.slides.iter().all(Slide::is_identity)
     }
 
+    /// Whether its input is a matrix of `f32` patches already.
+    fn is_matrix(&self) -> bool {
+        let x = &self.x;
+        self.is_pointwise() && !x.data.is_byte() && x.has_contiguous_channels() && x.has_even_pixels()
+    }
+
     /// The same layer on just the pixels that it reads, if strides skip some that would else be copied for nothing.
     fn without_skipped_pixels(mut self) -> Self {
         // Only contiguous pixels are turned fast, and short rows of them only all together.
@@ -192,12 +198,12 @@ impl Layer<'_> {
                 Some(Bank::Dense(groups)) => {
                     if pointwise::suits(self, groups) {
                         pointwise::run(self, groups, executor, scratch)
+                    } else if direct::suits(self, groups) {
+                        direct::run(self, groups, executor, scratch)
                     } else if let Some(route) = planar::Route::new(self, groups) {
                         route.run(executor, scratch.seats())
                     } else if let Some(route) = &mut runs::Route::new(self, groups, terms) {
                         route.run(executor, scratch.seats())
-                    } else if direct::suits(self, groups) {
-                        direct::run(self, groups, executor, scratch)
                     } else {
                         dense::run(self, groups, terms, executor, scratch)
                     }

@@ -6,6 +6,7 @@
 use core::mem::MaybeUninit;
 use core::ops::Range;
 
+use super::Layer;
 use super::classes::{self, Axis, Costs};
 use super::copies::Grid;
 use super::filters::Terms;
@@ -14,7 +15,6 @@ use super::image::Images;
 use super::sink::Block;
 use super::slide::Area;
 use super::tasks::{Blocks, Crew, Held, even};
-use super::{Layer, direct};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
 use crate::inventory::{Bias, Convolve, Entry, Form, Operation, Order, PACKED_SEGMENT, Run, Strides, Upcoming};
@@ -58,7 +58,7 @@ pub(super) struct Route<'a> {
     terms: Option<&'a Terms>,
     entry: Entry<Convolve>,
     axes: [Axis; 2],
-    /// Of a filter, and of each part that is summed from zero, as on the other routes.
+    /// Of a filter, and of each part that is summed from zero, as in a product.
     words: usize,
     segment: usize,
     /// The extent of a block.
@@ -71,16 +71,18 @@ pub(super) struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
-    /// The route, if it can serve the layer.
+    /// The route, if it can serve the layer and that is no plain product, which the driver does better.
     #[inline]
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, terms: Option<&'a Terms>) -> Option<Self> {
         let (x, spacing, [down, across]) = (&layer.x, groups.spacing, layer.slides);
+        if groups.count == 1 && layer.is_matrix() {
+            return None;
+        }
         let (entry, size) = (routine(layer.sink.finisher.engine, x.data)?, x.data.size());
         let words = (groups.weights().depth() * size).div_ceil(WORD);
         let is_in_words = spacing.word * size == WORD && groups.weights().layout().order != Order::Rows;
         let segment = match x.data {
             _ if !is_in_words || down.taps * across.taps > MAX_TAPS => return None,
-            DataType::F32 if direct::sums_by_rows(layer, words, spacing.row) => spacing.row,
             DataType::F32 => words.min(PACKED_SEGMENT),
             _ => (words <= MAX_QUADS).then_some(words)?,
         };
@@ -127,6 +129,15 @@ impl<'a> Route<'a> {
         self.filters = even(groups.filters, most / whole * whole).next_multiple_of(whole).min(groups.filters);
         let is_narrow = groups.filters <= STRIP.min(self.filters);
         self.block_groups = if is_narrow { even(groups.count, most / self.filters.next_multiple_of(PANEL)) } else { 1 };
+
+        // In a band of its own, a narrow group's many short runs join into a few.
+        if groups.count > 1
+            && x.data == DataType::F32
+            && across.dilation == 1
+            && across.taps > groups.spacing.channels.max(3)
+        {
+            (self.block_groups, self.pads) = (1, true);
+        }
 
         let near = SLAB_BYTES / WORD / (self.filters * self.block_groups);
         let has_slab = self.terms.is_some() || !sink.holds_sums();

@@ -150,14 +150,16 @@ fn layers_of_many_blocks_match_the_definition() {
             Case::new(square(7, 3, 1, 1), 1, 250, 150),
             Case::new(long(Way::new(9000, 3, 2, 1)), 1, 17, 6),
             // Deep rows of taps, in blocks along each side.
-            Case::new(square(25, 3, 1, 1), 1, 32, 70),
-            Case::new(long(Way::new(1000, 3, 2, 1)), 1, 200, 5),
+            Case::new(square(23, 3, 1, 1), 1, 115, 70),
+            Case::new(long(Way::new(1000, 3, 2, 1)), 1, 345, 32),
             // Classes of pixels: a segment that starts within a tap, and windows that lie wholly in the padding.
             Case::new(Frame::square(layout, Way { dilation: 3, ..Way::new(8, 3, 1, 3) }), 1, 132, 40),
             Case::new(square(12, 2, 1, 4), 1, 24, 40),
             // Groups in several blocks, and more taps than there is room for runs.
             Case::new(square(6, 3, 1, 1), 90, 3, 14),
             Case::new(square(13, 12, 1, 1), 1, 2, 17),
+            // Narrow groups in bands of their own.
+            Case::new(square(20, 5, 1, 2), 3, 2, 6),
             // Planes in blocks along each side.
             Case::new(square(50, 3, 1, 1), 2, 3, 50),
             Case::new(long(Way::new(5000, 5, 1, 2)), 1, 2, 3),
