@@ -1,7 +1,10 @@
 //! Copies of the short runs and the small matrices that images are cut into.
 
+use core::mem::MaybeUninit;
 use core::ptr;
 
+use super::tasks::even;
+use crate::buffer::CACHE_LINE;
 use crate::generic::tile::opaque;
 use crate::inventory::{Operation, Pass, Strides};
 use crate::{DataType, Engine};
@@ -9,6 +12,8 @@ use crate::{DataType, Engine};
 /// The bytes that every architecture moves at once.
 const CHUNK: usize = 16;
 const HALF: usize = CHUNK / 2;
+/// Rows that lie a multiple of this apart evict one another from the nearest cache, so they are moved in whole lines.
+const CROWDED_STRIDE: isize = 1024;
 /// A run of more bytes repays a call.
 const SHORT_RUN: usize = 192;
 
@@ -136,36 +141,65 @@ pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *c
 
 /// Transposes bytes between two matrices of contiguous rows, each with its stride, unless they are too small to gain.
 /// The source has these sizes.
-unsafe fn turns([rows, cols]: [usize; 2], from: (*const u8, isize), to: (*mut u8, isize)) -> bool {
-    // SAFETY: the caller's promises are the same.
+unsafe fn turns(sizes @ [rows, cols]: [usize; 2], from: (*const u8, isize), to: (*mut u8, isize)) -> bool {
+    let turn = match (rows, cols) {
+        (CHUNK.., CHUNK..) => turn::<CHUNK, CHUNK>,
+        (HALF.., CHUNK..) => turn::<HALF, CHUNK>,
+        (CHUNK.., HALF..) => turn::<CHUNK, HALF>,
+        _ => return false,
+    };
+    // SAFETY: the caller's promises are the same, and each square lies within both matrices and fits the buffer.
     unsafe {
-        match (rows, cols) {
-            (CHUNK.., CHUNK..) => turn::<CHUNK, CHUNK>([rows, cols], from, to),
-            (HALF.., CHUNK..) => turn::<HALF, CHUNK>([rows, cols], from, to),
-            (CHUNK.., HALF..) => turn::<CHUNK, HALF>([rows, cols], from, to),
-            _ => return false,
+        let is_crowded = |stride: isize, rows: usize| stride % CROWDED_STRIDE == 0 && rows >= CHUNK;
+        if !is_crowded(from.1, rows) && !is_crowded(to.1, cols) {
+            turn(sizes, from, to);
+            return true;
         }
+        let mut buffer = MaybeUninit::<[[u8; CACHE_LINE]; CACHE_LINE]>::uninit();
+        let buffer = (buffer.as_mut_ptr().cast::<u8>(), CACHE_LINE as isize);
+        let square @ [height, width] = sizes.map(|length| even(length, CACHE_LINE).next_multiple_of(CHUNK).min(length));
+        let lines = |stride| Strides { row: stride, col: 0 };
+        squares(sizes, square, from, to, |source, target| {
+            if is_crowded(from.1, rows) {
+                Grid::new([height, 1], (source, lines(from.1)), (buffer.0, lines(buffer.1))).copy_bytes(width);
+                turn(square, (buffer.0, buffer.1), (target, to.1));
+            } else {
+                turn(square, (source, from.1), buffer);
+                Grid::new([width, 1], (buffer.0, lines(buffer.1)), (target, lines(to.1))).copy_bytes(height);
+            }
+        });
     }
     true
 }
 
-/// A last block is moved back to overlap the one before.
+/// Visits the parts of a source, with their places in its transpose. A last one is moved back to overlap the one before.
+#[inline(always)]
+fn squares(
+    sizes: [usize; 2],
+    square: [usize; 2],
+    from: (*const u8, isize),
+    to: (*mut u8, isize),
+    visit: impl Fn(*const u8, *mut u8),
+) {
+    let starts =
+        |axis: usize| (0..sizes[axis]).step_by(square[axis]).map(move |start| start.min(sizes[axis] - square[axis]));
+    for top in starts(0) {
+        for left in starts(1) {
+            let source = from.0.wrapping_offset(top as isize * from.1).wrapping_add(left);
+            visit(source, to.0.wrapping_offset(left as isize * to.1).wrapping_add(top));
+        }
+    }
+}
+
 unsafe fn turn<const ROWS: usize, const COLS: usize>(
-    [rows, cols]: [usize; 2],
+    sizes: [usize; 2],
     from: (*const u8, isize),
     to: (*mut u8, isize),
 ) {
-    let starts = |length: usize, side: usize| (0..length).step_by(side).map(move |start| start.min(length - side));
-    for top in starts(rows, ROWS) {
-        for left in starts(cols, COLS) {
-            // SAFETY: the block lies within the source, and its transpose within the target.
-            unsafe {
-                let (source, target) =
-                    (from.0.offset(top as isize * from.1).add(left), to.0.offset(left as isize * to.1).add(top));
-                turn_block::<ROWS, COLS>((source, from.1), (target, to.1));
-            }
-        }
-    }
+    // SAFETY: each block lies within the source, and its transpose within the target.
+    squares(sizes, [ROWS, COLS], from, to, |source, target| unsafe {
+        turn_block::<ROWS, COLS>((source, from.1), (target, to.1))
+    });
 }
 
 #[inline(never)]

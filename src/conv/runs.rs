@@ -35,7 +35,8 @@ const CACHED_BYTES: usize = 512 << 10;
 const PREVIEWING_PIXELS: usize = 16;
 /// Sums that stay in the nearest cache until they are finished.
 const SLAB_BYTES: usize = 32 << 10;
-const MAX_BAND_BYTES: usize = 512 << 10;
+const MAX_SLAB_BYTES: usize = 256 << 10;
+const MAX_BAND_BYTES: usize = 768 << 10;
 /// Shorter rows are turned whole, since that is fast only for many pixels together.
 const LONG_ROW: usize = 64;
 const MAX_CHANNELS: usize = 1024;
@@ -113,7 +114,7 @@ impl<'a> Route<'a> {
         }
         this.pads |= this.axes.iter().any(|axis| axis.is_padded);
         this.turns = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
-        while this.band_bytes() > MAX_BAND_BYTES {
+        while this.band_bytes() > MAX_BAND_BYTES || this.slab_bytes() > MAX_SLAB_BYTES {
             this.halve_area()?;
         }
         Some(this)
@@ -189,6 +190,12 @@ impl<'a> Route<'a> {
         (*longer > 1).then(|| *longer = longer.div_ceil(2))
     }
 
+    /// The room for a block's sums.
+    fn slab_bytes(&self) -> usize {
+        let sums = self.pixels[0] * self.pixels[1] * self.filters * self.block_groups;
+        if self.layer.sink.holds_sums() { 0 } else { sums * WORD }
+    }
+
     /// The room for a block's input, padded or turned. A last word may overhang it.
     fn band_bytes(&self) -> usize {
         let pixel = self.block_groups * self.groups.spacing.channels * self.layer.x.data.size();
@@ -228,8 +235,7 @@ impl<'a> Route<'a> {
                 _ => break,
             }
         }
-        let sums = self.pixels[0] * self.pixels[1] * self.filters * self.block_groups * WORD;
-        let [sums, band] = [sums, self.band_bytes()].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
+        let [sums, band] = [self.slab_bytes(), self.band_bytes()].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
         crew.run(seats, self.blocks(), sums + 2 * band, |block, scratch, held| {
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
             unsafe { self.run_block(block, [scratch, scratch.add(sums), scratch.add(sums + band)], held) }

@@ -1,7 +1,6 @@
 //! The routines that sum whole windows of dense convolutions.
 
-use crate::inventory::{Proof, Rows};
-use crate::isa::Arch;
+use crate::inventory::Rows;
 #[cfg(all(target_arch = "x86_64", feature = "convolution"))]
 use crate::{
     generic::convolve::{Singles, Windows},
@@ -11,8 +10,11 @@ use crate::{
 macro_rules! convolve_rows {
     ($name:literal, enable $features:literal: $data:ident in $vectors:literal vectors of $dot:ty) => {
         rows_with!("convolution", {
+            use crate::inventory::{Proof, Routine};
+            use crate::isa::Arch;
+
             target!(Own for Arch::X86_64, enable $features, built if target_arch = "x86_64", proof Proof::Hardware);
-            const ROUTINE: crate::inventory::Routine = routine!(
+            const ROUTINE: Routine = routine!(
                 $name, for Own, built if target_arch = "x86_64": Convolve of $data, Convolve => Windows<Own, $dot, $vectors>
             );
             Rows { routines: &[ROUTINE], ..Rows::NONE }

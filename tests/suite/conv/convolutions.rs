@@ -160,6 +160,8 @@ fn layers_of_many_blocks_match_the_definition() {
             Case::new(square(13, 12, 1, 1), 1, 2, 17),
             // Narrow groups in bands of their own.
             Case::new(square(20, 5, 1, 2), 3, 2, 6),
+            // Planes that share the cache's sets, on both sides.
+            Case::new(square(32, 3, 1, 1), 1, 70, 17),
             // Planes in blocks along each side.
             Case::new(square(50, 3, 1, 1), 2, 3, 50),
             Case::new(long(Way::new(5000, 5, 1, 2)), 1, 2, 3),
