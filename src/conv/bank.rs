@@ -101,8 +101,8 @@ impl<'a, T: Weight> Source<'a, T> {
         })
     }
 
-    /// The filters of some groups as the rows of a matrix. Each `merged` groups become one, and start a panel if
-    /// there are several. `value` is given an output channel and one of its weights, or none where it has none.
+    /// The filters of some groups as the rows of a matrix. Each `merged` groups become one, which starts a
+    /// panel. `value` is given an output channel and one of its weights, or none where it has none.
     fn matrix<V: Element>(
         &self,
         (groups, merged): (Range<usize>, usize),
@@ -110,7 +110,7 @@ impl<'a, T: Weight> Source<'a, T> {
         value: impl Fn(usize, Option<T>) -> V,
     ) -> Result<Vec<V>> {
         let (depth, pitch) = (spacing.depth(taps.map(|run| run.len)), (merged * self.outputs).next_multiple_of(PANEL));
-        let mut rows = buffer::zeros::<V>(groups.len() / merged * pitch * depth)?;
+        let mut rows = buffer::zeros::<V>((groups.len() / merged).saturating_mul(pitch).saturating_mul(depth))?;
         for (index, group) in groups.enumerate() {
             for output in 0..self.outputs {
                 let row = index / merged * pitch + index % merged * self.outputs + output;
@@ -155,14 +155,12 @@ impl<'a, T: Weight> Source<'a, T> {
 }
 
 pub(super) enum Bank {
+    /// The weights of each group's product.
     Dense(Groups),
     /// For each group, the transformed weights of each of Winograd's matrices in turn.
     Winograd(Vec<PackedWeights>),
     /// For each tap a row of `f32`s, one for each output channel. Rows are `stride` bytes apart.
-    Depthwise {
-        weights: Buffer,
-        stride: usize,
-    },
+    Depthwise { weights: Buffer, stride: usize },
 }
 
 impl Bank {
@@ -203,7 +201,7 @@ impl Bank {
         (0..source.groups).map(pack_group).collect::<Result<_>>().map(Self::Winograd)
     }
 
-    /// Also gives the terms of all groups together. The weights must be bytes. Only dilation along rows matters.
+    /// Also gives the terms of all groups together. The weights must be bytes. `is_dilated` is about the taps of a row.
     pub fn of_integers<T: Weight>(
         source: &Source<'_, T>,
         quantization: Quantization<'_>,

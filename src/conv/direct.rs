@@ -9,7 +9,7 @@ use super::groups::Groups;
 use super::image::Images;
 use super::sink::Block;
 use super::slide::{self, Area, Line, Slide};
-use super::tasks::{Blocks, Crew, Held, even};
+use super::tasks::{Blocks, Crew, Held, even, halve};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule};
 use crate::inventory::{Form, Job, Layout, PACKED_SEGMENT, Strides};
@@ -65,13 +65,12 @@ pub(super) unsafe fn run(
     let band_bytes = |rows, cols| {
         down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).saturating_mul(channels * FLOAT)
     };
-    let mut cols = even(width, PIXELS);
-    let mut rows = even(height, PIXELS / cols);
-    while band_bytes(rows, cols) > BAND_BYTES {
-        // Square blocks share the least of their input with their neighbours.
-        let longer = if 4 * rows > cols && rows > 1 { &mut rows } else { &mut cols };
-        *longer = longer.div_ceil(2);
+    let cols = even(width, PIXELS);
+    let mut pixels = [even(height, PIXELS / cols), cols];
+    while band_bytes(pixels[0], pixels[1]) > BAND_BYTES {
+        halve(&mut pixels);
     }
+    let [mut rows, mut cols] = pixels;
 
     let filters = even(groups.filters, FILTERS).next_multiple_of(PANELS.panel_width());
     // Groups may share cache lines, so all take their turn on some pixels.

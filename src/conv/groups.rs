@@ -29,6 +29,7 @@ impl Spacing {
         Self { word, channels, tap, row: (cols * tap).next_multiple_of(word) }
     }
 
+    /// Whether rows of this many taps have any gaps.
     pub fn has_gaps(&self, cols: usize) -> bool {
         self.row != cols * self.channels
     }
@@ -49,6 +50,7 @@ impl Spacing {
     }
 }
 
+/// Narrow groups of integers may have been merged, so these can be fewer than the caller's.
 pub(super) struct Groups {
     /// One for each group; or one for all, in which each group starts a panel.
     pub packed: Vec<PackedWeights>,

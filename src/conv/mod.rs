@@ -3,14 +3,13 @@
 //! | Step | Files |
 //! | --- | --- |
 //! | pack once | `filters`, `bank`, `groups` |
-//! | find where windows lie | `window`, `slide`, `classes`, and for a transposed convolution `phases` |
+//! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
 //! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
 mod channelwise;
-mod classes;
 mod copies;
 mod dense;
 mod direct;

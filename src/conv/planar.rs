@@ -75,9 +75,14 @@ impl<'a> Route<'a> {
     pub unsafe fn run(&self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
         let (sizes, groups, [rows, cols]) = (self.layer.sink.y.sizes, self.groups, self.pixels);
         let work = [sizes.images, sizes.area(), sizes.channels, groups.weights().depth()];
-        let blocks = Blocks([(sizes.pixels[1], cols), (sizes.pixels[0], rows), (groups.count, 1), (sizes.images, 1)]);
+        let crew = Crew::new(executor, &work, runs::WORK_PER_THREAD);
+        let mut blocks =
+            Blocks([(sizes.pixels[1], cols), (sizes.pixels[0], rows), (groups.count, 1), (sizes.images, 1)]);
+        while crew.wants_more(&blocks) && blocks.0[1].1 > 1 && blocks.0[1].1 * cols > PIXELS / 2 {
+            blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
+        }
         let bytes = self.layer.slides[1].taps * groups.spacing.channels * self.plane;
-        Crew::new(executor, &work, runs::WORK_PER_THREAD).run(seats, blocks, bytes, |block, band, (): &mut ()| {
+        crew.run(seats, blocks, bytes, |block, band, (): &mut ()| {
             let [cols, rows, groups, images] = block;
             let area = [rows, cols];
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for the planes of any.
@@ -112,16 +117,17 @@ impl<'a> Route<'a> {
         }
     }
 
+    /// The job's pixels are the filters, whose weights lie side by side in panels, and its filters are the pixels.
     unsafe fn multiply(&self, image: usize, group: usize, [rows, cols]: &Area, band: *const u8) {
         let (Layer { slides: [down, across], sink, .. }, groups) = (self.layer, self.groups);
         let mut runs = [const { MaybeUninit::uninit() }; MAX_TAPS];
         let runs = &mut runs[..down.taps * across.taps];
-        let (words, mut tap) = (groups.spacing.channels, 0);
+        let words = groups.spacing.channels;
         for row in 0..down.taps {
             for col in 0..across.taps {
+                let tap = row * across.taps + col;
                 let planes = col * words * self.plane + row * down.dilation * cols.len() * FLOAT;
                 runs[tap].write(Run { input: (tap * words * CACHE_LINE) as isize, weights: planes as isize, words });
-                tap += 1;
             }
         }
         let (first, area) = (rows.start * across.output + cols.start, rows.len() * cols.len());

@@ -14,6 +14,12 @@ pub(super) fn even(total: usize, limit: usize) -> usize {
     if total <= limit { total } else { total.div_ceil(total.div_ceil(limit.max(1))) }
 }
 
+/// Makes an area smaller, unless it is one pixel. Square ones share the least of their input with their neighbours.
+pub(super) fn halve([rows, cols]: &mut [usize; 2]) -> Option<()> {
+    let longer = if 4 * *rows > *cols && *rows > 1 { rows } else { cols };
+    (*longer > 1).then(|| *longer = longer.div_ceil(2))
+}
+
 /// The threads that some work repays.
 #[derive(Clone, Copy)]
 pub(super) struct Crew<'a> {

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::slide::Slide;
+use crate::conv::slide::Slide;
 
 /// How windows move along one axis, with only some of the filters' taps.
 #[derive(Clone, Copy)]
