@@ -18,7 +18,7 @@ use super::words::Words;
 use crate::inventory::{Block, Convolve, Entry, div_rem};
 
 const WORD: usize = size_of::<f32>();
-/// The pixels of a tile that is one vector wide.
+/// The most pixels of a tile, which is then one vector wide.
 const TALLEST: usize = 10;
 
 /// Words that are one `f32` each.
@@ -78,16 +78,16 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
                 }
             )*};
         }
-        tiles!(4 x 2  4 x 4  4 x 6  3 x 4  3 x 6  2 x 4  2 x 6);
+        tiles!(4 x 2  4 x 4  4 x 6  3 x 4  3 x 6  2 x 4  2 x 6  1 x 6);
         T::run::<Tiles<D, 1, TALLEST>>
     }
 }
 
-/// How many of the pixels that are `left` go to tiles of one height next, and that height. Each has the eight sums that
-/// keep the pipes busy, so a shorter one would be no faster.
+/// How many of the pixels that are `left` go to tiles of one height next, and that height. Shorter tiles than
+/// there are would wait on their own latency, and be no faster.
 fn next_tiles(vectors: usize, left: usize) -> (usize, usize) {
     match left {
-        _ if vectors == 1 => (left, TALLEST),
+        7.. if vectors == 1 => (((left + 3) / TALLEST * TALLEST).min(left), TALLEST),
         ..=4 => (left, left),
         7 | 8 => (4, 4),
         _ => (((left + 1) / 6 * 6).min(left), 6),

@@ -16,9 +16,8 @@ use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Quantizatio
 const DENSE_MULTIPLIER: usize = 8;
 /// With [a routine](has_routine), fewer do too if they have so few taps that repeating their input would take longer.
 const TAPS_PER_MULTIPLE: usize = 5;
-/// Few filters on many channels may be packed as rows, which fill their vectors but need gathered patches.
+/// So few filters, on more than a vector of channels, may be packed as rows, which fill their vectors but need gathered patches.
 const ROW_FILTERS: usize = 4;
-const ROW_CHANNELS: usize = 24;
 /// Deeper filters fill their words, and merging them would only crowd the cache.
 const MERGED_DEPTH: usize = 4096;
 /// This many products of two bytes, each less its zero point, add up exactly in `f32`.
@@ -175,7 +174,7 @@ impl Bank {
             let matrix = source.matrix((groups, 1), (taps, spacing), |_, weight| weight.unwrap_or(0.0))?;
             PackedWeights::new(MatRef::row_major(&matrix[..rows * depth], rows, depth)?)
         };
-        let packed = match filters <= ROW_FILTERS && source.inputs >= ROW_CHANNELS {
+        let packed = match filters <= ROW_FILTERS && source.inputs > LINE {
             true => (0..count).map(|group| pack(group..group + 1, filters)).collect::<Result<_>>()?,
             false => vec![pack(0..count, count * filters.next_multiple_of(PANEL))?],
         };

@@ -39,7 +39,7 @@ impl<'a> Route<'a> {
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups) -> Option<Self> {
         /// In products of vectors: copying or finishing a vector, and turning one.
         const COPY: usize = 4;
-        const TURN: usize = 10;
+        const TURN: usize = 12;
         let (x, y, [down, across], depth) = (&layer.x, &layer.sink.y, layer.slides, groups.weights().depth());
         let is_planar = x.pixel_strides.col == FLOAT as isize && y.has_contiguous_pixels() && layer.sink.is_whole();
         let serves = is_planar
@@ -58,8 +58,11 @@ impl<'a> Route<'a> {
         let plane = (rows + overlap).checked_mul(cols * FLOAT).filter(|&plane| plane <= MAX_BAND_BYTES / planes)?;
 
         let copying = COPY * planes * (rows + overlap) * (cols.div_ceil(PANEL) + 1);
-        let own = (rows * cols).div_ceil(PANEL) * groups.filters * (depth + COPY) + copying;
-        let turned = rows * cols * groups.filters.div_ceil(PANEL) * (depth + TURN);
+        // Its loads split cache lines, and it skips no padding.
+        let own = (rows * cols).div_ceil(PANEL) * groups.filters * (depth + depth / 8 + COPY) + copying;
+        // Tiles of one vector wait for their loads.
+        let products = (groups.filters.div_ceil(PANEL) * depth).max(depth + depth / 4);
+        let turned = rows * cols * (products + groups.filters.div_ceil(PANEL) * TURN);
         // A last vector may overhang its plane.
         (own < turned).then(|| Self {
             layer,

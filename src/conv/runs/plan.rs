@@ -22,15 +22,18 @@ const MAX_CHANNELS: usize = 1024;
 /// The pixels of a block, and those that repay fetching deep weights.
 const PIXELS: Range<usize> = 48..2048;
 const DEEP_PIXELS: usize = 448;
+/// With fewer pixels, large weights take longer to fetch than to multiply.
+const STREAMING_PIXELS: usize = 3;
 /// The products of vectors that are too few to repay any planning.
 const TINY: usize = 6000;
 
 impl<'a> Route<'a> {
-    /// The route, if it can serve the layer and that is no plain product, which the driver does better.
+    /// The route, if it can serve the layer and the driver would not be faster.
     #[inline]
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, terms: Option<&'a Terms>) -> Option<Self> {
         let (x, spacing, [down, across]) = (&layer.x, groups.spacing, layer.slides);
-        if groups.count == 1 && layer.is_matrix() {
+        let is_streamed = layer.sink.y.sizes.area() < STREAMING_PIXELS && groups.weights().bytes() > CACHED_BYTES;
+        if groups.count == 1 && layer.is_matrix() || is_streamed {
             return None;
         }
         let (entry, size) = (routine(layer.sink.finisher.engine, x.data)?, x.data.size());
@@ -69,7 +72,10 @@ impl<'a> Route<'a> {
         this.pads |= this.axes.iter().any(|axis| axis.is_padded);
         this.turns = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
         while this.band_bytes() > MAX_BAND_BYTES || this.slab_bytes() > MAX_SLAB_BYTES {
-            halve(&mut this.pixels)?;
+            match this.block_groups {
+                1 => halve(&mut this.pixels)?,
+                groups => this.block_groups = groups.div_ceil(2),
+            }
         }
         Some(this)
     }
@@ -79,7 +85,9 @@ impl<'a> Route<'a> {
         const ROWS_PER_OVERLAP: usize = 4;
         let (Layer { x, sink, slides: [down, across], .. }, groups) = (self.layer, self.groups);
         let cached = CACHED_BYTES / WORD / self.segment;
-        let most = (cached / 2).clamp(STRIP, MAX_CHANNELS).min(cached);
+        // The fewer the channels, the more pixels are finished together, and turning them wants many.
+        let is_turned = !sink.y.has_contiguous_channels() && sink.y.sizes.area() > PIXELS.start;
+        let most = (cached / 2).clamp(STRIP, if is_turned { STRIP } else { MAX_CHANNELS }).min(cached);
         let whole = if most < STRIP { PANEL } else { STRIP };
         self.filters = even(groups.filters, most / whole * whole).next_multiple_of(whole).min(groups.filters);
         let is_narrow = groups.filters <= STRIP.min(self.filters);
@@ -107,19 +115,23 @@ impl<'a> Route<'a> {
     fn skip_padding(&mut self) {
         /// In products of vectors.
         const CLASS: f32 = 300.0;
-        const BAND_WORD: f32 = 0.5;
+        const BAND_WORD: f32 = 0.4;
         let (Layer { x, slides: [down, across], .. }, groups) = (self.layer, self.groups);
         if self.axes.iter().any(|axis| axis.is_padded) {
             let count = |count: usize| count as isize as f32;
             let calls = count(groups.count * groups.filters) / count(self.filters * self.block_groups);
-            let input_words = count(x.sizes.area()) * count(x.sizes.channels * x.data.size() / WORD);
-            let (spare_pixels, least_pixels) = if groups.filters <= PANEL { (5.0, 10.0) } else { (1.2, 4.5) };
+            let covered = |axis: usize| {
+                let (axis, block) = (&self.axes[axis], self.pixels[axis]);
+                count(axis.extent(block)) * count(axis.slide.output) / count(block)
+            };
+            let band_words = covered(0) * covered(1) * count(x.sizes.channels * x.data.size() / WORD);
+            let (spare_pixels, least_pixels) = if groups.filters <= PANEL { (3.5, 8.0) } else { (1.2, 4.5) };
             let costs = Costs {
                 tap: count(groups.count * groups.filters.div_ceil(PANEL) * self.words) / count(down.taps * across.taps),
                 spare_pixels,
                 least_pixels,
                 class: CLASS * calls * count(self.words) / count(self.segment),
-                band: if self.pads { 0.0 } else { BAND_WORD * input_words },
+                band: if self.pads { 0.0 } else { BAND_WORD * band_words },
                 is_segmented: self.segment <= groups.spacing.row && self.segment < self.words,
             };
             classes::skip_padding(&mut self.axes, self.pixels, &costs);

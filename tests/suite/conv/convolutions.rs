@@ -162,6 +162,9 @@ fn layers_of_many_blocks_match_the_definition() {
             Case::new(square(20, 5, 1, 2), 3, 2, 6),
             // Planes that share the cache's sets, on both sides.
             Case::new(square(32, 3, 1, 1), 1, 70, 17),
+            // Groups whose bands do not fit together, and one pixel on weights that are streamed.
+            Case::new(Frame::square(layout, Way { dilation: 12, ..Way::new(2, 3, 1, 12) }), 4, 200, 5),
+            Case::new(square(2, 2, 1, 0), 1, 300, 450),
             // Planes in blocks along each side.
             Case::new(square(50, 3, 1, 1), 2, 3, 50),
             Case::new(long(Way::new(5000, 5, 1, 2)), 1, 2, 3),
