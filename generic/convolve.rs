@@ -83,8 +83,8 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
     }
 }
 
-/// How many of the pixels that are `left` go to tiles of one height next, and that height. Shorter tiles than
-/// there are would wait on their own latency, and be no faster.
+/// How many of the pixels that are `left` go to tiles of one height next, and that height. There are no tiles of much
+/// fewer than eight sums, which would only wait on their own latency.
 fn next_tiles(vectors: usize, left: usize) -> (usize, usize) {
     match left {
         7.. if vectors == 1 => (((left + 3) / TALLEST * TALLEST).min(left), TALLEST),
@@ -206,7 +206,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
             }
             let (panel_stride, step) = (job.panels.row, job.step);
             for run in &*job.runs {
-                let (mut word, mut line) = (offset + run.input, panels.offset(run.weights));
+                let (mut word, mut line) = (offset.wrapping_add(run.input), panels.offset(run.weights));
                 let end = line.wrapping_offset(run.words as isize * job.panels.col);
                 loop {
                     let (mut loaded, mut broadcast) = ([W::splat(0); VECTORS], [W::splat(0); PIXELS]);
@@ -216,7 +216,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                             loaded[vector] = W::load(line.offset(panel as isize * panel_stride).add(lane * WORD));
                         }
                         if vector == 0 {
-                            broadcast[pixel] = W::broadcast(windows[pixel].offset(word));
+                            broadcast[pixel] = W::broadcast(windows[pixel].wrapping_offset(word));
                         }
                         let sums = D::dot(W::from_bits(tile[pixel][vector]), loaded[vector], broadcast[pixel]);
                         tile[pixel][vector] = sums.settled().bits_as_floats();

@@ -102,12 +102,8 @@ unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images
             return layer.run(None, None, executor, scratch);
         }
         if filters.output_padding.is_none() {
-            return layer.without_skipped_pixels().run(
-                filters.banks.first(),
-                filters.terms.as_ref(),
-                executor,
-                scratch,
-            );
+            let (bank, terms) = (filters.banks.first(), filters.terms.as_ref());
+            return layer.without_skipped_pixels().run(bank, terms, executor, scratch);
         }
         let [down, across] = filters.phases();
         for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {

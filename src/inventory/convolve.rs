@@ -6,7 +6,8 @@ use super::{Bias, Strides, Upcoming};
 /// first panel of filters and the first sum. The rules of a [`Job`](super::Job) hold too.
 ///
 /// It counts in words of four bytes: an `f32`, or four `u8`s that meet four `i8` weights. For each pixel and filter it
-/// sums the products of all runs' words, in order and from zero.
+/// sums the products of all runs' words, in order and from zero. Only those words need exist, so a window may start
+/// outside the input.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Convolve {
