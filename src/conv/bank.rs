@@ -87,17 +87,19 @@ impl<'a, T: Weight> Source<'a, T> {
         self.inputs == 1 && self.outputs < if is_small && has_routine(T::TYPE) { 2 } else { DENSE_MULTIPLIER }
     }
 
+    /// One filter's weights at one tap.
+    fn tap(&self, group: usize, output: usize, [row, col]: [usize; 2]) -> impl Iterator<Item = T> {
+        assert!(group < self.groups && output < self.outputs && row < self.taps[0] && col < self.taps[1]);
+        let place = [group, output, 0, row, col].into_iter().zip(self.strides);
+        let first: isize = place.map(|(index, stride)| index as isize * stride).sum();
+        // SAFETY: each index is within its dimension of a checked view.
+        (0..self.inputs as isize).map(move |input| unsafe { *self.origin.offset(first + input * self.strides[2]) })
+    }
+
     /// One filter's weights at these taps, with the input channels innermost.
     fn filter(&self, group: usize, output: usize, [rows, cols]: &Taps) -> impl Iterator<Item = T> {
-        assert!(group < self.groups && output < self.outputs);
-        let taps = rows.taps().flat_map(move |row| cols.taps().map(move |col| (row, col)));
-        taps.flat_map(move |(row, col)| {
-            assert!(row < self.taps[0] && col < self.taps[1]);
-            let place = [group, output, 0, row, col].into_iter().zip(self.strides);
-            let first: isize = place.map(|(index, stride)| index as isize * stride).sum();
-            // SAFETY: each index is within its dimension of a checked view.
-            (0..self.inputs as isize).map(move |input| unsafe { *self.origin.offset(first + input * self.strides[2]) })
-        })
+        let taps = rows.taps().flat_map(move |row| cols.taps().map(move |col| [row, col]));
+        taps.flat_map(move |tap| self.tap(group, output, tap))
     }
 
     /// The filters of some groups as the rows of a matrix. Each `merged` groups become one, which starts a
@@ -115,10 +117,13 @@ impl<'a, T: Weight> Source<'a, T> {
                 let row = index / merged * pitch + index % merged * self.outputs + output;
                 let (row, channel) = (&mut rows[row * depth..][..depth], group * self.outputs + output);
                 row.fill(value(channel, None));
-                let mut weights = self.filter(group, output, taps);
-                for tap in (0..taps[0].len).flat_map(|row| (0..taps[1].len).map(move |col| [row, col])) {
-                    let own = &mut row[spacing.start(tap) + index % merged * self.inputs..][..self.inputs];
-                    own.fill_with(|| value(channel, weights.next()));
+                for (down, tap_row) in taps[0].taps().enumerate() {
+                    for (across, tap_col) in taps[1].taps().enumerate() {
+                        let own = &mut row[spacing.start([down, across]) + index % merged * self.inputs..];
+                        for (place, weight) in own.iter_mut().zip(self.tap(group, output, [tap_row, tap_col])) {
+                            *place = value(channel, Some(weight));
+                        }
+                    }
                 }
             }
         }
