@@ -47,7 +47,7 @@ impl Scratch {
     }
 
     /// The kernel that dispatch chose for the latest product or dense convolution here, for a profiler to show.
-    /// Small unpacked products need no scratch, and leave it as it was. So do convolutions that a routine serves.
+    /// Small unpacked products need no scratch, and leave it as it was.
     pub fn last_kernel(&self) -> Option<&'static Kernel> {
         self.last_kernel
     }
