@@ -250,11 +250,11 @@ fn warmed_up_narrow_calls_do_not_allocate() {
 
 fn narrow_scratch_stays_within_the_bound() {
     let (engine, mut scratch) = (engine(), Scratch::new());
-    // Whole, each would pass the bound: extracted weights, many rounded tokens, a few long ones, and staged sums.
-    let shapes = [(1600, 1024, 16), (16, 2048, 1700), (16, 1 << 17, 27), (1024, 32, 1600)];
-    for ((m, k, n), precision) in
-        shapes.into_iter().zip([Precision::Exact, Precision::Fast, Precision::Fast, Precision::Fast])
-    {
+    // Whole, each would pass the bound: extracted weights, many rounded tokens, a few long ones, staged sums, and long
+    // tokens on rows. Those rows are packed although the native engine is broken.
+    let shapes = [(1600, 1024, 16), (16, 2048, 1700), (16, 1 << 17, 27), (1024, 32, 1600), (3, 1 << 17, 27)];
+    for (index, (m, k, n)) in shapes.into_iter().enumerate() {
+        let precision = if index == 0 { Precision::Exact } else { Precision::Fast };
         let weights = PackedWeights::quantize(Format::Q8_0, MatRef::new(&[127.0], Shape::strided(m, k, 0, 0)).unwrap());
         let (product, mut y) = (Product::new().engine(&engine).precision(precision), vec![0u8; n * m]);
         let product = product.scratch(&mut scratch).output_quantization(127.0 * k as f32, 0);

@@ -233,7 +233,8 @@ impl Bank {
         let (depth, pitch) = (spacing.depth(source.taps), filters.next_multiple_of(PANEL));
         let value = |channel, weight: Option<T>| weight.map_or(zero_point(channel), |own| integer(own) + shift) as i8;
         let matrix = source.matrix((0..source.groups, merged), (&taps, spacing), value)?;
-        let packed = PackedWeights::new(MatRef::row_major(&matrix, count * pitch, depth)?)?;
+        let packed =
+            PackedWeights::from_integers(MatRef::row_major(&matrix, count * pitch, depth)?, Quantization::NONE)?;
         let sums = packed.integer().map_or(&[][..], |terms| &terms.sums);
         let sum = |channel: usize| {
             sums[channel / filters * pitch + channel % filters]

@@ -46,7 +46,8 @@ impl Scratch {
         self.seats.bytes()
     }
 
-    /// The kernel that dispatch chose for the latest product or dense convolution here, for a profiler to show.
+    /// The kernel that dispatch chose for the latest product here, for a profiler to show. A convolution counts if it
+    /// runs as a product, and not if a routine sums its windows.
     pub fn last_kernel(&self) -> Option<&'static Kernel> {
         self.last_kernel
     }

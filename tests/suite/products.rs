@@ -5,7 +5,7 @@ use millstone::{Engine, Executor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::case::{Case, Op, Route, Values};
+use crate::support::case::{Case, Op, Values};
 use crate::support::{Spawner, cases, engines};
 
 /// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
@@ -27,6 +27,11 @@ fn blocked_sizes() -> impl Strategy<Value = (usize, usize, usize)> {
         (size(150), 500..2300usize, size(20)),
         (60..200usize, 60..600usize, 13..70usize),
     ]
+}
+
+/// On both sides of the limits of small products, in one segment and in several.
+fn small_sizes() -> impl Strategy<Value = (usize, usize, usize)> {
+    prop_oneof![3 => (size(150), size(200), size(40)), 1 => (size(18), 500..2200usize, size(30))]
 }
 
 proptest! {
@@ -63,8 +68,8 @@ proptest! {
     /// A step that changes nothing sends a product through the whole driver.
     #[test]
     #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-    fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any((size(150), size(200), size(40)))) {
-        let small = Case { route: Route::Matmul, steps: vec![], ..case };
+    fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any(small_sizes())) {
+        let small = Case { steps: vec![], ..case };
         let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
         for engine in engines() {
             let [found, expected] = [&small, &whole].map(|case| case.run(engine, None, Values::INEXACT));
