@@ -6,6 +6,8 @@ use super::avx2::F32x8;
 use super::avx512::F32x16;
 use crate::generic::math::{Exponent, Interleave, Math};
 use crate::generic::vector::Vector;
+#[cfg(feature = "convolution")]
+use crate::generic::window::squares::Pick;
 
 /// The methods that both widths make alike from their own intrinsics.
 macro_rules! shared_methods {
@@ -181,5 +183,34 @@ impl Interleave for F32x16 {
     #[inline(always)]
     fn interleave(self, odd: Self) -> [Self; 2] {
         self.picked(odd, [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23], 8)
+    }
+}
+
+#[cfg(feature = "convolution")]
+impl Pick for F32x16 {
+    type Picks = __m512i;
+
+    #[inline(always)]
+    fn picks(self) -> __m512i {
+        // SAFETY: a vector is proof of its instructions.
+        unsafe { _mm512_cvttps_epi32(self.0) }
+    }
+
+    #[inline(always)]
+    fn pick([first, second]: [Self; 2], picks: __m512i) -> Self {
+        // SAFETY: a vector is proof of its instructions.
+        Self(unsafe { _mm512_permutex2var_ps(first.0, picks, second.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_where(self, from: *const f32, bits: u32) -> Self {
+        // SAFETY: masked lanes are not read, and cannot fault.
+        Self(unsafe { _mm512_mask_loadu_ps(self.0, bits as __mmask16, from) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_where(self, to: *mut f32, bits: u32) {
+        // SAFETY: masked lanes are not written, and cannot fault.
+        unsafe { _mm512_mask_storeu_ps(to, bits as __mmask16, self.0) }
     }
 }

@@ -1,22 +1,25 @@
 //! How the taps of a window become one value.
 
-use crate::generic::math::Math;
-use crate::inventory::Ending;
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 
-pub(crate) trait Fold {
+use crate::generic::math::Math;
+use crate::generic::tile::rolled;
+use crate::inventory::{Ending, WIDE_CHAINS};
+
+pub(crate) trait Fold: Copy {
     /// The value of no taps, and a tap that changes no value.
     const NEUTRAL: f32 = 0.0;
     const WEIGHTED: bool = false;
     /// Whether it ends by dividing by the number of taps.
     const COUNTS: bool = false;
+    /// Whether the order of its taps changes no result.
+    const IN_ANY_ORDER: bool = false;
 
     fn step<V: Math>(folded: V, x: V, weight: V) -> V;
 
     /// The operand is a bias, or the number of taps.
-    #[inline(always)]
-    fn finish<V: Math>(folded: V, _ending: &Ending, _operand: V) -> V {
-        folded
-    }
+    fn finish<V: Math>(folded: V, ending: &Ending, operand: V) -> V;
 
     /// The weights of `lanes` channels, or their biases: zeros if the fold takes none.
     #[inline(always)]
@@ -33,8 +36,101 @@ pub(crate) trait Fold {
     }
 }
 
+/// The square windows of a column that have begun and not ended, from the top. Each starts `STEP` rows below the last.
+#[derive(Clone, Copy)]
+pub(super) struct Open<V, F, const TAPS: usize, const STEP: usize>([V; TAPS], PhantomData<F>);
+
+impl<V: Math, F: Fold, const TAPS: usize, const STEP: usize> Open<V, F, TAPS, STEP> {
+    /// The windows that have to close before the first whose rows have all been folded.
+    pub const ABOVE: usize = (TAPS - 1) / STEP;
+
+    #[inline(always)]
+    pub unsafe fn new() -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        Self([unsafe { V::splat(F::NEUTRAL) }; TAPS], PhantomData)
+    }
+
+    /// Folds the taps of one of the top window's last `STEP` rows into each window that holds them.
+    #[inline(always)]
+    pub fn fold_row(&mut self, index: usize, taps: [V; TAPS], weights: &[[V; TAPS]; TAPS]) {
+        let (last, mut x) = (TAPS - STEP + index, taps[0]);
+        unrolled!(for V, tap in 0..TAPS, of at most [0 1 2 3 4 5 6] => {
+            x = if F::IN_ANY_ORDER && tap > 0 { F::step(x, taps[tap % TAPS], x) } else { taps[tap % TAPS] };
+            for window in 0..if !F::IN_ANY_ORDER || tap + 1 == TAPS { last / STEP + 1 } else { 0 } {
+                let row = last - window * STEP;
+                let is_first = F::IN_ANY_ORDER && row == 0;
+                self.0[window] = if is_first { x } else { F::step(self.0[window], x, weights[row][tap % TAPS]) };
+            }
+        });
+    }
+
+    /// Takes the top window away, and opens another.
+    #[inline(always)]
+    pub fn close(&mut self) -> V {
+        let top = self.0[0];
+        unrolled!(for V, window in 0..Self::ABOVE, of at most [0 1 2 3 4 5] => {
+            self.0[window % TAPS] = self.0[(window + 1) % TAPS];
+        });
+        self.0[Self::ABOVE] = top.constant(F::NEUTRAL);
+        top
+    }
+}
+
+/// Makes a tile of each chain with the body, and gives their total. It stands for a closure, which would lose the
+/// target's features.
+macro_rules! chained {
+    (for $chain:ident in 0..$chains:ident, $count:ident of $vector:ty => $body:block) => {{
+        let (mut tiles, mut $chain) = ([const { core::mem::MaybeUninit::uninit() }; $crate::inventory::WIDE_CHAINS], 0);
+        loop {
+            let tile = $body;
+            if $chains == 1 {
+                break tile;
+            }
+            tiles[$chain % tiles.len()].write(tile);
+            $chain += 1;
+            if $chain == tiles.len() {
+                break $crate::generic::window::fold::total::<$vector, $count>(&mut tiles);
+            }
+        }
+    }};
+}
+
+/// # Safety
+/// Each chain's tile must have been written.
+#[inline(always)]
+pub(super) unsafe fn total<V: Math, const COUNT: usize>(
+    tiles: &mut [MaybeUninit<[V; COUNT]>; WIDE_CHAINS],
+) -> [V; COUNT] {
+    // SAFETY: the caller has written them.
+    unsafe {
+        for vector in 0..rolled::<V>(COUNT).min(COUNT) {
+            let mut sums = [V::zero(); WIDE_CHAINS];
+            for chain in 0..WIDE_CHAINS {
+                sums[chain] = tiles[chain].assume_init_ref()[vector];
+            }
+            tiles[0].assume_init_mut()[vector] = halved::<V, Average, WIDE_CHAINS>(sums, WIDE_CHAINS);
+        }
+        tiles[0].assume_init()
+    }
+}
+
+/// Folds the upper half of the first `count` values into the lower, until one is left.
+#[inline(always)]
+pub(super) fn halved<V: Math, F: Fold, const MOST: usize>(mut values: [V; MOST], count: usize) -> V {
+    unrolled!(for V, level in 0..count.ilog2() as usize, of at most [0 1 2 3] => {
+        let half = count >> (level + 1);
+        for index in 0..half {
+            values[index] = F::step(values[index], values[index + half], values[index]);
+        }
+    });
+    values[0]
+}
+
+#[derive(Clone, Copy)]
 pub(crate) struct Weighted;
+#[derive(Clone, Copy)]
 pub(crate) struct Maximum;
+#[derive(Clone, Copy)]
 pub(crate) struct Average;
 
 impl Fold for Weighted {
@@ -53,10 +149,17 @@ impl Fold for Weighted {
 
 impl Fold for Maximum {
     const NEUTRAL: f32 = f32::NEG_INFINITY;
+    const IN_ANY_ORDER: bool = true;
 
     #[inline(always)]
     fn step<V: Math>(greatest: V, x: V, _: V) -> V {
         greatest.max_or_nan(x)
+    }
+
+    /// Which of two zeros wins depends on their order and the CPU, so both become plus zero.
+    #[inline(always)]
+    fn finish<V: Math>(greatest: V, _: &Ending, _: V) -> V {
+        greatest.add(greatest.constant(0.0))
     }
 }
 

@@ -3,17 +3,24 @@
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 pub(crate) mod add_clamp;
+#[macro_use]
 pub(crate) mod fold;
+pub(crate) mod global;
 pub(crate) mod planes;
+pub(crate) mod roll;
+pub(crate) mod squares;
 pub(crate) mod strip;
 pub(crate) mod sweep;
 pub(crate) mod winograd;
 
-/// The rows of one target.
+/// The rows of one target. Its routines on planes are `AlongRows`, unless it names another body.
 macro_rules! window_rows {
-    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => { rows_with!("convolution", {
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => {
+        window_rows!($prefix for $target, built if $built: $vector, $words, planes::AlongRows)
+    };
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty, $module:ident::$planes:ident) => { rows_with!("convolution", {
         #[cfg($built)]
-        use $crate::generic::window::{add_clamp::AddClamp, fold::*, planes::AlongRows, strip::*, sweep::AcrossChannels, winograd::Transform};
+        use $crate::generic::window::{add_clamp::AddClamp, fold::*, $module::$planes, strip::*, sweep::AcrossChannels, winograd::Transform};
         use $crate::inventory::{Routine, Rows};
 
         macro_rules! named {
@@ -30,9 +37,9 @@ macro_rules! window_rows {
             ),
             named!("max_pool", MaxPool, Sweep, AcrossChannels<Floats<$vector>, Maximum>),
             named!("average_pool", AveragePool, Sweep, AcrossChannels<Floats<$vector>, Average>),
-            named!("depthwise_planes", DepthwisePlanes, Planes, AlongRows<$vector, Weighted>),
-            named!("max_pool_planes", MaxPoolPlanes, Planes, AlongRows<$vector, Maximum>),
-            named!("average_pool_planes", AveragePoolPlanes, Planes, AlongRows<$vector, Average>),
+            named!("depthwise_planes", DepthwisePlanes, Planes, $planes<$vector, Weighted>),
+            named!("max_pool_planes", MaxPoolPlanes, Planes, $planes<$vector, Maximum>),
+            named!("average_pool_planes", AveragePoolPlanes, Planes, $planes<$vector, Average>),
             named!("winograd_input", WinogradInput, Winograd, Transform<$vector, false>),
             named!("winograd_output", WinogradOutput, Winograd, Transform<$vector, true>),
             named!("add_clamp", AddClamp, Pass, AddClamp<$vector>),

@@ -5,11 +5,13 @@
 use core::marker::PhantomData;
 
 use super::fold::Fold;
+use super::global;
+use super::strip::counted;
 use crate::buffer::CACHE_LINE;
 use crate::generic::math::Interleave;
 use crate::generic::target::Body;
 use crate::generic::tile::opaque;
-use crate::inventory::Planes;
+use crate::inventory::{Planes, Strides};
 
 /// The vectors of a tile.
 const VECTORS: usize = 4;
@@ -22,17 +24,46 @@ struct Staged {
     job: Planes,
     /// Column 0 of the first row that windows cover.
     origin: *mut f32,
-    /// From a row's even columns to its odd ones, and from one row to the next.
+    /// From one run of a row to the next, and from one row to the next.
     pitch: usize,
     row: usize,
+    /// For each column of the output, those of its window that an average counts.
+    counted: *mut f32,
 }
 
 impl Staged {
+    /// How many of a plane's rows windows cover, and where the first one lies and is staged.
+    #[inline(always)]
+    fn rows(&self, plane: *const f32) -> (usize, (*const f32, *mut f32)) {
+        let (job, down) = (&self.job, &self.job.slides[0]);
+        let (top, bottom) =
+            ((-down.before).max(0), (job.padded_rows() as isize - down.before).min(down.input as isize));
+        let from = plane.wrapping_byte_offset(top.wrapping_mul(job.input.col));
+        ((bottom - top).max(0) as usize, (from, self.origin.wrapping_add(down.before.max(0) as usize * self.row)))
+    }
+
+    /// Copies those rows for any stride.
+    #[inline(never)]
+    unsafe fn deal_out(&self, plane: *const f32) {
+        let ((rows, (mut from, mut to)), across) = (self.rows(plane), &self.job.slides[1]);
+        for _ in 0..rows {
+            for run in 0..across.stride.min(across.input) {
+                for (place, col) in (run..across.input).step_by(across.stride).enumerate() {
+                    // SAFETY: the column lies within the plane, and a run has room for all of its own.
+                    unsafe { to.add(run * self.pitch + place).write(from.add(col).read()) }
+                }
+            }
+            (from, to) = (from.wrapping_byte_offset(self.job.input.col), to.wrapping_add(self.row));
+        }
+    }
+
     /// From a window's own place in a row to one of its taps.
     #[inline(always)]
     fn tap(&self, tap: usize) -> isize {
-        let (col, shift) = ((tap * self.job.dilations[1]) as isize - self.job.before[1], self.job.strides[1] - 1);
-        (col >> shift) + (col & shift as isize) * self.pitch as isize
+        let across = &self.job.slides[1];
+        let (col, stride) = ((tap * across.dilation) as isize - across.before, across.stride as isize);
+        let place = if stride <= 2 { col >> (stride - 1) } else { col.div_euclid(stride) };
+        place + (col - place * stride) * self.pitch as isize
     }
 }
 
@@ -40,8 +71,7 @@ impl Staged {
 #[derive(Clone, Copy)]
 struct Channel<V> {
     weights: *const f32,
-    /// That of [`Fold::finish`].
-    operand: V,
+    bias: V,
     output: *mut f32,
 }
 
@@ -50,31 +80,45 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
 
     #[inline(always)]
     unsafe fn run(job: &Planes, input: *const u8, weights: *const u8, output: *mut u8) {
+        let [down, across] = job.slides;
+        if job.is_global() && (F::IN_ANY_ORDER || F::COUNTS && job.chains > 1) {
+            // SAFETY: those are its conditions.
+            return unsafe { global::run::<V, F>(job, input.cast(), output.cast()) };
+        }
         let ((margin, pitch), scratch) = (job.margin_and_pitch(), job.scratch.cast::<f32>());
-        let staged = &Staged { job: *job, origin: scratch.wrapping_add(margin), pitch, row: pitch * job.strides[1] };
+        let row = pitch * across.stride;
+        let floats = margin + job.padded_rows() * row + CACHE_LINE / FLOAT as usize;
+        let (origin, counts) = (scratch.wrapping_add(margin), scratch.wrapping_add(floats));
+        let staged = &Staged { job: *job, origin, pitch, row, counted: counts };
         let job = &staged.job;
-        let is_small = !V::EMULATED && job.taps == [3, 3] && job.dilations[0] == 1 && job.output_size[0] >= VECTORS;
+        // Vectors with masks pick these taps instead.
+        let is_small =
+            !V::EMULATED && !V::MASKS && (down.taps, across.taps, down.dilation) == (3, 3, 1) && down.output >= VECTORS;
         // SAFETY: scratch is as large as the job says, and the loops stay within its channels.
         unsafe {
             // Planes differ only within the image, so the padding is written once.
-            for vector in 0..(margin + job.padded_rows() * staged.row + CACHE_LINE / FLOAT as usize) / V::LANES {
+            for vector in 0..floats / V::LANES {
                 V::splat(F::NEUTRAL).store(scratch.add(vector * V::LANES));
+            }
+            let mut col = 0;
+            while F::COUNTS && col < across.output.next_multiple_of(V::LANES) {
+                counts.add(col).write(counted::<F>(&job.counted[1], col.min(across.output - 1)));
+                col = opaque(col + 1);
             }
             for index in 0..job.channels {
                 let plane = input.offset(job.input.offset(index, 0)).cast();
-                if job.strides[1] == 1 {
-                    Self::stage::<1>(staged, plane)
-                } else {
-                    Self::stage::<2>(staged, plane)
+                match across.stride {
+                    1 => Self::stage::<1>(staged, plane),
+                    2 => Self::stage::<2>(staged, plane),
+                    _ => staged.deal_out(plane),
                 }
                 let has_bias = F::WEIGHTED && !job.ending.bias.is_null();
-                let otherwise = if F::COUNTS { job.ending.divisor } else { 0.0 };
                 let channel = Channel {
                     weights: weights.cast::<f32>().wrapping_add(index),
-                    operand: V::splat(if has_bias { job.ending.bias.add(index).read() } else { otherwise }),
+                    bias: V::splat(if has_bias { job.ending.bias.add(index).read() } else { 0.0 }),
                     output: output.offset(job.output.offset(index, 0)).cast(),
                 };
-                match job.strides[0] {
+                match down.stride {
                     1 if is_small => Self::three_by_three::<1>(staged, channel),
                     2 if is_small => Self::three_by_three::<2>(staged, channel),
                     _ => Self::any_window(staged, channel),
@@ -88,19 +132,13 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
     /// Copies the rows of a plane that windows cover.
     #[inline(always)]
     unsafe fn stage<const STRIDE: usize>(staged: &Staged, plane: *const f32) {
-        let (job, [height, width]) = (&staged.job, staged.job.input_size);
-        let (top, bottom) =
-            ((-job.before[0]).max(0), (job.padded_rows() as isize - job.before[0]).min(height as isize));
-        let first = (
-            plane.wrapping_byte_offset(top.wrapping_mul(job.input.col)),
-            staged.origin.wrapping_add(job.before[0].max(0) as usize * staged.row),
-        );
+        let (job, width, (rows, first)) = (&staged.job, staged.job.slides[1].input, staged.rows(plane));
         let steps = width / (STRIDE * V::LANES);
         let (whole, rest) = (steps * STRIDE * V::LANES, width % (STRIDE * V::LANES));
         // SAFETY: only the plane's own columns are read, and a run has room for whole vectors of them.
         unsafe {
             let (mut from, mut to) = first;
-            for _ in top..if steps > 0 { bottom } else { top } {
+            for _ in 0..if steps > 0 { rows } else { 0 } {
                 let mut step = 0;
                 while step < steps {
                     let from = from.add(step * STRIDE * V::LANES);
@@ -116,7 +154,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
 
             let (mut from, mut to, neutral) =
                 (first.0.wrapping_add(whole), first.1.wrapping_add(steps * V::LANES), V::splat(F::NEUTRAL));
-            for _ in top..if rest > 0 { bottom } else { top } {
+            for _ in 0..if rest > 0 { rows } else { 0 } {
                 let mut last = [neutral; 2];
                 for index in 0..STRIDE {
                     if rest > index * V::LANES {
@@ -156,7 +194,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
     /// The weights stay in registers, and a tile goes down the rows so that its windows share their loads.
     #[inline(always)]
     unsafe fn three_by_three<const STRIDE: usize>(staged: &Staged, channel: Channel<V>) {
-        let (job, [height, width]) = (&staged.job, staged.job.output_size);
+        let (job, [height, width]) = (&staged.job, [staged.job.slides[0].output, staged.job.slides[1].output]);
         let taps = [staged.tap(0), staged.tap(1), staged.tap(2)];
         // SAFETY: the last tile is moved back to overlap the one before, so all lie within the plane.
         unsafe {
@@ -185,8 +223,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
                     }
                     rows!(0 1 2 3 4 5 6 7 8);
                     let _ = input;
-                    let output = channel.output.byte_offset(top as isize * job.output.col).add(col);
-                    Self::store(job, channel, tile, output, job.output.col, width - col);
+                    Self::store(staged, channel, tile, [top, col], [1, 0]);
                     col += V::LANES;
                 }
             }
@@ -196,8 +233,8 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
     /// Tiles go down the rows if there are enough of them, and else along.
     #[inline(always)]
     unsafe fn any_window(staged: &Staged, channel: Channel<V>) {
-        let (job, [height, width]) = (&staged.job, staged.job.output_size);
-        let (down, vector) = ([job.strides[0] * staged.row, job.output.col as usize], [V::LANES, size_of::<V>()]);
+        let (height, width) = (staged.job.slides[0].output, staged.job.slides[1].output);
+        let (down, vector) = ([1, 0], [0, V::LANES]);
         let rows = if height >= VECTORS { VECTORS } else { 1 };
         // SAFETY: as above.
         unsafe {
@@ -216,7 +253,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
         }
     }
 
-    /// Its vectors are `steps` apart: in `f32`s of scratch, and in bytes of the output.
+    /// Its vectors are `steps` rows and columns apart.
     #[inline(always)]
     unsafe fn tile<const COUNT: usize>(
         staged: &Staged,
@@ -224,39 +261,52 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
         [top, col]: [usize; 2],
         steps: [usize; 2],
     ) {
-        let job = &staged.job;
+        let (job, [down, across]) = (&staged.job, &staged.job.slides);
+        let (step, chains) = (steps[0] * down.stride * staged.row + steps[1], if F::COUNTS { job.chains } else { 1 });
         // SAFETY: the caller's tile lies within the plane, and scratch holds all its taps.
         unsafe {
-            let mut tile = [V::splat(F::NEUTRAL); COUNT];
-            for row in 0..job.taps[0] {
-                let input = staged.origin.add((top * job.strides[0] + row * job.dilations[0]) * staged.row + col);
-                for tap in 0..job.taps[1] {
-                    let (input, weight) =
-                        (input.offset(staged.tap(tap)), Self::weight(job, channel, row * job.taps[1] + tap));
-                    for index in 0..COUNT {
-                        tile[index] = F::step(tile[index], V::load(input.add(index * steps[0])), weight);
+            let tile = chained!(for chain in 0..chains, COUNT of V => {
+                let (mut tile, mut tap) = ([V::splat(F::NEUTRAL); COUNT], chain);
+                for row in 0..down.taps {
+                    let input = staged.origin.add((top * down.stride + row * down.dilation) * staged.row + col);
+                    while tap < across.taps {
+                        let (input, weight) = (input.offset(staged.tap(tap)), Self::weight(job, channel, row * across.taps + tap));
+                        for index in 0..COUNT {
+                            tile[index] = F::step(tile[index], V::load(input.add(index * step)), weight);
+                        }
+                        tap = opaque(tap + chains);
                     }
+                    tap -= across.taps;
                 }
-            }
-            let output = channel.output.byte_offset(top as isize * job.output.col).add(col);
-            Self::store(job, channel, tile, output, steps[1] as isize, job.output_size[1] - col);
+                tile
+            });
+            Self::store(staged, channel, tile, [top, col], steps);
         }
     }
 
     #[inline(always)]
     unsafe fn store<const COUNT: usize>(
-        job: &Planes,
+        staged: &Staged,
         channel: Channel<V>,
         tile: [V; COUNT],
-        mut output: *mut f32,
-        step: isize,
-        cols: usize,
+        [top, left]: [usize; 2],
+        steps: [usize; 2],
     ) {
+        let (job, lanes) = (&staged.job, V::LANES.min(staged.job.slides[1].output - left));
+        let strides = Strides { row: job.output.col, col: FLOAT };
+        let mut output = channel.output.wrapping_byte_offset(strides.offset(top, left));
         for index in 0..COUNT {
-            let value = F::finish(tile[index], &job.ending, channel.operand);
-            // SAFETY: each of the caller's vectors has at least this many columns left.
-            unsafe { value.store_first(output, cols.min(V::LANES)) };
-            output = output.map_addr(opaque).wrapping_byte_offset(step);
+            // SAFETY: each of the caller's vectors has this many columns left, and their counts fill whole vectors.
+            unsafe {
+                let rows = V::splat(counted::<F>(&job.counted[0], top + index * steps[0]));
+                let operand = if F::COUNTS {
+                    V::load(staged.counted.add(left + index * steps[1])).mul(rows)
+                } else {
+                    channel.bias
+                };
+                F::finish(tile[index], &job.ending, operand).store_first(output, lanes);
+            }
+            output = output.map_addr(opaque).wrapping_byte_offset(strides.offset(steps[0], steps[1]));
         }
     }
 }

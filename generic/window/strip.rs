@@ -21,6 +21,8 @@ pub(crate) trait Input {
     const IS_BYTE: bool;
 
     unsafe fn load(job: &Sweep, from: *const f32, lanes: usize) -> Self::Floats;
+    /// Memory that loads as a tap which changes no value.
+    unsafe fn padding<F: Fold>(job: &Sweep) -> Self::Floats;
 
     #[inline(always)]
     fn at(pixel: *const f32, channel: usize) -> *const f32 {
@@ -40,6 +42,12 @@ impl<V: Math> Input for Floats<V> {
         // SAFETY: the caller has these lanes.
         unsafe { V::load_first(from, lanes) }
     }
+
+    #[inline(always)]
+    unsafe fn padding<F: Fold>(_: &Sweep) -> V {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { V::splat(F::NEUTRAL) }
+    }
 }
 
 impl<W: Words> Input for Bytes<W> {
@@ -54,6 +62,12 @@ impl<W: Words> Input for Bytes<W> {
         let bytes = unsafe { W::load_bytes(from.cast()) };
         let raised = bytes.xor(bytes.constant(base.to_bits())).bits_as_floats();
         raised.sub(raised.constant(base + job.zero_point as f32))
+    }
+
+    #[inline(always)]
+    unsafe fn padding<F: Fold>(job: &Sweep) -> W::Floats {
+        // SAFETY: the caller vouches for the CPU, and a word is read from four bytes.
+        unsafe { W::broadcast([job.zero_point as u8; 4].as_ptr().cast()).bits_as_floats() }
     }
 }
 
@@ -100,10 +114,10 @@ pub(super) fn stepped(pointer: *const f32, steps: usize, stride: isize) -> *cons
 /// Some columns of the output. Tiles go down them, so that the rows which they share stay in the nearest cache.
 pub(super) struct Strip {
     pub col: usize,
-    pixels: usize,
+    pub pixels: usize,
     /// The columns of the input that may be read, counted from the first window's start.
     pub inputs: Range<usize>,
-    counted: [f32; CHAINS],
+    pub counted: [f32; CHAINS],
 }
 
 impl Strip {
@@ -156,9 +170,33 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
         }
     }
 
+    /// Unless `TAPS` is 0, a window has that many adjacent columns, and the next one starts `STEP` further on.
+    #[inline(always)]
+    pub unsafe fn fold<const TAPS: usize, const STEP: usize>(
+        &mut self,
+        job: &Sweep,
+        strip: &Strip,
+        place: Place,
+        channel: usize,
+    ) {
+        let (mut input, mut weights, mut row) = (I::at(place.input, channel), place.weights.wrapping_add(channel), 0);
+        while row < place.rows {
+            // SAFETY: the row of taps lies within the input.
+            unsafe {
+                match TAPS {
+                    0 => self.fold_any_row(job, strip, input, weights),
+                    _ => self.fold_shared_row::<TAPS, STEP>(job, strip, input, weights),
+                }
+            }
+            input = stepped(input, job.slides[0].dilation, job.input.row);
+            weights = stepped(weights, 1, job.weights.row);
+            row = opaque(row + 1);
+        }
+    }
+
     /// Folds one row of taps, and loads each input once for all the windows that hold it.
     #[inline(always)]
-    pub unsafe fn fold_shared_row<const TAPS: usize, const STEP: usize>(
+    unsafe fn fold_shared_row<const TAPS: usize, const STEP: usize>(
         &mut self,
         job: &Sweep,
         strip: &Strip,
@@ -172,7 +210,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
                 held[tap] = self.load::<true>(job, weights);
                 weights = stepped(weights, 1, job.weights.col);
             }
-            unrolled!(for V, col in 0..(CHAINS - 1) * STEP + TAPS, of at most [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18] => {
+            unrolled!(for V, col in 0..(CHAINS - 1) * STEP + TAPS, of at most [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20] => {
                 if col > 0 && col == strip.inputs.end {
                     return;
                 }
@@ -190,7 +228,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
     }
 
     #[inline(always)]
-    pub unsafe fn fold_any_row(&mut self, job: &Sweep, strip: &Strip, mut first: *const f32, mut weights: *const f32) {
+    unsafe fn fold_any_row(&mut self, job: &Sweep, strip: &Strip, mut first: *const f32, mut weights: *const f32) {
         let (across, mut tap) = (&job.slides[1], 0);
         while tap < across.taps {
             let (mut input, mut col) = (first, tap * across.dilation);

@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use super::fold::Fold;
+use super::roll::{self, Roll};
 use super::strip::{CHAINS, Input, Place, Strip, Tile, counted, stepped};
 use crate::generic::math::Math;
 use crate::generic::target::Body;
@@ -19,7 +20,9 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> Body for AcrossChannels<I, F> {
         let (job, origins) = (&{ *job }, [input.cast(), weights.cast(), output.cast_const().cast()]);
         let [down, across] = &job.slides;
         // Strips are for rows that give several chains, and windows that are not mostly padding.
-        let is_wide = across.output >= 3.min(job.channels / V::LANES) && across.taps <= 4 * across.input;
+        let is_wide = across.output >= 3.min(job.channels / V::LANES)
+            && across.taps <= 4 * across.input
+            && !(F::COUNTS && job.chains > 1);
         // SAFETY: the loops stay within the job's pixels.
         unsafe {
             if !I::IS_BYTE && (!is_wide || across.output == 1 || V::EMULATED && job.channels < V::LANES) {
@@ -30,13 +33,19 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> Body for AcrossChannels<I, F> {
                 }
                 return;
             }
-            let mut col = 0;
+            let rolls = roll::suits::<V, F>(job);
+            let (most, mut col) = (if rolls { roll::most_pixels(across.taps) } else { CHAINS }, 0);
             while col < across.output {
                 // The last two strips share what is left, so that both have several chains.
                 let left = across.output - col;
-                let pixels = if left <= CHAINS { left } else { CHAINS.min(left.div_ceil(2)) };
-                Self::strip(job, &Strip::new::<F>(job, col, pixels), origins);
-                col += pixels;
+                let strip = &Strip::new::<F>(job, col, if left <= most { left } else { most.min(left.div_ceil(2)) });
+                match (across.taps, across.stride) {
+                    _ if !rolls => Self::strip(job, strip, origins),
+                    (5, _) if F::IN_ANY_ORDER => Roll::<I, F, 5, 1>::strip(job, strip, origins),
+                    (_, 1) => Roll::<I, F, 3, 1>::strip(job, strip, origins),
+                    _ => Roll::<I, F, 3, 2>::strip(job, strip, origins),
+                }
+                col += strip.pixels;
             }
         }
     }
@@ -78,25 +87,27 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
         lanes: usize,
     ) {
         let [down, across] = &job.slides;
-        let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
+        let chains = if F::COUNTS { job.chains } else { 1 };
         // SAFETY: the loops stay within the window.
         unsafe {
-            let mut tile = [V::splat(F::NEUTRAL); COUNT];
-            for _ in 0..place.rows {
-                let (mut input, mut weights) = rows;
-                rows = (stepped(input, down.dilation, job.input.row), stepped(weights, 1, job.weights.row));
-                let mut col = 0;
-                while col < cols {
-                    for vector in 0..COUNT {
-                        let weight = F::load(weights.wrapping_add(vector * V::LANES), lanes);
-                        tile[vector] =
-                            F::step(tile[vector], V::load_first(input.add(vector * V::LANES), lanes), weight);
+            let tile = chained!(for chain in 0..chains, COUNT of V => {
+                let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
+                let (mut tile, mut col) = ([V::splat(F::NEUTRAL); COUNT], chain);
+                for _ in 0..place.rows {
+                    let (mut input, mut weights) = (stepped(rows.0, if F::COUNTS { col * across.dilation } else { 0 }, job.input.col), rows.1);
+                    rows = (stepped(rows.0, down.dilation, job.input.row), stepped(weights, 1, job.weights.row));
+                    while col < cols {
+                        for vector in 0..COUNT {
+                            let weight = F::load(weights.wrapping_add(vector * V::LANES), lanes);
+                            tile[vector] = F::step(tile[vector], V::load_first(input.add(vector * V::LANES), lanes), weight);
+                        }
+                        input = stepped(input, chains * across.dilation, job.input.col);
+                        (weights, col) = (stepped(weights, 1, job.weights.col), opaque(col + chains));
                     }
-                    (input, weights) =
-                        (stepped(input, across.dilation, job.input.col), stepped(weights, 1, job.weights.col));
-                    col = opaque(col + 1);
+                    col -= cols;
                 }
-            }
+                tile
+            });
             for vector in 0..COUNT {
                 let channel = channel + vector * V::LANES;
                 let operand = if F::COUNTS { V::splat(count) } else { F::bias(&job.ending, channel, lanes) };
@@ -108,71 +119,57 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
     #[inline(always)]
     unsafe fn strip(job: &Sweep, strip: &Strip, origins: [*const f32; 3]) {
         let across = &job.slides[1];
-        // Windows with these taps and this stride share their loads.
-        let shared = !V::EMULATED && across.dilation == 1 && strip.inputs.start < across.taps.min(strip.inputs.end);
-        for row in 0..job.slides[0].output {
-            let place = Place::new::<F>(job, origins, [row, strip.col]);
-            // SAFETY: each arm's constants are the job's.
-            unsafe {
-                match (if shared { across.taps } else { 0 }, across.stride) {
-                    _ if !I::IS_BYTE && !V::MASKS && !V::EMULATED && job.channels < V::LANES => {
-                        Self::tile::<1, 0, 0>(job, strip, place, 0, job.channels)
-                    }
-                    (3, 1) => Self::channels::<3, 1>(job, strip, place),
-                    (3, 2) => Self::channels::<3, 2>(job, strip, place),
-                    (5, 1) if !I::IS_BYTE => Self::channels::<5, 1>(job, strip, place),
-                    (5, 2) if F::WEIGHTED && !I::IS_BYTE => Self::channels::<5, 2>(job, strip, place),
-                    (7, 1) if F::WEIGHTED && !I::IS_BYTE => Self::channels::<7, 1>(job, strip, place),
-                    _ => Self::channels::<0, 0>(job, strip, place),
-                }
-            }
-        }
-    }
-
-    /// Unless `TAPS` is 0, a window has that many adjacent columns, and the next one starts `STEP` further on.
-    #[inline(always)]
-    unsafe fn channels<const TAPS: usize, const STEP: usize>(job: &Sweep, strip: &Strip, place: Place) {
+        let can_share = !V::EMULATED && across.dilation == 1 && strip.inputs.start < across.taps.min(strip.inputs.end);
+        let shape = if can_share { (across.taps, across.stride) } else { (0, 0) };
         // With 32 registers, two vectors share the steps and the tests of each column.
-        let (in_pairs, mut channel) = (!I::IS_BYTE && (V::MASKS || V::BY_LANE), 0);
-        // SAFETY: the tiles stay within the job's channels.
-        unsafe {
-            while in_pairs && channel + 2 * V::LANES <= job.channels {
-                Self::tile::<2, TAPS, STEP>(job, strip, place, channel, V::LANES);
-                channel += 2 * V::LANES;
-            }
-            while channel < job.channels {
-                if V::MASKS && !I::IS_BYTE {
-                    Self::tile::<1, TAPS, STEP>(job, strip, place, channel, V::LANES.min(job.channels - channel));
-                } else {
-                    // Without masks a partial vector takes far more code and time than one that overlaps the last.
-                    Self::tile::<1, TAPS, STEP>(job, strip, place, channel.min(job.channels - V::LANES), V::LANES);
+        let in_pairs = !I::IS_BYTE && (V::MASKS || V::BY_LANE);
+        for row in 0..job.slides[0].output {
+            let (place, mut channel) = (Place::new::<F>(job, origins, [row, strip.col]), 0);
+            // SAFETY: the tiles stay within the job's channels.
+            unsafe {
+                if !I::IS_BYTE && !V::MASKS && !V::EMULATED && job.channels < V::LANES {
+                    Self::tile::<1>(job, strip, (0, 0), place, 0, job.channels);
+                    continue;
                 }
-                channel = opaque(channel + V::LANES);
+                while in_pairs && channel + 2 * V::LANES <= job.channels {
+                    Self::tile::<2>(job, strip, shape, place, channel, V::LANES);
+                    channel += 2 * V::LANES;
+                }
+                while channel < job.channels {
+                    if V::MASKS && !I::IS_BYTE {
+                        Self::tile::<1>(job, strip, shape, place, channel, V::LANES.min(job.channels - channel));
+                    } else {
+                        // Without masks a partial vector takes far more code and time than one that overlaps the last.
+                        Self::tile::<1>(job, strip, shape, place, channel.min(job.channels - V::LANES), V::LANES);
+                    }
+                    channel = opaque(channel + V::LANES);
+                }
             }
         }
     }
 
-    /// One row of a strip, by `VECTORS` vectors of `lanes` channels.
+    /// One row of a strip, by `VECTORS` vectors of `lanes` channels. Windows of the commonest shapes share their loads.
+    /// A shape is zeros, or the adjacent columns of a window and the stride to the next.
     #[inline(always)]
-    unsafe fn tile<const VECTORS: usize, const TAPS: usize, const STEP: usize>(
+    unsafe fn tile<const VECTORS: usize>(
         job: &Sweep,
         strip: &Strip,
+        shape: (usize, usize),
         place: Place,
         channel: usize,
         lanes: usize,
     ) {
-        let (mut input, mut weights) = (I::at(place.input, channel), place.weights.wrapping_add(channel));
-        // SAFETY: the loops stay within the strip's pixels and inputs, and the caller's channels.
+        // SAFETY: each arm's constants are the job's, and the caller's channels too.
         unsafe {
-            let (mut tile, mut row) = (Tile::<I, F, VECTORS>::new(lanes), 0);
-            while row < place.rows {
-                match TAPS {
-                    0 => tile.fold_any_row(job, strip, input, weights),
-                    _ => tile.fold_shared_row::<TAPS, STEP>(job, strip, input, weights),
-                }
-                input = stepped(input, job.slides[0].dilation, job.input.row);
-                weights = stepped(weights, 1, job.weights.row);
-                row = opaque(row + 1);
+            let mut tile = Tile::<I, F, VECTORS>::new(lanes);
+            match shape {
+                (3, 1) => tile.fold::<3, 1>(job, strip, place, channel),
+                (3, 2) => tile.fold::<3, 2>(job, strip, place, channel),
+                (5, 1) => tile.fold::<5, 1>(job, strip, place, channel),
+                (5, 2) if F::WEIGHTED => tile.fold::<5, 2>(job, strip, place, channel),
+                (7, 1) if F::WEIGHTED => tile.fold::<7, 1>(job, strip, place, channel),
+                (7, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<7, 2>(job, strip, place, channel),
+                _ => tile.fold::<0, 0>(job, strip, place, channel),
             }
             tile.store(job, strip, place, channel);
         }

@@ -31,8 +31,6 @@ const WIDENED_BYTES: usize = 128 << 10;
 /// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
 const TURNED_BYTES: usize = 16 << 10;
 const TURNED_ROWS: usize = 8;
-/// A byte that more windows read is better widened once, in a slab.
-const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
 const MAX_SUM_BYTES: usize = 1 << 19;
 /// The taps that take a few microseconds.
@@ -51,7 +49,10 @@ pub(super) enum Fold<'a> {
     },
     Maximum,
     /// The divisor counts the taps that lie within the input of these slides.
-    Average([Slide; 2]),
+    Average {
+        counted: [Slide; 2],
+        chains: usize,
+    },
 }
 
 impl Fold<'_> {
@@ -73,6 +74,8 @@ struct Channelwise<'a> {
     multiplier: usize,
     /// Whether the routine on bytes is the faster.
     takes_bytes: bool,
+    /// Whether it is a pooling whose rows are run [flat](as_flat_rows).
+    is_flat: bool,
     extent: Extent,
 }
 
@@ -97,12 +100,14 @@ pub(super) unsafe fn run(
     }
 
     let multiplier = (sizes.channels / layer.x.sizes.channels).max(1);
-    let [down, across] = layer.slides;
-    let is_read_seldom =
-        down.taps.saturating_mul(across.taps).div_ceil(MOST_READS) <= down.stride.saturating_mul(across.stride);
     let is_integer = matches!(fold, Fold::Weighted { integers: Some(_), .. });
-    let takes_bytes = is_integer && is_read_seldom && multiplier == 1 && sizes.channels >= LINE;
-    let mut this = Channelwise { layer, fold, multiplier, takes_bytes, extent: Extent::cached(layer, takes_bytes) };
+    let takes_bytes = is_integer && multiplier == 1 && sizes.channels >= LINE;
+    let is_flat = !matches!(fold, Fold::Weighted { .. }) && suits_flat_rows(layer);
+    let mut extent = Extent::cached(layer, takes_bytes);
+    if is_flat {
+        extent.channels = sizes.channels;
+    }
+    let mut this = Channelwise { layer, fold, multiplier, takes_bytes, is_flat, extent };
     let crew = crew(sizes.channels.next_multiple_of(LINE));
     this.shrink(crew)?;
     let sum_bytes = this.sum_bytes();
@@ -259,6 +264,7 @@ impl Channelwise<'_> {
         let mut job = Sweep {
             slides,
             counted: slides,
+            chains: 1,
             channels: channels.len(),
             is_signed: x.data == DataType::I8,
             zero_point: self.layer.zero_point,
@@ -273,14 +279,70 @@ impl Channelwise<'_> {
                 (Operation::Depthwise, weights.wrapping_add(channels.start * FLOAT))
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
-            Fold::Average(counted) => {
-                job.counted = part(counted);
+            Fold::Average { counted, chains } => {
+                (job.counted, job.chains) = (part(counted), *chains);
                 (Operation::AveragePool, ptr::null())
             }
         };
         let data = if self.reads_bytes() { DataType::U8 } else { DataType::F32 };
-        let (input, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
-        // SAFETY: the input has all that the area's windows span, and the area lies within the task.
-        unsafe { self.layer.sink.finisher.engine.routine(operation, data)(&job, input, weights, output) }
+        let (origin, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
+        let routine = self.layer.sink.finisher.engine.routine(operation, data);
+        let run = |job: &Sweep, input: isize, output_offset: isize| {
+            // SAFETY: the input has all that the area's windows span, and each part lies within the area.
+            unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
+        };
+        let is_flat = self.is_flat && channels.len() == self.layer.x.sizes.channels;
+        if is_flat { as_flat_rows(&job, run) } else { in_phases(&job, run) }
+    }
+}
+
+/// Whether a pooling can run [flat](as_flat_rows), and its windows either share few loads or leave most lanes empty.
+fn suits_flat_rows(layer: &Layer<'_>) -> bool {
+    let (across, channels) = (layer.slides[1], layer.x.sizes.channels);
+    let is_dense = |images: &Images| {
+        images.data == DataType::F32
+            && images.has_contiguous_channels()
+            && images.pixel_strides.col == (channels * FLOAT) as isize
+    };
+    let gains =
+        across.taps <= 2 && across.output > 1 || channels <= LINE / 4 && across.output >= LINE + across.extent();
+    across.stride == 1 && gains && is_dense(&layer.x) && is_dense(&layer.sink.y)
+}
+
+/// Runs a pooling with the whole windows of each row as the channels of one pixel, so that no lane is empty. A part is
+/// a job, and the offsets of its input and output.
+fn as_flat_rows(job: &Sweep, run: impl Fn(&Sweep, isize, isize)) {
+    let across = job.slides[1];
+    let whole = across.whole_windows();
+    for (cols, is_whole) in [(0..whole.start, false), (whole.clone(), true), (whole.end..across.output, false)] {
+        let (mut part, columns) = (*job, if is_whole { cols.start..cols.start + 1 } else { cols.clone() });
+        (part.slides[1], part.counted[1]) = (across.part(&columns), job.counted[1].part(&columns));
+        part.channels *= if is_whole { cols.len() } else { 1 };
+        if !cols.is_empty() {
+            run(&part, 0, job.output.offset(0, cols.start));
+        }
+    }
+}
+
+/// Runs a dilated job as several that are not, whose windows can share their loads.
+fn in_phases(job: &Sweep, run: impl Fn(&Sweep, isize, isize)) {
+    let phases = job.slides.map(|slide| slide.phases());
+    let [down, across] = job.slides;
+    if across.dilation == 1 || across.output <= phases[1].0 {
+        return run(job, 0, 0);
+    }
+    let scaled = |Strides { row, col }, rows: usize, cols: usize| Strides {
+        row: row.wrapping_mul(rows as isize),
+        col: col.wrapping_mul(cols as isize),
+    };
+    let (input, output) =
+        (scaled(job.input, down.dilation, across.dilation), scaled(job.output, phases[0].0, phases[1].0));
+    for row in 0..phases[0].0.min(down.output) {
+        for col in 0..phases[1].0 {
+            let of = |[down, across]: [Slide; 2]| [down.phase(row, phases[0]), across.phase(col, phases[1])];
+            let ([(down, top), (across, left)], counted) = (of(job.slides), of(job.counted).map(|(slide, _)| slide));
+            let part = Sweep { slides: [down, across], counted, input, output, ..*job };
+            run(&part, job.input.offset(top, left), job.output.offset(row, col));
+        }
     }
 }

@@ -4,16 +4,19 @@ use core::ptr;
 
 use super::Layer;
 use super::channelwise::{Fold, LINE};
-use super::slide::Slide;
+use super::image::Sizes;
 use super::tasks::{Blocks, Crew, even};
 use crate::driver::{Seats, Sums};
 use crate::inventory::{Ending, Operation, Planes, Strides};
+use crate::isa::Feature;
 use crate::{DataType, Result};
 
 const FLOAT: usize = size_of::<f32>();
 /// The padded rows that stay in the nearest cache while windows pass over them.
 const STAGED_BYTES: usize = 16 << 10;
 const MAX_STAGED_BYTES: usize = 1 << 20;
+/// Planes that are read where they lie are cut into bands so tall that the rows which two share cost little.
+const WINDOWS_IN_A_BAND: usize = 8;
 /// The outputs of a task.
 const TASK_BYTES: usize = 128 << 10;
 
@@ -21,83 +24,119 @@ pub(super) struct Route<'a> {
     layer: &'a Layer<'a>,
     operation: Operation,
     weights: *const u8,
-    /// For the rows of a whole task.
+    /// For a whole plane.
     job: Planes,
+    /// Those of a task.
+    rows: usize,
+    scratch_bytes: usize,
 }
 
 // SAFETY: the weights and the bias are only read, and each task gives the job its own scratch.
 unsafe impl Sync for Route<'_> {}
 
-/// Whether padding each plane takes less time than turning both images. Costs are about cycles for a vector.
-fn is_faster(layer: &Layer<'_>) -> bool {
+/// Costs are about cycles for each channel.
+fn cost_of_turning(layer: &Layer<'_>) -> f32 {
+    const TURN: f32 = 4.8;
+    const TAP: f32 = 0.6;
+    let ([down, across], channels) = (layer.slides, layer.x.sizes.channels);
+    let [inputs, outputs] = [layer.x.sizes, layer.sink.y.sizes].map(|sizes| sizes.area() as f32);
+    let vector = TURN * (inputs + outputs)
+        + TAP * down.taps.min(down.input) as f32 * across.taps.min(across.input) as f32 * outputs;
+    vector * channels.div_ceil(LINE) as f32 / channels as f32
+}
+
+fn cost_of_staging(job: &Planes) -> f32 {
     const PLANE: f32 = 30.0;
     const PAD: f32 = 2.5;
-    const TURN: f32 = 4.0;
     /// Windows that share their loads, and others.
     const TAP: [f32; 2] = [0.8, 1.3];
-    let ([down, across], channels) = (layer.slides, layer.x.sizes.channels);
-    let taps = down.taps as f32 * across.taps as f32;
+    let [down, across] = job.slides;
     let tap = TAP[usize::from((down.taps, across.taps, down.dilation) != (3, 3, 1))];
     let in_rows = |rows: usize, cols: usize| rows as f32 * cols.div_ceil(LINE) as f32;
-    let padded = PLANE + PAD * in_rows(down.input, across.input) + tap * taps * in_rows(down.output, across.output);
-    let [inputs, outputs] = [layer.x.sizes, layer.sink.y.sizes].map(|sizes| sizes.area() as f32);
-    let turned = TURN * (inputs + outputs) + TAP[0] * taps * outputs;
-    padded * channels as f32 <= turned * channels.div_ceil(LINE) as f32
+    let taps = down.taps as f32 * across.taps as f32;
+    let pad = if across.stride <= 2 { PAD } else { LINE as f32 };
+    PLANE + pad * in_rows(down.input, across.input) + tap * taps * in_rows(down.output, across.output)
+}
+
+fn cost_of_squares(job: &Planes) -> f32 {
+    const STRIP: f32 = 10.0;
+    const WEIGHT: f32 = 2.0;
+    const PICK: f32 = 1.6;
+    const STORE: f32 = 2.5;
+    let ([down, across], (planes, width)) = (job.slides, job.strips());
+    let weights = if job.weight_stride == 0 { 0 } else { down.taps * across.taps };
+    let rows = down.input.min(down.output.saturating_mul(down.taps));
+    let strip = STRIP + WEIGHT * weights as f32 + PICK * rows as f32 * across.taps as f32 + STORE * down.output as f32;
+    strip * across.output.div_ceil(width) as f32 / planes as f32
 }
 
 impl<'a> Route<'a> {
     /// The route, if it can serve a layer and is the faster one.
     pub fn new(layer: &'a Layer<'a>, fold: &Fold<'_>) -> Option<Self> {
+        use Operation::*;
         let (x, y, slides @ [down, across]) = (&layer.x, &layer.sink.y, layer.slides);
-        let reads = x.data == DataType::F32 && x.pixel_strides.col == FLOAT as isize && across.stride <= 2;
-        let writes = y.data == DataType::F32 && y.has_contiguous_pixels() && layer.sink.is_whole();
-        let is_padded =
-            across.taps > 0 && across.before >= 0 && x.sizes.area() > 0 && x.sizes.channels == y.sizes.channels;
-        if !(reads && writes && is_padded && is_faster(layer)) || layer.sink.finisher.reads_output() {
+        let reads = x.data == DataType::F32 && x.pixel_strides.col == FLOAT as isize && x.sizes.area() > 0;
+        let has_rows = y.has_contiguous_pixels() || y.sizes.area() == 1;
+        let writes =
+            y.data == DataType::F32 && has_rows && layer.sink.is_whole() && !layer.sink.finisher.reads_output();
+        if !(reads && writes && across.taps > 0 && across.before >= 0 && x.sizes.channels == y.sizes.channels) {
             return None;
         }
-        let (operation, weights, weight_stride, divisor) = match *fold {
-            Fold::Weighted { weights, stride, .. } => (Operation::DepthwisePlanes, weights, stride as isize, 1.0),
-            Fold::Maximum => (Operation::MaxPoolPlanes, ptr::null(), 0, 1.0),
-            Fold::Average(counted) if counted.iter().all(Slide::has_whole_windows) => {
-                (Operation::AveragePoolPlanes, ptr::null(), 0, down.taps as f32 * across.taps as f32)
-            }
-            Fold::Average(_) => return None,
-        };
         let mut job = Planes {
-            channels: 1,
-            input_size: x.sizes.pixels,
-            output_size: y.sizes.pixels,
-            taps: slides.map(|slide| slide.taps),
-            strides: slides.map(|slide| slide.stride),
-            dilations: slides.map(|slide| slide.dilation),
-            before: slides.map(|slide| slide.before),
+            slides,
+            counted: slides,
+            chains: 1,
+            channels: x.sizes.channels,
             input: Strides { row: x.channel_stride, col: x.pixel_strides.row },
             output: Strides { row: y.channel_stride, col: y.pixel_strides.row },
-            weight_stride,
-            ending: Ending { divisor, ..Ending::NONE },
+            weight_stride: 0,
+            ending: Ending::NONE,
             scratch: ptr::null_mut(),
         };
-        // Whole tiles, and enough of them to repay the rows that two bands share.
-        let bands = job.scratch_bytes().div_ceil(STAGED_BYTES);
-        job.output_size[0] = down.output.div_ceil(bands).max(down.taps).next_multiple_of(4).min(down.output);
-        (job.scratch_bytes() <= MAX_STAGED_BYTES).then_some(Self { layer, operation, weights, job })
+        let (operation, weights) = match *fold {
+            Fold::Weighted { weights, stride, .. } => {
+                job.weight_stride = stride as isize;
+                (DepthwisePlanes, weights)
+            }
+            Fold::Maximum => (MaxPoolPlanes, ptr::null()),
+            Fold::Average { counted, chains } => {
+                (job.counted, job.chains) = (counted, chains);
+                (AveragePoolPlanes, ptr::null())
+            }
+        };
+        if job.is_global() && (operation == MaxPoolPlanes || job.chains > 1) {
+            return (across.taps >= LINE).then_some(Self { layer, operation, weights, job, rows: 1, scratch_bytes: 0 });
+        }
+        let picks = layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
+            && job.has_small_squares(operation == DepthwisePlanes);
+        if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_turning(layer) {
+            return None;
+        }
+        let rows = if picks {
+            let cached = STAGED_BYTES / FLOAT / across.input / down.stride;
+            even(down.output, cached.max(WINDOWS_IN_A_BAND * down.extent()))
+        } else {
+            // Whole tiles, and enough of them to repay the rows that two bands share.
+            let bands = job.scratch_bytes().div_ceil(STAGED_BYTES);
+            down.output.div_ceil(bands).max(down.taps).next_multiple_of(4).min(down.output)
+        };
+        let scratch_bytes = Planes { slides: [down.part(&(0..rows)), across], ..job }.scratch_bytes();
+        (scratch_bytes <= MAX_STAGED_BYTES).then_some(Self { layer, operation, weights, job, rows, scratch_bytes })
     }
 
     /// # Safety
     /// As for [`channelwise::run`](super::channelwise::run).
     pub unsafe fn run(&self, crew: Crew<'_>, seats: &mut Seats) -> Result<()> {
-        let (sizes, [rows, width]) = (self.layer.sink.y.sizes, self.job.output_size);
-        let channels = even(sizes.channels, TASK_BYTES / (rows * width * FLOAT));
-        let mut blocks = Blocks([(sizes.pixels[0], rows), (sizes.channels, channels), (sizes.images, 1)]);
+        let sizes @ Sizes { pixels: [height, width], .. } = self.layer.sink.y.sizes;
+        let channels = even(sizes.channels, TASK_BYTES / (self.rows * width * FLOAT));
+        let mut blocks = Blocks([(height, self.rows), (sizes.channels, channels), (sizes.images, 1)]);
         while crew.wants_more(&blocks) && blocks.0[1].1 > 1 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
-        crew.run(seats, blocks, self.job.scratch_bytes(), |[rows, channels, images], scratch, (): &mut ()| {
-            let Self { layer: Layer { x, sink, .. }, operation, weights, mut job } = *self;
-            (job.channels, job.output_size[0], job.scratch) = (channels.len(), rows.len(), scratch);
-            job.before[0] -= (rows.start * job.strides[0]) as isize;
-            job.ending = Ending { divisor: job.ending.divisor, ..sink.ending(channels.start) };
+        crew.run(seats, blocks, self.scratch_bytes, |[rows, channels, images], scratch, (): &mut ()| {
+            let Self { layer: Layer { x, sink, .. }, operation, weights, mut job, .. } = *self;
+            (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
+            (job.channels, job.ending, job.scratch) = (channels.len(), sink.ending(channels.start), scratch);
             let (input, output) =
                 (x.at(images.start, channels.start, [0, 0]), sink.y.at(images.start, channels.start, [rows.start, 0]));
             let (weights, pixels) =

@@ -8,8 +8,12 @@ use super::sink::Sink;
 use super::slide::Slide;
 use super::{Channels, Layer, Window};
 use crate::context::{Context, context_methods};
+use crate::inventory::WIDE_CHAINS;
 use crate::product::Lead;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
+
+/// A larger window with no padding often covers a whole plane, which is summed far faster in interleaved chains.
+const MOST_TAPS_IN_A_CHAIN: usize = 32;
 
 /// The options of one pooling, over each channel on its own.
 ///
@@ -95,21 +99,28 @@ impl<'a> Pooling<'a> {
         Ok((Sizes { pixels: [down.output, across.output], ..*x }, [down, across], [below, right]))
     }
 
-    unsafe fn run_images(self, x: Images, y: Images) -> Result<()> {
+    unsafe fn run_images(self, mut x: Images, y: Images) -> Result<()> {
         if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) {
             return Err(Error::InvalidArgument("pooling takes f32 images, and max pooling also i8 and u8"));
         }
-        let (sizes, slides, after) = self.slides(&x.sizes)?;
+        let (sizes, mut slides, after) = self.slides(&x.sizes)?;
         sizes.check_output(&y.sizes)?;
+        if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() && !sizes.is_empty() {
+            // The same taps in the same order, with no ends of rows.
+            x.sizes.pixels = [1, x.sizes.area()];
+            slides =
+                x.sizes.pixels.map(|taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 });
+        }
         let padded = |axis: usize| {
             let slide = slides[axis];
             Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
         };
-        let fold = match (self.is_max, self.count_padding) {
-            (true, _) => Fold::Maximum,
-            (false, true) => Fold::Average([padded(0), padded(1)]),
-            (false, false) => Fold::Average(slides),
-        };
+        let counted = if self.count_padding { [padded(0), padded(1)] } else { slides };
+        let is_wide = slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN
+            && !self.window.is_padded()
+            && !self.ceil_mode;
+        let chains = if is_wide { WIDE_CHAINS } else { 1 };
+        let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, chains } };
 
         let (layout, product) = (self.window.channels, Product::within(self.context));
         let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };

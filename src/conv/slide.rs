@@ -39,6 +39,16 @@ impl Slide {
         Self { output: outputs.len(), before: -self.start(outputs.start), ..*self }
     }
 
+    /// The slide, with no dilation, of one of its [phases](Slide::phases) over just the inputs that it reads. Also the
+    /// first of those, which are a dilation apart.
+    pub(super) fn phase(&self, phase: usize, (phases, stride): (usize, usize)) -> (Self, usize) {
+        let (start, dilation) = (self.start(phase), self.dilation as isize);
+        let (before, first) = (-start.div_euclid(dilation), start.rem_euclid(dilation));
+        let input = steps_within(self.input as isize - first, self.dilation, self.input);
+        let output = steps_within((self.output - phase) as isize, phases, self.output);
+        (Self { input, output, taps: self.taps, stride, dilation: 1, before }, first as usize)
+    }
+
     /// The outputs whose windows have this tap within the input.
     pub(super) fn outputs_of(&self, tap: usize) -> Range<usize> {
         let first = (tap * self.dilation) as isize - self.before;

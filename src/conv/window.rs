@@ -172,6 +172,10 @@ impl Window {
         }
     }
 
+    pub(super) fn is_padded(&self) -> bool {
+        self.same.is_some() || [self.before, self.after] != [[0; 2]; 2]
+    }
+
     pub(super) fn steps(&self, axis: usize) -> (usize, usize) {
         (self.strides[axis], self.dilations[axis])
     }

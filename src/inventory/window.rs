@@ -9,6 +9,10 @@ use crate::buffer::CACHE_LINE;
 /// The `f32`s of the widest vector.
 const LINE: usize = CACHE_LINE / size_of::<f32>();
 
+/// The chains of a wide average, whose windows are all whole. Its taps are dealt to them in turn, and then the upper half
+/// of the chains is added to the lower until one is left. So they can be the lanes of vectors along a plane.
+pub(crate) const WIDE_CHAINS: usize = LINE;
+
 /// What happens to a window's value before it is stored.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -17,7 +21,7 @@ pub(crate) struct Ending {
     pub bias: *const f32,
     /// For convolution: the least and the greatest value after that. NaN stays NaN.
     pub bounds: [f32; 2],
-    /// For an average: what its sum is divided by.
+    /// For rescaling: what its factors are divided by.
     pub divisor: f32,
 }
 
@@ -56,8 +60,31 @@ impl Slide {
     #[inline(always)]
     pub(crate) fn taps_of(&self, output: usize) -> Range<usize> {
         let start = self.start(output);
+        if start >= 0 && start as usize + self.extent() <= self.input {
+            return 0..self.taps;
+        }
         steps_within(-start, self.dilation, self.taps)
             ..steps_within(self.input as isize - start, self.dilation, self.taps)
+    }
+
+    /// Whether it has one window, whose taps are just the inputs.
+    #[inline(always)]
+    pub(crate) fn is_global(&self) -> bool {
+        (self.taps, self.extent(), self.before, self.output) == (self.input, self.input, 0, 1)
+    }
+
+    /// Dilated windows share inputs only with those a multiple of some outputs away. This gives that number, and the
+    /// taps by which each such window lies past the last.
+    #[inline(always)]
+    pub(crate) fn phases(&self) -> (usize, usize) {
+        if self.dilation == 1 {
+            return (1, self.stride);
+        }
+        let (mut common, mut rest) = (self.dilation, self.stride);
+        while rest > 0 {
+            (common, rest) = (rest, common % rest);
+        }
+        (self.dilation / common, self.stride / common)
     }
 }
 
@@ -80,6 +107,8 @@ pub(crate) struct Sweep {
     pub slides: [Slide; 2],
     /// An average is divided by the number of taps that lie within the inputs of these.
     pub counted: [Slide; 2],
+    /// For an average: the interleaved chains that its taps are dealt to, which is 1 or [`WIDE_CHAINS`].
+    pub chains: usize,
     /// At least 1, or for a routine on bytes at least 16.
     pub channels: usize,
     /// For a routine on bytes: whether they are `i8`.
@@ -92,30 +121,25 @@ pub(crate) struct Sweep {
     pub weights: Strides,
     /// From one pixel of the output to the next.
     pub output: Strides,
-    /// The last step. Its divisor is not used.
+    /// The last step.
     pub ending: Ending,
 }
 
 /// Windows over images whose rows are contiguous. Its pointers are the input, the weights and the output.
 ///
-/// It folds as a [`Sweep`] does, with padding that changes no result. Each pair is for rows, then columns.
+/// It folds as a [`Sweep`] does, with padding that changes no result.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct Planes {
+    /// Down the rows and across the columns, with at least one input, tap and output each. Only the padding before
+    /// the rows may be negative.
+    pub slides: [Slide; 2],
+    /// As in a [`Sweep`].
+    pub counted: [Slide; 2],
+    /// As in a [`Sweep`].
+    pub chains: usize,
     /// At least 1.
     pub channels: usize,
-    /// The pixels of the input, at least 1 each way.
-    pub input_size: [usize; 2],
-    /// The pixels of the output, at least 1 each way.
-    pub output_size: [usize; 2],
-    /// At least 1 each way.
-    pub taps: [usize; 2],
-    /// From one window to the next: 1 or 2 along a row.
-    pub strides: [usize; 2],
-    /// From one tap to the next.
-    pub dilations: [usize; 2],
-    /// The padding before the first window's first input. Only that of rows may be negative.
-    pub before: [isize; 2],
     /// From one channel of the input to the next, and from one row to the next.
     pub input: Strides,
     /// The same for the output.
@@ -129,29 +153,66 @@ pub(crate) struct Planes {
 }
 
 impl Planes {
-    /// The routine copies a plane to scratch, each row as its even columns and then its odd ones if the stride is 2.
+    /// The inputs of a row that a routine on 512-bit vectors picks each vector of taps from.
+    pub const PICKED_FROM: usize = 2 * LINE;
+
+    /// Whether a routine that picks its taps reads the planes where they lie, for filters or else for pooling.
+    #[inline(always)]
+    pub(crate) fn has_small_squares(&self, is_weighted: bool) -> bool {
+        let [down, across] = &self.slides;
+        let is_small = |slide: &Slide| slide.extent().max(slide.stride) <= Self::PICKED_FROM;
+        let has_code = matches!((down.taps, is_weighted), (2 | 3 | 5, _) | (7, true));
+        has_code && self.chains == 1 && down.taps == across.taps && is_small(down) && is_small(across)
+    }
+
+    /// The planes that share each vector of such a routine, and the outputs that it has of each. Two halves leave fewer
+    /// lanes empty in short rows, but take two stores.
+    #[inline(always)]
+    pub(crate) fn strips(&self) -> (usize, usize) {
+        let across = &self.slides[1];
+        let width = |planes: usize| {
+            steps_within(
+                (Self::PICKED_FROM / planes + 1) as isize - across.extent() as isize,
+                across.stride,
+                LINE / planes,
+            )
+        };
+        let (whole, half) = (width(1), width(2));
+        let is_halved =
+            self.channels > 1 && half > 0 && 5 * across.output.div_ceil(half) < 8 * across.output.div_ceil(whole);
+        if is_halved { (2, half) } else { (1, whole) }
+    }
+
+    /// Whether each plane is one row, and that row is one window, which a maximum or a wide average reads where it lies.
+    #[inline(always)]
+    pub(crate) fn is_global(&self) -> bool {
+        self.slides[0].taps == 1 && self.slides[0].is_global() && self.slides[1].is_global()
+    }
+
+    /// Any other plane is copied to scratch, each row as a run of columns for each remainder of the stride.
     /// This gives the `f32`s before the first such run, and those from each to the next, which hold the padding.
     #[inline(always)]
     pub(crate) fn margin_and_pitch(&self) -> (usize, usize) {
-        let halve = |length: usize| (length + self.strides[1] - 1) >> (self.strides[1] - 1);
-        let (before, extent) = (self.before[1] as usize, (self.taps[1] - 1) * self.dilations[1] + 1);
-        let reach = self.output_size[1] - 1 + halve(extent.saturating_sub(before));
+        let across = &self.slides[1];
+        let (strides, before) =
+            (|length: usize| steps_within(length as isize, across.stride, length), across.before as usize);
+        let reach = across.output - 1 + strides(across.extent().saturating_sub(before));
         (
-            halve(before).next_multiple_of(LINE),
-            reach.max(halve(before) + halve(self.input_size[1])).next_multiple_of(LINE),
+            strides(before).next_multiple_of(LINE),
+            reach.max(strides(before) + strides(across.input)).next_multiple_of(LINE),
         )
     }
 
     /// The rows that its windows cover, padding included.
     #[inline(always)]
     pub(crate) fn padded_rows(&self) -> usize {
-        (self.output_size[0] - 1) * self.strides[0] + (self.taps[0] - 1) * self.dilations[0] + 1
+        (self.slides[0].output - 1) * self.slides[0].stride + self.slides[0].extent()
     }
 
-    /// The scratch that it needs. It saturates.
+    /// The scratch that it needs, with one more run for the columns that averages count. It saturates.
     pub fn scratch_bytes(&self) -> usize {
         let (margin, pitch) = self.margin_and_pitch();
-        let runs = self.padded_rows().saturating_mul(self.strides[1]);
+        let runs = self.padded_rows().saturating_mul(self.slides[1].stride).saturating_add(1);
         runs.saturating_mul(pitch).saturating_add(margin + LINE).saturating_mul(size_of::<f32>())
     }
 }

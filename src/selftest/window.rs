@@ -8,14 +8,14 @@ use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
 use crate::buffer::Buffer;
-use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Slide, Strides, Sweep};
+use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
 use crate::isa::Feature;
 
 /// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
 const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 2], [1, 19], [5, 8]];
-const TAPS: [[usize; 2]; 6] = [[0, 0], [1, 1], [3, 3], [2, 5], [3, 2], [1, 7]];
+const TAPS: [[usize; 2]; 9] = [[0, 0], [1, 1], [3, 3], [2, 5], [3, 2], [1, 7], [2, 2], [5, 5], [7, 7]];
 /// Strides and dilations.
-const STEPS: [[usize; 2]; 3] = [[1, 1], [2, 1], [2, 2]];
+const STEPS: [[usize; 2]; 4] = [[1, 1], [2, 1], [2, 3], [3, 1]];
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -32,13 +32,10 @@ impl Case {
         let windows = TAPS.into_iter().flat_map(|taps| STEPS.map(|steps| (taps, steps)));
         let shapes = PIXELS.into_iter().flat_map(move |pixels| windows.clone().map(move |window| (pixels, window)));
         shapes.enumerate().flat_map(|(index, (pixels, (taps, [stride, dilation])))| {
-            [1 + index % MAX_COLS, 4 * MAX_COLS + index % 16].map(|channels| Self {
-                pixels,
-                taps,
-                stride,
-                dilation,
-                channels,
-            })
+            // Large windows take long to check, and need no more tails.
+            let counts =
+                [1 + index % MAX_COLS, 4 * MAX_COLS + index % 16].into_iter().take(if taps[0] < 5 { 2 } else { 1 });
+            counts.map(move |channels| Self { pixels, taps, stride, dilation, channels })
         })
     }
 
@@ -47,25 +44,51 @@ impl Case {
         [0, 1].map(|axis| (self.pixels[axis] - 1) * self.stride + self.taps[axis].saturating_sub(1) * self.dilation + 1)
     }
 
-    /// An output, where `x` gives the input at a row and a column of the reach unless that is padding.
+    /// Its slides, over an input that is this much less than their reach before and after.
+    fn slides(&self, before: [usize; 2], after: [usize; 2]) -> [Slide; 2] {
+        [0, 1].map(|axis| Slide {
+            input: self.reach()[axis].saturating_sub(before[axis] + after[axis]).max(1),
+            output: self.pixels[axis],
+            taps: self.taps[axis],
+            stride: self.stride,
+            dilation: self.dilation,
+            before: before[axis] as isize,
+        })
+    }
+
+    /// An output, where `x` gives the input at a row and a column.
     fn expected(
-        &self,
         routine: &RoutineSpec,
+        slides: [Slide; 2],
         (weights, bias): (&Matrix<f32>, &Bias),
         [row, col, channel]: [usize; 3],
-        x: impl Fn(usize, usize) -> Option<f32>,
+        x: impl Fn(usize, usize) -> f32,
     ) -> f32 {
-        let window = (0..self.taps[0] * self.taps[1]).filter_map(|tap| {
-            let (down, across) = (tap / self.taps[1] * self.dilation, tap % self.taps[1] * self.dilation);
-            Some((x(row * self.stride + down, col * self.stride + across)?, weights.at(tap, channel)))
+        let input = |slide: Slide, output: usize, tap: usize| {
+            let place = (output * slide.stride + tap * slide.dilation).checked_sub(slide.before as usize);
+            place.filter(|&place| place < slide.input)
+        };
+        let [down, across] = slides;
+        let window = (0..down.taps * across.taps).filter_map(|tap| {
+            Some((
+                x(input(down, row, tap / across.taps)?, input(across, col, tap % across.taps)?),
+                weights.at(tap, channel),
+            ))
         });
         let fused = fuses(routine.needs, !routine.needs.is_empty() && !routine.needs.contains(Feature::Simd128));
         let step = |sum, (x, weight): (f32, f32)| if fused { x.mul_add(weight, sum) } else { x * weight + sum };
         match routine.operation {
             Operation::Depthwise | Operation::DepthwisePlanes => bias.end(window.fold(0.0, step), channel),
-            Operation::AveragePool => window.clone().fold(0.0, |sum, (x, _)| sum + x) / window.count() as f32,
-            Operation::AveragePoolPlanes => window.fold(0.0, |sum, (x, _)| sum + x) / Bias::DIVISOR,
-            _ => window.fold(f32::NEG_INFINITY, |max, (x, _)| if x > max || x.is_nan() { x } else { max }),
+            Operation::AveragePool | Operation::AveragePoolPlanes => {
+                let (mut sums, mut chains) = ([0.0; WIDE_CHAINS], chains(slides));
+                window.clone().enumerate().for_each(|(tap, (x, _))| sums[tap % chains] += x);
+                while chains > 1 {
+                    chains /= 2;
+                    (0..chains).for_each(|chain| sums[chain] += sums[chain + chains]);
+                }
+                sums[0] / window.count() as f32
+            }
+            _ => window.fold(f32::NEG_INFINITY, |max, (x, _)| if x > max || x.is_nan() { x } else { max }) + 0.0,
         }
     }
 
@@ -75,12 +98,18 @@ impl Case {
     }
 }
 
+/// Averages are wide wherever they can be, unless their windows are narrow.
+fn chains(slides: [Slide; 2]) -> usize {
+    let is_whole =
+        |slide: &Slide| slide.before == 0 && slide.start(slide.output - 1) as usize + slide.extent() <= slide.input;
+    if slides.iter().all(is_whole) && slides[1].taps > 3 { WIDE_CHAINS } else { 1 }
+}
+
 /// An ending, with a bias unless the channels are a multiple of 3.
 pub(super) struct Bias(Option<Vec<f32>>);
 
 impl Bias {
     const BOUNDS: [f32; 2] = [-1.5, 2.0];
-    const DIVISOR: f32 = 7.0;
 
     pub fn new(channels: usize) -> Self {
         Self((!channels.is_multiple_of(3)).then(|| seeded(2).take(channels).collect()))
@@ -88,7 +117,7 @@ impl Bias {
 
     pub fn ending(&self) -> Ending {
         let bias = self.0.as_ref().map_or(core::ptr::null(), Vec::as_ptr);
-        Ending { bias, bounds: Self::BOUNDS, divisor: Self::DIVISOR }
+        Ending { bias, bounds: Self::BOUNDS, ..Ending::NONE }
     }
 
     pub fn end(&self, sum: f32, channel: usize) -> f32 {
@@ -120,25 +149,17 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
     for (index, case @ Case { pixels, taps, channels, .. }) in Case::all().map(widen).enumerate() {
         // The padding is absent, narrow, or wider than a window.
         let (before, after) = ([index % 3, [0, 1, 0, 2, 8][index % 5]], [index / 3 % 2, [0, 1, 9][index / 5 % 3]]);
-        let size @ [height, width] =
-            [0, 1].map(|axis| case.reach()[axis].saturating_sub(before[axis] + after[axis]).max(1));
+        let slides @ [Slide { input: height, .. }, Slide { input: width, .. }] = case.slides(before, after);
         let (mut weights, bias) = (case.weights()?, Bias::new(channels));
         let (mut x, mut y) =
             (input(height * width, channels)?, Matrix::output(padded(pixels[0] * pixels[1], channels))?);
         let (mut random, is_signed, zero_point) = (Random::new(index as u64), index % 4 < 2, index as i32 % 128);
         let mut bytes = Matrix::input(x.shape(), |_, _| random.byte())?;
         let value = |byte: u8| (if is_signed { i32::from(byte as i8) } else { byte.into() } - zero_point) as f32;
-        let slides = [0, 1].map(|axis| Slide {
-            input: size[axis],
-            output: pixels[axis],
-            taps: taps[axis],
-            stride: case.stride,
-            dilation: case.dilation,
-            before: before[axis] as isize,
-        });
         let job = Sweep {
             slides,
             counted: slides,
+            chains: chains(slides),
             channels,
             is_signed,
             zero_point,
@@ -151,10 +172,8 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
         unsafe { entry(&job, if is_byte { bytes.origin() } else { x.origin() }, weights.origin(), y.origin()) };
         y.verify(format_args!("{case:?}, {slides:?}"), |pixel, channel| {
             let place = [pixel / pixels[1], pixel % pixels[1], channel];
-            case.expected(routine, (&weights, &bias), place, |row, col| {
-                let (row, col) = (row.wrapping_sub(before[0]), col.wrapping_sub(before[1]));
-                let pixel = (row < height && col < width).then(|| row * width + col)?;
-                Some(if is_byte { value(bytes.at(pixel, channel)) } else { x.at(pixel, channel) })
+            Case::expected(routine, slides, (&weights, &bias), place, |row, col| {
+                if is_byte { value(bytes.at(row * width + col, channel)) } else { x.at(row * width + col, channel) }
             })
         })?;
     }
@@ -166,22 +185,20 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
 pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -> Result<usize, Cause> {
     // Vectors run along the columns here, so those take the lengths of the channels.
     let turn = |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
-    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn);
-    for case @ Case { pixels, taps, channels, .. } in cases() {
-        let before = [pixels[1] % 3, pixels[1] % 4];
-        let size @ [height, width] =
-            [0, 1].map(|axis| case.reach()[axis].saturating_sub(before[axis] + pixels[0] % 2).max(1));
+    let global = |taps| Case { pixels: [1, 1], taps: [1, taps], stride: 1, dilation: 1, channels: 3 };
+    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn).chain((1..3 * WIDE_CHAINS).map(global));
+    for (index, case @ Case { pixels, channels, .. }) in cases().enumerate() {
+        let is_padded = index % 5 > 0 && pixels != [1, 1];
+        let (before, after) = if is_padded { ([index % 3, index % 4], [index / 2 % 2; 2]) } else { Default::default() };
+        let slides @ [Slide { input: height, .. }, Slide { input: width, .. }] = case.slides(before, after);
         let (mut weights, bias) = (case.weights()?, Bias::new(channels));
         let (mut x, mut y) =
             (input(channels * height, width)?, Matrix::output(padded(channels * pixels[0], pixels[1]))?);
         let mut job = Planes {
+            slides,
+            counted: slides,
+            chains: chains(slides),
             channels,
-            input_size: size,
-            output_size: pixels,
-            taps,
-            strides: [case.stride; 2],
-            dilations: [case.dilation; 2],
-            before: before.map(|pixels| pixels as isize),
             input: grid(&x, height, 1),
             output: grid(&y, pixels[0], 1),
             weight_stride: weights.strides().row,
@@ -195,10 +212,8 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
         unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
         y.verify(format_args!("{case:?}"), |row, col| {
             let channel = row / pixels[0];
-            case.expected(routine, (&weights, &bias), [row % pixels[0], col, channel], |row, col| {
-                let (row, col) = (row.wrapping_sub(before[0]), col.wrapping_sub(before[1]));
-                (row < height && col < width).then(|| x.at(channel * height + row, col))
-            })
+            let place = [row % pixels[0], col, channel];
+            Case::expected(routine, slides, (&weights, &bias), place, |row, col| x.at(channel * height + row, col))
         })?;
     }
     Ok(cases().count())

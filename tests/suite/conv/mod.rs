@@ -2,6 +2,7 @@
 
 mod case;
 mod convolutions;
+mod depthwise;
 mod errors;
 mod pooling;
 mod same_bits;

@@ -1,10 +1,11 @@
 //! Pooling against its definition.
 
 use itertools::iproduct;
-use millstone::{Channels, Pooling, Scratch};
+use millstone::{Channels, Pooling, Scratch, TensorMut, TensorRef};
 use proptest::prelude::*;
 
 use super::case::{Frame, Way, whole};
+use super::depthwise::any_squares;
 use super::tensor::{Index, Storage, Tensor, arranged, assert_elements};
 use crate::support::matrix::Number;
 use crate::support::{Spawner, cases, engines, sample};
@@ -95,6 +96,12 @@ proptest! {
     }
 
     #[test]
+    fn squares_match_the_definition(case in any_case(), (frame, channels) in any_squares(), engine in 0..engines().len()) {
+        let case = Case { frame, channels, storage: [Storage::dense(frame.layout); 2], ..case };
+        case.check::<f32>(case.pooling().engine(&engines()[engine]));
+    }
+
+    #[test]
     fn bytes_match_the_definition(case in any_case(), signed: bool) {
         let case = Case { kind: Kind::Max, ..case };
         if signed { case.check::<i8>(case.pooling()) } else { case.check::<u8>(case.pooling()) }
@@ -109,5 +116,46 @@ fn global_pooling_takes_whole_images_of_any_size() {
         let case = Case { frame, kind: Kind::Max, ceil: false, images: 1, channels, storage };
         case.check::<f32>(Pooling::global_max(layout));
         Case { kind: Kind::Average, ..case }.check::<f32>(Pooling::global_average(layout));
+    }
+}
+
+#[test]
+fn a_wide_average_is_sixteen_chains_in_every_layout_and_image() {
+    let value = |index: Index| f64::from((whole(3, index, 1 << 30) / f64::from(1 << 29) - 1.0) as f32);
+    let shapes = [(6, 6, 1, 140), (19, 19, 1, 5), (7, 40, 1, 2), (6, 21, 3, 50)];
+    for (layout, (taps, side, stride, channels), gap) in
+        sample(iproduct!([Channels::First, Channels::Last], shapes, 0..2))
+    {
+        let frame = Frame::square(layout, Way::new(side, taps, stride, 0));
+        let storage = [Storage { gaps: [0, 0, gap, 0], ..Storage::dense(layout) }, Storage::dense(layout)];
+        let case = Case { frame, kind: Kind::Average, ceil: false, images: 1, channels, storage };
+        let y_sizes = [1, channels, case.output(frame.ways[0]), case.output(frame.ways[1])];
+        let expected = |[_, channel, row, col]: Index| {
+            let mut chains = [0.0f32; 16];
+            for tap in 0..taps * taps {
+                chains[tap % 16] += value([0, channel, row * stride + tap / taps, col * stride + tap % taps]) as f32;
+            }
+            for (half, chain) in [8, 4, 2, 1].into_iter().flat_map(|half| (0..half).map(move |chain| (half, chain))) {
+                chains[chain] += chains[chain + half];
+            }
+            f64::from(chains[0] / (taps * taps) as f32)
+        };
+        let x = Tensor::<f32>::new([1, channels, side, side], storage[0], value);
+        for engine in engines() {
+            let mut y = Tensor::<f32>::new(y_sizes, storage[1], |_| 9.0);
+            case.pooling().engine(engine).run(x.view(layout, 2), y.view_mut(layout, 2)).unwrap();
+            assert_elements(y_sizes, &y.into_elements(), expected, &case);
+        }
+    }
+}
+
+#[test]
+fn the_greatest_of_zeros_is_plus_zero() {
+    for (layout, engine) in iproduct!([Channels::First, Channels::Last], engines()) {
+        let (x, mut y) = ([-0.0f32; 2 * 5 * 5], [1.0f32; 2]);
+        let [x_dims, y_dims] = [5, 1].map(|side| arranged(layout, 2, [1, 2, side, side]));
+        let views = (TensorRef::new(&x, &x_dims).unwrap(), TensorMut::new(&mut y, &y_dims).unwrap());
+        Pooling::global_max(layout).engine(engine).run(views.0, views.1).unwrap();
+        assert_eq!(y.map(f32::to_bits), [0; 2]);
     }
 }

@@ -1,0 +1,123 @@
+//! Small square windows with vectors across the channels, where registers can hold their weights and two rows of sums.
+//!
+//! One vector of a strip's channels goes down all its rows. Each input is loaded once, for all the windows that are open
+//! there, so no cache need keep the rows that they share.
+
+#![allow(unused_assignments, reason = "the last turn of an unrolled loop steps its pointers too")]
+
+use core::marker::PhantomData;
+
+use super::fold::{Fold, Open};
+use super::strip::{Input, Strip, counted, stepped};
+use crate::generic::math::Math;
+use crate::generic::tile::opaque;
+use crate::inventory::Sweep;
+
+/// The most pixels of a strip, whose open windows take up to 16 registers.
+pub(super) const fn most_pixels(taps: usize) -> usize {
+    if taps <= 3 { 7 } else { 4 }
+}
+
+/// Whether a job can roll, and is the faster for it.
+#[inline(always)]
+pub(super) fn suits<V: Math, F: Fold>(job: &Sweep) -> bool {
+    /// Fewer rows do not repay loading the weights, and opening the first windows. Images that come from memory
+    /// are cut into fewer, since they must be read in order.
+    const FEWEST_ROWS: usize = 5;
+    /// Pixels that are a multiple of this apart fall in one or two sets of the nearest cache.
+    const ALIASED_BYTES: isize = 2 << 10;
+    let [down, across] = &job.slides;
+    let is_square = (down.taps, down.stride, down.dilation, across.dilation) == (across.taps, across.stride, 1, 1);
+    let gains = match (down.taps, down.stride) {
+        (3, 1) => job.output.col % ALIASED_BYTES != 0,
+        // Such windows share little, and with more channels it is better to read whole pixels in order.
+        (3, 2) => job.channels <= 2 * V::LANES,
+        (5, 1) => F::IN_ANY_ORDER,
+        _ => false,
+    };
+    V::MASKS && is_square && gains && down.output >= FEWEST_ROWS
+}
+
+pub(super) struct Roll<I, F, const TAPS: usize, const STEP: usize>(PhantomData<(I, F)>);
+
+impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize, const STEP: usize> Roll<I, F, TAPS, STEP> {
+    /// Both slides must have these taps, this stride and no dilation.
+    #[inline(always)]
+    pub unsafe fn strip(job: &Sweep, strip: &Strip, origins: [*const f32; 3]) {
+        let mut channel = 0;
+        while channel < job.channels {
+            let first = if I::IS_BYTE { channel.min(job.channels - V::LANES) } else { channel };
+            // SAFETY: the lanes lie within the job's channels.
+            unsafe { Self::vector(job, strip, origins, first, V::LANES.min(job.channels - first)) };
+            channel = opaque(channel + V::LANES);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn vector(
+        job: &Sweep,
+        strip: &Strip,
+        [input, weights, output]: [*const f32; 3],
+        channel: usize,
+        lanes: usize,
+    ) {
+        let [down, across] = &job.slides;
+        let input = I::at(input, channel).wrapping_byte_offset(across.start(strip.col).wrapping_mul(job.input.col));
+        let output = output.wrapping_add(channel).wrapping_byte_offset(job.output.offset(0, strip.col));
+        let readable = (1u32 << strip.inputs.end) - (1 << strip.inputs.start.min(strip.inputs.end));
+        // SAFETY: only inputs that lie within the image are read, and only the strip's pixels are written.
+        unsafe {
+            let (mut held, bias) = ([[V::zero(); TAPS]; TAPS], F::bias::<V>(&job.ending, channel, lanes));
+            for tap in 0..TAPS * TAPS {
+                let from =
+                    weights.wrapping_add(channel).wrapping_byte_offset(job.weights.offset(tap / TAPS, tap % TAPS));
+                held[tap / TAPS][tap % TAPS] = F::load(from, lanes);
+            }
+            let padding = I::padding::<F>(job);
+            let padding = (&raw const padding).cast::<f32>();
+            let mut open = [Open::<V, F, TAPS, STEP>::new(); most_pixels(0)];
+            // Rows of padding above the image would leave the open windows as they are.
+            let mut row = (-(Open::<V, F, TAPS, STEP>::ABOVE as isize))
+                .max((down.before - (TAPS - 1) as isize).div_euclid(STEP as isize).min(0));
+            while row < down.output as isize {
+                let top = row * STEP as isize - down.before + (TAPS - STEP) as isize;
+                let (mut from, mut bits) = ([input; STEP], [0; STEP]);
+                for index in 0..STEP {
+                    let fresh = top + index as isize;
+                    from[index] = stepped(input, fresh as usize, job.input.row);
+                    bits[index] = if (fresh as usize) < down.input { readable } else { 0 };
+                }
+                let (mut to, mut x) = (stepped(output, row as usize, job.output.row), [[V::zero(); TAPS]; STEP]);
+                let rows = V::splat(counted::<F>(&job.counted[0], row.max(0) as usize));
+                'row: {
+                    unrolled!(for V, pixel in 0..most_pixels(TAPS), of at most [0 1 2 3 4 5 6] => {
+                        if pixel > 0 && pixel == strip.pixels {
+                            break 'row;
+                        }
+                        unrolled!(for V, index in 0..STEP, of at most [0 1] => {
+                            let (x, from) = (&mut x[index % STEP], &mut from[index % STEP]);
+                            unrolled!(for V, tap in 0..TAPS, of at most [0 1 2 3 4] => {
+                                x[tap % TAPS] = if pixel > 0 && tap + STEP < TAPS {
+                                    x[(tap + STEP) % TAPS]
+                                } else {
+                                    let is_within = bits[index % STEP] & 1 << (pixel * STEP + tap) != 0;
+                                    let source = core::hint::select_unpredictable(is_within, *from, padding);
+                                    *from = stepped(*from, 1, job.input.col);
+                                    I::load(job, source, lanes)
+                                };
+                            });
+                            open[pixel].fold_row(index, *x, &held);
+                        });
+                        let folded = open[pixel].close();
+                        if row >= 0 {
+                            let operand = if F::COUNTS { rows.mul(V::splat(strip.counted[pixel])) } else { bias };
+                            F::finish(folded, &job.ending, operand).store_first(to.cast_mut(), lanes);
+                            to = stepped(to, 1, job.output.col);
+                        }
+                    });
+                }
+                row = opaque((row + 1) as usize) as isize;
+            }
+        }
+    }
+}
