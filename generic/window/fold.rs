@@ -1,11 +1,9 @@
 //! How the taps of a window become one value.
 
 use core::marker::PhantomData;
-use core::mem::MaybeUninit;
 
 use crate::generic::math::Math;
-use crate::generic::tile::rolled;
-use crate::inventory::{Ending, WIDE_CHAINS};
+use crate::inventory::Ending;
 
 pub(crate) trait Fold: Copy {
     /// The value of no taps, and a tap that changes no value.
@@ -74,56 +72,6 @@ impl<V: Math, F: Fold, const TAPS: usize, const STEP: usize> Open<V, F, TAPS, ST
         self.0[Self::ABOVE] = top.constant(F::NEUTRAL);
         top
     }
-}
-
-/// Makes a tile of each chain with the body, and gives their total. It stands for a closure, which would lose the
-/// target's features.
-macro_rules! chained {
-    (for $chain:ident in 0..$chains:ident, $count:ident of $vector:ty => $body:block) => {{
-        let (mut tiles, mut $chain) = ([const { core::mem::MaybeUninit::uninit() }; $crate::inventory::WIDE_CHAINS], 0);
-        loop {
-            let tile = $body;
-            if $chains == 1 {
-                break tile;
-            }
-            tiles[$chain % tiles.len()].write(tile);
-            $chain += 1;
-            if $chain == tiles.len() {
-                break $crate::generic::window::fold::total::<$vector, $count>(&mut tiles);
-            }
-        }
-    }};
-}
-
-/// # Safety
-/// Each chain's tile must have been written.
-#[inline(always)]
-pub(super) unsafe fn total<V: Math, const COUNT: usize>(
-    tiles: &mut [MaybeUninit<[V; COUNT]>; WIDE_CHAINS],
-) -> [V; COUNT] {
-    // SAFETY: the caller has written them.
-    unsafe {
-        for vector in 0..rolled::<V>(COUNT).min(COUNT) {
-            let mut sums = [V::zero(); WIDE_CHAINS];
-            for chain in 0..WIDE_CHAINS {
-                sums[chain] = tiles[chain].assume_init_ref()[vector];
-            }
-            tiles[0].assume_init_mut()[vector] = halved::<V, Average, WIDE_CHAINS>(sums, WIDE_CHAINS);
-        }
-        tiles[0].assume_init()
-    }
-}
-
-/// Folds the upper half of the first `count` values into the lower, until one is left.
-#[inline(always)]
-pub(super) fn halved<V: Math, F: Fold, const MOST: usize>(mut values: [V; MOST], count: usize) -> V {
-    unrolled!(for V, level in 0..count.ilog2() as usize, of at most [0 1 2 3] => {
-        let half = count >> (level + 1);
-        for index in 0..half {
-            values[index] = F::step(values[index], values[index + half], values[index]);
-        }
-    });
-    values[0]
 }
 
 #[derive(Clone, Copy)]

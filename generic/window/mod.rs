@@ -3,14 +3,13 @@
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 pub(crate) mod add_clamp;
-#[macro_use]
 pub(crate) mod fold;
-pub(crate) mod global;
 pub(crate) mod planes;
 pub(crate) mod roll;
 pub(crate) mod squares;
 pub(crate) mod strip;
 pub(crate) mod sweep;
+pub(crate) mod wide;
 pub(crate) mod winograd;
 
 /// The rows of one target. Its routines on planes are `AlongRows`, unless it names another body.

@@ -4,14 +4,14 @@
 
 use core::marker::PhantomData;
 
-use super::fold::Fold;
-use super::global;
+use super::fold::{Average, Fold};
 use super::strip::counted;
+use super::wide;
 use crate::buffer::CACHE_LINE;
 use crate::generic::math::Interleave;
 use crate::generic::target::Body;
 use crate::generic::tile::opaque;
-use crate::inventory::{Planes, Strides};
+use crate::inventory::{Planes, Slide, Strides};
 
 /// The vectors of a tile.
 const VECTORS: usize = 4;
@@ -27,8 +27,8 @@ struct Staged {
     /// From one run of a row to the next, and from one row to the next.
     pitch: usize,
     row: usize,
-    /// For each column of the output, those of its window that an average counts.
-    counted: *mut f32,
+    /// For each row of the output and for each column, those of its window that an average counts.
+    counted: [*mut f32; 2],
 }
 
 impl Staged {
@@ -62,8 +62,21 @@ impl Staged {
     fn tap(&self, tap: usize) -> isize {
         let across = &self.job.slides[1];
         let (col, stride) = ((tap * across.dilation) as isize - across.before, across.stride as isize);
-        let place = if stride <= 2 { col >> (stride - 1) } else { col.div_euclid(stride) };
-        place + (col - place * stride) * self.pitch as isize
+        let (place, run) = if stride <= 2 {
+            (col >> (stride - 1), col & (stride - 1))
+        } else {
+            (col.div_euclid(stride), col.rem_euclid(stride))
+        };
+        place + run * self.pitch as isize
+    }
+}
+
+/// Writes the taps that each of `outputs` averages counts. Those past the slide's own repeat its last.
+#[inline(never)]
+pub(super) unsafe fn count(slide: &Slide, outputs: usize, counts: *mut f32) {
+    for output in 0..outputs {
+        // SAFETY: the caller has room for them.
+        unsafe { counts.add(output).write(counted::<Average>(slide, opaque(output).min(slide.output - 1))) }
     }
 }
 
@@ -81,15 +94,15 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
     #[inline(always)]
     unsafe fn run(job: &Planes, input: *const u8, weights: *const u8, output: *mut u8) {
         let [down, across] = job.slides;
-        if job.is_global() && (F::IN_ANY_ORDER || F::COUNTS && job.chains > 1) {
-            // SAFETY: those are its conditions.
-            return unsafe { global::run::<V, F>(job, input.cast(), output.cast()) };
+        if !F::WEIGHTED && job.is_global(F::IN_ANY_ORDER) {
+            // SAFETY: that is its condition.
+            return unsafe { wide::whole_planes::<V, F>(job, input.cast(), output.cast()) };
         }
         let ((margin, pitch), scratch) = (job.margin_and_pitch(), job.scratch.cast::<f32>());
         let row = pitch * across.stride;
         let floats = margin + job.padded_rows() * row + CACHE_LINE / FLOAT as usize;
-        let (origin, counts) = (scratch.wrapping_add(margin), scratch.wrapping_add(floats));
-        let staged = &Staged { job: *job, origin, pitch, row, counted: counts };
+        let counts = [scratch.wrapping_add(floats + pitch), scratch.wrapping_add(floats)];
+        let staged = &Staged { job: *job, origin: scratch.wrapping_add(margin), pitch, row, counted: counts };
         let job = &staged.job;
         // Vectors with masks pick these taps instead.
         let is_small =
@@ -100,10 +113,9 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
             for vector in 0..floats / V::LANES {
                 V::splat(F::NEUTRAL).store(scratch.add(vector * V::LANES));
             }
-            let mut col = 0;
-            while F::COUNTS && col < across.output.next_multiple_of(V::LANES) {
-                counts.add(col).write(counted::<F>(&job.counted[1], col.min(across.output - 1)));
-                col = opaque(col + 1);
+            if F::COUNTS {
+                count(&job.counted[0], down.output, counts[0]);
+                count(&job.counted[1], pitch, counts[1]);
             }
             for index in 0..job.channels {
                 let plane = input.offset(job.input.offset(index, 0)).cast();
@@ -235,13 +247,15 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
     unsafe fn any_window(staged: &Staged, channel: Channel<V>) {
         let (height, width) = (staged.job.slides[0].output, staged.job.slides[1].output);
         let (down, vector) = ([1, 0], [0, V::LANES]);
-        let rows = if height >= VECTORS { VECTORS } else { 1 };
+        // A wide average has chains enough in one vector.
+        let is_wide = F::COUNTS && staged.job.is_wide;
+        let rows = if height >= VECTORS && !is_wide { VECTORS } else { 1 };
         // SAFETY: as above.
         unsafe {
             for tile in 0..height.div_ceil(rows) {
                 let (top, mut col) = ((tile * rows).min(height - rows), 0);
                 while col < width {
-                    let is_along = rows == 1 && col + VECTORS * V::LANES <= width;
+                    let is_along = rows == 1 && !is_wide && col + VECTORS * V::LANES <= width;
                     if rows > 1 || is_along {
                         Self::tile::<VECTORS>(staged, channel, [top, col], if is_along { vector } else { down });
                     } else {
@@ -262,24 +276,25 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
         steps: [usize; 2],
     ) {
         let (job, [down, across]) = (&staged.job, &staged.job.slides);
-        let (step, chains) = (steps[0] * down.stride * staged.row + steps[1], if F::COUNTS { job.chains } else { 1 });
+        let (step, is_wide) = (steps[0] * down.stride * staged.row + steps[1], COUNT == 1 && F::COUNTS && job.is_wide);
+        let at = |row: usize, tap: usize| {
+            let first = (top * down.stride + row * down.dilation) * staged.row + col;
+            staged.origin.cast_const().wrapping_add(first).wrapping_offset(staged.tap(tap))
+        };
         // SAFETY: the caller's tile lies within the plane, and scratch holds all its taps.
         unsafe {
-            let tile = chained!(for chain in 0..chains, COUNT of V => {
-                let (mut tile, mut tap) = ([V::splat(F::NEUTRAL); COUNT], chain);
-                for row in 0..down.taps {
-                    let input = staged.origin.add((top * down.stride + row * down.dilation) * staged.row + col);
-                    while tap < across.taps {
-                        let (input, weight) = (input.offset(staged.tap(tap)), Self::weight(job, channel, row * across.taps + tap));
-                        for index in 0..COUNT {
-                            tile[index] = F::step(tile[index], V::load(input.add(index * step)), weight);
-                        }
-                        tap = opaque(tap + chains);
+            let mut tile = [V::splat(F::NEUTRAL); COUNT];
+            if is_wide {
+                tile = wide::sums([down.taps, across.taps], at, step, V::LANES);
+            }
+            for row in 0..if is_wide { 0 } else { down.taps } {
+                for tap in 0..across.taps {
+                    let (input, weight) = (at(row, tap), Self::weight(job, channel, row * across.taps + tap));
+                    for index in 0..COUNT {
+                        tile[index] = F::step(tile[index], V::load(input.add(index * step)), weight);
                     }
-                    tap -= across.taps;
                 }
-                tile
-            });
+            }
             Self::store(staged, channel, tile, [top, col], steps);
         }
     }
@@ -298,11 +313,11 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
         for index in 0..COUNT {
             // SAFETY: each of the caller's vectors has this many columns left, and their counts fill whole vectors.
             unsafe {
-                let rows = V::splat(counted::<F>(&job.counted[0], top + index * steps[0]));
-                let operand = if F::COUNTS {
-                    V::load(staged.counted.add(left + index * steps[1])).mul(rows)
-                } else {
-                    channel.bias
+                let [rows, cols] = staged.counted;
+                let operand = match F::COUNTS {
+                    true => V::load(cols.add(left + index * steps[1]))
+                        .mul(V::splat(rows.add(top + index * steps[0]).read())),
+                    false => channel.bias,
                 };
                 F::finish(tile[index], &job.ending, operand).store_first(output, lanes);
             }

@@ -5,13 +5,14 @@
 
 #![allow(unused_assignments, reason = "the last turn of an unrolled loop steps its pointers too")]
 
+use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
 use super::fold::{Fold, Open};
 use super::strip::{Input, Strip, counted, stepped};
 use crate::generic::math::Math;
 use crate::generic::tile::opaque;
-use crate::inventory::Sweep;
+use crate::inventory::{Slide, Sweep};
 
 /// The most pixels of a strip, whose open windows take up to 16 registers.
 pub(super) const fn most_pixels(taps: usize) -> usize {
@@ -27,21 +28,15 @@ pub(super) fn suits<V: Math, F: Fold>(job: &Sweep) -> bool {
     /// Pixels that are a multiple of this apart fall in one or two sets of the nearest cache.
     const ALIASED_BYTES: isize = 2 << 10;
     let [down, across] = &job.slides;
-    let is_square = (down.taps, down.stride, down.dilation, across.dilation) == (across.taps, across.stride, 1, 1);
-    let gains = match (down.taps, down.stride) {
-        (3, 1) => job.output.col % ALIASED_BYTES != 0,
-        // Such windows share little, and with more channels it is better to read whole pixels in order.
-        (3, 2) => job.channels <= 2 * V::LANES,
-        (5, 1) => F::IN_ANY_ORDER,
-        _ => false,
-    };
-    V::MASKS && is_square && gains && down.output >= FEWEST_ROWS
+    let is_plain = |slide: &Slide| (slide.taps, slide.stride, slide.dilation) == (down.taps, 1, 1);
+    let gains = down.taps == 3 && job.output.col % ALIASED_BYTES != 0 || down.taps == 5 && F::IN_ANY_ORDER;
+    V::MASKS && gains && is_plain(down) && is_plain(across) && down.output >= FEWEST_ROWS
 }
 
-pub(super) struct Roll<I, F, const TAPS: usize, const STEP: usize>(PhantomData<(I, F)>);
+pub(super) struct Roll<I, F, const TAPS: usize>(PhantomData<(I, F)>);
 
-impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize, const STEP: usize> Roll<I, F, TAPS, STEP> {
-    /// Both slides must have these taps, this stride and no dilation.
+impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize> Roll<I, F, TAPS> {
+    /// Both slides must have these taps, and no stride or dilation.
     #[inline(always)]
     pub unsafe fn strip(job: &Sweep, strip: &Strip, origins: [*const f32; 3]) {
         let mut channel = 0;
@@ -75,44 +70,34 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize, const STEP: usiz
             }
             let padding = I::padding::<F>(job);
             let padding = (&raw const padding).cast::<f32>();
-            let mut open = [Open::<V, F, TAPS, STEP>::new(); most_pixels(0)];
-            // Rows of padding above the image would leave the open windows as they are.
-            let mut row = (-(Open::<V, F, TAPS, STEP>::ABOVE as isize))
-                .max((down.before - (TAPS - 1) as isize).div_euclid(STEP as isize).min(0));
+            let mut open = [Open::<V, F, TAPS, 1>::new(); most_pixels(3)];
+            // Windows above the first are dropped. Those that hold only padding need not even be opened.
+            let mut row = down.before.clamp(0, TAPS as isize - 1) - (TAPS as isize - 1);
             while row < down.output as isize {
-                let top = row * STEP as isize - down.before + (TAPS - STEP) as isize;
-                let (mut from, mut bits) = ([input; STEP], [0; STEP]);
-                for index in 0..STEP {
-                    let fresh = top + index as isize;
-                    from[index] = stepped(input, fresh as usize, job.input.row);
-                    bits[index] = if (fresh as usize) < down.input { readable } else { 0 };
-                }
-                let (mut to, mut x) = (stepped(output, row as usize, job.output.row), [[V::zero(); TAPS]; STEP]);
+                let last = (row - down.before + TAPS as isize - 1) as usize;
+                let (mut from, mut to) =
+                    (stepped(input, last, job.input.row), stepped(output, row as usize, job.output.row));
+                let (bits, mut x) = (if last < down.input { readable } else { 0 }, [V::zero(); TAPS]);
                 let rows = V::splat(counted::<F>(&job.counted[0], row.max(0) as usize));
                 'row: {
-                    unrolled!(for V, pixel in 0..most_pixels(TAPS), of at most [0 1 2 3 4 5 6] => {
+                    unrolled!(for V, col in 0..most_pixels(TAPS) + TAPS - 1, of at most [0 1 2 3 4 5 6 7 8] => {
+                        let pixel = col.saturating_sub(TAPS - 1);
                         if pixel > 0 && pixel == strip.pixels {
                             break 'row;
                         }
-                        unrolled!(for V, index in 0..STEP, of at most [0 1] => {
-                            let (x, from) = (&mut x[index % STEP], &mut from[index % STEP]);
-                            unrolled!(for V, tap in 0..TAPS, of at most [0 1 2 3 4] => {
-                                x[tap % TAPS] = if pixel > 0 && tap + STEP < TAPS {
-                                    x[(tap + STEP) % TAPS]
-                                } else {
-                                    let is_within = bits[index % STEP] & 1 << (pixel * STEP + tap) != 0;
-                                    let source = core::hint::select_unpredictable(is_within, *from, padding);
-                                    *from = stepped(*from, 1, job.input.col);
-                                    I::load(job, source, lanes)
-                                };
-                            });
-                            open[pixel].fold_row(index, *x, &held);
+                        unrolled!(for V, tap in 0..TAPS - 1, of at most [0 1 2 3] => {
+                            x[tap % TAPS] = x[(tap + 1) % TAPS];
                         });
-                        let folded = open[pixel].close();
-                        if row >= 0 {
-                            let operand = if F::COUNTS { rows.mul(V::splat(strip.counted[pixel])) } else { bias };
-                            F::finish(folded, &job.ending, operand).store_first(to.cast_mut(), lanes);
-                            to = stepped(to, 1, job.output.col);
+                        x[TAPS - 1] = I::load(job, select_unpredictable(bits & 1 << col != 0, from, padding), lanes);
+                        from = stepped(from, 1, job.input.col);
+                        if col + 1 >= TAPS {
+                            open[pixel].fold_row(0, x, &held);
+                            let folded = open[pixel].close();
+                            if row >= 0 {
+                                let operand = if F::COUNTS { rows.mul(V::splat(strip.counted[pixel])) } else { bias };
+                                F::finish(folded, &job.ending, operand).store_first(to.cast_mut(), lanes);
+                                to = stepped(to, 1, job.output.col);
+                            }
                         }
                     });
                 }

@@ -5,6 +5,7 @@ use core::marker::PhantomData;
 use super::fold::Fold;
 use super::roll::{self, Roll};
 use super::strip::{CHAINS, Input, Place, Strip, Tile, counted, stepped};
+use super::wide;
 use crate::generic::math::Math;
 use crate::generic::target::Body;
 use crate::generic::tile::opaque;
@@ -20,12 +21,13 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> Body for AcrossChannels<I, F> {
         let (job, origins) = (&{ *job }, [input.cast(), weights.cast(), output.cast_const().cast()]);
         let [down, across] = &job.slides;
         // Strips are for rows that give several chains, and windows that are not mostly padding.
-        let is_wide = across.output >= 3.min(job.channels / V::LANES)
-            && across.taps <= 4 * across.input
-            && !(F::COUNTS && job.chains > 1);
+        let has_strips = across.output >= 3.min(job.channels / V::LANES) && across.taps <= 4 * across.input;
+        // Poolings that share no loads are best read in order, and have no weights to hold.
+        let is_in_order = !F::WEIGHTED && across.taps <= across.stride && job.channels >= CHAINS * V::LANES;
+        let has_strips = has_strips && !is_in_order && !(F::COUNTS && job.is_wide);
         // SAFETY: the loops stay within the job's pixels.
         unsafe {
-            if !I::IS_BYTE && (!is_wide || across.output == 1 || V::EMULATED && job.channels < V::LANES) {
+            if !I::IS_BYTE && (!has_strips || across.output == 1 || V::EMULATED && job.channels < V::LANES) {
                 for row in 0..down.output {
                     for col in 0..across.output {
                         Self::pixel(job, Place::new::<F>(job, origins, [row, col]), col);
@@ -39,11 +41,10 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> Body for AcrossChannels<I, F> {
                 // The last two strips share what is left, so that both have several chains.
                 let left = across.output - col;
                 let strip = &Strip::new::<F>(job, col, if left <= most { left } else { most.min(left.div_ceil(2)) });
-                match (across.taps, across.stride) {
+                match across.taps {
                     _ if !rolls => Self::strip(job, strip, origins),
-                    (5, _) if F::IN_ANY_ORDER => Roll::<I, F, 5, 1>::strip(job, strip, origins),
-                    (_, 1) => Roll::<I, F, 3, 1>::strip(job, strip, origins),
-                    _ => Roll::<I, F, 3, 2>::strip(job, strip, origins),
+                    5 if F::IN_ANY_ORDER => Roll::<I, F, 5>::strip(job, strip, origins),
+                    _ => Roll::<I, F, 3>::strip(job, strip, origins),
                 }
                 col += strip.pixels;
             }
@@ -66,7 +67,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
                 Self::vectors::<CHAINS>(job, place, window, channel, V::LANES);
                 channel += CHAINS * V::LANES;
             }
-            while channel + 3 * V::LANES <= job.channels {
+            while !V::EMULATED && channel + 3 * V::LANES <= job.channels {
                 Self::vectors::<3>(job, place, window, channel, V::LANES);
                 channel += 3 * V::LANES;
             }
@@ -87,27 +88,32 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
         lanes: usize,
     ) {
         let [down, across] = &job.slides;
-        let chains = if F::COUNTS { job.chains } else { 1 };
+        let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
         // SAFETY: the loops stay within the window.
         unsafe {
-            let tile = chained!(for chain in 0..chains, COUNT of V => {
-                let mut rows = (place.input.wrapping_add(channel), place.weights.wrapping_add(channel));
-                let (mut tile, mut col) = ([V::splat(F::NEUTRAL); COUNT], chain);
-                for _ in 0..place.rows {
-                    let (mut input, mut weights) = (stepped(rows.0, if F::COUNTS { col * across.dilation } else { 0 }, job.input.col), rows.1);
-                    rows = (stepped(rows.0, down.dilation, job.input.row), stepped(weights, 1, job.weights.row));
-                    while col < cols {
-                        for vector in 0..COUNT {
-                            let weight = F::load(weights.wrapping_add(vector * V::LANES), lanes);
-                            tile[vector] = F::step(tile[vector], V::load_first(input.add(vector * V::LANES), lanes), weight);
-                        }
-                        input = stepped(input, chains * across.dilation, job.input.col);
-                        (weights, col) = (stepped(weights, 1, job.weights.col), opaque(col + chains));
+            let mut tile = [V::splat(F::NEUTRAL); COUNT];
+            let is_wide = F::COUNTS && job.is_wide;
+            if is_wide {
+                let at = |row: usize, col: usize| {
+                    rows.0.wrapping_byte_offset(job.input.offset(row * down.dilation, col * across.dilation))
+                };
+                tile = wide::sums([place.rows, cols], at, V::LANES, lanes);
+            }
+            for _ in 0..if is_wide { 0 } else { place.rows } {
+                let (mut input, mut weights) = rows;
+                rows = (stepped(input, down.dilation, job.input.row), stepped(weights, 1, job.weights.row));
+                let mut col = 0;
+                while col < cols {
+                    for vector in 0..COUNT {
+                        let weight = F::load(weights.wrapping_add(vector * V::LANES), lanes);
+                        tile[vector] =
+                            F::step(tile[vector], V::load_first(input.add(vector * V::LANES), lanes), weight);
                     }
-                    col -= cols;
+                    (input, weights) =
+                        (stepped(input, across.dilation, job.input.col), stepped(weights, 1, job.weights.col));
+                    col = opaque(col + 1);
                 }
-                tile
-            });
+            }
             for vector in 0..COUNT {
                 let channel = channel + vector * V::LANES;
                 let operand = if F::COUNTS { V::splat(count) } else { F::bias(&job.ending, channel, lanes) };
@@ -166,8 +172,8 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
                 (3, 1) => tile.fold::<3, 1>(job, strip, place, channel),
                 (3, 2) => tile.fold::<3, 2>(job, strip, place, channel),
                 (5, 1) => tile.fold::<5, 1>(job, strip, place, channel),
-                (5, 2) if F::WEIGHTED => tile.fold::<5, 2>(job, strip, place, channel),
-                (7, 1) if F::WEIGHTED => tile.fold::<7, 1>(job, strip, place, channel),
+                (5, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<5, 2>(job, strip, place, channel),
+                (7, 1) if F::WEIGHTED && (V::MASKS || !I::IS_BYTE) => tile.fold::<7, 1>(job, strip, place, channel),
                 (7, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<7, 2>(job, strip, place, channel),
                 _ => tile.fold::<0, 0>(job, strip, place, channel),
             }

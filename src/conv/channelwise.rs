@@ -13,6 +13,7 @@ use super::{Layer, planes};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
 use crate::inventory::{Operation, Pass, Strides, Sweep};
+use crate::isa::Feature;
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, Result};
 
@@ -31,6 +32,8 @@ const WIDENED_BYTES: usize = 128 << 10;
 /// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
 const TURNED_BYTES: usize = 16 << 10;
 const TURNED_ROWS: usize = 8;
+/// With few registers, a byte that more windows read is better widened once, in a slab.
+const MOST_READS: usize = 25;
 const MAX_SLAB_BYTES: usize = 5 << 20;
 const MAX_SUM_BYTES: usize = 1 << 19;
 /// The taps that take a few microseconds.
@@ -51,7 +54,7 @@ pub(super) enum Fold<'a> {
     /// The divisor counts the taps that lie within the input of these slides.
     Average {
         counted: [Slide; 2],
-        chains: usize,
+        is_wide: bool,
     },
 }
 
@@ -69,7 +72,7 @@ struct Extent {
 
 struct Channelwise<'a> {
     layer: &'a Layer<'a>,
-    fold: Fold<'a>,
+    fold: &'a Fold<'a>,
     /// The output channels for each input channel.
     multiplier: usize,
     /// Whether the routine on bytes is the faster.
@@ -99,15 +102,17 @@ pub(super) unsafe fn run(
         return unsafe { route.run(crew(sizes.channels), seats) };
     }
 
-    let multiplier = (sizes.channels / layer.x.sizes.channels).max(1);
+    let multiplier = if sizes.channels > layer.x.sizes.channels { sizes.channels / layer.x.sizes.channels } else { 1 };
+    let reads = || taps[0].saturating_mul(taps[1]) / layer.slides[0].stride / layer.slides[1].stride;
     let is_integer = matches!(fold, Fold::Weighted { integers: Some(_), .. });
-    let takes_bytes = is_integer && multiplier == 1 && sizes.channels >= LINE;
+    let takes_bytes =
+        is_integer && (has_wide_vectors(layer) || reads() <= MOST_READS) && multiplier == 1 && sizes.channels >= LINE;
     let is_flat = !matches!(fold, Fold::Weighted { .. }) && suits_flat_rows(layer);
     let mut extent = Extent::cached(layer, takes_bytes);
     if is_flat {
         extent.channels = sizes.channels;
     }
-    let mut this = Channelwise { layer, fold, multiplier, takes_bytes, is_flat, extent };
+    let mut this = Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, extent };
     let crew = crew(sizes.channels.next_multiple_of(LINE));
     this.shrink(crew)?;
     let sum_bytes = this.sum_bytes();
@@ -115,6 +120,11 @@ pub(super) unsafe fn run(
         // SAFETY: the block and the scratch are this thread's alone.
         unsafe { this.run(block, scratch, scratch.wrapping_add(sum_bytes)) }
     })
+}
+
+/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which route is the faster.
+pub(super) fn has_wide_vectors(layer: &Layer<'_>) -> bool {
+    layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
 }
 
 impl Extent {
@@ -187,9 +197,20 @@ impl Channelwise<'_> {
         x.data.is_byte() && !x.has_contiguous_channels() && self.multiplier == 1 && self.layer.slides[0].taps > 0
     }
 
+    /// Whether a slab takes even the columns that no window reads, since short rows are turned faster all together.
+    fn takes_whole_rows(&self) -> bool {
+        let across = self.layer.slides[1];
+        !self.layer.x.has_contiguous_channels() && across.input < 2 * LINE && self.extent.pixels[1] == across.output
+    }
+
     fn slab_bytes(&self) -> usize {
-        let [rows, cols] = [0, 1].map(|axis| self.layer.slides[axis].longest_reach(self.extent.pixels[axis]));
         let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.turns_bytes());
+        if size == 0 {
+            return 0;
+        }
+        let ([down, across], [rows, cols]) = (&self.layer.slides, self.extent.pixels);
+        let (rows, cols) =
+            (down.longest_reach(rows), if self.takes_whole_rows() { across.input } else { across.longest_reach(cols) });
         [rows, cols, self.extent.channels].into_iter().fold(size, usize::saturating_mul)
     }
 
@@ -215,7 +236,7 @@ impl Channelwise<'_> {
         unsafe {
             let x = self.input(image, &channels, &area, slab);
             self.sweep(&x, &y, &channels, &area);
-            let integers = if let Fold::Weighted { integers, .. } = self.fold { integers } else { None };
+            let integers = if let Fold::Weighted { integers, .. } = *self.fold { integers } else { None };
             sink.finish(&Block::ended(image, channels, &y, &area, integers), &area);
         }
     }
@@ -232,7 +253,9 @@ impl Channelwise<'_> {
         if !self.needs_slab() {
             return layer.x.from(image, (channels.start / multiplier).min(layer.x.sizes.channels - 1));
         }
-        let reach = [0, 1].map(|axis| layer.slides[axis].reach(&area[axis]));
+        let [down, across] = layer.slides;
+        let reach =
+            [down.reach(&area[0]), if self.takes_whole_rows() { 0..across.input } else { across.reach(&area[1]) }];
         let slab = layer.x.slab(memory, DataType::F32, &reach, channels.len());
         let (engine, is_byte) = (layer.sink.finisher.engine, layer.x.data.is_byte());
         let widen = engine.routine(if is_byte { Operation::Dequantize } else { Operation::Copy }, layer.x.data);
@@ -264,7 +287,7 @@ impl Channelwise<'_> {
         let mut job = Sweep {
             slides,
             counted: slides,
-            chains: 1,
+            is_wide: false,
             channels: channels.len(),
             is_signed: x.data == DataType::I8,
             zero_point: self.layer.zero_point,
@@ -273,14 +296,14 @@ impl Channelwise<'_> {
             weights: Strides::default(),
             ending: self.layer.sink.ending(channels.start),
         };
-        let (operation, weights) = match &self.fold {
+        let (operation, weights) = match self.fold {
             &Fold::Weighted { weights, stride, .. } => {
                 job.weights = Strides { row: (slides[1].taps * stride) as isize, col: stride as isize };
                 (Operation::Depthwise, weights.wrapping_add(channels.start * FLOAT))
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
-            Fold::Average { counted, chains } => {
-                (job.counted, job.chains) = (part(counted), *chains);
+            Fold::Average { counted, is_wide } => {
+                (job.counted, job.is_wide) = (part(counted), *is_wide);
                 (Operation::AveragePool, ptr::null())
             }
         };
@@ -292,7 +315,7 @@ impl Channelwise<'_> {
             unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
         };
         let is_flat = self.is_flat && channels.len() == self.layer.x.sizes.channels;
-        if is_flat { as_flat_rows(&job, run) } else { in_phases(&job, run) }
+        if is_flat { as_flat_rows(&job, &run) } else { in_phases(&job, &run) }
     }
 }
 
@@ -311,24 +334,30 @@ fn suits_flat_rows(layer: &Layer<'_>) -> bool {
 
 /// Runs a pooling with the whole windows of each row as the channels of one pixel, so that no lane is empty. A part is
 /// a job, and the offsets of its input and output.
-fn as_flat_rows(job: &Sweep, run: impl Fn(&Sweep, isize, isize)) {
-    let across = job.slides[1];
-    let whole = across.whole_windows();
-    for (cols, is_whole) in [(0..whole.start, false), (whole.clone(), true), (whole.end..across.output, false)] {
-        let (mut part, columns) = (*job, if is_whole { cols.start..cols.start + 1 } else { cols.clone() });
-        (part.slides[1], part.counted[1]) = (across.part(&columns), job.counted[1].part(&columns));
-        part.channels *= if is_whole { cols.len() } else { 1 };
-        if !cols.is_empty() {
-            run(&part, 0, job.output.offset(0, cols.start));
+fn as_flat_rows(job: &Sweep, run: &dyn Fn(&Sweep, isize, isize)) {
+    let whole = job.slides[1].whole_windows();
+    let run_cols = |first: usize, cols: usize, pixels: usize| {
+        if cols * pixels > 0 {
+            let (mut part, cols) = (Sweep { channels: pixels * job.channels, ..*job }, first..first + cols);
+            (part.slides[1], part.counted[1]) = (job.slides[1].part(&cols), job.counted[1].part(&cols));
+            run(&part, 0, job.output.offset(0, first));
         }
-    }
+    };
+    run_cols(0, whole.start, 1);
+    run_cols(whole.start, 1, whole.len());
+    run_cols(whole.end, job.slides[1].output - whole.end, 1);
 }
 
 /// Runs a dilated job as several that are not, whose windows can share their loads.
-fn in_phases(job: &Sweep, run: impl Fn(&Sweep, isize, isize)) {
-    let phases = job.slides.map(|slide| slide.phases());
-    let [down, across] = job.slides;
-    if across.dilation == 1 || across.output <= phases[1].0 {
+fn in_phases(job: &Sweep, run: &dyn Fn(&Sweep, isize, isize)) {
+    /// Single columns share nothing, but each has only the taps that it needs. That repays a call from this many outputs.
+    const TALL_COLUMN: usize = 1 << 10;
+    let [down, across] = &job.slides;
+    if across.dilation == 1 || across.output == 1 {
+        return run(job, 0, 0);
+    }
+    let phases = [down.phases(), across.phases()];
+    if across.output <= phases[1].0 && job.channels * down.output < TALL_COLUMN {
         return run(job, 0, 0);
     }
     let scaled = |Strides { row, col }, rows: usize, cols: usize| Strides {
@@ -338,7 +367,7 @@ fn in_phases(job: &Sweep, run: impl Fn(&Sweep, isize, isize)) {
     let (input, output) =
         (scaled(job.input, down.dilation, across.dilation), scaled(job.output, phases[0].0, phases[1].0));
     for row in 0..phases[0].0.min(down.output) {
-        for col in 0..phases[1].0 {
+        for col in 0..phases[1].0.min(across.output) {
             let of = |[down, across]: [Slide; 2]| [down.phase(row, phases[0]), across.phase(col, phases[1])];
             let ([(down, top), (across, left)], counted) = (of(job.slides), of(job.counted).map(|(slide, _)| slide));
             let part = Sweep { slides: [down, across], counted, input, output, ..*job };

@@ -3,12 +3,11 @@
 use core::ptr;
 
 use super::Layer;
-use super::channelwise::{Fold, LINE};
+use super::channelwise::{Fold, LINE, has_wide_vectors};
 use super::image::Sizes;
 use super::tasks::{Blocks, Crew, even};
 use crate::driver::{Seats, Sums};
 use crate::inventory::{Ending, Operation, Planes, Strides};
-use crate::isa::Feature;
 use crate::{DataType, Result};
 
 const FLOAT: usize = size_of::<f32>();
@@ -17,6 +16,8 @@ const STAGED_BYTES: usize = 16 << 10;
 const MAX_STAGED_BYTES: usize = 1 << 20;
 /// Planes that are read where they lie are cut into bands so tall that the rows which two share cost little.
 const WINDOWS_IN_A_BAND: usize = 8;
+/// An image of more outputs is taken to be in no cache.
+const STREAMED_BYTES: usize = 4 << 20;
 /// The outputs of a task.
 const TASK_BYTES: usize = 128 << 10;
 
@@ -62,12 +63,15 @@ fn cost_of_squares(job: &Planes) -> f32 {
     const STRIP: f32 = 10.0;
     const WEIGHT: f32 = 2.0;
     const PICK: f32 = 1.6;
+    const TAP: f32 = 0.75;
     const STORE: f32 = 2.5;
     let ([down, across], (planes, width)) = (job.slides, job.strips());
     let weights = if job.weight_stride == 0 { 0 } else { down.taps * across.taps };
     let rows = down.input.min(down.output.saturating_mul(down.taps));
-    let strip = STRIP + WEIGHT * weights as f32 + PICK * rows as f32 * across.taps as f32 + STORE * down.output as f32;
-    strip * across.output.div_ceil(width) as f32 / planes as f32
+    let shuffling = PICK * rows as f32 * across.taps as f32 + STORE * down.output as f32;
+    let multiplying = TAP * weights as f32 * down.output.max(rows / down.stride) as f32;
+    (STRIP + WEIGHT * weights as f32 + shuffling.max(multiplying)) * across.output.div_ceil(width) as f32
+        / planes as f32
 }
 
 impl<'a> Route<'a> {
@@ -85,7 +89,8 @@ impl<'a> Route<'a> {
         let mut job = Planes {
             slides,
             counted: slides,
-            chains: 1,
+            is_wide: false,
+            is_streamed: y.sizes.area().saturating_mul(y.sizes.channels) > STREAMED_BYTES / FLOAT,
             channels: x.sizes.channels,
             input: Strides { row: x.channel_stride, col: x.pixel_strides.row },
             output: Strides { row: y.channel_stride, col: y.pixel_strides.row },
@@ -99,16 +104,15 @@ impl<'a> Route<'a> {
                 (DepthwisePlanes, weights)
             }
             Fold::Maximum => (MaxPoolPlanes, ptr::null()),
-            Fold::Average { counted, chains } => {
-                (job.counted, job.chains) = (counted, chains);
+            Fold::Average { counted, is_wide } => {
+                (job.counted, job.is_wide) = (counted, is_wide);
                 (AveragePoolPlanes, ptr::null())
             }
         };
-        if job.is_global() && (operation == MaxPoolPlanes || job.chains > 1) {
+        if job.is_global(operation == MaxPoolPlanes) {
             return (across.taps >= LINE).then_some(Self { layer, operation, weights, job, rows: 1, scratch_bytes: 0 });
         }
-        let picks = layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
-            && job.has_small_squares(operation == DepthwisePlanes);
+        let picks = has_wide_vectors(layer) && job.has_small_squares(operation == DepthwisePlanes);
         if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_turning(layer) {
             return None;
         }

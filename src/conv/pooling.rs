@@ -8,7 +8,6 @@ use super::sink::Sink;
 use super::slide::Slide;
 use super::{Channels, Layer, Window};
 use crate::context::{Context, context_methods};
-use crate::inventory::WIDE_CHAINS;
 use crate::product::Lead;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
 
@@ -39,17 +38,20 @@ pub struct Pooling<'a> {
 }
 
 impl<'a> Pooling<'a> {
+    #[inline]
     fn new(is_max: bool, size: Option<&[usize]>, mut window: Window) -> Self {
         let taps = size.map(|size| window.list(size, 1));
         Self { is_max, taps, window, ceil_mode: false, count_padding: false, context: Context::default() }
     }
 
     /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, and padding never does.
+    #[inline]
     pub fn max(size: &[usize], window: Window) -> Self {
         Self::new(true, Some(size), window)
     }
 
     /// The mean of each window of this size, for `f32` images.
+    #[inline]
     pub fn average(size: &[usize], window: Window) -> Self {
         Self::new(false, Some(size), window)
     }
@@ -91,6 +93,7 @@ impl<'a> Pooling<'a> {
     }
 
     /// The sizes of the output, how the window moves, and the padding after the image.
+    #[inline(always)]
     fn slides(&self, x: &Sizes) -> Result<(Sizes, [Slide; 2], [usize; 2])> {
         let taps = self.taps.unwrap_or(x.pixels.map(|length| length.max(1)));
         self.window.check(x.rank, taps)?;
@@ -107,9 +110,8 @@ impl<'a> Pooling<'a> {
         sizes.check_output(&y.sizes)?;
         if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() && !sizes.is_empty() {
             // The same taps in the same order, with no ends of rows.
-            x.sizes.pixels = [1, x.sizes.area()];
-            slides =
-                x.sizes.pixels.map(|taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 });
+            let whole = |taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 };
+            (slides, x.sizes.pixels) = ([whole(1), whole(x.sizes.area())], [1, x.sizes.area()]);
         }
         let padded = |axis: usize| {
             let slide = slides[axis];
@@ -119,8 +121,7 @@ impl<'a> Pooling<'a> {
         let is_wide = slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN
             && !self.window.is_padded()
             && !self.ceil_mode;
-        let chains = if is_wide { WIDE_CHAINS } else { 1 };
-        let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, chains } };
+        let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, is_wide } };
 
         let (layout, product) = (self.window.channels, Product::within(self.context));
         let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };

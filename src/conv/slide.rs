@@ -41,6 +41,7 @@ impl Slide {
 
     /// The slide, with no dilation, of one of its [phases](Slide::phases) over just the inputs that it reads. Also the
     /// first of those, which are a dilation apart.
+    #[inline(never)]
     pub(super) fn phase(&self, phase: usize, (phases, stride): (usize, usize)) -> (Self, usize) {
         let (start, dilation) = (self.start(phase), self.dilation as isize);
         let (before, first) = (-start.div_euclid(dilation), start.rem_euclid(dilation));

@@ -9,8 +9,8 @@ use crate::buffer::CACHE_LINE;
 /// The `f32`s of the widest vector.
 const LINE: usize = CACHE_LINE / size_of::<f32>();
 
-/// The chains of a wide average, whose windows are all whole. Its taps are dealt to them in turn, and then the upper half
-/// of the chains is added to the lower until one is left. So they can be the lanes of vectors along a plane.
+/// The chains of a wide average, whose windows are all whole and have a tap for each. Taps are dealt to them in turn,
+/// and then the upper half of the chains is added to the lower until one is left. So they can be the lanes of a vector.
 pub(crate) const WIDE_CHAINS: usize = LINE;
 
 /// What happens to a window's value before it is stored.
@@ -75,7 +75,6 @@ impl Slide {
 
     /// Dilated windows share inputs only with those a multiple of some outputs away. This gives that number, and the
     /// taps by which each such window lies past the last.
-    #[inline(always)]
     pub(crate) fn phases(&self) -> (usize, usize) {
         if self.dilation == 1 {
             return (1, self.stride);
@@ -107,8 +106,8 @@ pub(crate) struct Sweep {
     pub slides: [Slide; 2],
     /// An average is divided by the number of taps that lie within the inputs of these.
     pub counted: [Slide; 2],
-    /// For an average: the interleaved chains that its taps are dealt to, which is 1 or [`WIDE_CHAINS`].
-    pub chains: usize,
+    /// For an average: whether it is made of [`WIDE_CHAINS`], and not one.
+    pub is_wide: bool,
     /// At least 1, or for a routine on bytes at least 16.
     pub channels: usize,
     /// For a routine on bytes: whether they are `i8`.
@@ -137,7 +136,9 @@ pub(crate) struct Planes {
     /// As in a [`Sweep`].
     pub counted: [Slide; 2],
     /// As in a [`Sweep`].
-    pub chains: usize,
+    pub is_wide: bool,
+    /// Whether the output is too large for the caches, so that it pays to ask for its lines early.
+    pub is_streamed: bool,
     /// At least 1.
     pub channels: usize,
     /// From one channel of the input to the next, and from one row to the next.
@@ -157,17 +158,19 @@ impl Planes {
     pub const PICKED_FROM: usize = 2 * LINE;
 
     /// Whether a routine that picks its taps reads the planes where they lie, for filters or else for pooling.
-    #[inline(always)]
     pub(crate) fn has_small_squares(&self, is_weighted: bool) -> bool {
         let [down, across] = &self.slides;
         let is_small = |slide: &Slide| slide.extent().max(slide.stride) <= Self::PICKED_FROM;
-        let has_code = matches!((down.taps, is_weighted), (2 | 3 | 5, _) | (7, true));
-        has_code && self.chains == 1 && down.taps == across.taps && is_small(down) && is_small(across)
+        let has_code = || match (down.taps, is_weighted) {
+            (2, false) | (3, _) => true,
+            (5, _) | (7, true) => down.phases().1 <= 2,
+            _ => false,
+        };
+        down.taps == across.taps && !self.is_wide && is_small(down) && is_small(across) && has_code()
     }
 
     /// The planes that share each vector of such a routine, and the outputs that it has of each. Two halves leave fewer
     /// lanes empty in short rows, but take two stores.
-    #[inline(always)]
     pub(crate) fn strips(&self) -> (usize, usize) {
         let across = &self.slides[1];
         let width = |planes: usize| {
@@ -183,15 +186,17 @@ impl Planes {
         if is_halved { (2, half) } else { (1, whole) }
     }
 
-    /// Whether each plane is one row, and that row is one window, which a maximum or a wide average reads where it lies.
+    /// Whether each plane is one row, which is one window of a maximum or a wide average. It then needs no scratch.
     #[inline(always)]
-    pub(crate) fn is_global(&self) -> bool {
-        self.slides[0].taps == 1 && self.slides[0].is_global() && self.slides[1].is_global()
+    pub(crate) fn is_global(&self, is_maximum: bool) -> bool {
+        (is_maximum || self.is_wide)
+            && self.slides[0].taps == 1
+            && self.slides[0].is_global()
+            && self.slides[1].is_global()
     }
 
     /// Any other plane is copied to scratch, each row as a run of columns for each remainder of the stride.
     /// This gives the `f32`s before the first such run, and those from each to the next, which hold the padding.
-    #[inline(always)]
     pub(crate) fn margin_and_pitch(&self) -> (usize, usize) {
         let across = &self.slides[1];
         let (strides, before) =
@@ -209,11 +214,13 @@ impl Planes {
         (self.slides[0].output - 1) * self.slides[0].stride + self.slides[0].extent()
     }
 
-    /// The scratch that it needs, with one more run for the columns that averages count. It saturates.
+    /// The scratch that it needs, with the taps that averages count in one more run and for each row. It saturates.
     pub fn scratch_bytes(&self) -> usize {
         let (margin, pitch) = self.margin_and_pitch();
         let runs = self.padded_rows().saturating_mul(self.slides[1].stride).saturating_add(1);
-        runs.saturating_mul(pitch).saturating_add(margin + LINE).saturating_mul(size_of::<f32>())
+        runs.saturating_mul(pitch)
+            .saturating_add(margin + LINE + self.slides[0].output)
+            .saturating_mul(size_of::<f32>())
     }
 }
 

@@ -80,7 +80,7 @@ impl Case {
         match routine.operation {
             Operation::Depthwise | Operation::DepthwisePlanes => bias.end(window.fold(0.0, step), channel),
             Operation::AveragePool | Operation::AveragePoolPlanes => {
-                let (mut sums, mut chains) = ([0.0; WIDE_CHAINS], chains(slides));
+                let (mut sums, mut chains) = ([0.0; WIDE_CHAINS], if is_wide(slides) { WIDE_CHAINS } else { 1 });
                 window.clone().enumerate().for_each(|(tap, (x, _))| sums[tap % chains] += x);
                 while chains > 1 {
                     chains /= 2;
@@ -98,11 +98,11 @@ impl Case {
     }
 }
 
-/// Averages are wide wherever they can be, unless their windows are narrow.
-fn chains(slides: [Slide; 2]) -> usize {
+/// Averages are wide wherever they can be.
+fn is_wide(slides: [Slide; 2]) -> bool {
     let is_whole =
         |slide: &Slide| slide.before == 0 && slide.start(slide.output - 1) as usize + slide.extent() <= slide.input;
-    if slides.iter().all(is_whole) && slides[1].taps > 3 { WIDE_CHAINS } else { 1 }
+    slides.iter().all(is_whole) && slides[0].taps * slides[1].taps >= WIDE_CHAINS
 }
 
 /// An ending, with a bias unless the channels are a multiple of 3.
@@ -159,7 +159,7 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
         let job = Sweep {
             slides,
             counted: slides,
-            chains: chains(slides),
+            is_wide: is_wide(slides),
             channels,
             is_signed,
             zero_point,
@@ -186,7 +186,7 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
     // Vectors run along the columns here, so those take the lengths of the channels.
     let turn = |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
     let global = |taps| Case { pixels: [1, 1], taps: [1, taps], stride: 1, dilation: 1, channels: 3 };
-    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn).chain((1..3 * WIDE_CHAINS).map(global));
+    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn).chain((1..=3 * WIDE_CHAINS).map(global));
     for (index, case @ Case { pixels, channels, .. }) in cases().enumerate() {
         let is_padded = index % 5 > 0 && pixels != [1, 1];
         let (before, after) = if is_padded { ([index % 3, index % 4], [index / 2 % 2; 2]) } else { Default::default() };
@@ -197,7 +197,8 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
         let mut job = Planes {
             slides,
             counted: slides,
-            chains: chains(slides),
+            is_wide: is_wide(slides),
+            is_streamed: index % 2 == 0,
             channels,
             input: grid(&x, height, 1),
             output: grid(&y, pixels[0], 1),
