@@ -6,6 +6,7 @@ pub(crate) mod add_clamp;
 pub(crate) mod fold;
 pub(crate) mod planes;
 pub(crate) mod roll;
+#[cfg(target_arch = "x86_64")]
 pub(crate) mod squares;
 pub(crate) mod strip;
 pub(crate) mod sweep;
@@ -17,7 +18,7 @@ macro_rules! window_rows {
     ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty) => {
         window_rows!($prefix for $target, built if $built: $vector, $words, planes::AlongRows)
     };
-    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty, $module:ident::$planes:ident) => { rows_with!("convolution", {
+    ($prefix:literal for $target:ident, built if $built:meta: $vector:ty, $words:ty, $module:ident::$planes:ident $(on $own:ident)?) => { rows_with!("convolution", {
         #[cfg($built)]
         use $crate::generic::window::{add_clamp::AddClamp, fold::*, $module::$planes, strip::*, sweep::AcrossChannels, winograd::Transform};
         use $crate::inventory::{Routine, Rows};
@@ -36,9 +37,9 @@ macro_rules! window_rows {
             ),
             named!("max_pool", MaxPool, Sweep, AcrossChannels<Floats<$vector>, Maximum>),
             named!("average_pool", AveragePool, Sweep, AcrossChannels<Floats<$vector>, Average>),
-            named!("depthwise_planes", DepthwisePlanes, Planes, $planes<$vector, Weighted>),
-            named!("max_pool_planes", MaxPoolPlanes, Planes, $planes<$vector, Maximum>),
-            named!("average_pool_planes", AveragePoolPlanes, Planes, $planes<$vector, Average>),
+            named!("depthwise_planes", DepthwisePlanes, Planes, $planes<$vector, Weighted $(, $own)?>),
+            named!("max_pool_planes", MaxPoolPlanes, Planes, $planes<$vector, Maximum $(, $own)?>),
+            named!("average_pool_planes", AveragePoolPlanes, Planes, $planes<$vector, Average $(, $own)?>),
             named!("winograd_input", WinogradInput, Winograd, Transform<$vector, false>),
             named!("winograd_output", WinogradOutput, Winograd, Transform<$vector, true>),
             named!("add_clamp", AddClamp, Pass, AddClamp<$vector>),

@@ -5,12 +5,12 @@
 use core::marker::PhantomData;
 
 use super::fold::{Average, Fold};
-use super::strip::counted;
+use super::strip::{counted, stepped};
 use super::wide;
 use crate::buffer::CACHE_LINE;
 use crate::generic::math::Interleave;
 use crate::generic::target::Body;
-use crate::generic::tile::opaque;
+use crate::generic::tile::{opaque, rolled};
 use crate::inventory::{Planes, Slide, Strides};
 
 /// The vectors of a tile.
@@ -309,19 +309,29 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
     ) {
         let (job, lanes) = (&staged.job, V::LANES.min(staged.job.slides[1].output - left));
         let strides = Strides { row: job.output.col, col: FLOAT };
-        let mut output = channel.output.wrapping_byte_offset(strides.offset(top, left));
-        for index in 0..COUNT {
-            // SAFETY: each of the caller's vectors has this many columns left, and their counts fill whole vectors.
-            unsafe {
-                let [rows, cols] = staged.counted;
+        let first = channel.output.wrapping_byte_offset(strides.offset(top, left));
+        let (step, [rows, cols], mut values) = (strides.offset(steps[0], steps[1]), staged.counted, tile);
+        // SAFETY: each of the caller's vectors has this many columns left, and their counts fill whole vectors.
+        unsafe {
+            for index in 0..COUNT {
                 let operand = match F::COUNTS {
                     true => V::load(cols.add(left + index * steps[1]))
                         .mul(V::splat(rows.add(top + index * steps[0]).read())),
                     false => channel.bias,
                 };
-                F::finish(tile[index], &job.ending, operand).store_first(output, lanes);
+                values[index] = F::finish(tile[index], &job.ending, operand);
             }
-            output = output.map_addr(opaque).wrapping_byte_offset(strides.offset(steps[0], steps[1]));
+            if V::MASKS || lanes == V::LANES {
+                for index in 0..COUNT {
+                    values[index].store_first(stepped(first, index, step).cast_mut(), lanes);
+                }
+            } else {
+                // Without masks, a partial store is too much code to unroll.
+                let waiting = { values };
+                for index in 0..rolled::<V>(COUNT).min(COUNT) {
+                    waiting[index].store_first(stepped(first, index, step).cast_mut(), lanes);
+                }
+            }
         }
     }
 }

@@ -29,8 +29,12 @@ pub(super) fn suits<V: Math, F: Fold>(job: &Sweep) -> bool {
     const ALIASED_BYTES: isize = 2 << 10;
     let [down, across] = &job.slides;
     let is_plain = |slide: &Slide| (slide.taps, slide.stride, slide.dilation) == (down.taps, 1, 1);
-    let gains = down.taps == 3 && job.output.col % ALIASED_BYTES != 0 || down.taps == 5 && F::IN_ANY_ORDER;
-    V::MASKS && gains && is_plain(down) && is_plain(across) && down.output >= FEWEST_ROWS
+    let gains = match down.taps {
+        3 => down.output >= FEWEST_ROWS && job.output.col % ALIASED_BYTES != 0,
+        5 => F::IN_ANY_ORDER,
+        _ => false,
+    };
+    V::MASKS && gains && is_plain(down) && is_plain(across)
 }
 
 pub(super) struct Roll<I, F, const TAPS: usize>(PhantomData<(I, F)>);

@@ -33,7 +33,7 @@ const WIDENED_BYTES: usize = 128 << 10;
 const TURNED_BYTES: usize = 16 << 10;
 const TURNED_ROWS: usize = 8;
 /// With few registers, a byte that more windows read is better widened once, in a slab.
-const MOST_READS: usize = 25;
+const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
 const MAX_SUM_BYTES: usize = 1 << 19;
 /// The taps that take a few microseconds.

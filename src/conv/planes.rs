@@ -60,11 +60,11 @@ fn cost_of_staging(job: &Planes) -> f32 {
 }
 
 fn cost_of_squares(job: &Planes) -> f32 {
-    const STRIP: f32 = 10.0;
+    const STRIP: f32 = 20.0;
     const WEIGHT: f32 = 2.0;
     const PICK: f32 = 1.6;
     const TAP: f32 = 0.75;
-    const STORE: f32 = 2.5;
+    const STORE: f32 = 3.0;
     let ([down, across], (planes, width)) = (job.slides, job.strips());
     let weights = if job.weight_stride == 0 { 0 } else { down.taps * across.taps };
     let rows = down.input.min(down.output.saturating_mul(down.taps));

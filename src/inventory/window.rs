@@ -163,7 +163,8 @@ impl Planes {
         let is_small = |slide: &Slide| slide.extent().max(slide.stride) <= Self::PICKED_FROM;
         let has_code = || match (down.taps, is_weighted) {
             (2, false) | (3, _) => true,
-            (5, _) | (7, true) => down.phases().1 <= 2,
+            (5, true) => down.phases().1 <= 2,
+            (5, false) | (7, true) => down.phases().1 == 1,
             _ => false,
         };
         down.taps == across.taps && !self.is_wide && is_small(down) && is_small(across) && has_code()

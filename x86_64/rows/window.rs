@@ -17,5 +17,5 @@ target! {
 
 pub(super) const ROWS: &[Rows] = &[
     window_rows!("avx2" for Avx2, built if target_arch = "x86_64": F32x8, I32x8<false>),
-    window_rows!("avx512" for Avx512, built if target_arch = "x86_64": F32x16, I32x16<false>, squares::Squares),
+    window_rows!("avx512" for Avx512, built if target_arch = "x86_64": F32x16, I32x16<false>, squares::Squares on Avx512),
 ];
