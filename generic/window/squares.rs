@@ -228,8 +228,6 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Shape<V, F, TAPS, S
         has_twins: bool,
     ) {
         let down = &job.slides[0];
-        // As a first row, or the compiler would make a second loop.
-        let twins_from = opaque(if has_twins { 0 } else { usize::MAX });
         // The windows above the first are dropped, but their rows are its own too.
         let mut row = phase as isize - (Open::<V, F, TAPS, STEP>::ABOVE * phases) as isize;
         let mut fresh = row * down.stride as isize - down.before + ((TAPS - STEP) * down.dilation) as isize;
@@ -265,7 +263,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Shape<V, F, TAPS, S
                     let (value, offset) = (F::finish(folded, &job.ending, operand), row as isize * job.output.col);
                     let to = |twin: usize| part.outputs[twin].0.cast_mut().wrapping_byte_offset(offset);
                     value.store_where(to(0), part.outputs[0].1);
-                    if row >= twins_from {
+                    if has_twins {
                         value.store_where(to(1), part.outputs[1].1);
                     }
                 } else {

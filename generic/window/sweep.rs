@@ -67,7 +67,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
                 Self::vectors::<CHAINS>(job, place, window, channel, V::LANES);
                 channel += CHAINS * V::LANES;
             }
-            while !V::EMULATED && channel + 3 * V::LANES <= job.channels {
+            while channel + 3 * V::LANES <= job.channels {
                 Self::vectors::<3>(job, place, window, channel, V::LANES);
                 channel += 3 * V::LANES;
             }

@@ -16,7 +16,7 @@ const STAGED_BYTES: usize = 16 << 10;
 const MAX_STAGED_BYTES: usize = 1 << 20;
 /// Planes that are read where they lie are cut into bands so tall that the rows which two share cost little.
 const WINDOWS_IN_A_BAND: usize = 8;
-/// An image of more outputs is taken to be in no cache.
+/// A larger output is taken to be in no cache.
 const STREAMED_BYTES: usize = 4 << 20;
 /// The outputs of a task.
 const TASK_BYTES: usize = 128 << 10;
@@ -80,7 +80,8 @@ impl<'a> Route<'a> {
         use Operation::*;
         let (x, y, slides @ [down, across]) = (&layer.x, &layer.sink.y, layer.slides);
         let reads = x.data == DataType::F32 && x.pixel_strides.col == FLOAT as isize && x.sizes.area() > 0;
-        let has_rows = y.has_contiguous_pixels() || y.sizes.area() == 1;
+        // One pixel has no stride, which only an epilogue would miss.
+        let has_rows = y.has_contiguous_pixels() || y.sizes.area() == 1 && !matches!(fold, Fold::Weighted { .. });
         let writes =
             y.data == DataType::F32 && has_rows && layer.sink.is_whole() && !layer.sink.finisher.reads_output();
         if !(reads && writes && across.taps > 0 && across.before >= 0 && x.sizes.channels == y.sizes.channels) {

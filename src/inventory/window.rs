@@ -202,7 +202,7 @@ impl Planes {
         let across = &self.slides[1];
         let (strides, before) =
             (|length: usize| steps_within(length as isize, across.stride, length), across.before as usize);
-        let reach = across.output - 1 + strides(across.extent().saturating_sub(before));
+        let reach = across.output - 1 + strides(across.extent().saturating_sub(before)).max(1);
         (
             strides(before).next_multiple_of(LINE),
             reach.max(strides(before) + strides(across.input)).next_multiple_of(LINE),

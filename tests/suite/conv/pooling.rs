@@ -159,3 +159,13 @@ fn the_greatest_of_zeros_is_plus_zero() {
         assert_eq!(y.map(f32::to_bits), [0; 2]);
     }
 }
+
+#[test]
+fn planes_may_end_in_a_vector_of_only_padding() {
+    let ways = [Way::new(4, 1, 1, 0), Way { padding: [2, 3], ..Way::new(13, 2, 1, 0) }];
+    let (frame, storage) = (Frame { layout: Channels::First, rank: 2, ways }, [Storage::dense(Channels::First); 2]);
+    for (kind, engine) in iproduct!([Kind::Max, Kind::Average, Kind::PaddedAverage], engines()) {
+        let case = Case { frame, kind, ceil: false, images: 1, channels: 2, storage };
+        case.check::<f32>(case.pooling().engine(engine));
+    }
+}
