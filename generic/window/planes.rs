@@ -121,7 +121,7 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
                 let plane = input.offset(job.input.offset(index, 0)).cast();
                 match across.stride {
                     1 => Self::stage::<1>(staged, plane),
-                    2 => Self::stage::<2>(staged, plane),
+                    2 if !V::EMULATED => Self::stage::<2>(staged, plane),
                     _ => staged.deal_out(plane),
                 }
                 let has_bias = F::WEIGHTED && !job.ending.bias.is_null();

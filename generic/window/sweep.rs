@@ -165,17 +165,15 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
         channel: usize,
         lanes: usize,
     ) {
-        // Widening bytes takes registers too.
-        let holds_wide_rows = V::MASKS || !I::IS_BYTE;
+        // Widening bytes takes registers too, and with masks such maxima roll instead.
+        let holds_wide_rows = if V::MASKS { !F::IN_ANY_ORDER } else { !I::IS_BYTE };
         // SAFETY: each arm's constants are the job's, and the caller's channels too.
         unsafe {
             let mut tile = Tile::<I, F, VECTORS>::new(lanes);
             match shape {
                 (3, 1) => tile.fold::<3, 1>(job, strip, place, channel),
                 (3, 2) => tile.fold::<3, 2>(job, strip, place, channel),
-                (5, 1) if !(V::MASKS && F::IN_ANY_ORDER) && holds_wide_rows => {
-                    tile.fold::<5, 1>(job, strip, place, channel)
-                }
+                (5, 1) if holds_wide_rows => tile.fold::<5, 1>(job, strip, place, channel),
                 (5, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<5, 2>(job, strip, place, channel),
                 (7, 1) if F::WEIGHTED && holds_wide_rows => tile.fold::<7, 1>(job, strip, place, channel),
                 (7, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<7, 2>(job, strip, place, channel),

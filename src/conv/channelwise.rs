@@ -9,7 +9,7 @@ use super::image::Images;
 use super::sink::Block;
 use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Crew, even};
-use super::{Layer, planes};
+use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
 use crate::inventory::{Operation, Pass, Strides, Sweep};
@@ -77,7 +77,7 @@ struct Channelwise<'a> {
     multiplier: usize,
     /// Whether the routine on bytes is the faster.
     takes_bytes: bool,
-    /// Whether it is a pooling whose rows are run [flat](as_flat_rows).
+    /// Whether it is a pooling whose rows are run [flat](sweeps::as_flat_rows).
     is_flat: bool,
     extent: Extent,
 }
@@ -315,11 +315,11 @@ impl Channelwise<'_> {
             unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
         };
         let is_flat = self.is_flat && channels.len() == self.layer.x.sizes.channels;
-        if is_flat { as_flat_rows(&job, &run) } else { in_phases(&job, &run) }
+        if is_flat { sweeps::as_flat_rows(&job, &run) } else { sweeps::in_phases(&job, &run) }
     }
 }
 
-/// Whether a pooling can run [flat](as_flat_rows), and its windows either share few loads or leave most lanes empty.
+/// Whether a pooling can run [flat](sweeps::as_flat_rows), and its windows either share few loads or leave most lanes empty.
 fn suits_flat_rows(layer: &Layer<'_>) -> bool {
     let (across, channels) = (layer.slides[1], layer.x.sizes.channels);
     let is_dense = |images: &Images| {
@@ -330,48 +330,4 @@ fn suits_flat_rows(layer: &Layer<'_>) -> bool {
     let gains =
         across.taps <= 2 && across.output > 1 || channels <= LINE / 4 && across.output >= LINE + across.extent();
     across.stride == 1 && gains && is_dense(&layer.x) && is_dense(&layer.sink.y)
-}
-
-/// Runs a pooling with the whole windows of each row as the channels of one pixel, so that no lane is empty. A part is
-/// a job, and the offsets of its input and output.
-fn as_flat_rows(job: &Sweep, run: &dyn Fn(&Sweep, isize, isize)) {
-    let whole = job.slides[1].whole_windows();
-    let run_cols = |first: usize, cols: usize, pixels: usize| {
-        if cols * pixels > 0 {
-            let (mut part, cols) = (Sweep { channels: pixels * job.channels, ..*job }, first..first + cols);
-            (part.slides[1], part.counted[1]) = (job.slides[1].part(&cols), job.counted[1].part(&cols));
-            run(&part, 0, job.output.offset(0, first));
-        }
-    };
-    run_cols(0, whole.start, 1);
-    run_cols(whole.start, 1, whole.len());
-    run_cols(whole.end, job.slides[1].output - whole.end, 1);
-}
-
-/// Runs a dilated job as several that are not, whose windows can share their loads.
-fn in_phases(job: &Sweep, run: &dyn Fn(&Sweep, isize, isize)) {
-    /// Single columns share nothing, but each has only the taps that it needs. That repays a call from this many outputs.
-    const TALL_COLUMN: usize = 1 << 10;
-    let [down, across] = &job.slides;
-    if across.dilation == 1 || across.output == 1 {
-        return run(job, 0, 0);
-    }
-    let phases = [down.phases(), across.phases()];
-    if across.output <= phases[1].0 && job.channels * down.output < TALL_COLUMN {
-        return run(job, 0, 0);
-    }
-    let scaled = |Strides { row, col }, rows: usize, cols: usize| Strides {
-        row: row.wrapping_mul(rows as isize),
-        col: col.wrapping_mul(cols as isize),
-    };
-    let (input, output) =
-        (scaled(job.input, down.dilation, across.dilation), scaled(job.output, phases[0].0, phases[1].0));
-    for row in 0..phases[0].0.min(down.output) {
-        for col in 0..phases[1].0.min(across.output) {
-            let of = |[down, across]: [Slide; 2]| [down.phase(row, phases[0]), across.phase(col, phases[1])];
-            let ([(down, top), (across, left)], counted) = (of(job.slides), of(job.counted).map(|(slide, _)| slide));
-            let part = Sweep { slides: [down, across], counted, input, output, ..*job };
-            run(&part, job.input.offset(top, left), job.output.offset(row, col));
-        }
-    }
 }

@@ -5,7 +5,7 @@
 //! | pack once | `filters`, `bank` |
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
-//! | or in blocks of their own | `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | or in blocks of their own | `direct`, `winograd`, `channelwise` with `sweeps`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
@@ -22,6 +22,7 @@ mod pointwise;
 mod pooling;
 mod sink;
 mod slide;
+mod sweeps;
 mod tasks;
 mod window;
 mod winograd;

@@ -44,7 +44,8 @@ impl<'a> Pooling<'a> {
         Self { is_max, taps, window, ceil_mode: false, count_padding: false, context: Context::default() }
     }
 
-    /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, and padding never does.
+    /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, padding never does,
+    /// and a zero is always plus zero.
     #[inline]
     pub fn max(size: &[usize], window: Window) -> Self {
         Self::new(true, Some(size), window)
@@ -93,7 +94,6 @@ impl<'a> Pooling<'a> {
     }
 
     /// The sizes of the output, how the window moves, and the padding after the image.
-    #[inline(always)]
     fn slides(&self, x: &Sizes) -> Result<(Sizes, [Slide; 2], [usize; 2])> {
         let taps = self.taps.unwrap_or(x.pixels.map(|length| length.max(1)));
         self.window.check(x.rank, taps)?;
@@ -117,11 +117,13 @@ impl<'a> Pooling<'a> {
             let slide = slides[axis];
             Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
         };
-        let counted = if self.count_padding { [padded(0), padded(1)] } else { slides };
-        let is_wide = slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN
-            && !self.window.is_padded()
-            && !self.ceil_mode;
-        let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, is_wide } };
+        let is_whole = !self.window.is_padded() && !self.ceil_mode;
+        let is_wide = is_whole && slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN;
+        let fold = match (self.is_max, self.count_padding) {
+            (true, _) => Fold::Maximum,
+            (false, true) => Fold::Average { counted: [padded(0), padded(1)], is_wide },
+            (false, false) => Fold::Average { counted: slides, is_wide },
+        };
 
         let (layout, product) = (self.window.channels, Product::within(self.context));
         let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };

@@ -91,7 +91,7 @@ named_enum! {
         Decode = "attention-decode",
         /// — on contiguous channels, each window's chain of multiply-adds by the weights, from zero.
         Depthwise = "depthwise",
-        /// — on contiguous channels, the greatest of each window, from minus infinity. NaN wins.
+        /// — on contiguous channels, the greatest of each window, from minus infinity. NaN wins, and a zero is plus zero.
         MaxPool = "max-pool",
         /// — on contiguous channels, each window's sum, from zero, over the number of its taps.
         AveragePool = "average-pool",
