@@ -34,7 +34,8 @@ pub(super) fn suits<V: Math, F: Fold>(job: &Sweep) -> bool {
         5 => F::IN_ANY_ORDER,
         _ => false,
     };
-    V::MASKS && gains && is_plain(down) && is_plain(across)
+    // An average waits on its divisions, and gains too little for the code.
+    V::MASKS && !F::COUNTS && gains && is_plain(down) && is_plain(across)
 }
 
 pub(super) struct Roll<I, F, const TAPS: usize>(PhantomData<(I, F)>);

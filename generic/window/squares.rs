@@ -51,14 +51,10 @@ impl<V: Pick, F: Fold, T: Target> Body for Squares<V, F, T> {
         let (phases, step) = down.phases();
         // Each shape has a function of its own, or the small ones would leave on the stack what the large ones must.
         let run: Entry<Strip<V>> = match (down.taps, step) {
-            (2, 1) if !F::WEIGHTED => T::run::<Shape<V, F, 2, 1>>,
             (2, _) if !F::WEIGHTED => T::run::<Shape<V, F, 2, 2>>,
-            (3, 1) => T::run::<Shape<V, F, 3, 1>>,
-            (3, 2) => T::run::<Shape<V, F, 3, 2>>,
-            (3, _) => T::run::<Shape<V, F, 3, 3>>,
-            (7, _) if F::WEIGHTED => T::run::<Shape<V, F, 7, 1>>,
-            (_, 2) if F::WEIGHTED => T::run::<Shape<V, F, 5, 2>>,
-            _ => T::run::<Shape<V, F, 5, 1>>,
+            (5, _) if F::WEIGHTED => T::run::<Shape<V, F, 5, 1>>,
+            (_, 1) => T::run::<Shape<V, F, 3, 1>>,
+            _ => T::run::<Shape<V, F, 3, 2>>,
         };
         let plane_bytes = job.padded_rows().saturating_mul(across.input).saturating_mul(size_of::<f32>());
         let cached = planes * (GROUP_BYTES >> plane_bytes.ilog2()).div_ceil(2).max(1);
@@ -236,7 +232,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Shape<V, F, TAPS, S
         unsafe {
             let (mut open, padding) = (Open::<V, F, TAPS, STEP>::new(), V::splat(F::NEUTRAL));
             while row < down.output as isize {
-                unrolled!(for V, index in 0..STEP, of at most [0 1 2] => {
+                unrolled!(for V, index in 0..STEP, of at most [0 1] => {
                     let input = opaque((fresh as usize).wrapping_add(index * down.dilation));
                     if input < down.input {
                         let (offset, mut pair) = (input as isize * job.input.col, [padding; 2]);

@@ -176,7 +176,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
                 (5, 1) if holds_wide_rows => tile.fold::<5, 1>(job, strip, place, channel),
                 (5, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<5, 2>(job, strip, place, channel),
                 (7, 1) if F::WEIGHTED && holds_wide_rows => tile.fold::<7, 1>(job, strip, place, channel),
-                (7, 2) if F::WEIGHTED && !I::IS_BYTE => tile.fold::<7, 2>(job, strip, place, channel),
+                (7, 2) if F::WEIGHTED && V::MASKS && !I::IS_BYTE => tile.fold::<7, 2>(job, strip, place, channel),
                 _ => tile.fold::<0, 0>(job, strip, place, channel),
             }
             tile.store(job, strip, place, channel);

@@ -161,12 +161,8 @@ impl Planes {
     pub(crate) fn has_small_squares(&self, is_weighted: bool) -> bool {
         let [down, across] = &self.slides;
         let is_small = |slide: &Slide| slide.extent().max(slide.stride) <= Self::PICKED_FROM;
-        let has_code = || match (down.taps, is_weighted) {
-            (2, false) | (3, _) => true,
-            (5, true) => down.phases().1 <= 2,
-            (5, false) | (7, true) => down.phases().1 == 1,
-            _ => false,
-        };
+        let has_code =
+            || matches!((down.taps, down.phases().1, is_weighted), (2, _, false) | (3, 1 | 2, _) | (5, 1, true));
         down.taps == across.taps && !self.is_wide && is_small(down) && is_small(across) && has_code()
     }
 
