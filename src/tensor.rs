@@ -15,6 +15,7 @@ pub(crate) struct Axes {
 }
 
 impl Axes {
+    #[inline]
     fn new(dims: &[usize], strides: &[isize]) -> Result<Self> {
         if !(2..=MAX_RANK).contains(&dims.len()) {
             return Err(Error::InvalidArgument("a tensor has from 2 to 8 dimensions"));
@@ -27,10 +28,11 @@ impl Axes {
         Ok(Self { padded, rank: dims.len() })
     }
 
+    #[inline]
     fn contiguous(dims: &[usize]) -> Result<Self> {
         let mut axes = Self::new(dims, &[0; MAX_RANK][..dims.len().min(MAX_RANK)])?;
         let mut stride = 1usize;
-        for axis in axes.padded.iter_mut().rev() {
+        for axis in axes.padded.iter_mut().rev().take(dims.len()) {
             axis.stride = isize::try_from(stride).unwrap_or(isize::MAX);
             stride = stride.saturating_mul(axis.len);
         }
@@ -38,6 +40,7 @@ impl Axes {
     }
 
     /// The caller's own dimensions.
+    #[inline]
     pub fn own(&self) -> &[Axis] {
         &self.padded[MAX_RANK - self.rank..]
     }
@@ -83,13 +86,17 @@ macro_rules! tensor_methods {
     ($view:ident, $slice:ty, $pointer:ty, $extent:path) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view of `data` in row-major order, with no gaps. It has from 2 to 8 dimensions.
+            #[inline]
             pub fn new(data: $slice, dims: &[usize]) -> Result<Self> {
-                Self::with_axes(data, Axes::contiguous(dims)?)
+                let axes = Axes::contiguous(dims)?;
+                // Its elements cannot overlap, so an output needs no more checks than an input.
+                Ok(Self { origin: Extent::of(axes.own())?.origin_in(data)?, axes, borrow: PhantomData })
             }
 
             /// A view with a stride for each dimension, under the same rules as a [`Shape`].
             pub fn strided(data: $slice, dims: &[usize], strides: &[isize]) -> Result<Self> {
-                Self::with_axes(data, Axes::new(dims, strides)?)
+                let axes = Axes::new(dims, strides)?;
+                Ok(Self { origin: $extent(axes.own())?.origin_in(data)?, axes, borrow: PhantomData })
             }
 
             /// [`Self::strided`] on memory that is no slice.
@@ -100,10 +107,6 @@ macro_rules! tensor_methods {
             pub unsafe fn from_raw(origin: $pointer, dims: &[usize], strides: &[isize]) -> Result<Self> {
                 let axes = Axes::new(dims, strides)?;
                 $extent(axes.own()).map(|_| Self { origin, axes, borrow: PhantomData })
-            }
-
-            fn with_axes(data: $slice, axes: Axes) -> Result<Self> {
-                Ok(Self { origin: $extent(axes.own())?.origin_in(data)?, axes, borrow: PhantomData })
             }
 
             /// The same elements with the last two dimensions exchanged. Nothing is copied.

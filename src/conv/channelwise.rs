@@ -9,10 +9,11 @@ use super::image::Images;
 use super::sink::Block;
 use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Crew, even};
-use super::{Layer, planes};
+use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
 use crate::inventory::{Operation, Pass, Strides, Sweep};
+use crate::isa::Feature;
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, Result};
 
@@ -31,7 +32,7 @@ const WIDENED_BYTES: usize = 128 << 10;
 /// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
 const TURNED_BYTES: usize = 16 << 10;
 const TURNED_ROWS: usize = 8;
-/// A byte that more windows read is better widened once, in a slab.
+/// With few registers, a byte that more windows read is better widened once, in a slab.
 const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
 const MAX_SUM_BYTES: usize = 1 << 19;
@@ -51,7 +52,10 @@ pub(super) enum Fold<'a> {
     },
     Maximum,
     /// The divisor counts the taps that lie within the input of these slides.
-    Average([Slide; 2]),
+    Average {
+        counted: [Slide; 2],
+        is_wide: bool,
+    },
 }
 
 impl Fold<'_> {
@@ -68,11 +72,13 @@ struct Extent {
 
 struct Channelwise<'a> {
     layer: &'a Layer<'a>,
-    fold: Fold<'a>,
+    fold: &'a Fold<'a>,
     /// The output channels for each input channel.
     multiplier: usize,
     /// Whether the routine on bytes is the faster.
     takes_bytes: bool,
+    /// Whether it is a pooling whose rows are run [flat](sweeps::as_flat_rows).
+    is_flat: bool,
     extent: Extent,
 }
 
@@ -96,13 +102,17 @@ pub(super) unsafe fn run(
         return unsafe { route.run(crew(sizes.channels), seats) };
     }
 
-    let multiplier = (sizes.channels / layer.x.sizes.channels).max(1);
-    let [down, across] = layer.slides;
-    let is_read_seldom =
-        down.taps.saturating_mul(across.taps).div_ceil(MOST_READS) <= down.stride.saturating_mul(across.stride);
+    let multiplier = if sizes.channels > layer.x.sizes.channels { sizes.channels / layer.x.sizes.channels } else { 1 };
+    let reads = || taps[0].saturating_mul(taps[1]) / layer.slides[0].stride / layer.slides[1].stride;
     let is_integer = matches!(fold, Fold::Weighted { integers: Some(_), .. });
-    let takes_bytes = is_integer && is_read_seldom && multiplier == 1 && sizes.channels >= LINE;
-    let mut this = Channelwise { layer, fold, multiplier, takes_bytes, extent: Extent::cached(layer, takes_bytes) };
+    let takes_bytes =
+        is_integer && (has_wide_vectors(layer) || reads() <= MOST_READS) && multiplier == 1 && sizes.channels >= LINE;
+    let is_flat = !matches!(fold, Fold::Weighted { .. }) && suits_flat_rows(layer);
+    let mut extent = Extent::cached(layer, takes_bytes);
+    if is_flat {
+        extent.channels = sizes.channels;
+    }
+    let mut this = Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, extent };
     let crew = crew(sizes.channels.next_multiple_of(LINE));
     this.shrink(crew)?;
     let sum_bytes = this.sum_bytes();
@@ -110,6 +120,11 @@ pub(super) unsafe fn run(
         // SAFETY: the block and the scratch are this thread's alone.
         unsafe { this.run(block, scratch, scratch.wrapping_add(sum_bytes)) }
     })
+}
+
+/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which route is the faster.
+pub(super) fn has_wide_vectors(layer: &Layer<'_>) -> bool {
+    layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
 }
 
 impl Extent {
@@ -182,9 +197,20 @@ impl Channelwise<'_> {
         x.data.is_byte() && !x.has_contiguous_channels() && self.multiplier == 1 && self.layer.slides[0].taps > 0
     }
 
+    /// Whether a slab takes even the columns that no window reads, since short rows are turned faster all together.
+    fn takes_whole_rows(&self) -> bool {
+        let across = self.layer.slides[1];
+        !self.layer.x.has_contiguous_channels() && across.input < 2 * LINE && self.extent.pixels[1] == across.output
+    }
+
     fn slab_bytes(&self) -> usize {
-        let [rows, cols] = [0, 1].map(|axis| self.layer.slides[axis].longest_reach(self.extent.pixels[axis]));
         let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.turns_bytes());
+        if size == 0 {
+            return 0;
+        }
+        let ([down, across], [rows, cols]) = (&self.layer.slides, self.extent.pixels);
+        let (rows, cols) =
+            (down.longest_reach(rows), if self.takes_whole_rows() { across.input } else { across.longest_reach(cols) });
         [rows, cols, self.extent.channels].into_iter().fold(size, usize::saturating_mul)
     }
 
@@ -210,7 +236,7 @@ impl Channelwise<'_> {
         unsafe {
             let x = self.input(image, &channels, &area, slab);
             self.sweep(&x, &y, &channels, &area);
-            let integers = if let Fold::Weighted { integers, .. } = self.fold { integers } else { None };
+            let integers = if let Fold::Weighted { integers, .. } = *self.fold { integers } else { None };
             sink.finish(&Block::ended(image, channels, &y, &area, integers), &area);
         }
     }
@@ -227,7 +253,9 @@ impl Channelwise<'_> {
         if !self.needs_slab() {
             return layer.x.from(image, (channels.start / multiplier).min(layer.x.sizes.channels - 1));
         }
-        let reach = [0, 1].map(|axis| layer.slides[axis].reach(&area[axis]));
+        let [down, across] = layer.slides;
+        let reach =
+            [down.reach(&area[0]), if self.takes_whole_rows() { 0..across.input } else { across.reach(&area[1]) }];
         let slab = layer.x.slab(memory, DataType::F32, &reach, channels.len());
         let (engine, is_byte) = (layer.sink.finisher.engine, layer.x.data.is_byte());
         let widen = engine.routine(if is_byte { Operation::Dequantize } else { Operation::Copy }, layer.x.data);
@@ -259,6 +287,7 @@ impl Channelwise<'_> {
         let mut job = Sweep {
             slides,
             counted: slides,
+            is_wide: false,
             channels: channels.len(),
             is_signed: x.data == DataType::I8,
             zero_point: self.layer.zero_point,
@@ -267,20 +296,38 @@ impl Channelwise<'_> {
             weights: Strides::default(),
             ending: self.layer.sink.ending(channels.start),
         };
-        let (operation, weights) = match &self.fold {
+        let (operation, weights) = match self.fold {
             &Fold::Weighted { weights, stride, .. } => {
                 job.weights = Strides { row: (slides[1].taps * stride) as isize, col: stride as isize };
                 (Operation::Depthwise, weights.wrapping_add(channels.start * FLOAT))
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
-            Fold::Average(counted) => {
-                job.counted = part(counted);
+            Fold::Average { counted, is_wide } => {
+                (job.counted, job.is_wide) = (part(counted), *is_wide);
                 (Operation::AveragePool, ptr::null())
             }
         };
         let data = if self.reads_bytes() { DataType::U8 } else { DataType::F32 };
-        let (input, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
-        // SAFETY: the input has all that the area's windows span, and the area lies within the task.
-        unsafe { self.layer.sink.finisher.engine.routine(operation, data)(&job, input, weights, output) }
+        let (origin, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
+        let routine = self.layer.sink.finisher.engine.routine(operation, data);
+        let run = |job: &Sweep, input: isize, output_offset: isize| {
+            // SAFETY: the input has all that the area's windows span, and each part lies within the area.
+            unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
+        };
+        let is_flat = self.is_flat && channels.len() == self.layer.x.sizes.channels;
+        if is_flat { sweeps::as_flat_rows(&job, &run) } else { sweeps::in_phases(&job, &run) }
     }
+}
+
+/// Whether a pooling can run [flat](sweeps::as_flat_rows), and its windows either share few loads or leave most lanes empty.
+fn suits_flat_rows(layer: &Layer<'_>) -> bool {
+    let (across, channels) = (layer.slides[1], layer.x.sizes.channels);
+    let is_dense = |images: &Images| {
+        images.data == DataType::F32
+            && images.has_contiguous_channels()
+            && images.pixel_strides.col == (channels * FLOAT) as isize
+    };
+    let gains =
+        across.taps <= 2 && across.output > 1 || channels <= LINE / 4 && across.output >= LINE + across.extent();
+    across.stride == 1 && gains && is_dense(&layer.x) && is_dense(&layer.sink.y)
 }

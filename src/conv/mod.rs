@@ -5,7 +5,7 @@
 //! | pack once | `filters`, `bank`, `groups` |
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
-//! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise`, `planes`, with `tasks` |
+//! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise` with `sweeps`, `planes`, with `tasks` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
@@ -25,6 +25,7 @@ mod pooling;
 mod runs;
 mod sink;
 mod slide;
+mod sweeps;
 mod tasks;
 mod window;
 mod winograd;

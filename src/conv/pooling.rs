@@ -11,6 +11,9 @@ use crate::context::{Context, context_methods};
 use crate::product::Lead;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
 
+/// A larger window with no padding often covers a whole plane, which is summed far faster in interleaved chains.
+const MOST_TAPS_IN_A_CHAIN: usize = 32;
+
 /// The options of one pooling, over each channel on its own.
 ///
 /// ```
@@ -35,17 +38,21 @@ pub struct Pooling<'a> {
 }
 
 impl<'a> Pooling<'a> {
+    #[inline]
     fn new(is_max: bool, size: Option<&[usize]>, mut window: Window) -> Self {
         let taps = size.map(|size| window.list(size, 1));
         Self { is_max, taps, window, ceil_mode: false, count_padding: false, context: Context::default() }
     }
 
-    /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, and padding never does.
+    /// The greatest of each window of this size, for `f32`, `i8` or `u8` images. NaN wins, padding never does,
+    /// and a zero is always plus zero.
+    #[inline]
     pub fn max(size: &[usize], window: Window) -> Self {
         Self::new(true, Some(size), window)
     }
 
     /// The mean of each window of this size, for `f32` images.
+    #[inline]
     pub fn average(size: &[usize], window: Window) -> Self {
         Self::new(false, Some(size), window)
     }
@@ -95,20 +102,27 @@ impl<'a> Pooling<'a> {
         Ok((Sizes { pixels: [down.output, across.output], ..*x }, [down, across], [below, right]))
     }
 
-    unsafe fn run_images(self, x: Images, y: Images) -> Result<()> {
+    unsafe fn run_images(self, mut x: Images, y: Images) -> Result<()> {
         if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) {
             return Err(Error::InvalidArgument("pooling takes f32 images, and max pooling also i8 and u8"));
         }
-        let (sizes, slides, after) = self.slides(&x.sizes)?;
+        let (sizes, mut slides, after) = self.slides(&x.sizes)?;
         sizes.check_output(&y.sizes)?;
+        if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() && !sizes.is_empty() {
+            // The same taps in the same order, with no ends of rows.
+            let whole = |taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 };
+            (slides, x.sizes.pixels) = ([whole(1), whole(x.sizes.area())], [1, x.sizes.area()]);
+        }
         let padded = |axis: usize| {
             let slide = slides[axis];
             Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
         };
+        let is_whole = !self.window.is_padded() && !self.ceil_mode;
+        let is_wide = is_whole && slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN;
         let fold = match (self.is_max, self.count_padding) {
             (true, _) => Fold::Maximum,
-            (false, true) => Fold::Average([padded(0), padded(1)]),
-            (false, false) => Fold::Average(slides),
+            (false, true) => Fold::Average { counted: [padded(0), padded(1)], is_wide },
+            (false, false) => Fold::Average { counted: slides, is_wide },
         };
 
         let (layout, product) = (self.window.channels, Product::within(self.context));
