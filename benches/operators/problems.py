@@ -48,7 +48,7 @@ class Problem:
         miss, tolerance = np.abs(answer.astype(np.float64) - self.wanted), TOLERANCES[self.output_type]
         if self.output_type in ("u8", "i8"):
             return float(miss.max())
-        typical = np.sqrt(np.mean(self.wanted**2))
+        typical = np.sqrt(np.mean(self.wanted**2)) or 1.0  # a ReLU may leave only zeros
         worst = np.max(miss / np.maximum(np.abs(self.wanted), typical))
         return float(np.maximum(np.sqrt(np.mean(miss**2)) / typical, worst / 8) / tolerance)
 
