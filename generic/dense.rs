@@ -135,7 +135,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let rows = tile::rows::<TOKENS>(job, activations);
             let unroll = Self::UNROLL;
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
-            let whole = if by_steps { 0 } else { job.depth - job.depth % unroll };
+            let rest = if by_steps { job.depth } else { job.depth % unroll };
+            let whole = job.depth - rest;
             let asks_ahead = fresh && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
             let mut depth = 0;
             while depth < whole {
@@ -153,12 +154,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 depth = if S::DEPTH_BYTES > 0 { tile::opaque(depth + unroll) } else { depth + unroll };
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
-            while unroll > 1 && depth < job.depth {
-                Self::step(job, &mut tile, weights, &rows, depth, None);
-                if unroll == 2 && !V::BY_LANE {
-                    break;
-                }
-                depth += 1;
+            for step in 0..rest {
+                Self::step(job, &mut tile, weights, &rows, whole + step, None);
             }
             if S::TAKES_BIAS && !job.bias.values.is_null() {
                 Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast(), gap);

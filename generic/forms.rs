@@ -46,7 +46,7 @@ impl<E: Elements> Body for Stage<E> {
                 let from = input.offset(pass.input.offset(row, 0)).cast::<E::From>();
                 let to = output.offset(pass.output.offset(row, 0)).cast::<E::To>();
                 if !cols.is_multiple_of(E::PADDING) {
-                    // Hidden, or this and the same store for the next rows would become a call.
+                    // Hidden, or compilers merge it with what follows into a call.
                     unforeseen(to.add(cols - cols % E::PADDING)).cast_mut().write_bytes(0, E::PADDING);
                 }
                 match in_pieces {

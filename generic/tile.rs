@@ -69,7 +69,7 @@ impl<K: Microkernel> Body for Tiled<K> {
                 let (job, fresh) = (afresh(job), K::TOKENS == 1 || token == 0);
                 let (first_row, first_sum) =
                     (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
-                if K::PANELS > 0 && K::TOKENS > FEW_TOKENS && job.upcoming.share > 0 {
+                if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {
                     preview(job.upcoming.from(feature / K::FEATURES * K::PANELS, token), K::TOKENS, K::PANELS);
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.

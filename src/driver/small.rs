@@ -236,34 +236,19 @@ impl<T: Float> Small<T> {
         /// Finding the thread's scratch would take much of the time of a product this small.
         #[repr(align(64))]
         struct Room(MaybeUninit<[u8; 3 << 10]>);
-        let ([turned, kept_apart], mut room) = (self.staged_bytes(), Room(MaybeUninit::uninit()));
+        let (bytes, mut room) = (self.staged_bytes().iter().sum(), Room(MaybeUninit::uninit()));
         // SAFETY: either room has the bytes.
         unsafe {
-            if turned + kept_apart <= size_of::<Room>() {
+            if bytes <= size_of::<Room>() {
                 return self.run_staged(engine, known, operands, room.0.as_mut_ptr().cast());
             }
-            self.run_in_scratch(engine, known, operands, scratch)
+            Scratch::with(scratch, |scratch| self.run_staged(engine, known, operands, scratch.seats().own(bytes)?))
         }
-    }
-
-    #[inline(never)]
-    unsafe fn run_in_scratch(
-        &self,
-        engine: &Engine,
-        known: &Shortcuts,
-        operands: &Operands,
-        scratch: Option<&mut Scratch>,
-    ) -> Result<()> {
-        let bytes = self.staged_bytes().iter().sum();
-        // SAFETY: the room has the bytes.
-        Scratch::with(scratch, |scratch| unsafe {
-            self.run_staged(engine, known, operands, scratch.seats().own(bytes)?)
-        })
     }
 
     /// # Safety
     /// As for [`Self::run`], and `room` must hold the staged bytes.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn run_staged(&self, engine: &Engine, known: &Shortcuts, operands: &Operands, room: *mut u8) -> Result<()> {
         let (Self { m, k, n, alpha, beta, .. }, [turned, kept_apart]) = (*self, self.staged_bytes());
         let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
@@ -294,7 +279,7 @@ impl<T: Float> Small<T> {
             }
         }
 
-        if !self.kernel_finishes() && !(alpha.is_one() && beta.is_zero()) {
+        if !alpha.is_one() || staged.beta != beta {
             let (operation, y, operand) = match beta.is_zero() {
                 true => (Operation::Mul, ptr::from_ref(&self.alpha).cast(), Strides::default()),
                 false => (Operation::Blend, operands.output.cast_const(), self.output),

@@ -104,7 +104,7 @@ impl<'a, T: Float> Product<'a, T> {
         self
     }
 
-    /// Lets [`linear`](Product::linear) round float activations for speed.
+    /// Lets [`linear`](Product::linear) round float activations, where that is faster.
     #[inline]
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }

@@ -24,7 +24,8 @@ impl Orientation {
         Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
         Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
-        let by_rows = match c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs() || c.rows == 1 {
+        let lies_by_rows = c.rows == 1 || c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs();
+        let by_rows = match lies_by_rows {
             true => !repays_turning::<T>(b.transposed(), a, c),
             false => repays_turning::<T>(a, b.transposed(), c.transposed()),
         };
@@ -74,7 +75,7 @@ fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -
     if is_direct && (weights.rows >= 64 || costs.across() <= 2 * costs.turning_sums()) {
         return false;
     }
-    // The model knows no caches, so on many activations it must promise a fifth.
+    // The model knows no caches, so where the activations leave them it must promise to save a fifth.
     let turned = cost::<T>(activations, weights, output.transposed());
     let is_large = activations.rows.saturating_mul(activations.cols) > 1 << 18;
     turned + if is_large { turned / 4 } else { 0 } < cost::<T>(weights, activations, output)
