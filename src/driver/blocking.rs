@@ -3,7 +3,7 @@
 //! A block of weights, one segment deep, stays in the L2 cache while all of a task's tokens pass over it. Activations
 //! are read where they lie, so a product on packed weights copies nothing.
 
-use super::{Call, Capacity, Gather, Geometry, Schedule, Scratch};
+use super::{Call, Capacity, Gather, Geometry, Schedule, Scratch, small};
 use crate::buffer::CACHE_LINE;
 use crate::dispatch::Choice;
 use crate::inventory::{Order, PACKED_SEGMENT, Tile};
@@ -36,6 +36,7 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
     // Lines a page apart share one set of the L1 cache, and a narrow tile has few lines side by side.
     let is_crowded = geometry.weights.col % 4096 == 0 && geometry.block.row_bytes(tile.features) < 2 * CACHE_LINE;
     let longest = match (choice.extractor, layout.order) {
+        _ if weight_bytes(geometry) <= small::MAX_WEIGHT_BYTES => PACKED_SEGMENT,
         (Some(_), _) => PACKED_SEGMENT / 2,
         (None, Order::Columns) if is_streamed && is_crowded => BAND / 4,
         // The next band must have room beside it.

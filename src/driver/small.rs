@@ -1,7 +1,8 @@
 //! Small products of plain floats, whose arithmetic takes less time than a schedule would.
 //!
 //! They need no blocks and no threads, and their kernels are remembered by width and height alone. So a shape that has
-//! never been seen costs no more than one that has. The bits are those of the full driver.
+//! never been seen costs no more than one that has. The bits are those of the full driver, unless a tier
+//! would have it transpose unpacked rows.
 
 use alloc::boxed::Box;
 use core::mem::MaybeUninit;
@@ -17,7 +18,7 @@ use crate::inventory::{Cover, Entry, Job, Kernel, Layout, Operation, Order, PACK
 use crate::{DataType, Engine, Error, Float, Result};
 
 /// No more than what stays in the least L2 cache.
-const MAX_WEIGHT_BYTES: usize = 64 << 10;
+pub(super) const MAX_WEIGHT_BYTES: usize = 64 << 10;
 /// Of the weights times the tokens: too little for a second thread.
 const MAX_WORK: usize = 1 << 20;
 const MAX_TOKENS: usize = 128;
@@ -138,11 +139,7 @@ impl<T: Float> Small<T> {
             _ if activations.col != Self::SIZE as isize => Turned::Activations,
             _ => Turned::Neither,
         };
-        let segment = match turned {
-            _ if k <= PACKED_SEGMENT / 2 || packed => PACKED_SEGMENT,
-            Turned::Weights => even_segment(k, PACKED_SEGMENT / 2),
-            _ => even_segment(k, PACKED_SEGMENT),
-        };
+        let segment = if packed || k <= PACKED_SEGMENT { PACKED_SEGMENT } else { even_segment(k, PACKED_SEGMENT) };
         Some(Self { m, k, n, segment, order: layout.order, turned, weights, activations, output, alpha, beta })
     }
 

@@ -5,7 +5,7 @@ use millstone::{Engine, Executor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::case::{Case, Op, Values};
+use crate::support::case::{Case, Op, Route, Values};
 use crate::support::{Spawner, cases, engines};
 
 /// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
@@ -71,7 +71,7 @@ proptest! {
     fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any(small_sizes())) {
         let small = Case { steps: vec![], ..case };
         let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
-        for engine in engines() {
+        for engine in engines().iter().filter(|engine| small.route == Route::Packed || small.choice(engine).tier.is_none()) {
             let [found, expected] = [&small, &whole].map(|case| case.run(engine, None, Values::INEXACT));
             small.assert_same(&found, &expected, "the whole driver");
         }

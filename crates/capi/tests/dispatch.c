@@ -69,7 +69,7 @@ static void narrowed_context(void) {
     OK(millstone_context_new(CONTEXT(.isa = "=generic"), &context));
     OK(millstone_pack(VECTOR(F16, halves), &weights));
     OK(millstone_choose(context, QUERY(.packed = weights, .n = 1), &choice));
-    CHECK(strstr(choice.kernel, "generic") && strstr(choice.packing, "f16"));
+    CHECK(strstr(choice.kernel, "generic") && strstr(choice.packing, "rows"));
     OK(millstone_linear(context, VECTOR(F16, halves), weights, VECTOR(F32, y), NULL));
     EQUAL(y, 5);
     millstone_weights_free(weights);

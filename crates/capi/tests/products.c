@@ -81,20 +81,20 @@ static void integers(void) {
     millstone_weights_free(weights);
 }
 
-// Beside 10000, fast precision rounds an activation of 1 to nothing.
+// Beside 10000, fast precision rounds an activation of 1 to nothing. Fewer features would be multiplied exactly.
 static void precisions(void) {
-    const float w[32] = {0, 127}, x[32] = {10000, 1};
-    float y[1];
+    const float w[16 * 32] = {0, 127}, x[32] = {10000, 1};
+    float y[16];
     millstone_weights *weights;
-    OK(millstone_pack_quantized("q8_0", VECTOR(F32, w), &weights));
+    OK(millstone_pack_quantized("q8_0", MATRIX(F32, w, 16, 32), &weights));
     const millstone_projection projection = {.weights = weights, .y = VECTOR(F32, y)};
     for (millstone_precision precision = MILLSTONE_EXACT; precision <= MILLSTONE_FAST; precision++) {
         OK(millstone_linear(NULL, VECTOR(F32, x), weights, projection.y,
                             &(millstone_product_options){.precision = precision}));
-        EQUAL(y, precision == MILLSTONE_EXACT ? 127 : 0);
+        CHECK(y[0] == (precision == MILLSTONE_EXACT ? 127 : 0));
         y[0] = NAN;
         OK(millstone_grouped(NULL, VECTOR(F32, x), &projection, 1, &(millstone_group_options){.precision = precision}));
-        EQUAL(y, precision == MILLSTONE_EXACT ? 127 : 0);
+        CHECK(y[0] == (precision == MILLSTONE_EXACT ? 127 : 0));
     }
     millstone_weights_free(weights);
 }

@@ -169,10 +169,14 @@ impl Case {
 
     /// The kernel that an engine runs it on.
     pub fn kernel(&self, engine: &Engine) -> &'static Kernel {
-        typed!(self.kernel_as(engine)).unwrap().kernel
+        self.choice(engine).kernel
     }
 
-    fn kernel_as<T: Float + Number>(&self, engine: &Engine) -> millstone::Result<Choice> {
+    pub fn choice(&self, engine: &Engine) -> Choice {
+        typed!(self.choice_as(engine)).unwrap()
+    }
+
+    fn choice_as<T: Float + Number>(&self, engine: &Engine) -> millstone::Result<Choice> {
         let w = Matrix::<T>::new(self.m, self.k, self.weights, self.place, Values::ONES.weights);
         if self.route == Route::Packed {
             return engine.dispatcher().choose(&PackedWeights::for_engine(engine, w.view())?.query(
