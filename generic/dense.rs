@@ -138,16 +138,17 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let rest = if by_steps { job.depth } else { job.depth % unroll };
             let whole = job.depth - rest;
             let asks_ahead = fresh && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
-            let mut depth = 0;
+            // A copy stays in registers, where the job would be read again after each sum has settled.
+            let (copy, mut depth) = (&{ *job }, 0);
             while depth < whole {
                 if asks_ahead {
                     Self::prefetch(job, weights, feature, depth);
                 }
                 if V::BY_LANE {
-                    Self::steps_by_lane(job, &mut tile, weights, &rows, depth);
+                    Self::steps_by_lane(copy, &mut tile, weights, &rows, depth);
                 } else {
                     for step in 0..unroll {
-                        Self::step(job, &mut tile, weights, &rows, depth + step, None);
+                        Self::step(copy, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
                 // Hidden, or each token would get a pointer of its own to move. Columns would need a multiplication.
@@ -155,7 +156,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
             for step in 0..rest {
-                Self::step(job, &mut tile, weights, &rows, whole + step, None);
+                Self::step(copy, &mut tile, weights, &rows, whole + step, None);
             }
             if S::TAKES_BIAS && !job.bias.values.is_null() {
                 Self::add_bias(job, &mut tile, job.bias.values.add(feature).cast(), gap);
@@ -169,8 +170,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     /// The depths that one turn of the loop takes: just enough for its own instructions not to count.
     const UNROLL: usize = match VECTORS * TOKENS * size_of::<V>() / CACHE_LINE {
         _ if V::BY_LANE => V::LANES,
-        // The tiles of tiny products would spend more on setting up a second loop than it saves.
-        _ if Self::ONE_ACROSS || V::EMULATED || V::LOADS_FIRST => 1,
+        // On columns, a second depth takes more pointers than there are registers.
+        _ if S::DEPTH_BYTES == 0 || V::EMULATED || V::LOADS_FIRST => 1,
         // Narrow weights come a line at a time.
         12.. if S::DEPTH_BYTES != CACHE_LINE / 2 => 1,
         _ => 2,

@@ -124,14 +124,14 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let weights = weights.add(usize::from(job.block.header) * Block::PANEL);
             let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
             let mut chains = [[[W::Floats::zero(); VECTORS]; TOKENS]; MAX_CHAINS];
-            let mut word = 0;
+            let (copy, mut word) = (&{ *job }, 0);
             while word + Self::TURN <= words {
                 if fresh {
                     tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::TURN, Self::PANELS);
                 }
                 unrolled!(for W, step in 0..Self::TURN, of at most [0 1 2 3] => {
                     let lane = if W::BY_LANE { Some(step) } else { None };
-                    Self::step(job, &mut chains[step % Self::CHAINS], weights, &rows, word + step, lane);
+                    Self::step(copy, &mut chains[step % Self::CHAINS], weights, &rows, word + step, lane);
                 });
                 word = tile::opaque(word + Self::TURN);
             }
@@ -142,7 +142,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                 });
             }
             while word < words {
-                Self::step(job, &mut tile, weights, &rows, word, None);
+                Self::step(copy, &mut tile, weights, &rows, word, None);
                 word = tile::opaque(word + 1);
             }
             Edge::Partial.store_with::<_, D::Addition, VECTORS, TOKENS>(job, tile, sums, gap);

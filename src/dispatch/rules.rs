@@ -98,13 +98,13 @@ impl Dispatcher {
     fn repays_extractor(&self, way: Choice, query: &Query, direct: Option<usize>) -> bool {
         let Some(extractor) = way.extractor else { return false };
         let ([m, k, n], break_even) = ([query.m, query.k, query.n].map(size), extractor.break_even);
-        let is_cached = m * extractor.from.block().row_bytes(k) <= self.cpu.caches.plausible().l2 / 2;
+        let (bytes, caches) = (m * extractor.from.block().row_bytes(k), self.cpu.caches.plausible());
         match (extractor.from.order, direct) {
             (Order::Rows, _) => {
                 Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_turning_rows(break_even)
             }
-            // Columns differ from panels only in their stride, which costs nothing while they stay in the L2 cache.
-            (Order::Columns, Some(_)) if is_cached => false,
+            // Cached columns differ from panels only in their stride. That may alias, so they are packed if it is nearly free.
+            (Order::Columns, Some(_)) if bytes <= caches.l2 / 2 => bytes > caches.l1 && m >= 64 && n >= 320,
             // A direct tile takes about a fifth longer for each lane.
             (Order::Panels(_), Some(direct)) => {
                 6 * direct * n >= lanes(way.kernel, query) * (5 * n + break_even.min(LARGE + 1))

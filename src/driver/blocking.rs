@@ -27,18 +27,20 @@ const LEAST_TASKS_PER_THREAD: usize = 2;
 
 /// The depth that one kernel call sums.
 pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> usize {
-    let Geometry { m, k, layout, .. } = *geometry;
+    let Geometry { m, k, n, layout, .. } = *geometry;
     if geometry.packed {
         return PACKED_SEGMENT;
     }
     let tile = choice.kernel.tile;
     let is_streamed = m > 2 * tile.features && weight_bytes(geometry) > caches.l2 / 2;
-    // Lines a page apart share one set of the L1 cache, and a narrow tile has few lines side by side.
-    let is_crowded = geometry.weights.col % 4096 == 0 && geometry.block.row_bytes(tile.features) < 2 * CACHE_LINE;
+    // Lines a page apart share one set of the L1 cache. That slows one token, and a tile with few lines side by side.
+    let is_crowded = geometry.weights.col % 4096 == 0;
+    let is_narrow = geometry.block.row_bytes(tile.features) < 2 * CACHE_LINE;
     let longest = match (choice.extractor, layout.order) {
         _ if weight_bytes(geometry) <= small::MAX_WEIGHT_BYTES => PACKED_SEGMENT,
         (Some(_), _) => PACKED_SEGMENT / 2,
-        (None, Order::Columns) if is_streamed && is_crowded => BAND / 4,
+        (None, Order::Columns) if is_streamed && is_crowded && n == 1 => BAND / 8,
+        (None, Order::Columns) if is_streamed && is_crowded && is_narrow => BAND / 4,
         // The next band must have room beside it.
         (None, Order::Columns) if is_streamed && asks_for_columns(geometry, caches) => BAND / 2,
         (None, Order::Columns) if is_streamed => BAND,

@@ -86,7 +86,9 @@ fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -
 fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
     let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
     let unless = |is_free: bool, cost: u64| if is_free { 0 } else { cost };
-    let sums = unless(output.has_contiguous_rows(), costs.turning_sums());
+    // Many lines that share a few sets of the L1 cache miss it with each store, and transposing takes several for each.
+    let is_crowded = output.cols > 8 && output.col_stride % (2048 / size_of::<T>() as isize) == 0;
+    let sums = unless(output.has_contiguous_rows(), costs.turning_sums() * if is_crowded { 16 } else { 1 });
     sums + match Layout::of_view(T::FORMAT, weights).order {
         Order::Columns => costs.across(),
         Order::Rows if !costs.repays_turning_rows(Costs::SMALL_BREAK_EVEN) => {
