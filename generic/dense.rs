@@ -151,8 +151,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(copy, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
-                // Hidden, or each token would get a pointer of its own to move. Columns would need a multiplication.
-                depth = if S::DEPTH_BYTES > 0 { tile::opaque(depth + unroll) } else { depth + unroll };
+                // Hidden on x86, or each token would get a pointer of its own to move. Columns would need a multiplication.
+                depth = if S::DEPTH_BYTES > 0 && !V::BY_LANE { tile::opaque(depth + unroll) } else { depth + unroll };
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
             for step in 0..rest {

@@ -133,7 +133,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
                     let lane = if W::BY_LANE { Some(step) } else { None };
                     Self::step(copy, &mut chains[step % Self::CHAINS], weights, &rows, word + step, lane);
                 });
-                word = tile::opaque(word + Self::TURN);
+                word = if W::BY_LANE { word + Self::TURN } else { tile::opaque(word + Self::TURN) };
             }
             let mut tile = chains[0];
             for chain in 1..Self::CHAINS {

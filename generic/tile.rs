@@ -14,10 +14,14 @@ const FEW_TOKENS: usize = 3;
 /// Under this depth, a tile's time goes to storing its sums.
 const SHALLOW: usize = 16;
 
+/// A job of fewer asks for none ahead. Most requests would pass their end, and each of a page that is not mapped walks
+/// the page tables.
+const FEW_WEIGHTS: usize = 1 << 14;
+
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    /// Whether it is in the first row of tiles. Later rows find their weights in the L2 cache, unasked.
+    /// Whether it should ask for weights ahead. Rows of tiles after the first find theirs in the L2 cache, unasked.
     pub fresh: bool,
     /// Its first feature.
     pub feature: usize,
@@ -66,7 +70,9 @@ impl<K: Microkernel> Body for Tiled<K> {
         loop {
             let (mut feature, mut weights) = (0, weights);
             loop {
-                let (job, fresh) = (afresh(job), K::TOKENS == 1 || token == 0);
+                let job = afresh(job);
+                let fresh =
+                    (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= FEW_WEIGHTS || job.accumulate);
                 let (first_row, first_sum) =
                     (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {

@@ -82,6 +82,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
     readers: &[Reader<W>; VECTORS],
     block: Block,
     depth: usize,
+    asks_ahead: bool,
     sink: &mut impl Sink<W::Floats>,
 ) {
     let group = E::ENCODING.group;
@@ -93,7 +94,9 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
         while start < depth {
             let mut quads = [[W::splat(0); VECTORS]; Block::STEP / 4];
             for vector in 0..VECTORS {
-                readers[vector].prefetch(&at, step);
+                if asks_ahead {
+                    readers[vector].prefetch(&at, step);
+                }
                 unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
                     quads[quad][vector] = readers[vector].quad(&at, quad);
                 });
@@ -160,7 +163,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     const TOKENS: usize = TOKENS;
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, _: Place) {
+    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
         // SAFETY: the caller's promises are the same.
         unsafe {
             let mut tile = Self {
@@ -168,7 +171,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
                 rows: tile::rows(job, activations),
                 encoding: PhantomData,
             };
-            decode::<W, E, VECTORS>(&Reader::of_tile(job, weights), job.block, job.depth, &mut tile);
+            decode::<W, E, VECTORS>(&Reader::of_tile(job, weights), job.block, job.depth, fresh, &mut tile);
             Edge::Padded.store(job, tile.sums, sums);
         }
     }
@@ -196,7 +199,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize> Body for Decode<W, E, VECTORS> 
                 let readers =
                     Reader::<W>::of_panel::<VECTORS>(source.offset(job.strides.offset(panel * Block::PANEL, 0)));
                 let mut target = Self(panels.add(panel * job.depth * CACHE_LINE), PhantomData);
-                decode::<W, E, VECTORS>(&readers, job.block, job.depth, &mut target);
+                decode::<W, E, VECTORS>(&readers, job.block, job.depth, true, &mut target);
             }
         }
     }
