@@ -69,12 +69,22 @@ impl Orientation {
 /// lanes, or lie as a kernel wants them.
 #[inline(always)]
 fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
-    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
-    let is_direct = weights.row_stride == 1 && output.col_stride == 1;
-    // The usual cases are settled at once, for the sake of the smallest products.
-    if is_direct && (weights.rows >= 64 || costs.across() <= 2 * costs.turning_sums()) {
+    /// The steps of a product that takes no longer than asking the model would.
+    const BRIEF: usize = 128;
+    let steps = weights.cols.saturating_mul(activations.rows);
+    let is_settled = if weights.rows < 64 { steps <= BRIEF } else { weights.row_stride == 1 };
+    if is_settled && output.col_stride == 1 {
         return false;
     }
+    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
+    if weights.row_stride == 1 && output.col_stride == 1 && costs.across() <= 2 * costs.turning_sums() {
+        return false;
+    }
+    turning_costs_less::<T>(weights, activations, output)
+}
+
+#[inline(never)]
+fn turning_costs_less<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
     // The model knows no caches, so where the activations leave them it must promise to save a fifth.
     let turned = cost::<T>(activations, weights, output.transposed());
     let is_large = activations.rows.saturating_mul(activations.cols) > 1 << 18;
@@ -82,7 +92,7 @@ fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -
 }
 
 /// What the best route costs, with the passes that it needs.
-#[inline]
+#[inline(always)]
 fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
     let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
     let unless = |is_free: bool, cost: u64| if is_free { 0 } else { cost };
