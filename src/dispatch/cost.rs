@@ -57,7 +57,7 @@ impl Costs {
     #[inline(always)]
     pub fn along(self, break_even: usize) -> u64 {
         let depth = self.padded(self.depth);
-        let sum = depth + depth * TRANSPOSING / break_even as u64 + FOLDING * self.lanes;
+        let sum = depth + depth * TRANSPOSING / break_even.max(1) as u64 + FOLDING * self.lanes;
         self.features * self.tokens * sum
     }
 

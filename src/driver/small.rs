@@ -119,8 +119,8 @@ impl<T: Float> Small<T> {
     pub fn new(geometry: &Geometry, alpha: T, beta: T) -> Option<Self> {
         let Geometry { m, k, n, layout, packed, weights, activations, output, .. } = *geometry;
         let within = |size: usize, most: usize| size.wrapping_sub(1) < most;
-        let is_small = within(m, MAX_WEIGHT_BYTES)
-            && within(k, MAX_WEIGHT_BYTES)
+        let is_small = within(m, MAX_WEIGHT_BYTES / Self::SIZE)
+            && within(k, MAX_WEIGHT_BYTES / Self::SIZE)
             && within(n, MAX_TOKENS)
             && m * k <= MAX_WEIGHT_BYTES / Self::SIZE
             && m * k * n < MAX_WORK / Self::SIZE

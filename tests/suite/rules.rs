@@ -50,6 +50,23 @@ fn views_are_packed_if_their_columns_leave_the_cache_or_their_rows_are_very_shor
 }
 
 #[test]
+#[cfg_attr(not(feature = "audit"), ignore = "needs the described CPUs")]
+fn cached_columns_are_packed_for_hundreds_of_tokens() {
+    let zen = Dispatcher::new(Inventory::builtin(), Cpu::named("zen5").unwrap());
+    let query = Query::stored(Layout { order: Order::Columns, ..PANELS }).m(256).k(256);
+    assert_eq!([319, 320].map(|n| zen.choose(&query.n(n)).unwrap().extractor.is_some()), [false, true]);
+}
+
+#[test]
+fn an_extractor_of_rows_may_break_even_at_once() {
+    let from = Layout { order: Order::Rows, ..PANELS };
+    let portable = Inventory::builtin().extractors().find(|row| row.needs.is_empty() && row.from == from).unwrap();
+    let eager = dispatcher(&[], &[ExtractorSpec { name: "an_eager_packer", break_even: 0, ..**portable }]);
+    let choice = eager.choose(&Query::stored(from).m(1024).k(1024).n(2)).unwrap();
+    assert_eq!(choice.extractor.map(|row| row.name), Some("an_eager_packer"));
+}
+
+#[test]
 fn a_direct_kernel_spares_an_extractor_only_if_it_rounds_alike() {
     let from = Layout::panels(Format::F16);
     let unpacker = ExtractorSpec {
