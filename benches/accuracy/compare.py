@@ -23,13 +23,16 @@ class Case(ctypes.Structure):
         *((name, c_char_p) for name in ("contender", "kind")),
         *((name, c_size_t) for name in ("m", "k", "n", "threads")),
         *(("w", c_void_p), ("w_bytes", c_size_t), ("x", c_void_p), ("y", c_void_p)),
+        *((name, c_size_t * 2) for name in ("w_strides", "x_strides", "y_strides")),
+        *((name, c_size_t) for name in ("x_len", "y_len")),
     ]
 
 
 def multiply(library: ctypes.CDLL, name: str, kind: str, blocks: Blocks, x: Matrix) -> Matrix:
     (n, k), m = x.shape, len(blocks)
     y = np.full((n, m), np.nan, np.float32)
-    case = Case(name.encode(), kind.encode(), m, k, n, 1, blocks.ctypes.data, blocks.size, x.ctypes.data, y.ctypes.data)
+    buffers = blocks.ctypes.data, blocks.size, x.ctypes.data, y.ctypes.data
+    case = Case(name.encode(), kind.encode(), m, k, n, 1, *buffers, (k, 1), (k, 1), (m, 1), x.size, y.size)
     library.yard_prepare.restype = c_void_p
     if not (prepared := library.yard_prepare(ctypes.byref(case))):
         sys.exit(f"{name} cannot multiply {kind}")
