@@ -1,8 +1,11 @@
 //! The native dispatcher, whose choices can be run.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
+
+use once_cell::race::OnceBox;
 
 use crate::dispatch::Dispatcher;
 use crate::driver::Shortcuts;
@@ -30,15 +33,12 @@ fn slot(operation: Operation, data: DataType) -> usize {
     operation as usize * DataType::ALL.len() + data as usize
 }
 
-lazy_static::lazy_static! {
-    static ref NATIVE: Result<Engine> = Host::from_env().and_then(Engine::new);
-}
-
 impl Engine {
     /// The engine that products use by default: the built-in rows on [`Host::from_env`], read at the first call.
     #[inline]
     pub fn native() -> Result<&'static Self> {
-        NATIVE.as_ref().map_err(Error::clone)
+        static NATIVE: OnceBox<Result<Engine>> = OnceBox::new();
+        NATIVE.get_or_init(|| Box::new(Host::from_env().and_then(Engine::new))).as_ref().map_err(Error::clone)
     }
 
     /// The built-in rows on this host.

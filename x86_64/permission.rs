@@ -1,9 +1,11 @@
 //! Leave to use the AMX tiles. Linux kills a process that touches them unasked; other systems need no request.
 
+use once_cell::race::OnceBool;
+
 use crate::isa::Feature::{AmxBf16, AmxInt8};
 use crate::isa::{IsaSet, Permission};
 
-pub(crate) const TILES: Permission = Permission { features: IsaSet::of(&[AmxInt8, AmxBf16]), request: || *GRANTED };
+pub(crate) const TILES: Permission = Permission { features: IsaSet::of(&[AmxInt8, AmxBf16]), request: request_tiles };
 
 /// The number of the tiles' registers among the parts of the saved state. Their configuration comes just before.
 const TILE_DATA: u64 = 18;
@@ -11,14 +13,13 @@ const TILE_DATA: u64 = 18;
 #[cfg(any(target_arch = "x86_64", test))]
 pub(super) const TILE_STATE: u64 = 0b11 << (TILE_DATA - 1);
 
-lazy_static::lazy_static! {
-    // The grant covers all threads and lasts until `exec`. Linux refuses if any thread's alternate signal stack is too
-    // small for the tiles, and so may a sandbox.
-    static ref GRANTED: bool = {
-        const REQUEST_STATE: u64 = 0x1023;
-        // SAFETY: this request touches no memory.
-        unsafe { arch_prctl(REQUEST_STATE, TILE_DATA) }.unwrap_or(true)
-    };
+/// The grant covers all threads and lasts until `exec`. Linux refuses if any thread's alternate signal stack is too
+/// small for the tiles, and so may a sandbox.
+fn request_tiles() -> bool {
+    const REQUEST_STATE: u64 = 0x1023;
+    static GRANTED: OnceBool = OnceBool::new();
+    // SAFETY: this request touches no memory.
+    GRANTED.get_or_init(|| unsafe { arch_prctl(REQUEST_STATE, TILE_DATA) }.unwrap_or(true))
 }
 
 /// Whether a request could be granted. It makes none, since a grant enlarges the signal frames of the whole process.

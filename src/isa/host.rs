@@ -1,5 +1,9 @@
 //! The CPU that is running.
 
+use alloc::boxed::Box;
+
+use once_cell::race::OnceBox;
+
 use super::{Arch, Caches, Cpu, IsaSet};
 use crate::{ARCHITECTURES, Error, Result};
 
@@ -19,20 +23,18 @@ pub(crate) struct Permission {
     pub request: fn() -> bool,
 }
 
-lazy_static::lazy_static! {
-    // A hypervisor traps each question to the CPU, so they are asked once.
-    static ref DETECTED: Cpu = {
-        let detect = ARCHITECTURES.iter().find_map(|architecture| architecture.detect);
-        let cpu = detect.map_or(Cpu::baseline(Arch::NATIVE), |detect| detect());
-        Cpu { isa: cpu.isa.consistent(cpu.arch), ..cpu }
-    };
-}
-
 impl Host {
     /// All that the CPU offers and its operating system has enabled. Where only `std` could ask, it has the features
     /// that the build was compiled with.
     pub fn detect() -> Self {
-        Self { cpu: *DETECTED, detected: DETECTED.isa, unproven: false }
+        // A hypervisor traps each question to the CPU, so the answers are kept.
+        static DETECTED: OnceBox<Cpu> = OnceBox::new();
+        let cpu = *DETECTED.get_or_init(|| {
+            let detect = ARCHITECTURES.iter().find_map(|architecture| architecture.detect);
+            let cpu = detect.map_or(Cpu::baseline(Arch::NATIVE), |detect| detect());
+            Box::new(Cpu { isa: cpu.isa.consistent(cpu.arch), ..cpu })
+        });
+        Self { cpu, detected: cpu.isa, unproven: false }
     }
 
     /// A host on the caller's word, for a system that detection cannot ask, such as Arm or RISC-V without `std`.
