@@ -2,6 +2,9 @@
 
 #[path = "process/convolution.rs"]
 mod convolution;
+#[cfg(target_os = "linux")]
+#[path = "process/forks.rs"]
+mod forks;
 #[path = "process/transformer.rs"]
 mod transformer;
 
@@ -70,6 +73,17 @@ fn main() {
         convolution::warmed_up_layers_do_not_allocate,
         narrow_scratch_stays_within_the_bound
     );
+    // qemu can deadlock when a program with threads forks, so CI passes `--skip forks::` there.
+    #[cfg(target_os = "linux")]
+    if Vec::from_iter(std::env::args()).windows(2).any(|pair| pair == ["--skip", "forks::"]) {
+        println!("SKIPPED pools in the child of a fork: left out by --skip");
+    } else {
+        run!(
+            forks::a_child_and_a_grandchild_use_drop_and_replace_a_pool,
+            forks::a_child_uses_a_pool_that_was_in_the_middle_of_a_call,
+            forks::a_child_uses_a_pool_that_has_only_just_started
+        );
+    }
 }
 
 /// Never the native one, which the first test leaves in error.
@@ -79,14 +93,21 @@ fn engine() -> Engine {
 
 /// A pool whose workers have all started, which allocates.
 fn started_pool() -> Pool {
-    let (pool, arrived) = (Pool::with_threads(4), AtomicUsize::new(0));
+    let pool = Pool::with_threads(4);
+    meet_on(&pool, &|| ());
+    pool
+}
+
+/// Calls `work` on each of a pool's threads, once all of them have arrived.
+fn meet_on(pool: &Pool, work: &(dyn Fn() + Sync)) {
+    let arrived = AtomicUsize::new(0);
     pool.run(pool.threads(), &|_| {
         arrived.fetch_add(1, SeqCst);
         while arrived.load(SeqCst) < pool.threads() {
             std::thread::yield_now();
         }
+        work();
     });
-    pool
 }
 
 /// Products of ones by every route, with all their memory allocated beforehand.

@@ -2,8 +2,12 @@
 
 #[cfg(feature = "std")]
 mod pool;
+#[cfg(feature = "std")]
+mod process;
 #[cfg(feature = "rayon")]
 mod rayon;
+#[cfg(feature = "std")]
+mod workers;
 
 #[cfg(feature = "std")]
 pub use self::pool::Pool;
