@@ -21,10 +21,10 @@ type Gemm<T> = unsafe extern "C" fn(
 );
 
 #[cfg(feature = "system-blas")]
-type Library = alloc::sync::Arc<libloading::Library>;
+type Loaded = ();
 /// Without the feature there can be no library, so the compiler drops every test for one.
 #[cfg(not(feature = "system-blas"))]
-type Library = core::convert::Infallible;
+type Loaded = core::convert::Infallible;
 
 /// A CBLAS that is loaded at run time, for [`Engine::with_system_blas`](crate::Engine::with_system_blas). Loading one
 /// needs the feature `system-blas`.
@@ -37,8 +37,7 @@ pub struct SystemBlas {
     sgemm: Gemm<f32>,
     dgemm: Gemm<f64>,
     least_size: usize,
-    /// Keeps the functions in memory.
-    _library: Library,
+    _loaded: Loaded,
 }
 
 /// What a [`Choice`] names as the kernel. It is in no inventory and has no code, and its tile and order say nothing.
@@ -67,6 +66,8 @@ impl SystemBlas {
 
     /// Loads a library by name or path, for products of at least `least_size` multiply-adds.
     ///
+    /// It stays loaded until the process ends, even if it lacks a function, since its threads may be running its code.
+    ///
     /// # Safety
     /// Loading runs the library's initialisers. Its `cblas_sgemm` and `cblas_dgemm` must be CBLAS's, with 32-bit
     /// integers, and safe to call from several threads.
@@ -85,9 +86,10 @@ impl SystemBlas {
         // SAFETY: the caller vouches for the library, and for the types of its functions.
         unsafe {
             let library = libloading::Library::new(name).map_err(|error| not_loaded(&error.to_string()))?;
+            let library = core::mem::ManuallyDrop::new(library);
             let sgemm = *library.get(SGEMM.name.as_bytes()).map_err(|_| missing(SGEMM.name))?;
             let dgemm = *library.get(DGEMM.name.as_bytes()).map_err(|_| missing(DGEMM.name))?;
-            Ok(Self { sgemm, dgemm, least_size, _library: library.into() })
+            Ok(Self { sgemm, dgemm, least_size, _loaded: () })
         }
     }
 

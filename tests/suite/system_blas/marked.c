@@ -19,7 +19,9 @@ enum { ROW_MAJOR = 101, NO_TRANS = 111 };
             }                                                                                                          \
     }
 
+#ifndef DOUBLE_ONLY
 GEMM(cblas_sgemm, float)
+#endif
 #ifndef SINGLE_ONLY
 GEMM(cblas_dgemm, double)
 #endif

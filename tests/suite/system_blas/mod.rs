@@ -194,6 +194,18 @@ fn dispatch_names_it_for_just_the_queries_that_it_takes() {
     assert!(!takes::<f32>(&forced, dense(10, 10, 10), 1.0, &[]) && takes::<f64>(&forced, dense(10, 10, 10), 1.0, &[]));
 }
 
+/// A BLAS may have threads that would go on running in its code.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_library_is_never_unloaded() {
+    // No other test loads these copies.
+    for (definition, is_whole) in [("KEPT", true), ("DOUBLE_ONLY", false)] {
+        let Some(library) = compile(definition) else { return report_skipped("unloading: there is no `cc`") };
+        assert_eq!(load(&library, 0).is_ok(), is_whole);
+        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains(&format!("libmarked-{definition}.so")));
+    }
+}
+
 #[test]
 fn a_missing_library_or_symbol_is_named() {
     for name in ["libmillstone-has-no-such.so", ""] {
