@@ -23,6 +23,8 @@ pub(crate) trait Source {
     const DEPTH_BYTES: usize;
     /// See [`KernelSpec::takes_bias`](crate::inventory::KernelSpec::takes_bias).
     const TAKES_BIAS: bool = false;
+    /// Whether the sums in a tile's empty lanes start as NaN. See [`tile::nan_padding`].
+    const PADS_SUMS: bool = false;
 
     /// From one tile's weights to those of the next, for tiles of this many vectors.
     fn tile_stride(job: &Job, vectors: usize) -> isize;
@@ -69,6 +71,8 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
     const EDGE: Edge = if V::MASKS || SHORT { Edge::Partial } else { Edge::Overlapping };
     const EDGE_VECTORS: usize = if NARROW || V::MASKS { 2 } else { 0 };
     const DEPTH_BYTES: usize = 0;
+    // Only x86 has masks, and there a multiply-add on a NaN sum raises no flag. That keeps the padding out of the loop.
+    const PADS_SUMS: bool = V::MASKS;
 
     #[inline(always)]
     fn tile_stride(_: &Job, vectors: usize) -> isize {
@@ -78,7 +82,15 @@ impl<V: Vector, const NARROW: bool, const SHORT: bool> Source for Strided<V, NAR
     #[inline(always)]
     unsafe fn load<const VECTORS: usize>(job: &Job, weights: *const u8, depth: usize, vector: usize) -> V {
         // SAFETY: the caller's depth is within the job's, and only the tile's lanes are read.
-        unsafe { Self::EDGE.load::<V, VECTORS>(job, weights.offset(depth as isize * job.weight_stride).cast(), vector) }
+        unsafe {
+            let row = weights.offset(depth as isize * job.weight_stride).cast();
+            let loaded = Self::EDGE.load::<V, VECTORS>(job, row, vector);
+            if !SHORT || V::MASKS {
+                return loaded;
+            }
+            // Negated, since adding -0 changes no weight, and adding 0 would change -0.
+            loaded.add(tile::nan_padding::<V, VECTORS>(job).mul(V::splat(Float::from_f64(-1.0))))
+        }
     }
 }
 
@@ -132,6 +144,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                 tile::prefetch_sums::<V, VECTORS, TOKENS>(job, sums);
             }
             let mut tile = [[V::zero(); VECTORS]; TOKENS];
+            if S::PADS_SUMS {
+                for token in 0..TOKENS {
+                    tile[token][VECTORS - 1] = tile::nan_padding::<V, VECTORS>(job);
+                }
+            }
             let rows = tile::rows::<TOKENS>(job, activations);
             let unroll = Self::UNROLL;
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;

@@ -104,6 +104,10 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOK
                 lanes[lane] = sum_each::<V, true>(runs, Self::GROUPS);
             }
             let (totals, stride, accumulate) = (sum_each::<V, false>(lanes, width), job.sum_stride, job.accumulate);
+            if !V::EMULATED && (!FEATURES.is_multiple_of(width) || first + Self::GROUPS > Self::RUNS) {
+                // Compilers put what they like in lanes that nothing uses, such as twice a sum, which may overflow.
+                core::hint::black_box(totals);
+            }
             for run in first..Self::RUNS.min(first + Self::GROUPS) {
                 let (token, feature) = (run % TOKENS, run / TOKENS * width);
                 let target = sums.offset(token as isize * stride).cast::<V::Scalar>().add(feature);

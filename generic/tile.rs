@@ -278,6 +278,15 @@ fn last_lanes<V: Vector, const VECTORS: usize>(job: &Job) -> usize {
     job.features.min(VECTORS * V::LANES) - (VECTORS - 1) * V::LANES
 }
 
+/// Zeros in the lanes of a tile's last vector that have a feature, and quiet NaNs in the empty ones. An infinite
+/// activation raises the invalid flag when it meets the zeros of a partial load, but not when it meets NaN.
+#[inline(always)]
+pub(crate) unsafe fn nan_padding<V: Vector, const VECTORS: usize>(job: &Job) -> V {
+    const ZEROS_THEN_NANS: &[[u64; CACHE_LINE / 8]; 2] = &[[0; _], [u64::MAX; _]];
+    // SAFETY: no vector is longer than a line, and the caller vouches for the CPU.
+    unsafe { V::load(ZEROS_THEN_NANS.as_ptr().add(1).cast::<V::Scalar>().sub(last_lanes::<V, VECTORS>(job))) }
+}
+
 /// The panels that a tile has before this vector's.
 #[inline(always)]
 pub(crate) fn gaps_before<V: Vector>(vector: usize) -> usize {

@@ -145,6 +145,19 @@ impl<'a, T: Float> Product<'a, T> {
         unsafe { self.run_single(geometry, orientation, [a.origin(), b.origin(), c.origin().cast_const()], None) }
     }
 
+    /// [`matmul`](Product::matmul) for the BLAS, which does nothing and says so unless the product is small. It
+    /// follows only the engine, alpha and beta. If those are finite, it raises no floating-point flag that its sums do not.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn matmul_if_small(self, a: MatRef<'_, T>, b: MatRef<'_, T>, c: &mut MatMut<'_, T>) -> Result<bool> {
+        let (orientation, geometry) = Orientation::of::<T>(a.shape(), b.shape(), c.shape())?;
+        let (engine, origins) = (self.context.engine()?, [a.origin(), b.origin(), c.origin().cast_const()]);
+        let small = Small::new(&geometry, self.epilogue.alpha, self.epilogue.beta);
+        let (Some(small), Some(known)) = (small, engine.shortcuts()) else { return Ok(false) };
+        // SAFETY: the views are checked, and the geometry is theirs.
+        unsafe { small.run(engine, known, orientation.operands(origins), None) }.map(|()| true)
+    }
+
     /// `c[i] = a[i] * b[i]` for each item of a batch. The inputs' batch dimensions broadcast to `c`'s, as in NumPy.
     pub fn matmul_batch(self, a: TensorRef<'_, T>, b: TensorRef<'_, T>, c: TensorMut<'_, T>) -> Result<()> {
         let (orientation, geometry) = Orientation::of::<T>(a.matrix(), b.matrix(), c.matrix())?;
