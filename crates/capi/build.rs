@@ -1,4 +1,4 @@
-//! Names the shared library by its interface, which each minor version may change until 1.0.
+//! Names the shared library by its interface, which each minor version may change until 1.0, and keeps it loaded.
 
 fn main() {
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
@@ -6,6 +6,7 @@ fn main() {
             "0" => concat!("0.", env!("CARGO_PKG_VERSION_MINOR")),
             major => major,
         };
-        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libmillstone.so.{interface}");
+        // The threads of a context that is not freed outlive `dlclose`, so its code must too.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete,-soname,libmillstone.so.{interface}");
     }
 }

@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use millstone::isa::Host;
 use millstone::{Engine, Executor, Pool, SystemBlas};
+use millstone_affinity::Cpus;
 
 use crate::pointers::{self, create, destroy, optional, optional_text, reserves_room};
 use crate::status::{Result, millstone_status};
@@ -148,7 +149,10 @@ impl millstone_context_options {
             }
             (Some(run), _) => Ok(Some(Box::new(HostPool { threads, run, pool: self.pool }))),
             (None, 0 | 1) => Ok(None),
-            (None, _) => Ok(Some(Box::new(Pool::with_threads(threads)))),
+            // A host may have pinned this thread to where it wants the workers, such as a NUMA node. If they would not
+            // fit there, the pin was meant for this thread alone.
+            (None, _) if threads <= Cpus::of_thread().count() => Ok(Some(Box::new(Pool::with_threads(threads)))),
+            (None, _) => Ok(Some(Box::new(Cpus::of_process().while_allowed(|| Pool::with_threads(threads))))),
         }
     }
 }

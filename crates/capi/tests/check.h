@@ -39,6 +39,7 @@ void check(int holds, const char *what, const char *file, int line);
 // The status of a call that these bytes spell out, or MILLSTONE_INTERNAL_ERROR if it wrote although it was refused.
 millstone_status random_call(const uint8_t *bytes, size_t count);
 
+void test_processes(void);
 void test_arguments(void);
 void test_packing(void);
 void test_products(void);

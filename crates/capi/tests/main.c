@@ -13,6 +13,8 @@ void check(int holds, const char *what, const char *file, int line) {
 int main(int count, char **arguments) {
     if (count != 2) return 2;
     CHECK(!strcmp(millstone_last_error(), "") && !strcmp(millstone_version(), VERSION));
+    // It goes first, since it needs a process that has never had a pool.
+    test_processes();
     test_arguments();
     test_packing();
     test_products();
