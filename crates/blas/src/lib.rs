@@ -1,4 +1,4 @@
-//! millstone's products behind the BLAS and CBLAS interfaces, with 32-bit integers. `docs/c.md` says how to use them.
+//! millstone's products behind the BLAS and CBLAS interfaces, with 32-bit integers. `docs/blas.md` says how to use them.
 //!
 //! Each function is unsafe as its C original is: its pointers must be valid for its sizes, and its output may share no
 //! element with an input.
@@ -7,6 +7,9 @@
 
 mod arguments;
 mod compute;
+mod exceptions;
+mod fenv;
+mod thread_limit;
 mod threads;
 mod xerbla;
 
@@ -20,7 +23,7 @@ use self::xerbla::Routine;
 /// Sets the most threads that a product may use. Under 1 restores the default.
 #[unsafe(no_mangle)]
 pub extern "C" fn millstone_blas_set_num_threads(threads: c_int) {
-    threads::set(usize::try_from(threads).unwrap_or(0));
+    thread_limit::set(usize::try_from(threads).unwrap_or(0));
 }
 
 macro_rules! cblas_gemm {

@@ -1,91 +1,123 @@
 //! The library's threads. They start with the first product that is large enough to share, and again after a `fork`.
 
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use millstone::{Executor, Pool};
+use millstone_affinity::Cpus;
 
-// Only atomics, since a lock that another thread held at a `fork` would stay locked in the child.
+use crate::fenv::FloatEnvironment;
+use crate::thread_limit;
 
-/// The most threads for a product; 0 until it is known.
-static WANTED: AtomicUsize = AtomicUsize::new(0);
-/// A pool that is never freed, since other threads may be in it.
-static POOL: AtomicPtr<Started> = AtomicPtr::new(ptr::null_mut());
+/// How often affinity is looked at again. That takes two system calls, which a short product would notice.
+const AFFINITY_INTERVAL: Duration = Duration::from_micros(100);
 
-struct Started {
-    pool: Pool,
-    /// It has fewer threads than this if the system refused some.
-    asked: usize,
-}
-
-/// 0 restores the default.
-pub fn set(threads: usize) {
-    WANTED.store(threads.min(allowance()), Relaxed);
-}
-
-fn allowance() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-fn default_threads() -> usize {
-    // OpenMP takes a list, with a count for each level of nesting.
-    let first_count =
-        |name| std::env::var(name).ok()?.split(',').next()?.trim().parse().ok().filter(|&count| count > 0);
-    let set = ["MILLSTONE_NUM_THREADS", "OMP_NUM_THREADS"].into_iter().find_map(first_count);
-    set.unwrap_or(usize::MAX).min(allowance())
-}
+/// Never freed. A forked child makes its own, since a thread that it lacks may have held the lock.
+static SCHEDULER: AtomicPtr<Mutex<Scheduler>> = AtomicPtr::new(ptr::null_mut());
 
 pub struct Threads;
 
 impl Executor for Threads {
     fn threads(&self) -> usize {
-        if WANTED.load(Relaxed) == 0 {
-            let _ = WANTED.compare_exchange(0, default_threads(), Relaxed, Relaxed);
+        match thread_limit::get() {
+            1 => 1,
+            limit => Scheduler::if_free().map_or(1, |mut scheduler| limit.min(scheduler.allowance())),
         }
-        WANTED.load(Relaxed)
     }
 
+    /// Workers compute in the caller's rounding mode, and the flags that they raise become the caller's.
     fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        pool(self.threads().max(threads)).run(threads, work);
+        let Some(mut scheduler) = Scheduler::if_free() else { return work(0) };
+        let (callers, raised) = (FloatEnvironment::get(), &AtomicU64::new(0));
+        scheduler.pool().run(threads, &move |index| {
+            if index == 0 {
+                return work(index);
+            }
+            FloatEnvironment::get().replace_with(callers);
+            work(index);
+            let flags = FloatEnvironment::get().flags();
+            // Usually there is nothing new, and the caller's cache line can stay where it is.
+            if flags != callers.flags() {
+                raised.fetch_or(flags, Relaxed);
+            }
+        });
+        let own = FloatEnvironment::get();
+        own.replace_with(own.with_flags(raised.load(Relaxed)));
     }
 }
 
-fn pool(threads: usize) -> &'static Pool {
-    loop {
-        let current = POOL.load(Acquire);
-        // SAFETY: a pool that has been stored is never freed.
-        if let Some(started) = unsafe { current.as_ref() }.filter(|started| started.asked >= threads) {
-            return &started.pool;
+/// Keeps a pool that fits the CPUs of the process, which pinning can change at any time.
+#[derive(Default)]
+struct Scheduler {
+    /// When the two sets were last compared with the system's.
+    checked: Option<Instant>,
+    main_thread_cpus: Cpus,
+    /// Those of the process and of every caller, since the main thread's last changed.
+    cpus: Cpus,
+    /// How many threads those CPUs and the container's quota allow; 0 until it is known.
+    allowance: usize,
+    /// With the threads and the CPUs that it was asked for.
+    pool: Option<(Pool, usize, Cpus)>,
+}
+
+impl Scheduler {
+    /// No caller ever waits for another: one that finds it in use works alone.
+    fn if_free() -> Option<MutexGuard<'static, Self>> {
+        if SCHEDULER.load(Acquire).is_null() {
+            forget_scheduler_at_fork();
+            // A thread that loses this race leaks a scheduler that has no pool.
+            let _ = SCHEDULER.compare_exchange(ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
         }
-        // An outgrown pool stays asleep, so the next is made large enough for good.
-        let asked = if current.is_null() { threads } else { usize::MAX };
-        let new = Box::into_raw(Box::new(Started { pool: start(asked), asked }));
-        if POOL.compare_exchange(current, new, AcqRel, Relaxed).is_err() {
-            // SAFETY: no other thread has seen it.
-            drop(unsafe { Box::from_raw(new) });
+        // SAFETY: one that has been stored is never freed.
+        unsafe { SCHEDULER.load(Acquire).as_ref() }?.try_lock().ok()
+    }
+
+    fn allowance(&mut self) -> usize {
+        if self.checked.is_none_or(|checked| checked.elapsed() > AFFINITY_INTERVAL) {
+            self.checked = Some(Instant::now());
+            self.follow_affinity();
         }
+        self.allowance
+    }
+
+    fn follow_affinity(&mut self) {
+        let main_thread_cpus = Cpus::of_main_thread();
+        let cpus = match main_thread_cpus == self.main_thread_cpus {
+            true => self.cpus.union(Cpus::of_thread()),
+            false => Cpus::of_process(),
+        };
+        if cpus != self.cpus || self.allowance == 0 {
+            self.allowance = cpus.while_allowed(std::thread::available_parallelism).map_or(1, usize::from);
+        }
+        (self.main_thread_cpus, self.cpus) = (main_thread_cpus, cpus);
+    }
+
+    fn pool(&mut self) -> &Pool {
+        let (threads, cpus) = (thread_limit::get().min(self.allowance), self.cpus);
+        self.pool.take_if(|(_, asked, its_cpus)| *asked < threads || *its_cpus != cpus);
+        let start = || cpus.while_allowed(|| with_signals_blocked(|| Pool::with_threads(threads)));
+        &self.pool.get_or_insert_with(|| (start(), threads, cpus)).0
     }
 }
 
-#[cfg(not(unix))]
-fn start(threads: usize) -> Pool {
-    Pool::with_threads(threads)
+#[cfg(unix)]
+fn forget_scheduler_at_fork() {
+    extern "C" fn forget() {
+        SCHEDULER.store(ptr::null_mut(), Relaxed);
+    }
+    static REGISTERED: once_cell::race::OnceBool = once_cell::race::OnceBool::new();
+    // SAFETY: the handler only stores to an atomic, so it does no harm if racing threads each register it.
+    REGISTERED.get_or_init(|| unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0);
 }
 
 /// Threads inherit their signal mask, and the host's signals are not for them.
 #[cfg(unix)]
-fn start(threads: usize) -> Pool {
-    extern "C" fn forget_pool() {
-        POOL.store(ptr::null_mut(), Release);
-    }
-    static FORK_HANDLED: AtomicBool = AtomicBool::new(false);
-
-    // SAFETY: both sets are written before they are read, and the handler only stores to an atomic.
+fn with_signals_blocked(start: impl FnOnce() -> Pool) -> Pool {
+    // SAFETY: both sets are written before they are read.
     unsafe {
-        if !FORK_HANDLED.swap(true, Relaxed) {
-            libc::pthread_atfork(None, None, Some(forget_pool));
-        }
         let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut blocked);
         // A fault belongs to its thread, and hosts that map memory lazily must get to handle it.
@@ -93,8 +125,16 @@ fn start(threads: usize) -> Pool {
             libc::sigdelset(&mut blocked, fault);
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        let pool = Pool::with_threads(threads);
+        let pool = start();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         pool
     }
+}
+
+#[cfg(not(unix))]
+fn forget_scheduler_at_fork() {}
+
+#[cfg(not(unix))]
+fn with_signals_blocked(start: impl FnOnce() -> Pool) -> Pool {
+    start()
 }

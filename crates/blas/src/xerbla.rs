@@ -2,7 +2,6 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::fmt;
-use std::io::Write;
 
 use crate::arguments::Position;
 
@@ -63,7 +62,10 @@ impl Handlers {
 
 /// Writes a line to standard error, if there is one.
 pub fn complain(message: fmt::Arguments<'_>) {
-    let _ = writeln!(std::io::stderr(), "millstone-blas: {message}");
+    let line = format!("millstone-blas: {message}\n");
+    // Rust's own standard error has a lock, which a `fork` could leave locked in the child.
+    // SAFETY: the line has this many bytes.
+    unsafe { libc::write(2, line.as_ptr().cast(), line.len() as _) };
 }
 
 fn complain_about(name: &str, position: c_int) {

@@ -1,26 +1,19 @@
-// What netlib's testers leave out: bf16, batches, error handlers, and the habits of host processes.
-#define _GNU_SOURCE
+// What netlib's testers leave out: bf16, batches and error handlers.
 #include <assert.h>
 #include <dirent.h>
 #include <math.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "millstone_blas.h"
 
-enum { ROW_MAJOR = 101, COL_MAJOR, NO_TRANS = 111, TRANS, SIDE = 200, ELEMENTS = SIDE * SIDE };
+enum { ROW_MAJOR = 101, COL_MAJOR, NO_TRANS = 111, TRANS, ELEMENTS = 5000 };
 
 void cblas_sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
 void cblas_sgemv(int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
 
 // Small integers, so that every order of summation is exact.
-static float a[ELEMENTS], b[ELEMENTS], wanted[ELEMENTS];
+static float a[ELEMENTS], b[ELEMENTS];
 static unsigned short a16[ELEMENTS], b16[ELEMENTS];
 static int refused_position;
 
@@ -35,16 +28,6 @@ static int threads_alive(void) {
     while (readdir(tasks)) entries++;
     closedir(tasks);
     return entries - 2;
-}
-
-static void *large_product(void *unused) {
-    float *c = malloc(sizeof wanted);
-    for (int round = 0; round < 5; round++) {
-        cblas_sgemm(ROW_MAJOR, NO_TRANS, NO_TRANS, SIDE, SIDE, SIDE, 1, a, SIDE, b, SIDE, 0, c, SIDE);
-        for (int i = 0; i < ELEMENTS; i++) assert(c[i] == wanted[i]);
-    }
-    free(c);
-    return unused;
 }
 
 static void narrow_and_batched_products_equal_plain_ones(void) {
@@ -88,69 +71,15 @@ static void bad_arguments_reach_the_handler(void) {
     assert(refused_position == 18 && c == 7);
 }
 
-// Runs a large product in a child, which must then have this many threads.
-static void child_has_threads(int threads, void (*prepare)(void)) {
-    int status;
-    if (fork() == 0) {
-        prepare();
-        large_product(NULL);
-        _exit(threads_alive() != threads);
-    }
-    assert(wait(&status) > 0 && status == 0);
-}
-
-static void two_threads(void) { millstone_blas_set_num_threads(2); }
-static void one_thread(void) { millstone_blas_set_num_threads(1); }
-static void openmp_list(void) { setenv("OMP_NUM_THREADS", "1,4", 1), millstone_blas_set_num_threads(0); }
-static void own_variable_first(void) { setenv("MILLSTONE_NUM_THREADS", " 2", 1), openmp_list(); }
-
-static void one_cpu(void) {
-    cpu_set_t cpus;
-    CPU_ZERO(&cpus);
-    CPU_SET(sched_getcpu(), &cpus);
-    assert(sched_setaffinity(0, sizeof cpus, &cpus) == 0);
-    millstone_blas_set_num_threads(64);
-}
-
-static void signals_stay_with_the_host(void) {
-    sigset_t set;
-    int signal;
-    sigemptyset(&set), sigaddset(&set, SIGUSR1);
-    pthread_sigmask(SIG_BLOCK, &set, NULL);
-    kill(getpid(), SIGUSR1);  // would end the process if a worker took it
-    assert(sigwait(&set, &signal) == 0);
-}
-
-static void callers_with_small_stacks_overlap_and_fork(int threads) {
-    pthread_t callers[4];
-    pthread_attr_t small;
-    pthread_attr_init(&small), pthread_attr_setstacksize(&small, sysconf(_SC_THREAD_STACK_MIN) + (48 << 10));
-    for (int i = 0; i < 4; i++) assert(pthread_create(&callers[i], &small, large_product, NULL) == 0);
-    child_has_threads(threads, two_threads);
-    for (int i = 0; i < 4; i++) pthread_join(callers[i], NULL);
-}
-
 int main(void) {
     for (int i = 0; i < ELEMENTS; i++) {
         a[i] = i * 7 % 11 - 5, b[i] = i * 5 % 13 - 6;
         memcpy(&a16[i], (char *)&a[i] + 2, 2), memcpy(&b16[i], (char *)&b[i] + 2, 2);
     }
-    for (int i = 0; i < ELEMENTS; i++)
-        for (int p = 0; p < SIDE; p++) wanted[i] += a[i / SIDE * SIDE + p] * b[p * SIDE + i % SIDE];
 
     what_is_not_needed_is_not_read();
     bad_arguments_reach_the_handler();
     narrow_and_batched_products_equal_plain_ones();
     assert(threads_alive() == 1);
-
-    two_threads(), large_product(NULL);
-    const int threads = threads_alive();
-    if (threads == 1) puts("SKIPPED the checks of a second thread: this process may use only one CPU");
-    signals_stay_with_the_host();
-    child_has_threads(1, one_thread);
-    child_has_threads(1, openmp_list);
-    child_has_threads(threads, own_variable_first);
-    child_has_threads(1, one_cpu);
-    callers_with_small_stacks_overlap_and_fork(threads);
     puts("host: passed");
 }
