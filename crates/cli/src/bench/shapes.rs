@@ -164,6 +164,8 @@ mod tests {
             "Our layers;;;\n;;;\nK;Tokens;Layer;M (rows)\n768;4;up;3,072\n;;;\n3072;;down;768\n",
             "Our layers\nup;3072;768;4\ndown;768;3072\n",
             "Layers, 2026\n,Name, Out features, in_features, N, Note\n,up, 3072.0, 768, 4, x\n# then\n,down,768,3072\n",
+            "name,m,k,n\nup,3.072E+03,7.68E+02,4.00E+00\ndown,7.68E+02,3.072E+03,\n",
+            "up;3,072E+03;7,68E+02;4,00E+00\ndown;7,68E+02;3,072E+03;\n",
             "up 3072  768 4\rdown 768 3072\r",
         ] {
             assert_eq!(shapes(text).unwrap(), "up 3072 768 Some(4)|down 768 3072 None", "{text}");
