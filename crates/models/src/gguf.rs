@@ -13,8 +13,8 @@ use super::{Architecture, MAX_HEADER_BYTES, Tensor, check_count, check_name};
 const MAGIC: &[u8] = b"GGUF";
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_NESTING: usize = 8;
-const DEFAULT_ALIGNMENT: u64 = 32;
-const MAX_ALIGNMENT: u64 = 1 << 20;
+const DEFAULT_ALIGNMENT: usize = 32;
+const MAX_ALIGNMENT: usize = 1 << 20;
 
 // Types of metadata. The rest are whole numbers and booleans.
 const F32: u32 = 6;
@@ -44,17 +44,50 @@ pub fn has_magic(file: &[u8]) -> bool {
     file.starts_with(MAGIC)
 }
 
+/// What a shard's header says of its place in its model.
+#[derive(Clone, Copy)]
+pub struct Split {
+    /// From 1, as in its name.
+    pub number: usize,
+    pub count: usize,
+    /// Those of all the shards.
+    pub tensors: Option<usize>,
+    alignment: usize,
+}
+
+/// What a header holds before its tensors.
+#[derive(Default)]
+struct Metadata {
+    tensors: usize,
+    alignment: Option<usize>,
+    architecture: Architecture,
+    split: Option<Split>,
+}
+
+/// `None` if the file is a whole model.
+pub fn split(file: &[u8]) -> Result<Option<Split>> {
+    Ok(Header::open(file)?.1.split)
+}
+
 /// The tensors, in the order of their data.
 pub fn read(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
-    let mut header = Header { file, position: MAGIC.len() };
-    match header.u32()? {
-        2 | 3 => {}
-        version if matches!(version.swap_bytes(), 2 | 3) => bail!("it is big-endian GGUF; only little-endian is read"),
-        version => bail!("it is GGUF version {version}; only 2 and 3 are read"),
-    }
-    let (tensors, pairs) = (header.count("tensors")?, header.count("metadata entries")?);
-    check_count(tensors)?;
-    let (alignment, architecture) = header.metadata(pairs)?;
+    read_aligned(file, DEFAULT_ALIGNMENT)
+}
+
+/// The same for a file that must be the shard of this number, in the model that starts with `first`.
+pub fn read_shard(file: &[u8], first: Split, place: usize) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+    let Split { number, count, tensors, .. } = split(file)?.context("its header says that it is a whole model")?;
+    ensure!((number, count) == (place, first.count), "its header says that it is shard {number} of {count}");
+    ensure!(tensors == first.tensors, "its header is that of another model than the first shard's");
+    // Later shards name no alignment. Python's writer gives them the first one's, and llama.cpp's the default. A file
+    // that was written with the smaller is too short for the larger, unless both put its data in the same place.
+    read_aligned(file, first.alignment.max(DEFAULT_ALIGNMENT))
+        .or_else(|_| read_aligned(file, first.alignment.min(DEFAULT_ALIGNMENT)))
+}
+
+fn read_aligned(file: &[u8], default_alignment: usize) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+    let (mut header, Metadata { tensors, alignment, architecture, .. }) = Header::open(file)?;
+    let alignment = alignment.unwrap_or(default_alignment);
     let mut entries = Vec::new();
     for _ in 0..tensors {
         entries.push(header.entry(alignment)?);
@@ -87,6 +120,23 @@ struct Header<'a> {
 }
 
 impl<'a> Header<'a> {
+    /// Reads up to the first tensor's entry.
+    fn open(file: &'a [u8]) -> Result<(Self, Metadata)> {
+        ensure!(has_magic(file), "it is not a GGUF file, or is cut off before its header");
+        let mut header = Self { file, position: MAGIC.len() };
+        match header.u32()? {
+            2 | 3 => {}
+            version if matches!(version.swap_bytes(), 2 | 3) => {
+                bail!("it is big-endian GGUF; only little-endian is read")
+            }
+            version => bail!("it is GGUF version {version}; only 2 and 3 are read"),
+        }
+        let (tensors, pairs) = (header.count("tensors")?, header.count("metadata entries")?);
+        check_count(tensors)?;
+        let metadata = Metadata { tensors, ..header.metadata(pairs)? };
+        Ok((header, metadata))
+    }
+
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let bytes = self.file[self.position..].get(..len).context("it is cut off within its header")?;
         self.position += len;
@@ -138,25 +188,36 @@ impl<'a> Header<'a> {
         Ok(None)
     }
 
-    /// The alignment of the data, and what is said of the model.
-    fn metadata(&mut self, pairs: usize) -> Result<(usize, Architecture)> {
-        let (mut alignment, mut architecture) = (DEFAULT_ALIGNMENT, Architecture::default());
+    fn metadata(&mut self, pairs: usize) -> Result<Metadata> {
+        let (mut metadata, mut shard, mut shards, mut all_tensors) = (Metadata::default(), None, None, None);
         for _ in 0..pairs {
             let (key, kind) = (self.string()?, self.u32()?);
-            let number = self.value(kind, 0)?;
-            if key == b"general.alignment" {
-                alignment = number.context("its alignment is not a whole number")?;
-            } else if key.ends_with(b".attention.causal") {
-                architecture.is_encoder = number == Some(0);
-            } else if key.ends_with(b".expert_used_count") {
-                architecture.experts_used = number.and_then(|used| used.try_into().ok()).filter(|&used| used > 0);
+            let number = self.value(kind, 0)?.map(|number| usize::try_from(number).unwrap_or(usize::MAX));
+            match key {
+                b"general.alignment" => {
+                    metadata.alignment = Some(number.context("its alignment is not a whole number")?)
+                }
+                b"split.no" => shard = number,
+                b"split.count" => shards = number,
+                b"split.tensors.count" => all_tensors = number,
+                _ if key.ends_with(b".attention.causal") => metadata.architecture.is_encoder = number == Some(0),
+                _ if key.ends_with(b".expert_used_count") => {
+                    metadata.architecture.experts_used = number.filter(|&used| used > 0);
+                }
+                _ => {}
             }
         }
+        let alignment = metadata.alignment.unwrap_or(DEFAULT_ALIGNMENT);
         ensure!(
             alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT,
             "its alignment of {alignment} is not a power of two up to {MAX_ALIGNMENT}"
         );
-        Ok((alignment as usize, architecture))
+        // Merging shards leaves the keys, with a count of 0.
+        if let Some(count) = shards.filter(|&count| count > 1) {
+            let index = shard.filter(|&index| index < count).context("its split.no is not under its split.count")?;
+            metadata.split = Some(Split { number: index + 1, count, tensors: all_tensors, alignment });
+        }
+        Ok(metadata)
     }
 
     fn entry(&mut self, alignment: usize) -> Result<Entry> {

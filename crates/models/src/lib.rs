@@ -1,7 +1,10 @@
-//! The tensors of a GGUF or safetensors file. Every size in a header is checked against the file before it is used.
+//! The tensors of a GGUF or safetensors model, in one file or in shards. Every size in a header is checked against the
+//! file before it is used.
 
 mod gguf;
+mod model_file;
 mod safetensors;
+mod shards;
 mod terminal;
 
 use std::fs::{self, File};
@@ -11,6 +14,7 @@ use anyhow::{Result, bail, ensure};
 use memmap2::Mmap;
 use millstone::Format;
 
+pub use self::model_file::ModelFile;
 pub use self::terminal::{printable, printable_json};
 
 /// The most that a model may have. The largest mixtures of experts have about 70,000.
@@ -41,26 +45,10 @@ pub struct Architecture {
     pub experts_used: Option<usize>,
 }
 
-/// A file that is mapped into memory, and must not change while it is.
-pub struct ModelFile(Mmap);
-
-impl ModelFile {
-    /// Maps the file, and reads nothing yet.
-    pub fn open(path: &Path) -> Result<Self> {
-        ensure!(fs::metadata(path)?.is_file(), "it is not a file; name the .gguf or .safetensors file itself");
-        // SAFETY: the map is only read. As with any model loader, the file must not change while it is in use.
-        Ok(Self(unsafe { Mmap::map(&File::open(path)?) }?))
-    }
-
-    /// Whether it starts as a GGUF file does.
-    pub fn is_gguf(&self) -> bool {
-        gguf::has_magic(&self.0)
-    }
-
-    /// Its [`tensors`].
-    pub fn tensors(&self) -> Result<(Vec<Tensor<'_>>, Architecture)> {
-        tensors(&self.0)
-    }
+fn map_file(path: &Path) -> Result<Mmap> {
+    ensure!(fs::metadata(path)?.is_file(), "it is neither a file nor a folder");
+    // SAFETY: the map is only read. As with any model loader, the file must not change while it is in use.
+    Ok(unsafe { Mmap::map(&File::open(path)?) }?)
 }
 
 /// Reads the header of a file. The tensors are in the order of their data.

@@ -1,56 +1,90 @@
-//! Safetensors files. Their crate checks that the tensors tile the file exactly.
+//! Safetensors files. Their own crate refuses a whole file for one type that it does not know, and types keep coming.
 
-use anyhow::{Result, anyhow, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use millstone::Format;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{MAX_HEADER_BYTES, MAX_MATRICES, Tensor, check_count, check_name};
 
 /// The header follows its own length.
 const HEADER_START: usize = size_of::<u64>();
-/// The crate holds all of a header's values in memory at once, at up to 200 bytes each. A matrix has eight.
+/// All of a header's values are in memory at once, at up to 200 bytes each. A matrix has eight.
 const MAX_VALUES: usize = 8 * MAX_MATRICES;
+const MAX_TYPE_NAME_BYTES: usize = 64;
+
+#[derive(Deserialize)]
+struct Header {
+    #[serde(rename = "__metadata__")]
+    _metadata: Option<IgnoredAny>,
+    #[serde(flatten)]
+    entries: BTreeMap<String, Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    dtype: String,
+    shape: Vec<usize>,
+    /// Within the data that follow the header.
+    data_offsets: [usize; 2],
+}
 
 pub fn has_magic(file: &[u8]) -> bool {
     file.get(HEADER_START) == Some(&b'{')
 }
 
-/// Each value follows one of these marks, so a header is measured without being parsed.
-fn check_values(file: &[u8]) -> Result<()> {
-    let length = file.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
-    ensure!(length <= MAX_HEADER_BYTES as u64, "it is not a safetensors file, or its header is over 100 MB");
-    let header = file.get(HEADER_START..HEADER_START + length as usize).unwrap_or_default();
-    let mut marks = header.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{'));
-    ensure!(marks.nth(MAX_VALUES).is_none(), "its header is past the limit of {MAX_VALUES} values");
+/// Each value follows one of these marks, so JSON is measured without being parsed.
+pub fn check_values(json: &[u8]) -> Result<()> {
+    let mut marks = json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{'));
+    ensure!(marks.nth(MAX_VALUES).is_none(), "its JSON is past the limit of {MAX_VALUES} values");
     Ok(())
 }
 
+/// The tensors, in the order of their data, which they must tile exactly.
 pub fn read(file: &[u8]) -> Result<Vec<Tensor<'_>>> {
-    check_values(file)?;
-    let (header_len, header) = SafeTensors::read_metadata(file).map_err(|error| match error {
-        SafeTensorError::InvalidHeaderLength => anyhow!("it is cut off within its header"),
-        SafeTensorError::MetadataIncompleteBuffer => {
-            anyhow!("it is cut off or padded: its {} bytes are not what its header promises", file.len())
-        }
-        error => anyhow!("it is not a valid safetensors file: {error}"),
-    })?;
-    let data = &file[HEADER_START + header_len..];
-    let tensors = header.tensors();
-    check_count(tensors.len())?;
-    tensors.keys().try_for_each(check_name)?;
-    let tensors = tensors.into_iter().sorted_by_key(|(_, info)| info.data_offsets).map(|(name, info)| {
-        let format = match info.dtype {
-            Dtype::F32 => Ok(Format::F32),
-            Dtype::F64 => Ok(Format::F64),
-            Dtype::F16 => Ok(Format::F16),
-            Dtype::BF16 => Ok(Format::Bf16),
-            // What 8-bit tensors stand for depends on others, by conventions that differ from tool to tool.
-            other => Err(other.to_string().to_lowercase()),
+    let length = file.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
+    ensure!(length <= MAX_HEADER_BYTES as u64, "it is not a safetensors file, or its header is over 100 MB");
+    let (json, data) =
+        file[HEADER_START..].split_at_checked(length as usize).context("it is cut off within its header")?;
+    check_values(json)?;
+    let Header { entries, .. } = serde_json::from_slice(json)
+        .map_err(|error| anyhow!("it is not a valid safetensors file: invalid JSON in its header: {error}"))?;
+    check_count(entries.len())?;
+    entries.keys().try_for_each(check_name)?;
+
+    let cut_off = || format!("it is cut off or padded: its {} bytes are not what its header promises", file.len());
+    let (mut tensors, mut position) = (Vec::new(), 0);
+    for (name, entry) in entries.into_iter().sorted_by_key(|(_, entry)| entry.data_offsets) {
+        let format = entry.checked_format(position);
+        let format = format.with_context(|| format!("it is not a valid safetensors file: bad tensor {name}"))?;
+        let bytes = data.get(position..entry.data_offsets[1]).with_context(cut_off)?;
+        position += bytes.len();
+        let data = format.map(|format| (format, bytes)).ok_or_else(|| entry.dtype.to_lowercase());
+        tensors.push(Tensor { may_be_stack: name.contains("experts"), name, shape: entry.shape, data });
+    }
+    ensure!(position == data.len(), cut_off());
+    Ok(tensors)
+}
+
+impl Entry {
+    /// Its format, if the library has that. Its data must start at `position`.
+    fn checked_format(&self, position: usize) -> Result<Option<Format>> {
+        let [start, end] = self.data_offsets;
+        ensure!(start == position && start <= end, "its bytes do not follow those of the tensor before");
+        ensure!(self.dtype.len() <= MAX_TYPE_NAME_BYTES, "its type has a name of over {MAX_TYPE_NAME_BYTES} bytes");
+        let format = match self.dtype.as_str() {
+            "F32" => Format::F32,
+            "F64" => Format::F64,
+            "F16" => Format::F16,
+            "BF16" => Format::Bf16,
+            // What narrower tensors stand for depends on others, by conventions that differ from tool to tool.
+            _ => return Ok(None),
         };
-        let (start, end) = info.data_offsets;
-        let data = format.map(|format| (format, &data[start..end]));
-        Tensor { may_be_stack: name.contains("experts"), name, shape: info.shape.clone(), data }
-    });
-    Ok(tensors.collect())
+        let bytes = self.shape.iter().try_fold(format.row_bytes(1)?, |bytes, &extent| bytes.checked_mul(extent));
+        ensure!(bytes == Some(end - start), "its shape does not take its {} bytes", end - start);
+        Ok(Some(format))
+    }
 }

@@ -26,10 +26,10 @@ const BATCH: usize = 256;
 /// Answers a prompt with SmolLM2, always taking the likeliest token
 #[derive(Parser)]
 struct Args {
-    /// Holds the model's config.json, tokenizer.json and model.safetensors
+    /// Holds the model's config.json, tokenizer.json and weights, in one file or in shards
     folder: PathBuf,
     prompt: String,
-    /// Take the weights from this file instead
+    /// Take the weights from this file instead, or from the shards that it is one of
     #[arg(long, value_name = "FILE")]
     gguf: Option<PathBuf>,
     /// Let products round their activations, as llama.cpp does
@@ -58,7 +58,9 @@ fn main() -> Result<()> {
 }
 
 fn run(args: Args) -> Result<()> {
-    let weights = args.gguf.unwrap_or(args.folder.join("model.safetensors"));
+    // The folder may hold GGUF files of the same model too.
+    let usual = ["model.safetensors", "model.safetensors.index.json"].map(|name| args.folder.join(name));
+    let weights = args.gguf.or(usual.into_iter().find(|path| path.exists())).unwrap_or(args.folder.clone());
     let model = Model::load(&args.folder.join("config.json"), &weights)?;
     let tokenizer = tokenizers::from_file(args.folder.join("tokenizer.json")).map_err(|error| anyhow!(error))?;
 

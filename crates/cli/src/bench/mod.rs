@@ -40,6 +40,7 @@ Examples:
   millstone bench --operators --threads 2
   millstone bench model.gguf --tokens 1,512 --threads 4
   millstone bench model.safetensors --precision fast
+  millstone bench model-00001-of-00003.gguf
   millstone bench --shapes layers.csv --weights q4_k --json
   millstone bench --kernel avx2_f32_32x3 --tokens 3";
 
@@ -55,7 +56,7 @@ const LONGEST_OPERATORS: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
-    /// A GGUF or safetensors file
+    /// A GGUF or safetensors model: its file, any of its shards, their index, or its folder
     #[arg(conflicts_with_all = ["shapes", "weights"])]
     model: Option<PathBuf>,
     /// A list of shapes, with columns m and k, and optionally name and n

@@ -10,7 +10,7 @@ use crate::{file, items, millstone};
 const BENCH: &str = "bench --seconds 0 --tokens 1,5";
 const SHAPES: &str = "bench --seconds 0 --shapes";
 
-fn model(tensors: &[(&str, Dtype, &[usize])]) -> Vec<u8> {
+pub fn model(tensors: &[(&str, Dtype, &[usize])]) -> Vec<u8> {
     let data = |&(_, dtype, shape): &(_, Dtype, &[usize])| -> Vec<u8> {
         let values = (0..shape.iter().product()).map(|index: usize| (index as f64).sin());
         match dtype {
@@ -99,6 +99,27 @@ fn unaligned_and_extreme_weights_are_no_failure() {
     let weights = [1.0, 2.0, 0.0, 0.0, 1e-42, 1e-44, f32::NAN, 1.0, f32::MAX, f32::INFINITY].map(f32::to_le_bytes);
     let model = file([&(header.len() as u64).to_le_bytes(), header.as_bytes(), weights.as_flattened()].concat());
     assert_eq!(millstone(BENCH).file(&model).json()["results"][0]["unchecked_features"], 2);
+}
+
+#[test]
+fn a_tensor_of_any_other_type_is_skipped_by_its_own_name() {
+    // Each has the bytes of a 2 x 4 matrix, of 4 to 64 bits a weight.
+    let others = [("F8_E4M3FNUZ", 8), ("F8_E5M2FNUZ", 8), ("F8_E4M3", 8), ("F4", 4), ("C64", 64), ("BF16_NEXT", 16)];
+    for (dtype, bytes) in others {
+        let header = json!({
+            "__metadata__": {"format": "pt"},
+            "other": {"dtype": dtype, "shape": [2, 4], "data_offsets": [0, bytes]},
+            "w": {"dtype": "F32", "shape": [1, 1], "data_offsets": [bytes, bytes + 4]},
+        })
+        .to_string();
+        // Any of the other tensor's bytes would make the weight NaN, and so leave it unchecked.
+        let data = [vec![0xff; bytes], 1f32.to_le_bytes().into()].concat();
+        let model = file([&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat());
+        let report = millstone(BENCH).file(&model).json();
+        let found =
+            json!([report["matrices"], report["results"][0]["unchecked_features"], report["skipped_by_reason"]]);
+        assert_eq!(found, json!([1, 0, {format!("of type {}", dtype.to_lowercase()): 1}]));
+    }
 }
 
 #[test]

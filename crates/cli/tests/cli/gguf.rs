@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use crate::{file, items, millstone};
 
 const BENCH: &str = "bench --seconds 0 --tokens 1,20";
-const ALIGNMENT: usize = 32;
 
 // GGUF's numbers for tensor types, and for the types of metadata.
-const F32: u32 = 0;
+pub const F32: u32 = 0;
 const Q4_0: u32 = 2;
 const Q8_0: u32 = 8;
 const IQ2_XXS: u32 = 16;
-const U32: u32 = 4;
+pub const U16: u32 = 2;
+pub const U32: u32 = 4;
 const BOOL: u32 = 7;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -27,8 +27,9 @@ struct Tensor {
 }
 
 /// A file that is being written, each of whose fields can be spoilt.
-struct Gguf {
+pub struct Gguf {
     version: u32,
+    alignment: usize,
     counts: [Option<u64>; 2],
     metadata: Vec<Vec<u8>>,
     tensors: Vec<Tensor>,
@@ -44,24 +45,36 @@ fn array(kind: u32, count: u64, items: &[u8]) -> Vec<u8> {
 }
 
 impl Gguf {
-    fn new() -> Self {
-        let empty = Self { version: 3, counts: [None; 2], metadata: Vec::new(), tensors: Vec::new(), data: Vec::new() };
+    pub fn new() -> Self {
+        let empty = Self {
+            version: 3,
+            alignment: 32,
+            counts: [None; 2],
+            metadata: Vec::new(),
+            tensors: Vec::new(),
+            data: Vec::new(),
+        };
         empty.with("tokenizer.ggml.tokens", ARRAY, &array(STRING, 2, &[string("a"), string("bc")].concat()))
     }
 
-    fn with(mut self, key: &str, kind: u32, value: &[u8]) -> Self {
+    pub fn with(mut self, key: &str, kind: u32, value: &[u8]) -> Self {
         self.metadata.push([&string(key)[..], &kind.to_le_bytes(), value].concat());
         self
     }
 
+    /// Lays it out so, without saying that in its header.
+    pub fn aligned(self, alignment: usize) -> Self {
+        Self { alignment, ..self }
+    }
+
     fn raw(mut self, name: &str, kind: u32, shape: &[u64], bytes: &[u8]) -> Self {
-        self.data.resize(self.data.len().next_multiple_of(ALIGNMENT), 0);
+        self.data.resize(self.data.len().next_multiple_of(self.alignment), 0);
         self.tensors.push(Tensor { name: name.into(), shape: shape.into(), kind, offset: self.data.len() as u64 });
         self.data.extend(bytes);
         self
     }
 
-    fn tensor(self, name: &str, kind: u32, shape: &[u64]) -> Self {
+    pub fn tensor(self, name: &str, kind: u32, shape: &[u64]) -> Self {
         let values: Vec<_> = (0..shape.iter().product()).map(|index: u64| (index as f32).sin()).collect();
         let bytes = match Format::from_gguf(kind).unwrap() {
             Format::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
@@ -70,7 +83,7 @@ impl Gguf {
         self.raw(name, kind, shape, &bytes)
     }
 
-    fn bytes(&self) -> Vec<u8> {
+    pub fn bytes(&self) -> Vec<u8> {
         let mut file = [*b"GGUF", self.version.to_le_bytes()].concat();
         for (claimed, count) in self.counts.iter().zip([self.tensors.len(), self.metadata.len()]) {
             file.extend(claimed.unwrap_or(count as u64).to_le_bytes());
@@ -82,7 +95,7 @@ impl Gguf {
             file.extend(shape.iter().flat_map(|extent| extent.to_le_bytes()));
             file.extend([&kind.to_le_bytes()[..], &offset.to_le_bytes()].concat());
         }
-        file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
+        file.resize(file.len().next_multiple_of(self.alignment), 0);
         [&file[..], &self.data].concat()
     }
 

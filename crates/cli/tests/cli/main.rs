@@ -6,8 +6,10 @@ mod gguf;
 mod inspect;
 #[cfg(target_os = "linux")]
 mod limits;
+mod shards;
 mod system_blas;
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -34,8 +36,8 @@ impl Millstone {
         self
     }
 
-    fn file(mut self, file: &NamedTempFile) -> Self {
-        self.0.arg(file.path());
+    fn file(mut self, path: &impl AsRef<Path>) -> Self {
+        self.0.arg(path.as_ref());
         self
     }
 
@@ -124,7 +126,7 @@ fn bad_arguments_name_the_cause() {
         ("bench --seconds -1", "negative"),
         ("bench model.safetensors --weights f64", "cannot be used with"),
         ("bench absent.safetensors", "cannot use the model absent.safetensors"),
-        ("bench .", "it is not a file"),
+        ("bench .", "the folder holds no .gguf or .safetensors file"),
         ("bench --shapes absent.csv", "cannot use the shapes in absent.csv"),
         ("audit --check absent.json", "cannot read the audit absent.json"),
     ] {
