@@ -33,6 +33,7 @@ mod routines;
 mod rows;
 mod rules;
 mod same_bits;
+mod sampling;
 mod scalable;
 mod support;
 #[cfg(feature = "system-blas")]

@@ -3,6 +3,7 @@
 pub mod case;
 pub mod layer;
 pub mod matrix;
+pub mod share;
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -15,6 +16,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use self::case::{Case, Route};
 use self::matrix::Lay;
+use self::share::Share;
 
 pub const FLOATS: [DataType; 2] = [DataType::F32, DataType::F64];
 
@@ -29,16 +31,16 @@ pub fn is_selected(name: &str) -> bool {
     std::env::var("MILLSTONE_TEST_ROWS").map_or(true, |words| words.split_whitespace().any(|word| name.contains(word)))
 }
 
-/// All items at full effort; otherwise the first, and a scattered share of the rest.
+/// The share of the items that `MILLSTONE_TEST_SHARE` names, or else one that fits the effort.
 pub fn sample<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
     sample_at_least(0, items)
 }
 
 /// [`sample`], with a floor under the percentage.
 pub fn sample_at_least<T>(percent: usize, items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
-    let effort = effort().max(percent) as u64;
-    let kept = move |index| index == 0 || hash(0, index, 0) % 100 < effort;
-    items.into_iter().enumerate().filter_map(move |(index, item)| kept(index).then_some(item))
+    let named = |text: String| Share::parse(&text).expect("MILLSTONE_TEST_SHARE is a share, such as 2/3");
+    let share = std::env::var("MILLSTONE_TEST_SHARE").map_or(Share { index: 0, count: 100 / effort() }, named);
+    share.of_at_most(100 / percent.max(1)).take(items.into_iter().collect())
 }
 
 /// A seeded property test of this many cases at full effort. `PROPTEST_RNG_SEED` picks other cases.
@@ -48,9 +50,9 @@ pub fn cases(count: usize) -> Config {
     Config { cases: (count * effort()).div_ceil(100) as u32, rng_seed, failure_persistence: None, ..config }
 }
 
-#[expect(clippy::explicit_write, reason = "the harness would hide an `eprintln!`")]
+/// The harness would hide an `eprintln!`. One write keeps the line whole among those of other tests, for CI's summary.
 pub fn report_skipped(what: &str) {
-    writeln!(std::io::stderr(), "SKIPPED {what}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {what}\n").as_bytes()).unwrap();
 }
 
 /// Well-mixed bits. The pinned checksums depend on them.
