@@ -67,7 +67,8 @@ impl<'a> Pooling<'a> {
         Self::new(false, None, Window::new(layout))
     }
 
-    /// Keeps a last window that overhangs the padded image, unless it would start past the image itself.
+    /// Rounds the number of windows up, as ONNX does. The last may then overhang the padded image, even if it is the
+    /// only one, but is dropped if it would start past the image itself.
     pub fn ceil_mode(self, ceil_mode: bool) -> Self {
         Self { ceil_mode, ..self }
     }

@@ -141,7 +141,10 @@ impl Window {
         lengths.as_flattened().iter().try_for_each(|&length| bounded(length).map(drop))
     }
 
-    /// How a checked window moves along an axis, and the padding after it. With `ceil`, a last window may overhang.
+    /// How a checked window moves along an axis, and the padding after it.
+    ///
+    /// With `ceil`, the last window may overhang the padding by less than a stride, even if it is also the first. It is
+    /// dropped if it starts past the image.
     pub(super) fn slide(&self, axis: usize, input: usize, taps: usize, ceil: bool) -> Result<(Slide, usize)> {
         let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
         let (input, extent) = (bounded(input)?, (taps - 1) * dilation + 1);
@@ -151,9 +154,12 @@ impl Window {
             (before, total - before)
         });
         let padded = before + input + after;
-        let room = padded.checked_sub(extent).ok_or(Error::WindowTooLarge { window: extent, padded })?;
-        let overhangs = ceil && room % stride != 0 && room.next_multiple_of(stride) < before + input;
-        let output = room / stride + 1 + usize::from(overhangs);
+        // `same_padding` settles the size by itself.
+        let ceil = ceil && self.same.is_none();
+        let overhang = if ceil { stride - 1 } else { 0 };
+        let room = (padded + overhang).checked_sub(extent).ok_or(Error::WindowTooLarge { window: extent, padded })?;
+        let last = room / stride;
+        let output = if ceil && last * stride >= before + input { last } else { last + 1 };
         Ok((Slide { input, output, taps, stride, dilation, before: before as isize }, after))
     }
 

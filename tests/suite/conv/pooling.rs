@@ -1,7 +1,7 @@
 //! Pooling against its definition.
 
 use itertools::iproduct;
-use millstone::{Channels, Pooling, Scratch, TensorMut, TensorRef};
+use millstone::{Channels, Error, Pooling, Same, Scratch, TensorMut, TensorRef, Window};
 use proptest::prelude::*;
 
 use super::case::{Frame, Way, whole};
@@ -29,9 +29,9 @@ struct Case {
 
 impl Case {
     fn output(&self, way: Way) -> usize {
-        let (room, most) = (way.padded() - way.extent(), (way.padding[0] + way.input).div_ceil(way.stride));
-        let floor = room / way.stride + 1;
-        if self.ceil { (room.div_ceil(way.stride) + 1).min(most).max(floor) } else { floor }
+        let strides = (way.padded() as f64 - way.extent() as f64) / way.stride as f64;
+        let last = if self.ceil { strides.ceil() } else { strides.floor() } as usize;
+        if self.ceil && last * way.stride >= way.padding[0] + way.input { last } else { last + 1 }
     }
 
     fn expected(&self, [image, channel, row, col]: Index, x: impl Fn(Index) -> f64) -> f64 {
@@ -81,6 +81,17 @@ fn any_case() -> impl Strategy<Value = Case> {
     )
 }
 
+/// A window that is longer than its padded image by less than a stride.
+fn any_overhanging_way() -> impl Strategy<Value = Way> {
+    (2..8usize, 2..5usize, 1..4usize, [0..3usize, 0..3usize], 0..3usize).prop_map(
+        |(taps, stride, dilation, padding, overhang)| {
+            let way = Way { input: 0, taps, stride, dilation, padding };
+            let padded = way.extent().saturating_sub(1 + overhang % (stride - 1));
+            Way { input: padded.saturating_sub(way.padded()).max(1), ..way }
+        },
+    )
+}
+
 proptest! {
     #![proptest_config(cases(200))]
 
@@ -102,10 +113,41 @@ proptest! {
     }
 
     #[test]
+    fn ceil_mode_takes_images_smaller_than_the_window(
+        case in any_case(),
+        small in [any_overhanging_way(), any_overhanging_way()],
+        (axes, wider, is_square, is_dense) in (1..4usize, 0..60usize, any::<bool>(), any::<bool>()),
+        engine in 0..engines().len(),
+    ) {
+        let mut case = Case { ceil: true, ..case };
+        for axis in 2 - case.frame.rank..2 {
+            let way = small[if is_square { 0 } else { axis }];
+            case.frame.ways[axis] = if axes >> axis & 1 == 1 { way } else { Way { input: way.input + wider, ..way } };
+        }
+        if is_dense {
+            case.storage = [Storage::dense(case.frame.layout); 2];
+        }
+        case.check::<f32>(case.pooling().engine(&engines()[engine]));
+        let case = Case { kind: Kind::Max, ..case };
+        case.check::<i8>(case.pooling().engine(&engines()[engine]));
+    }
+
+    #[test]
     fn bytes_match_the_definition(case in any_case(), signed: bool) {
         let case = Case { kind: Kind::Max, ..case };
         if signed { case.check::<i8>(case.pooling()) } else { case.check::<u8>(case.pooling()) }
     }
+}
+
+#[test]
+fn ceil_mode_gives_the_sizes_of_onnx() {
+    let window = Window::new(Channels::First);
+    let dims = |taps: &[usize], window, x: &[usize]| Pooling::max(taps, window).ceil_mode(true).output_dims(x);
+    assert_eq!(dims(&[3, 3], window.strides(&[2, 2]), &[1, 1, 2, 9]).unwrap(), [1, 1, 1, 4]);
+    assert_eq!(dims(&[2], window.strides(&[2]).padding(&[1], &[1]), &[1, 1, 9]).unwrap(), [1, 1, 5]);
+    assert_eq!(dims(&[2], window.strides(&[2]).padding(&[0], &[2]), &[1, 1, 4]).unwrap(), [1, 1, 2]);
+    assert_eq!(dims(&[1], window.strides(&[3]).same_padding(Same::Upper), &[1, 1, 5]).unwrap(), [1, 1, 2]);
+    assert_eq!(dims(&[3], window.strides(&[2]), &[1, 1, 1]), Err(Error::WindowTooLarge { window: 3, padded: 1 }));
 }
 
 #[test]
