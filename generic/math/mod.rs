@@ -7,10 +7,12 @@ mod activations;
 mod bundle;
 mod exp;
 mod portable;
+mod scalar;
 
 pub(crate) use self::activations::{erf, gelu, gelu_tanh, sigmoid, silu, tanh};
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::exp::{Exponent, exp, exp_nonpositive, exp2_nonpositive};
+pub(crate) use self::scalar::inverse_sqrt;
 use super::vector::Vector;
 
 /// What elementary functions and reductions need of a vector, beyond multiplying and adding.

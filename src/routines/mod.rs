@@ -14,6 +14,8 @@ pub use self::io::{InOut, Input, Output};
 pub(crate) use self::place::{Passes, Place};
 pub use self::rotary::{Pairing, Rotary};
 pub use self::rows::Norm;
+#[cfg(feature = "convolution")]
+pub(crate) use self::rows::are_surely_finite;
 pub use self::step::{Operand, Step};
 use crate::context::{Context, context_methods};
 

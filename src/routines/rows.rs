@@ -1,13 +1,13 @@
 //! Operators that need a whole row: reductions, softmax and norms.
 
-use core::ptr;
+use core::{ptr, slice};
 
 use super::io::{Io, View, check_float};
 use super::place::{Passes, Place};
 use super::split::{HOT_BLOCK, Split, TASK};
 use super::{InOut, Input, Routines};
-use crate::inventory::{Normalize, Operation, Strides};
-use crate::{DataType, Error, Result, Scratch};
+use crate::inventory::{Normalize, Operation, Pass, Strides};
+use crate::{DataType, Engine, Error, Result, Scratch};
 
 /// The longest row that scratch can hold.
 const MAX_STAGED_COLS: usize = Scratch::MAX_BYTES_PER_THREAD / size_of::<f32>();
@@ -159,6 +159,9 @@ impl Routines<'_> {
         // SAFETY: both callers give it workable rows, and the results that belong to them.
         let run = |passes: Passes<'_>, x, results| unsafe {
             passes.run(operation, DataType::F32, [x, Place::NOWHERE, results], [0.0; 2]);
+            if operation == Operation::RowSum {
+                redo_overflowed_sums(passes, x, slice::from_raw_parts_mut(results.origin.cast(), passes.rows));
+            }
         };
         if input.is_workable() && rows > 0 && self.threads_for(rows * cols) == 1 {
             run(Passes { engine, rows, cols }, input, output);
@@ -169,6 +172,41 @@ impl Routines<'_> {
             // SAFETY: the block's scratch is this thread's.
             run(block.passes, unsafe { block.fetch(input, block.workplace(input)) }, block.of(output));
         })
+    }
+}
+
+/// A quick test, which values fail if any is not finite, and may fail if they are huge.
+pub(crate) fn are_surely_finite(engine: &Engine, values: &[f32]) -> bool {
+    /// Fewer values do not repay calling a routine.
+    const MANY: usize = 32;
+    if values.len() < MANY {
+        return values.iter().all(|value| value.is_finite());
+    }
+    let (pass, mut sum) = (Pass { rows: 1, cols: values.len(), ..Pass::default() }, 0.0f32);
+    // SAFETY: the values are the pass's one row, and there is room for its sum.
+    unsafe {
+        engine.routine(Operation::RowSum, DataType::F32)(
+            &pass,
+            values.as_ptr().cast(),
+            ptr::null(),
+            (&raw mut sum).cast(),
+        )
+    };
+    sum.is_finite()
+}
+
+/// Takes each sum that is not finite again in `f64`, since partial sums may overflow `f32` although the whole fits.
+///
+/// # Safety
+/// `x` must have a row of `cols` contiguous `f32`s for each sum.
+unsafe fn redo_overflowed_sums(Passes { engine, cols, .. }: Passes<'_>, x: Place, sums: &mut [f32]) {
+    if are_surely_finite(engine, sums) {
+        return;
+    }
+    for (row, sum) in sums.iter_mut().enumerate().filter(|(_, sum)| !sum.is_finite()) {
+        // SAFETY: the caller vouches for the row.
+        let values = unsafe { slice::from_raw_parts(x.from(row, 0).origin.cast::<f32>(), cols) };
+        *sum = values.iter().copied().map(f64::from).sum::<f64>() as f32;
     }
 }
 

@@ -16,14 +16,16 @@ fn sizes() -> impl Iterator<Item = (usize, usize)> {
     (1..=MAX_COLS).map(|cols| (1 + cols * 5 % 19, cols)).chain([(7, 64), (6, 131), (6, 600), (2, Pass::SEGMENT + 77)])
 }
 
-/// Seeded rows. Among them are one of equal values, one far from 0, and some with an infinity or a NaN.
-fn input(rows: usize, cols: usize) -> Result<Matrix<f32>, Cause> {
+/// Seeded rows. Among them are one of equal values, one far from 0, some with an infinity or a NaN, and one whose
+/// magnitudes reach `greatest`.
+fn input(rows: usize, cols: usize, greatest: f32) -> Result<Matrix<f32>, Cause> {
     let mut random = Random::new(cols as u64);
     Ok(Matrix::input(padded(rows, cols), |row, col| match (row % 7, 8.0 * random.fraction() as f32) {
         (2, _) => -0.1,
         (3, value) => value + 1000.0,
         (4, _) if col == cols / 2 => f32::NEG_INFINITY,
         (5, _) if col == cols * 7 / 8 => f32::NAN,
+        (6, value) => value / 8.0 * greatest,
         (_, value) => value,
     })?)
 }
@@ -31,10 +33,11 @@ fn input(rows: usize, cols: usize) -> Result<Matrix<f32>, Cause> {
 /// Checks a routine that makes a row of each row, in place and not.
 fn transforms(
     (rows, cols): (usize, usize),
+    greatest: f32,
     call: impl Fn(Pass, *const u8, *mut u8),
     reference: impl Fn(usize, &[f32]) -> Vec<Expected>,
 ) -> Outcome {
-    let mut x = input(rows, cols)?;
+    let mut x = input(rows, cols, greatest)?;
     let expected: Vec<_> = (0..rows).map(|row| reference(row, x.row(row))).collect();
     for in_place in [false, true] {
         let mut output = Matrix::<f32>::output(x.shape())?;
@@ -76,7 +79,7 @@ fn best(row: &[f32], beats: fn(&f32, &f32) -> bool) -> usize {
 /// `entry` must be the runnable code of this operation, which makes one result of each row.
 pub(super) unsafe fn check_summary(operation: Operation, entry: Entry<Pass>) -> Outcome {
     for (rows, cols) in sizes() {
-        let (mut x, mut results) = (input(rows, cols)?, vec![0usize; rows]);
+        let (mut x, mut results) = (input(rows, cols, 8.0)?, vec![0usize; rows]);
         let output = Strides { row: size_of::<usize>() as isize, col: 0 };
         let pass = Pass { rows, cols, input: x.strides(), output, ..Pass::default() };
         // SAFETY: the input has the pass's sizes, and each row has room for either kind of result.
@@ -111,7 +114,9 @@ pub(super) unsafe fn check_softmax(operation: Operation, entry: Entry<Pass>) -> 
         lowered.map(expected).collect()
     };
     // SAFETY: both matrices have the pass's sizes.
-    sizes().map(|size| transforms(size, |pass, x, to| unsafe { entry(&pass, x, ptr::null(), to) }, reference)).sum()
+    sizes()
+        .map(|size| transforms(size, 8.0, |pass, x, to| unsafe { entry(&pass, x, ptr::null(), to) }, reference))
+        .sum()
 }
 
 /// # Safety
@@ -139,7 +144,7 @@ pub(super) unsafe fn check_norm(operation: Operation, entry: Entry<Normalize>) -
         // SAFETY: both matrices have the pass's sizes, and the parameters its columns.
         let call =
             |pass, x, to| unsafe { entry(&Normalize { pass, scale, bias, epsilon: EPSILON }, x, ptr::null(), to) };
-        transforms((rows, cols), call, reference)
+        transforms((rows, cols), f32::MAX, call, reference)
     };
     sizes().map(case).sum()
 }
@@ -166,7 +171,7 @@ pub(super) unsafe fn check_rotary(operation: Operation, entry: Entry<Rotate>) ->
         };
         let job = |pass| Rotate { pass: Pass { cols: head, ..pass }, heads, pairs, angles, angle_strides };
         // SAFETY: both matrices have the job's heads, and the tables its rows and pairs.
-        transforms((rows, heads * head), |pass, x, to| unsafe { entry(&job(pass), x, ptr::null(), to) }, reference)
+        transforms((rows, heads * head), 8.0, |pass, x, to| unsafe { entry(&job(pass), x, ptr::null(), to) }, reference)
     };
     (0..=MAX_COLS).map(case).sum()
 }

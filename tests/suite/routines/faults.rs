@@ -1,9 +1,10 @@
 //! Inputs on which other libraries' routines have gone wrong.
 
-use millstone::{Engine, MatMut, MatRef, Norm, Operand, Quantization, Routines, Step, bf16, f16};
+use itertools::iproduct;
+use millstone::{Engine, InOut, MatMut, MatRef, Norm, Operand, Quantization, Routines, Step, bf16, f16};
 
 use super::{ACTIVATIONS, on, same};
-use crate::support::engines;
+use crate::support::{engines, sample};
 
 /// What a step makes of a value, which must be the same in the unrolled loop, in a whole vector and in the tail.
 fn applied(engine: &Engine, step: Step<'_>, x: f32) -> f32 {
@@ -39,6 +40,74 @@ fn layer_norm_survives_a_large_mean() {
         for (value, len) in [(1234.567, 256), (0.1, 77), (-3e30, 5000)] {
             assert_eq!(norm(&vec![value; len]), vec![0.0; len]);
         }
+    }
+}
+
+/// A norm by its definition, in `f64`.
+fn normalized(row: &[f32], is_centred: bool, epsilon: f32) -> Vec<f64> {
+    let mean_of = |term: &dyn Fn(f64) -> f64| row.iter().map(|&x| term(x.into())).sum::<f64>() / row.len() as f64;
+    let mean = if is_centred { mean_of(&|x| x) } else { 0.0 };
+    let deviation = (mean_of(&|x| (x - mean).powi(2)) + f64::from(epsilon)).sqrt();
+    row.iter().map(|&x| (f64::from(x) - mean) / deviation).collect()
+}
+
+fn normalize(engine: &Engine, is_centred: bool, norm: Norm<'_>, io: impl InOut) -> millstone::Result<()> {
+    if is_centred { on(engine).layer_norm(norm, io) } else { on(engine).rms_norm(norm, io) }
+}
+
+#[test]
+fn norms_are_right_at_every_magnitude() {
+    let magnitudes = [f32::MAX, 1e30, 1e20, 2e19, 1e18, 1e-15, 1e-20, 1e-23, 1e-30, 1e-38, 1e-43];
+    let sizes = [(3, 0.0), (83, 1e-5), (300, 1e-44)];
+    for (magnitude, (len, epsilon), is_centred) in sample(iproduct!(magnitudes, sizes, [true, false])) {
+        let shapes: [&dyn Fn(usize) -> f32; 3] =
+            [&|col| [1.0, -1.0, -0.5][col % 3], &|col| 1.0 - (col % 7) as f32 / 16.0, &|col| f32::from(col == 1)];
+        for (shape, engine) in iproduct!(shapes, engines()) {
+            let (row, scale, bias): (Vec<_>, _, _) =
+                ((0..len).map(|col| magnitude * shape(col)).collect(), vec![2.0; len], vec![0.5; len]);
+            let found =
+                of_row(&row, |x| normalize(engine, is_centred, Norm::new(epsilon).scale(&scale).bias(&bias), x));
+            for (found, y) in found.into_iter().zip(normalized(&row, is_centred, epsilon)) {
+                let error = ((f64::from(found) - 0.5) / 2.0 - y).abs();
+                assert!(
+                    error <= 1e-6 * (1.0 + y.abs()),
+                    "{found} for {y}, of {len} x {magnitude:e}, centred: {is_centred}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn norms_of_huge_values_spare_other_rows_and_keep_nan() {
+    let (inf, nan, ordinary) = (f32::INFINITY, f32::NAN, [0.1, 0.2, 0.4, 0.3]);
+    for (engine, is_centred) in iproduct!(engines(), [true, false]) {
+        let norm = |x: MatMut<'_, f32>| normalize(engine, is_centred, Norm::new(1e-5), x);
+        let mut rows = [[3e38, -3e38, 3e38, -3e38], ordinary, [1e30, nan, 1.0, 1.0], [1e30, inf, 1.0, 1.0]];
+        norm(MatMut::row_major(rows.as_flattened_mut(), 4, 4).unwrap()).unwrap();
+        let of_infinity = if is_centred { [nan; 4] } else { [0.0, nan, 0.0, 0.0] };
+        let expected = [&[1.0, -1.0, 1.0, -1.0][..], &of_row(&ordinary, norm), &[nan; 4], &of_infinity].concat();
+        assert!(same(rows.as_flattened(), &expected), "{rows:?}");
+
+        let mut row = [bf16::MAX, bf16::MIN].repeat(40);
+        normalize(engine, is_centred, Norm::new(1e-5), &mut row).unwrap();
+        assert_eq!(row, [bf16::ONE, -bf16::ONE].repeat(40));
+    }
+}
+
+#[test]
+fn a_sum_that_fits_does_not_overflow_on_the_way() {
+    let (most, inf) = (f32::MAX, f32::INFINITY);
+    for engine in engines() {
+        let sum = |row: &[f32]| {
+            let mut sum = [0.0];
+            on(engine).sum(row, &mut sum).unwrap();
+            sum[0]
+        };
+        assert_eq!(sum(&[most, -most, most, -most, most]), most);
+        assert_eq!(sum(&[vec![3e38; 5000], vec![-3e38; 4999]].concat()), 3e38);
+        assert_eq!([sum(&[most, most]), sum(&[most, -inf, most])], [inf, -inf]);
+        assert!(sum(&[inf, 1.0, -inf]).is_nan());
     }
 }
 
