@@ -137,6 +137,8 @@ pub(super) struct ScratchLayout {
     /// The depth of activations that are staged at once: whole segments.
     pub window: usize,
     pub sums: Option<Staged>,
+    /// Present if the depth has several sections.
+    pub totals: Option<Staged>,
     /// Where a gather's workspace starts.
     pub workspace: usize,
     pub bytes: usize,
@@ -176,8 +178,10 @@ impl Blocking {
             let stride = staged_stride(kernel.activations.bytes(window));
             tokens = tokens.min((slab / stride).max(2 * tile.tokens)).min(MAX_STAGED_ACTIVATION_BYTES / stride);
         }
-        if stage_sums && k > segment {
-            tokens = tokens.min(MAX_STAGED_SUM_BYTES / staged_stride(features * sum_size));
+        // Staged sums and totals each last through the whole depth, for all of a task's tokens.
+        let kept_rows = usize::from(stage_sums && k > segment) + usize::from(schedule.section.is_some());
+        if kept_rows > 0 {
+            tokens = tokens.min(MAX_STAGED_SUM_BYTES / (kept_rows * staged_stride(features * sum_size)));
         }
         tokens = even_blocks(n, gathered.map_or(tokens, |most| most.task_tokens.min(tokens)), tile.tokens);
         if threads > 1 {
@@ -203,6 +207,7 @@ impl Blocking {
         if stage_sums {
             scratch.sums = Some(scratch.add_rows(if k > segment { tokens } else { hot_tokens }, features * sum_size));
         }
+        scratch.totals = schedule.section.map(|_| scratch.add_rows(tokens, features * sum_size));
         scratch.workspace = scratch.bytes;
         scratch.bytes += gathered.map_or(0, |most| most.bytes);
         let (feature_blocks, token_blocks) = (m.div_ceil(features), n.div_ceil(tokens));

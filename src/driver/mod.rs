@@ -5,6 +5,7 @@
 //!   for each segment of the depth                                              worker.rs
 //!     find the weights, or extract them; find the activations, or stage or gather them
 //!     for each region of equal tiles: call the kernel                          calls.rs
+//!     after each section of a very deep product: move the sums to totals       sections.rs
 //!     after the last segment: apply the epilogue
 //! ```
 
@@ -14,6 +15,7 @@ mod gather;
 pub(crate) mod grouped;
 mod schedule;
 mod scratch;
+mod sections;
 mod small;
 mod stage;
 mod tasks;
@@ -25,6 +27,10 @@ pub(crate) use blocking::staged_stride;
 pub(crate) use gather::{Capacity, Gather, Wanted};
 pub(crate) use schedule::{Geometry, Schedule};
 pub use scratch::Scratch;
+#[cfg(feature = "convolution")]
+pub(crate) use sections::SECTION_DEPTH;
+#[cfg(feature = "std")]
+pub(crate) use sections::section_depth;
 pub(crate) use small::{Shortcuts, Small};
 pub(crate) use stage::Unstaged;
 pub(crate) use tasks::Seats;

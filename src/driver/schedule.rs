@@ -2,7 +2,7 @@
 
 use super::blocking::{Blocking, Needs};
 use super::calls::KernelCall;
-use super::{Operands, blocking};
+use super::{Operands, blocking, sections};
 use crate::dispatch::{Choice, Query};
 use crate::inventory::{Block, Cover, Entry, Extraction, Form, Job, Layout, Order, Strides, TileEntry, Upcoming};
 use crate::isa::Caches;
@@ -50,6 +50,8 @@ pub(crate) struct Schedule {
     pub(super) caches: Caches,
     /// The depth that one kernel call sums. It never depends on threads, since it shapes the result's bits.
     pub segment: usize,
+    /// The depth of a [section](sections), if float sums have more than one.
+    pub(super) section: Option<usize>,
     work: usize,
     /// Present if the product needs no scratch and no blocking.
     pub direct: Option<Direct>,
@@ -67,13 +69,16 @@ impl Schedule {
             return Err(Error::InvalidArgument("the chosen kernel does not read these rounded activations"));
         }
         let caches = engine.host().cpu().caches.plausible();
+        let segment = blocking::segment(&geometry, &choice, caches);
+        let is_exact = choice.kernel.accumulator == DataType::I32;
         let mut schedule = Self {
             geometry,
             choice,
             tiles: choice.kernel.entry().ok_or(Error::NoKernel(query))?,
             extract: choice.extractor.and_then(|extractor| extractor.entry()),
             caches,
-            segment: blocking::segment(&geometry, &choice, caches),
+            segment,
+            section: Some(sections::section_depth(segment)).filter(|&depth| geometry.k > depth && !is_exact),
             work: work(&geometry, &choice),
             direct: None,
             blocking: None,

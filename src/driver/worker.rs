@@ -5,6 +5,7 @@ use core::ptr;
 
 use super::blocking::Blocking;
 use super::calls::KernelCall;
+use super::sections::Section;
 use super::{Call, Gather, Geometry, Operands, Schedule, Sums, Unstaged, Wanted};
 use crate::Engine;
 use crate::inventory::{Extraction, Job, Strides, Upcoming, div_rem};
@@ -100,6 +101,11 @@ impl<'a> Worker<'a> {
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
                         call.run(Operands { weights, activations, output: block.sums });
                     }
+                    if let Some((section, totals)) = self.section_ending_at(depth.end).zip(self.blocking.scratch.totals)
+                    {
+                        let first = self.scratch.add(totals.offset + rows.start * totals.stride);
+                        section.end(kernel.accumulator, &block, first, totals.stride);
+                    }
                     if last {
                         self.call.finish(&block);
                     }
@@ -108,6 +114,15 @@ impl<'a> Worker<'a> {
             if k == 0 {
                 self.finish_empty_sums(&task);
             }
+        }
+    }
+
+    /// Nothing within a section, or if the product has only one.
+    fn section_ending_at(&self, depth: usize) -> Option<Section> {
+        match self.schedule.section? {
+            _ if depth == self.schedule.geometry.k => Some(Section::Last),
+            section if depth == section => Some(Section::First),
+            section => depth.is_multiple_of(section).then_some(Section::Middle),
         }
     }
 

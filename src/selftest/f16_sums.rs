@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use half::f16;
 
 use super::Expected;
+use super::reference::add_segments;
 use crate::inventory::{PACKED_SEGMENT, Summation};
 
 /// The step between the smallest values of `f16`, 2⁻²⁴.
@@ -34,7 +35,7 @@ fn ordered_sum(chains: usize, weights: &[f32], token: &[f32]) -> f32 {
         (0..chains).map(|first| chain(first).to_f32()).sum()
     };
     let segment_sum = |segment: &[_]| segment.chunks(chains * Summation::F16_CHAIN).map(run_sum).sum::<f32>();
-    pairs.chunks(PACKED_SEGMENT).map(segment_sum).sum()
+    add_segments(pairs.chunks(PACKED_SEGMENT).map(segment_sum), PACKED_SEGMENT)
 }
 
 /// A product passes through 129 roundings of at most 2⁻¹¹ each, its activation's included, which come to less than 1/15.

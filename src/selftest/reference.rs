@@ -6,6 +6,7 @@ use num_traits::MulAdd;
 
 use super::matrix::Number;
 use crate::Float;
+use crate::driver::section_depth;
 use crate::inventory::{KernelSpec, Operation, Summation};
 use crate::isa::{Feature, IsaSet};
 
@@ -23,10 +24,25 @@ pub(super) fn mul_add<T: Real>(kernel: &KernelSpec, a: T, b: T, sum: T) -> T {
     if fuses(kernel.needs, kernel.fused) { a.mul_add(b, sum) } else { a * b + sum }
 }
 
-/// One output of a kernel whose depth is cut every `segment` products. Segments add in order.
+/// One output of a kernel whose depth is cut every `segment` products.
 pub(super) fn sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T], segment: usize) -> T {
     let segments = weights.chunks(segment).zip(activations.chunks(segment));
-    segments.fold(T::zero(), |total, (weights, activations)| total + segment_sum(kernel, weights, activations))
+    add_segments(segments.map(|(weights, activations)| segment_sum(kernel, weights, activations)), segment)
+}
+
+/// Adds up the sums of segments of this depth, in order. Before each further section the sum so far joins a total, and
+/// only the error of that addition is left of it.
+pub(super) fn add_segments<T: Real>(sums: impl Iterator<Item = T>, segment: usize) -> T {
+    let (mut total, mut sum, per_section) = (T::zero(), T::zero(), section_depth(segment) / segment);
+    for (index, next) in sums.enumerate() {
+        if index % per_section == 0 {
+            let (larger, smaller) = if total.abs() >= sum.abs() { (total, sum) } else { (sum, total) };
+            total = larger + smaller;
+            sum = if total.is_finite() { smaller - (total - larger) } else { T::zero() };
+        }
+        sum = sum + next;
+    }
+    total + sum
 }
 
 fn segment_sum<T: Real>(kernel: &KernelSpec, weights: &[T], activations: &[T]) -> T {

@@ -8,6 +8,7 @@ use crate::conv::Layer;
 use crate::conv::filters::Terms;
 use crate::conv::groups::{Groups, PANEL};
 use crate::conv::tasks::{Blocks, Crew, even, halve};
+use crate::driver::SECTION_DEPTH;
 use crate::inventory::{Form, Order, PACKED_SEGMENT};
 use crate::{DataType, Executor};
 
@@ -41,7 +42,8 @@ impl<'a> Route<'a> {
         let is_in_words = spacing.word * size == WORD && groups.weights().layout().order != Order::Rows;
         let segment = match x.data {
             _ if !is_in_words || down.taps * across.taps > MAX_TAPS => return None,
-            DataType::F32 => words.min(PACKED_SEGMENT),
+            // Only the driver keeps totals for sums of several sections.
+            DataType::F32 => (words <= SECTION_DEPTH).then_some(words.min(PACKED_SEGMENT))?,
             _ => (words <= MAX_QUADS).then_some(words)?,
         };
         let is_whole = |depth: usize| (depth * size).is_multiple_of(WORD);

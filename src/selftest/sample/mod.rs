@@ -170,7 +170,7 @@ impl Sample {
             mul_add(activations, min * x, mul_add(products, scale * x, sum))
         };
         let segment = |start: usize| (start..terms.len().min(start + PACKED_SEGMENT)).step_by(256).fold(0.0, add_span);
-        (0..terms.len()).step_by(PACKED_SEGMENT).fold(0.0, |total, start| total + segment(start))
+        reference::add_segments((0..terms.len()).step_by(PACKED_SEGMENT).map(segment), PACKED_SEGMENT)
     }
 }
 
