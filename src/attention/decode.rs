@@ -6,6 +6,7 @@ use core::ops::Range;
 use super::Parts;
 use super::problem::Problem;
 use super::rows::{Matrix, Queries};
+use super::totals::{Sums, Totals};
 use super::walk::Walk;
 use crate::driver::Seats;
 use crate::inventory::{Attend, Operation};
@@ -35,6 +36,7 @@ struct Layout {
     positions: usize,
     queries: usize,
     states: usize,
+    totals: usize,
     bias: usize,
     /// Present if the routine cannot read the cache where it lies.
     staged: Option<[usize; 2]>,
@@ -59,15 +61,11 @@ impl Layout {
             positions: parts.add(problem.rows),
             queries: parts.add(problem.rows * sizes[0]),
             states: parts.add(pieces * state),
+            totals: parts.add(Sums::Decoded.total_floats(state, piece)),
             bias: parts.add(problem.rows * Attend::KEYS),
             staged: (!contiguous || sizes != problem.sizes()).then(|| sizes.map(|size| parts.add(Attend::KEYS * size))),
             bytes: parts.bytes(),
         }
-    }
-
-    fn piece(&self, index: usize) -> Range<usize> {
-        let start = self.keys.start - self.keys.start % Attend::KEYS + index * self.piece;
-        start.max(self.keys.start)..self.keys.end.min(start + self.piece)
     }
 }
 
@@ -95,12 +93,7 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
         let worker = Worker::new(problem, &layout, scratch);
         for task in claimed {
             let (queries, mut job) = worker.job(task / pieces);
-            worker.walk.run(
-                &mut job,
-                &queries,
-                layout.piece(task % pieces),
-                shared.at::<f32>(0).add(task * layout.state),
-            );
+            worker.one_piece(&queries, &mut job, task % pieces, shared.at::<f32>(0).add(task * layout.state));
         }
     })?;
     // SAFETY: the other threads are done, and have left a state for each piece.
@@ -142,6 +135,7 @@ impl<'a> Worker<'a> {
             staged: [0, 1].map(|side| Some(Matrix::floats(at(layout.staged?[side]), layout.sizes[side]))),
             bias_rows: at(layout.bias),
             bias_columns: None,
+            totals: [Some(Totals { sums: Sums::Decoded, memory: at(layout.totals).cast() }), None],
         };
         Self { walk, layout, scratch }
     }
@@ -160,10 +154,17 @@ impl<'a> Worker<'a> {
         }
     }
 
+    unsafe fn one_piece(&self, queries: &Queries, job: &mut Attend, index: usize, state: *mut f32) {
+        let Layout { keys, piece, .. } = self.layout;
+        let start = keys.start - keys.start % Attend::KEYS + index * piece;
+        // SAFETY: the piece lies within the keys, and the caller has room for its state.
+        unsafe { self.walk.run(job, queries, start.max(keys.start)..keys.end.min(start + piece), start, state) }
+    }
+
     unsafe fn all_pieces(&self, queries: &Queries, job: &mut Attend, states: *mut f32) {
         for piece in 0..self.layout.pieces {
             // SAFETY: the caller has room for a state for each piece.
-            unsafe { self.walk.run(job, queries, self.layout.piece(piece), states.add(piece * self.layout.state)) };
+            unsafe { self.one_piece(queries, job, piece, states.add(piece * self.layout.state)) };
         }
     }
 

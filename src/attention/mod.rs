@@ -5,6 +5,7 @@ mod mask;
 mod prefill;
 mod problem;
 mod rows;
+mod totals;
 mod walk;
 
 pub use self::mask::Mask;

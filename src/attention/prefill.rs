@@ -3,6 +3,7 @@
 use super::Parts;
 use super::problem::Problem;
 use super::rows::{Matrix, Queries};
+use super::totals::{Sums, Totals};
 use super::walk::Walk;
 use crate::driver::Seats;
 use crate::inventory::{Attend, Operation};
@@ -26,20 +27,24 @@ struct Layout {
     rows: usize,
     bias: usize,
     staged: [Option<usize>; 2],
+    totals: [(Sums, usize); 2],
     bytes: usize,
 }
 
 impl Layout {
     fn new(problem: &Problem<'_>, block: usize, in_place: bool) -> Self {
         let ([key_size, value_size], mut parts) = (problem.sizes(), Parts::default());
+        let state = (Attend::HEADER_ROWS + value_size) * Attend::QUERIES;
         Self {
             positions: parts.add(Attend::QUERIES),
             queries: parts.add(key_size * Attend::QUERIES),
-            state: parts.add((Attend::HEADER_ROWS + value_size) * Attend::QUERIES),
+            state: parts.add(state),
             rows: parts.add(block * key_size.max(value_size).max(Attend::KEYS)),
             bias: parts.add(if problem.mask.is_some() { Attend::KEYS * Attend::QUERIES } else { 0 }),
             staged: [&problem.keys, &problem.values]
                 .map(|cache| (!in_place).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
+            totals: [(Sums::PrefillWeights, Attend::HEADER_ROWS * Attend::QUERIES), (Sums::PrefillValues, state)]
+                .map(|(sums, end)| (sums, parts.add(sums.total_floats(end, problem.keys.dims[2])))),
             bytes: parts.bytes(),
         }
     }
@@ -75,6 +80,7 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
             staged: [0, 1].map(|side| Some(Matrix::floats(at(layout.staged[side]?), problem.sizes()[side]))),
             bias_rows: at(layout.rows),
             bias_columns: Some(Matrix::floats(at(layout.bias), Attend::QUERIES)),
+            totals: layout.totals.map(|(sums, offset)| Some(Totals { sums, memory: at(offset).cast() })),
         };
         for task in claimed {
             // Later queries see more keys if attention is causal. They go first, which leaves short tasks to share out.
@@ -105,7 +111,8 @@ unsafe fn attend(walk: &Walk<'_>, queries: &Queries, layout: &Layout, scratch: *
             };
             let columns = Matrix::floats(job.query_data, Attend::QUERIES);
             source.transposed().copy_to(engine, columns, key_size, count.max(Attend::LANES));
-            walk.run(&mut job, queries, problem.seen_by(&queries.tokens), state);
+            // Sections start at the first key of all, since a task's own first key depends on the threads.
+            walk.run(&mut job, queries, problem.seen_by(&queries.tokens), 0, state);
             if walk.finish(&mut job, state) || job.skips_zeros {
                 break;
             }

@@ -6,6 +6,7 @@ use core::ptr;
 
 use super::rows::{Heads, Queries};
 use super::{Attention, Options};
+use crate::generic::math::inverse_sqrt;
 use crate::inventory::{Attend, Operation, Phase};
 use crate::{Engine, Error, Executor, Result};
 
@@ -67,7 +68,7 @@ impl<'a> Problem<'a> {
             heads: batch * heads,
             rows: group * tokens,
             group,
-            scale: options.scale.unwrap_or_else(|| inverse_root(key_size)),
+            scale: options.scale.unwrap_or_else(|| inverse_sqrt(key_size as f64) as f32),
             cap: options.cap.unwrap_or(0.0),
             reach: [position + 1 - window, position + if options.causal { 1 } else { window }],
         }))
@@ -162,10 +163,4 @@ fn check_sizes([queries, keys, values, output]: &[Heads; 4], mask: Option<&Heads
     dims.filter(|&(found, _)| found != 1).try_for_each(|(found, expected)| {
         Error::check_size("a dimension of the mask, which is 1 or that of the scores", expected, found)
     })
-}
-
-/// `1 / sqrt(size)`, by Newton's method, since `core` has no square root.
-fn inverse_root(size: usize) -> f32 {
-    let step = |root: f64, _| root * (1.5 - 0.5 * size as f64 * root * root);
-    (0..7).fold(1.0 / (size.isqrt() + 1) as f64, step) as f32
 }

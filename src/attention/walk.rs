@@ -6,6 +6,7 @@ use core::ptr;
 use super::mask::{self, Effect};
 use super::problem::Problem;
 use super::rows::{Heads, Matrix, Queries};
+use super::totals::{Section, Sums, Totals};
 use crate::inventory::{Attend, Entry, NextRows, Phase};
 
 /// One thread's way through the keys of some queries.
@@ -21,14 +22,17 @@ pub(super) struct Walk<'a> {
     pub bias_rows: *mut f32,
     /// Where the bias is transposed to, if the routine wants a row for each key.
     pub bias_columns: Option<Matrix>,
+    /// Together they cover all of a state's sums.
+    pub totals: [Option<Totals>; 2],
 }
 
 impl Walk<'_> {
     /// Starts a state, and takes in these keys. Blocks end at multiples of their size, whoever the queries are.
+    /// Sections are counted from the key `origin`, which must start a block.
     ///
     /// # Safety
     /// The job must be that of these queries, the keys must exist, and all scratch must be as large as the job needs.
-    pub unsafe fn run(&self, job: &mut Attend, queries: &Queries, keys: Range<usize>, state: *mut f32) {
+    pub unsafe fn run(&self, job: &mut Attend, queries: &Queries, keys: Range<usize>, origin: usize, state: *mut f32) {
         let problem = self.problem;
         let cache = [&problem.keys, &problem.values].map(|cache| cache.head(queries.item, queries.head));
         job.phase = Phase::Start;
@@ -36,8 +40,15 @@ impl Walk<'_> {
         unsafe {
             (self.entry)(job, ptr::null(), ptr::null(), state.cast());
             job.phase = Phase::Block;
-            let mut start = keys.start;
+            let (mut start, mut sections) = (keys.start, [Section::First; 2]);
             while start < keys.end {
+                if start > keys.start && (start - origin).is_multiple_of(Sums::SHORTEST_SECTION) {
+                    for (totals, section) in self.totals.iter().flatten().zip(&mut sections) {
+                        if (start - origin).is_multiple_of(totals.sums.section_keys()) {
+                            totals.end(core::mem::replace(section, Section::Middle), job, state);
+                        }
+                    }
+                }
                 let mut block = start..keys.end.min((start | (self.block - 1)) + 1);
                 start = block.end;
                 if self.prefetches {
@@ -48,6 +59,11 @@ impl Walk<'_> {
                 }
                 if !block.is_empty() {
                     self.take_in(job, cache, queries.tokens.start, block, state);
+                }
+            }
+            for (totals, section) in self.totals.iter().flatten().zip(sections) {
+                if section != Section::First {
+                    totals.end(Section::Last, job, state);
                 }
             }
         }

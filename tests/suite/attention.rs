@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use crate::support::layer::{nearest, with_type};
 use crate::support::matrix::{Lay, Matrix, Number, Place};
-use crate::support::{Spawner, cases, engine, engines, hash};
+use crate::support::{Spawner, cases, engine, engines, hash, sample};
 
 const TYPES: [DataType; 3] = [DataType::F32, DataType::F16, DataType::Bf16];
 
@@ -314,6 +314,19 @@ fn threads_share_one_head_of_a_long_cache() {
 }
 
 #[test]
+fn sections_of_keys_do_not_depend_on_which_queries_share_a_task() {
+    let mask = Some(MaskCase { data: DataType::F32, broadcasts: [false; 4], grain: 100, order: Order::PLAIN });
+    // These queries lie on both sides of the end of a section, and so do the starts of their windows.
+    let prefill = Case { causal: true, offset: Some(2000), ..Case::new(1, 1, 100, 2100, 5) };
+    let decode = Case { causal: true, ..Case::new(1, 2, 1, 33_000, 16) };
+    let narrowed = |case, window| Case { window: Some(window), spoilt: Some(1000), mask, ..case };
+    let late = Case { offset: Some(16_340), length: 16_440, ..prefill };
+    for case in sample([narrowed(prefill, 1030), narrowed(late, 70), narrowed(decode, 20_000), late, decode]) {
+        case.check();
+    }
+}
+
+#[test]
 fn small_work_stays_on_the_calling_thread() {
     let threads = Spawner::new(4);
     Case::new(2, 1, 8, 8, 32).run(engine(), Some(&threads));
@@ -327,6 +340,13 @@ fn the_largest_heads_fit_in_scratch() {
         let types = [DataType::F16; 2];
         Case { types, mask, ..Case::new(1, 1, tokens, length, Attention::MAX_HEAD_SIZE) }.check();
     }
+    // A longer cache needs room for totals too, even if no query sees its keys.
+    let (size, mut scratch) = (Attention::MAX_HEAD_SIZE, Scratch::new());
+    let ones = |rows| TensorRef::strided(&[f16::ONE], &[rows, size], &[0, 0]).unwrap();
+    let mut output = vec![f16::ONE; 240 * size];
+    let attention = Attention::new().causal().offset(-300).scratch(&mut scratch);
+    attention.run(ones(240), ones(1 << 20), ones(1 << 20), TensorMut::new(&mut output, &[240, size]).unwrap()).unwrap();
+    assert!(output.iter().all(|&result| result == f16::ZERO) && scratch.bytes() <= Scratch::MAX_BYTES_PER_THREAD);
 }
 
 /// The first element of each of `tokens` results, for heads of size 1.
