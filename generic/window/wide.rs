@@ -15,7 +15,7 @@ const MOST_VECTORS: usize = 4;
 /// The sums of `COUNT` vectors of windows, which are `step` floats apart. `at` finds a row and a column of the first.
 ///
 /// # Safety
-/// Each vector must have `lanes` floats under each tap, and there must be a tap for each chain.
+/// Each vector must have `lanes` floats under each tap.
 #[inline(always)]
 pub(super) unsafe fn sums<V: Math, const COUNT: usize>(
     [rows, cols]: [usize; 2],
@@ -24,8 +24,11 @@ pub(super) unsafe fn sums<V: Math, const COUNT: usize>(
     lanes: usize,
 ) -> [V; COUNT] {
     let mut chains = [const { MaybeUninit::<[V; COUNT]>::uninit() }; WIDE_CHAINS];
-    // SAFETY: the loops stay within the windows, and a chain is written with its first tap.
+    // SAFETY: the loops stay within the windows, and a chain is written with its first tap, or else as zeros.
     unsafe {
+        for chain in rows * cols..WIDE_CHAINS {
+            chains[chain].write([V::zero(); COUNT]);
+        }
         let (mut row, mut start) = (0, 0);
         while row < rows {
             let end = cols.min(start + SEGMENT);

@@ -6,13 +6,14 @@ use core::ops::Range;
 use core::ptr;
 
 use super::image::Images;
+use super::pieces::Pieces;
 use super::sink::Block;
 use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Crew, even};
 use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
-use crate::inventory::{Operation, Pass, Strides, Sweep};
+use crate::inventory::{Ending, Operation, Pass, Strides, Sweep};
 use crate::isa::Feature;
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, Result};
@@ -55,12 +56,26 @@ pub(super) enum Fold<'a> {
     Average {
         counted: [Slide; 2],
         is_wide: bool,
+        /// The window as the caller gave it. The slides may have laid its rows end to end.
+        taps: [usize; 2],
     },
 }
 
 impl Fold<'_> {
     /// For windows with no taps.
     pub const ZEROS: Self = Self::Weighted { weights: ptr::null(), stride: 0, integers: None };
+
+    /// How a layer's windows are cut, if they are too large to be summed whole.
+    pub fn pieces(&self, layer: &Layer<'_>) -> Option<Pieces> {
+        let slid = layer.slides.map(|slide| slide.taps);
+        match *self {
+            Self::Weighted { .. } => Pieces::new(slid, false),
+            Self::Maximum => None,
+            Self::Average { taps, is_wide, .. } => {
+                Pieces::new(taps, is_wide).map(|pieces| if taps == slid { pieces } else { pieces.flattened() })
+            }
+        }
+    }
 }
 
 /// The extent of a task.
@@ -79,6 +94,7 @@ struct Channelwise<'a> {
     takes_bytes: bool,
     /// Whether it is a pooling whose rows are run [flat](sweeps::as_flat_rows).
     is_flat: bool,
+    pieces: Option<Pieces>,
     extent: Extent,
 }
 
@@ -112,7 +128,8 @@ pub(super) unsafe fn run(
     if is_flat {
         extent.channels = sizes.channels;
     }
-    let mut this = Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, extent };
+    let mut this =
+        Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, pieces: fold.pieces(layer), extent };
     let crew = crew(sizes.channels.next_multiple_of(LINE));
     this.shrink(crew)?;
     let sum_bytes = this.sum_bytes();
@@ -214,9 +231,19 @@ impl Channelwise<'_> {
         [rows, cols, self.extent.channels].into_iter().fold(size, usize::saturating_mul)
     }
 
+    fn outputs(&self) -> usize {
+        self.extent.pixels[0] * self.extent.pixels[1] * self.extent.channels
+    }
+
+    /// The room for the totals of a block's pieces.
+    fn total_bytes(&self) -> usize {
+        self.pieces.map_or(0, |_| Pieces::scratch_bytes(self.outputs()))
+    }
+
+    /// The room for those totals, and then for the block's sums.
     fn sum_bytes(&self) -> usize {
-        let Extent { pixels: [rows, cols], channels } = self.extent;
-        if self.layer.sink.holds_sums() { 0 } else { (rows * cols * channels * FLOAT).next_multiple_of(CACHE_LINE) }
+        let sums = if self.layer.sink.holds_sums() { 0 } else { (self.outputs() * FLOAT).next_multiple_of(CACHE_LINE) };
+        self.total_bytes() + sums
     }
 
     fn blocks(&self) -> Blocks<4> {
@@ -229,15 +256,17 @@ impl Channelwise<'_> {
         ])
     }
 
-    unsafe fn run(&self, [cols, rows, channels, images]: [Range<usize>; 4], sums: *mut u8, slab: *mut u8) {
+    unsafe fn run(&self, [cols, rows, channels, images]: [Range<usize>; 4], totals: *mut u8, slab: *mut u8) {
         let (image, area, sink) = (images.start, [rows, cols], &self.layer.sink);
-        let y = sink.place_for_sums(image, &channels, &area, sums);
+        let y = sink.place_for_sums(image, &channels, &area, totals.wrapping_add(self.total_bytes()));
         // SAFETY: the task lies within the output, and scratch has room for the slab and the sums of any.
         unsafe {
             let x = self.input(image, &channels, &area, slab);
-            self.sweep(&x, &y, &channels, &area);
+            self.sweep(&x, &y, &channels, &area, totals.cast());
             let integers = if let Fold::Weighted { integers, .. } = *self.fold { integers } else { None };
-            sink.finish(&Block::ended(image, channels, &y, &area, integers), &area);
+            // A bias and a clamp must wait for all pieces.
+            let is_ended = self.pieces.is_none();
+            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
         }
     }
 
@@ -281,7 +310,14 @@ impl Channelwise<'_> {
         slab
     }
 
-    unsafe fn sweep(&self, x: &Images, y: &Images, channels: &Range<usize>, [rows, cols]: &Area) {
+    unsafe fn sweep(
+        &self,
+        x: &Images,
+        y: &Images,
+        channels: &Range<usize>,
+        area @ [rows, cols]: &Area,
+        totals: *mut f64,
+    ) {
         let part = |[down, across]: &[Slide; 2]| [down.part(rows), across.part(cols)];
         let slides = part(&self.layer.slides);
         let mut job = Sweep {
@@ -302,20 +338,35 @@ impl Channelwise<'_> {
                 (Operation::Depthwise, weights.wrapping_add(channels.start * FLOAT))
             }
             Fold::Maximum => (Operation::MaxPool, ptr::null()),
-            Fold::Average { counted, is_wide } => {
+            Fold::Average { counted, is_wide, .. } => {
                 (job.counted, job.is_wide) = (part(counted), *is_wide);
                 (Operation::AveragePool, ptr::null())
             }
         };
         let data = if self.reads_bytes() { DataType::U8 } else { DataType::F32 };
-        let (origin, output) = (x.at(0, 0, [0, 0]), y.at(0, 0, [rows.start, cols.start]));
+        let output = y.at(0, 0, [rows.start, cols.start]);
         let routine = self.layer.sink.finisher.engine.routine(operation, data);
-        let run = |job: &Sweep, input: isize, output_offset: isize| {
-            // SAFETY: the input has all that the area's windows span, and each part lies within the area.
-            unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
-        };
         let is_flat = self.is_flat && channels.len() == self.layer.x.sizes.channels;
-        if is_flat { sweeps::as_flat_rows(&job, &run) } else { sweeps::in_phases(&job, &run) }
+        let sweep = |job: &Sweep, origin: *const u8, weights: *const u8| {
+            let run = |job: &Sweep, input: isize, output_offset: isize| {
+                // SAFETY: the input has all that the area's windows span, and each part lies within the area.
+                unsafe { routine(job, origin.wrapping_offset(input), weights, output.wrapping_offset(output_offset)) }
+            };
+            if is_flat { sweeps::as_flat_rows(job, &run) } else { sweeps::in_phases(job, &run) }
+        };
+        let Some(pieces) = self.pieces else { return sweep(&job, x.at(0, 0, [0, 0]), weights) };
+        let counted = (operation == Operation::AveragePool).then_some(job.counted);
+        // SAFETY: the area lies within the output, and the caller has room for its totals.
+        unsafe {
+            pieces.run(slides, counted, (&y.cropped(area, channels.len()), totals), &|piece| {
+                let job = Sweep { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
+                sweep(
+                    &job,
+                    x.at(0, 0, piece.first_input),
+                    weights.wrapping_offset(job.weights.offset(0, piece.first_tap)),
+                );
+            });
+        }
     }
 }
 

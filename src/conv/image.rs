@@ -123,6 +123,12 @@ impl Images {
         Self { origin: self.at(image, channel, [0, 0]), ..*self }
     }
 
+    /// An area of this many channels, as images of their own.
+    pub fn cropped(&self, [rows, cols]: &Area, channels: usize) -> Self {
+        let part = self.part([rows.start, cols.start], [1, 1], [rows.len(), cols.len()]);
+        Self { sizes: Sizes { channels, ..part.sizes }, ..part }
+    }
+
     pub fn at(&self, image: usize, channel: usize, [row, col]: [usize; 2]) -> *mut u8 {
         let outer = image as isize * self.image_stride + channel as isize * self.channel_stride;
         self.origin.wrapping_offset(outer).wrapping_offset(self.pixel_strides.offset(row, col))

@@ -6,6 +6,7 @@
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
 //! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
 //! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise` with `sweeps`, `planes`, with `tasks` |
+//! | keep the sums of large windows accurate | `pieces` |
 //! | read and write any layout | `image`, `copies`, `sink` |
 
 mod bank;
@@ -18,6 +19,7 @@ mod groups;
 mod image;
 mod patches;
 mod phases;
+mod pieces;
 mod planar;
 mod planes;
 mod pointwise;

@@ -5,6 +5,7 @@ use core::ptr;
 use super::Layer;
 use super::channelwise::{Fold, LINE, has_wide_vectors};
 use super::image::Sizes;
+use super::pieces::Pieces;
 use super::tasks::{Blocks, Crew, even};
 use crate::driver::{Seats, Sums};
 use crate::inventory::{Ending, Operation, Planes, Strides};
@@ -23,6 +24,7 @@ const TASK_BYTES: usize = 128 << 10;
 
 pub(super) struct Route<'a> {
     layer: &'a Layer<'a>,
+    pieces: Option<Pieces>,
     operation: Operation,
     weights: *const u8,
     /// For a whole plane.
@@ -105,13 +107,22 @@ impl<'a> Route<'a> {
                 (DepthwisePlanes, weights)
             }
             Fold::Maximum => (MaxPoolPlanes, ptr::null()),
-            Fold::Average { counted, is_wide } => {
+            Fold::Average { counted, is_wide, .. } => {
                 (job.counted, job.is_wide) = (counted, is_wide);
                 (AveragePoolPlanes, ptr::null())
             }
         };
+        let pieces = fold.pieces(layer);
         if job.is_global(operation == MaxPoolPlanes) {
-            return (across.taps >= LINE).then_some(Self { layer, operation, weights, job, rows: 1, scratch_bytes: 0 });
+            return (across.taps >= LINE).then_some(Self {
+                layer,
+                pieces,
+                operation,
+                weights,
+                job,
+                rows: 1,
+                scratch_bytes: 0,
+            });
         }
         let picks = has_wide_vectors(layer) && job.has_small_squares(operation == DepthwisePlanes);
         if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_turning(layer) {
@@ -126,7 +137,15 @@ impl<'a> Route<'a> {
             down.output.div_ceil(bands).max(down.taps).next_multiple_of(4).min(down.output)
         };
         let scratch_bytes = Planes { slides: [down.part(&(0..rows)), across], ..job }.scratch_bytes();
-        (scratch_bytes <= MAX_STAGED_BYTES).then_some(Self { layer, operation, weights, job, rows, scratch_bytes })
+        (scratch_bytes <= MAX_STAGED_BYTES).then_some(Self {
+            layer,
+            pieces,
+            operation,
+            weights,
+            job,
+            rows,
+            scratch_bytes,
+        })
     }
 
     /// # Safety
@@ -138,20 +157,34 @@ impl<'a> Route<'a> {
         while crew.wants_more(&blocks) && blocks.0[1].1 > 1 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
-        crew.run(seats, blocks, self.scratch_bytes, |[rows, channels, images], scratch, (): &mut ()| {
-            let Self { layer: Layer { x, sink, .. }, operation, weights, mut job, .. } = *self;
+        let total_bytes = self.pieces.map_or(0, |_| Pieces::scratch_bytes(self.rows * width * channels));
+        crew.run(seats, blocks, total_bytes + self.scratch_bytes, |[rows, channels, images], totals, (): &mut ()| {
+            let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
             (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
-            (job.channels, job.ending, job.scratch) = (channels.len(), sink.ending(channels.start), scratch);
-            let (input, output) =
-                (x.at(images.start, channels.start, [0, 0]), sink.y.at(images.start, channels.start, [rows.start, 0]));
+            (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
+            job.ending = sink.ending(channels.start);
+            let input = |pixel| x.at(images.start, channels.start, pixel);
+            let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
+            let routine = sink.finisher.engine.routine(operation, DataType::F32);
             let (weights, pixels) =
                 (weights.wrapping_add(channels.start * FLOAT), rows.start * width..rows.end * width);
             // SAFETY: the block lies within the output, and is this thread's alone, as is the scratch.
             unsafe {
-                sink.finisher.engine.routine(operation, DataType::F32)(&job, input, weights, output);
+                if let Some(pieces) = pieces {
+                    let y = sink.y.from(images.start, channels.start).cropped(&[rows, 0..width], channels.len());
+                    let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
+                    // A piece needs no more scratch than its window.
+                    pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
+                        let job = Planes { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
+                        let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
+                        routine(&job, input(piece.first_input), weights, output);
+                    });
+                } else {
+                    routine(&job, input([0, 0]), weights, output);
+                }
                 sink.finish_by_channel(
                     &Sums::new(images.start, channels, pixels, (output, job.output.row), output),
-                    true,
+                    pieces.is_none(),
                 );
             }
         })

@@ -1,18 +1,23 @@
 //! Max and average pooling.
 
 use alloc::vec::Vec;
+use core::slice;
 
 use super::channelwise::{self, Fold};
 use super::image::{Images, Sizes};
 use super::sink::Sink;
-use super::slide::Slide;
+use super::slide::{Slide, taps_within};
 use super::{Channels, Layer, Window};
 use crate::context::{Context, context_methods};
 use crate::product::Lead;
+use crate::routines::are_surely_finite;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
 
 /// A larger window with no padding often covers a whole plane, which is summed far faster in interleaved chains.
 const MOST_TAPS_IN_A_CHAIN: usize = 32;
+
+/// Looking through the averages of smaller windows for overflow would add much to their time.
+const MOST_UNCHECKED_TAPS: usize = 1024;
 
 /// The options of one pooling, over each channel on its own.
 ///
@@ -109,6 +114,7 @@ impl<'a> Pooling<'a> {
         }
         let (sizes, mut slides, after) = self.slides(&x.sizes)?;
         sizes.check_output(&y.sizes)?;
+        let taps = slides.map(|slide| slide.taps);
         if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() && !sizes.is_empty() {
             // The same taps in the same order, with no ends of rows.
             let whole = |taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 };
@@ -119,12 +125,9 @@ impl<'a> Pooling<'a> {
             Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
         };
         let is_whole = !self.window.is_padded() && !self.ceil_mode;
-        let is_wide = is_whole && slides[0].taps.saturating_mul(slides[1].taps) > MOST_TAPS_IN_A_CHAIN;
-        let fold = match (self.is_max, self.count_padding) {
-            (true, _) => Fold::Maximum,
-            (false, true) => Fold::Average { counted: [padded(0), padded(1)], is_wide },
-            (false, false) => Fold::Average { counted: slides, is_wide },
-        };
+        let is_wide = is_whole && taps[0].saturating_mul(taps[1]) > MOST_TAPS_IN_A_CHAIN;
+        let counted = if self.count_padding { [padded(0), padded(1)] } else { slides };
+        let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, is_wide, taps } };
 
         let (layout, product) = (self.window.channels, Product::within(self.context));
         let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };
@@ -134,6 +137,43 @@ impl<'a> Pooling<'a> {
         }
         let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, Lead::default(), y, layout) };
         // SAFETY: the output has the input's channels, and the slides' pixels.
-        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })
+        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })?;
+        if !self.is_max && (self.taps.is_none() || taps[0].saturating_mul(taps[1]) > MOST_UNCHECKED_TAPS) {
+            // SAFETY: as above, and averages are of `f32`s.
+            unsafe { redo_overflowed_averages(&layer, &counted) };
+        }
+        Ok(())
+    }
+}
+
+/// Takes each average that is not finite again in `f64`, since a sum may overflow `f32` although its average fits.
+///
+/// # Safety
+/// The layer's images must be `f32`s, and its output must have been written.
+unsafe fn redo_overflowed_averages(layer: &Layer<'_>, counted: &[Slide; 2]) {
+    let (Layer { x, slides: [down, across], .. }, y) = (layer, &layer.sink.y);
+    let pixels = (0..down.output).flat_map(|row| (0..across.output).map(move |col| [row, col]));
+    for (image, pixel @ [row, col]) in (0..y.sizes.images).flat_map(|image| pixels.clone().map(move |at| (image, at))) {
+        // SAFETY: the pixel has these channels, and the slice is made only if they are contiguous.
+        let averages = || unsafe { slice::from_raw_parts(y.at(image, 0, pixel).cast(), y.sizes.channels) };
+        if y.has_contiguous_channels() && are_surely_finite(layer.sink.finisher.engine, averages()) {
+            continue;
+        }
+        for channel in 0..y.sizes.channels {
+            let output = y.at(image, channel, pixel).cast::<f32>();
+            // SAFETY: the output has this pixel, and only taps that lie within the input are read.
+            unsafe {
+                if output.read().is_finite() {
+                    continue;
+                }
+                let mut sum = 0.0;
+                for input_row in down.taps_of(row).map(|tap| down.input_of(row, tap)) {
+                    for input_col in across.taps_of(col).map(|tap| across.input_of(col, tap)) {
+                        sum += f64::from(x.at(image, channel, [input_row, input_col]).cast::<f32>().read());
+                    }
+                }
+                output.write((sum / taps_within(counted, pixel)) as f32);
+            }
+        }
     }
 }

@@ -39,6 +39,13 @@ impl Slide {
         Self { output: outputs.len(), before: -self.start(outputs.start), ..*self }
     }
 
+    /// The slide of just some taps, over just the inputs that they read. Also the first of those.
+    pub(super) fn of_taps(&self, taps: &Range<usize>) -> (Self, usize) {
+        let slide = Self { taps: taps.len(), before: self.before - (taps.start * self.dilation) as isize, ..*self };
+        let reach = slide.reach(&(0..self.output));
+        (Self { input: reach.len(), before: slide.before + reach.start as isize, ..slide }, reach.start)
+    }
+
     /// The slide, with no dilation, of one of its [phases](Slide::phases) over just the inputs that it reads. Also the
     /// first of those, which are a dilation apart.
     #[inline(never)]
@@ -95,6 +102,11 @@ impl Slide {
     pub(super) fn longest_reach(&self, outputs: usize) -> usize {
         self.input.min((outputs.clamp(1, self.output) - 1) * self.stride + self.extent())
     }
+}
+
+/// The number of an output's taps that lie within the input. Those of padded windows may be too many for an integer.
+pub(super) fn taps_within([down, across]: &[Slide; 2], [row, col]: [usize; 2]) -> f64 {
+    down.taps_of(row).len() as f64 * across.taps_of(col).len() as f64
 }
 
 /// Cuts a run of pixels, counted row by row, into the end of a row, whole rows, and the start of a row.

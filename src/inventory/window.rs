@@ -9,7 +9,7 @@ use crate::buffer::CACHE_LINE;
 /// The `f32`s of the widest vector.
 const LINE: usize = CACHE_LINE / size_of::<f32>();
 
-/// The chains of a wide average, whose windows are all whole and have a tap for each. Taps are dealt to them in turn,
+/// The chains of a wide average, whose windows are all whole. Taps are dealt to them in turn,
 /// and then the upper half of the chains is added to the lower until one is left. So they can be the lanes of a vector.
 pub(crate) const WIDE_CHAINS: usize = LINE;
 

@@ -98,11 +98,11 @@ impl Case {
     }
 }
 
-/// Averages are wide wherever they can be.
+/// Averages are wide if they can be, but for the small windows that have code of their own.
 fn is_wide(slides: [Slide; 2]) -> bool {
     let is_whole =
         |slide: &Slide| slide.before == 0 && slide.start(slide.output - 1) as usize + slide.extent() <= slide.input;
-    slides.iter().all(is_whole) && slides[0].taps * slides[1].taps >= WIDE_CHAINS
+    slides.iter().all(is_whole) && slides[0].taps * slides[1].taps > 9
 }
 
 /// An ending, with a bias unless the channels are a multiple of 3.

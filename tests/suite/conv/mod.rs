@@ -4,6 +4,7 @@ mod case;
 mod convolutions;
 mod depthwise;
 mod errors;
+mod large_windows;
 mod pooling;
 mod same_bits;
 mod tensor;

@@ -6,25 +6,25 @@ use proptest::prelude::*;
 
 use super::case::{Frame, Way, whole};
 use super::depthwise::any_squares;
-use super::tensor::{Index, Storage, Tensor, arranged, assert_elements};
+use super::tensor::{Index, Storage, Tensor, arranged, assert_elements, indices};
 use crate::support::matrix::Number;
 use crate::support::{Spawner, cases, engines, sample};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+pub enum Kind {
     Max,
     Average,
     PaddedAverage,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
-    frame: Frame,
-    kind: Kind,
-    ceil: bool,
-    images: usize,
-    channels: usize,
-    storage: [Storage; 2],
+pub struct Case {
+    pub frame: Frame,
+    pub kind: Kind,
+    pub ceil: bool,
+    pub images: usize,
+    pub channels: usize,
+    pub storage: [Storage; 2],
 }
 
 impl Case {
@@ -34,7 +34,7 @@ impl Case {
         if self.ceil && last * way.stride >= way.padding[0] + way.input { last } else { last + 1 }
     }
 
-    fn expected(&self, [image, channel, row, col]: Index, x: impl Fn(Index) -> f64) -> f64 {
+    pub fn expected(&self, [image, channel, row, col]: Index, x: impl Fn(Index) -> f64) -> f64 {
         let [down, across] = self.frame.ways;
         let taps = || iproduct!(0..down.taps, 0..across.taps);
         let value = |(i, j)| Some(x([image, channel, down.input_of(row, i)?, across.input_of(col, j)?]));
@@ -47,30 +47,50 @@ impl Case {
                 taps().filter(|&(i, j)| is_within(down, row, i) && is_within(across, col, j)).count()
             }
         };
-        f64::from(values.sum::<f64>() as f32 / count as f32)
+        values.sum::<f64>() / count as f64
     }
 
-    fn pooling<'a>(&self) -> Pooling<'a> {
+    pub fn pooling<'a>(&self) -> Pooling<'a> {
         let new = if self.kind == Kind::Max { Pooling::max } else { Pooling::average };
         let pooling = new(&self.frame.list(|way| way.taps), self.frame.window());
         pooling.ceil_mode(self.ceil).count_padding(self.kind == Kind::PaddedAverage)
     }
 
     fn check<T: Number>(&self, pooling: Pooling<'_>) {
-        let Frame { layout, rank, ways: [down, across] } = self.frame;
-        let x_sizes = [self.images, self.channels, down.input, across.input];
-        let y_sizes = [self.images, self.channels, self.output(down), self.output(across)];
-        assert_eq!(pooling.output_dims(&arranged(layout, rank, x_sizes)).unwrap(), arranged(layout, rank, y_sizes));
         let value = |index: Index| match whole(1, index, 256) {
             0.0 if index[1] == 1 => T::nearest(f64::NAN).value(),
             value => T::nearest(value - 128.0).value(),
         };
+        let found = self.run::<T>(pooling, value);
+        assert_elements(self.y_sizes(), &found, |index| T::nearest(self.expected(index, value)).value(), self);
+    }
+
+    /// For an average whose pieces each round.
+    pub fn check_roughly(&self, pooling: Pooling<'_>) -> Vec<f64> {
+        let value = |index: Index| f64::from(whole(1, index, 1 << 24) as f32 / (1 << 24) as f32);
+        let found = self.run::<f32>(pooling, value);
+        for (index, found) in indices(self.y_sizes()).zip(&found) {
+            let expected = self.expected(index, value);
+            let is_near = (found - expected).abs() <= 2e-6 * expected || found.is_nan() && expected.is_nan();
+            assert!(is_near, "{index:?} is {found}, not {expected}, in {self:?}");
+        }
+        found
+    }
+
+    pub fn y_sizes(&self) -> Index {
+        [self.images, self.channels, self.output(self.frame.ways[0]), self.output(self.frame.ways[1])]
+    }
+
+    pub fn run<T: Number>(&self, pooling: Pooling<'_>, value: impl Fn(Index) -> f64) -> Vec<f64> {
+        let Frame { layout, rank, ways: [down, across] } = self.frame;
+        let (x_sizes, y_sizes) = ([self.images, self.channels, down.input, across.input], self.y_sizes());
+        assert_eq!(pooling.output_dims(&arranged(layout, rank, x_sizes)).unwrap(), arranged(layout, rank, y_sizes));
         let (x, mut y) =
             (Tensor::<T>::new(x_sizes, self.storage[0], value), Tensor::<T>::new(y_sizes, self.storage[1], |_| 9.0));
         let (threads, mut scratch) = (Spawner::new(3), Scratch::new());
         pooling.executor(&threads).scratch(&mut scratch).run(x.view(layout, rank), y.view_mut(layout, rank)).unwrap();
         assert!(scratch.bytes() <= threads.most_used() * Scratch::MAX_BYTES_PER_THREAD);
-        assert_elements(y_sizes, &y.into_elements(), |index| T::nearest(self.expected(index, value)).value(), self);
+        y.into_elements()
     }
 }
 
@@ -157,7 +177,7 @@ fn global_pooling_takes_whole_images_of_any_size() {
         let (frame, storage) = (Frame::square(layout, Way::new(side, side, 1, 0)), [Storage::dense(layout); 2]);
         let case = Case { frame, kind: Kind::Max, ceil: false, images: 1, channels, storage };
         case.check::<f32>(Pooling::global_max(layout));
-        Case { kind: Kind::Average, ..case }.check::<f32>(Pooling::global_average(layout));
+        Case { kind: Kind::Average, ..case }.check_roughly(Pooling::global_average(layout));
     }
 }
 
