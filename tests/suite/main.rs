@@ -25,6 +25,7 @@ mod external;
 mod faults;
 mod grouped;
 mod isa;
+mod long_sums;
 mod narrow;
 mod packing;
 mod products;
