@@ -94,7 +94,11 @@ impl Layout {
 
     /// Whether each axis has one stride, as the methods below need.
     pub fn is_strided(&self) -> bool {
-        self.0.iter().all(|factors| factors.is_sorted_by(|outer, inner| self.are_adjacent(outer, inner)))
+        (0..self.0.len()).all(|axis| self.has_one_stride(axis))
+    }
+
+    pub fn has_one_stride(&self, axis: usize) -> bool {
+        self.0[axis].is_sorted_by(|outer, inner| self.are_adjacent(outer, inner))
     }
 
     fn are_adjacent(&self, outer: &Factor, inner: &Factor) -> bool {

@@ -1,24 +1,35 @@
-//! Runs [tract](tract_onnx)'s ONNX models on [millstone]'s kernels.
+//! Runs ONNX models on [millstone]'s kernels, with [tract](tract_onnx) for the other operators.
 //!
 //! ```no_run
 //! use millstone_tract::Millstone;
 //! use tract_onnx::prelude::*;
 //!
+//! let model = Millstone::new().load("model.onnx")?;
+//! let outputs = model.run(tvec!(Tensor::zero::<f32>(&[1, 3, 224, 224])?.into()))?;
+//! # TractResult::Ok(())
+//! ```
+//!
+//! A program that builds its own tract models applies [`Millstone`] as a transform, best on one that [`onnx`] loaded:
+//!
+//! ```no_run
+//! # use millstone_tract::Millstone;
+//! # use tract_onnx::prelude::*;
 //! let mut model = millstone_tract::onnx().model_for_path("model.onnx")?.into_typed()?;
 //! model.transform(&Millstone::new())?;
 //! let model = model.into_optimized()?.into_runnable()?;
 //! # TractResult::Ok(())
 //! ```
-//!
-//! [`Millstone`] replaces the nodes that it recognises, and leaves all others to tract. [`onnx`] is tract's own loader,
-//! except that it keeps the scales and the accuracy level of `MatMulNBits`.
 
+mod graph;
+mod import;
 mod layout;
 mod lower;
-mod nbits;
+mod model;
 mod operators;
+mod seal;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use millstone::{Engine, Executor, Pool};
@@ -26,19 +37,22 @@ use tract_onnx::Onnx;
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::transform::ModelTransform;
 
+use self::model::ExternalData;
+pub use self::model::{Dim, Input, Model, Plan};
 use self::operators::{Fused, Runtime};
 
-/// The transform that puts a model on millstone. Apply it before tract optimises the model.
+/// Puts models on millstone: those that it [loads](Millstone::load), or as a transform, before tract optimises them.
 ///
 /// Weights are packed once, for any batch and sequence length, and the model lets go of the originals.
 #[derive(Clone, Default)]
 pub struct Millstone {
     executor: Option<Arc<dyn Executor + Send>>,
-    avoids_winograd: bool,
+    allows_winograd: bool,
+    fixes_shapes: bool,
 }
 
 impl Millstone {
-    /// A transform whose models run on the calling thread.
+    /// For models that run on the calling thread.
     pub fn new() -> Self {
         Self::default()
     }
@@ -55,11 +69,41 @@ impl Millstone {
         Self { executor: Some(executor), ..self }
     }
 
-    /// Convolves with plain sums only. By default, 3 x 3 filters use [Winograd's](millstone::Filters::winograd), which
-    /// are faster but take more memory and round otherwise.
+    /// Convolves with [Winograd's](millstone::Filters::winograd) sums where they are faster. Their error follows the
+    /// largest inputs of a window, even under taps that are 0, and an infinite input gives NaN.
+    #[must_use]
+    pub fn with_winograd(self) -> Self {
+        Self { allows_winograd: true, ..self }
+    }
+
+    /// Convolves with plain sums only, which is the default.
     #[must_use]
     pub fn without_winograd(self) -> Self {
-        Self { avoids_winograd: true, ..self }
+        Self { allows_winograd: false, ..self }
+    }
+
+    /// Has a loaded model build a plan for each shape of its inputs, even if one plan could serve them all.
+    #[must_use]
+    pub fn with_fixed_shapes(self) -> Self {
+        Self { fixes_shapes: true, ..self }
+    }
+
+    /// Loads an ONNX file, whose symbolic dimensions stay symbolic as far as its nodes allow.
+    pub fn load(&self, path: impl AsRef<Path>) -> TractResult<Model> {
+        Engine::native()?;
+        Model::load(self, path.as_ref()).with_context(|| format!("cannot load {}", path.as_ref().display()))
+    }
+
+    fn lower(&self, simplified: TypedModel, output_names: &[String]) -> TractResult<TypedModel> {
+        let model = lower::lower(simplified, Runtime::new(self.executor.clone()), self.allows_winograd)?;
+        let model = seal::seal(model, output_names)?;
+        // glibc would keep the original weights' pages for as long as anything lies above them in its heap.
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        // SAFETY: it only releases memory that is already free.
+        unsafe {
+            libc::malloc_trim(0)
+        };
+        Ok(model)
     }
 }
 
@@ -71,14 +115,9 @@ impl ModelTransform for Millstone {
     fn transform(&self, model: &mut TypedModel) -> TractResult<()> {
         // A bad `TRACT_CPU_ISA` is reported here, while the model is still whole.
         Engine::native()?;
-        model.declutter()?;
-        *model = lower::lower(std::mem::take(model), Runtime::new(self.executor.clone()), !self.avoids_winograd)?;
-        // glibc would keep the original weights' pages for as long as anything lies above them in its heap.
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        // SAFETY: it only releases memory that is already free.
-        unsafe {
-            libc::malloc_trim(0)
-        };
+        let name = |&output: &OutletId| model.outlet_label(output).unwrap_or(&model.node(output.node).name).to_owned();
+        let names: Vec<_> = model.outputs.iter().map(name).collect();
+        *model = self.lower(graph::simplified(std::mem::take(model))?, &names)?;
         Ok(())
     }
 }
@@ -89,12 +128,13 @@ impl fmt::Debug for Millstone {
     }
 }
 
-/// [`tract_onnx::onnx`], with `MatMulNBits` on millstone.
+/// [`tract_onnx::onnx`], with our own versions of the operators that it misreads as it loads, too early for a transform.
 ///
-/// tract's own rounds the scales to `f16` and forgets `accuracy_level` as it loads, too early for a transform.
+/// Those are the attention operators, `ConvTranspose`, pooling and `MatMulNBits`. It also finds external data in Hugging
+/// Face's cache.
 pub fn onnx() -> Onnx {
-    let mut onnx = tract_onnx::onnx();
-    onnx.op_register.insert(nbits::NAME, nbits::parse);
+    let mut onnx = Onnx { provider: Arc::new(ExternalData::default()), ..tract_onnx::onnx() };
+    import::register(&mut onnx);
     onnx
 }
 

@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use clap::Parser;
 use millstone_models::{printable, printable_json};
-use tract_onnx::prelude::InferenceModelExt;
+use millstone_tract::{Millstone, Model};
 use tract_onnx::tract_core::internal::*;
 
-use self::measure::{Backend, Session, timed};
+use self::measure::{Backend, Session, timed, unwinding};
 use self::npz::Named;
 use self::report::{Memory, Output, Report, Timing};
 
@@ -29,12 +29,15 @@ use self::report::{Memory, Output, Report, Timing};
 struct Options {
     /// The .onnx file.
     model: PathBuf,
-    /// The length of a symbolic dimension. By default the first axis of an input is 1, and any other is 128.
+    /// The length of a symbolic dimension. Unless the model implies it, an input's first axis is 1, and any other is 128.
     #[arg(long = "dim", value_name = "NAME=LENGTH", value_parser = parse_dim)]
     dims: Vec<(String, usize)>,
-    /// Build the model for these inputs' shapes alone, as happens anyway if tract cannot keep them symbolic.
+    /// Build the model for these inputs' shapes alone. By default, only the dimensions that must be are fixed.
     #[arg(long)]
     fixed: bool,
+    /// Use Winograd's sums for 3 x 3 convolutions, which are faster and less exact.
+    #[arg(long)]
+    winograd: bool,
     /// Threads, counting the caller's.
     #[arg(long, default_value = "1")]
     threads: NonZeroUsize,
@@ -73,63 +76,75 @@ fn parse_seconds(text: &str) -> TractResult<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
-/// The model with its types inferred, and the shapes of its inputs. Sets `fixed` if it has to fix them.
-fn load(
-    options: &Options,
-    backend: Backend,
-    given: &Named,
-    fixed: &mut bool,
-) -> TractResult<(TypedModel, Vec<TVec<usize>>)> {
-    let mut model = backend.parse(&options.model)?;
-    let shapes = shapes::settle(&model, &options.dims, given)?;
-    if !*fixed && let Ok(model) = model.clone().into_typed() {
-        return Ok((model, shapes));
+fn load(options: &Options) -> TractResult<Model> {
+    let mut millstone = Millstone::new();
+    if options.only != Some(Backend::Tract) {
+        millstone = millstone.threads(options.threads.get());
     }
-    *fixed = true;
-    shapes::fix(&mut model, &shapes)?;
-    let context = || format!("cannot load {} for inputs of shapes {shapes:?}", options.model.display());
-    Ok((model.into_typed().with_context(context)?, shapes))
+    if options.winograd {
+        millstone = millstone.with_winograd();
+    }
+    // For tract alone, this only tells what the inputs are: with fixed shapes, nothing is planned until a run.
+    if options.fixed || options.only == Some(Backend::Tract) {
+        millstone = millstone.with_fixed_shapes();
+    }
+    millstone.load(&options.model)
 }
 
 fn run(options: &Options) -> TractResult<Report> {
-    let backends = options.only.map_or(vec![Backend::Millstone, Backend::Tract], |only| vec![only]);
-    let mut tensors = options.inputs.as_deref().map(npz::read).transpose()?.unwrap_or_default();
-    let (mut report, mut results) = (Report::new(options.threads.get(), options.fixed), Vec::new());
-    for backend in backends {
-        let ((model, shapes), loading) = timed(|| load(options, backend, &tensors, &mut report.fixed))?;
-        if results.is_empty() {
-            tensors = inputs::complete(&model, &shapes, &tensors)?;
-        }
-        let inputs: TVec<TValue> = tensors.iter().map(|(_, tensor)| tensor.clone()).collect();
-        let (mut session, preparing) = timed(|| Session::new(backend, model, options.threads.get()))?;
+    let given = options.inputs.as_deref().map(npz::read).transpose()?.unwrap_or_default();
+    let (model, loading) = timed(|| load(options))?;
+    let named = inputs::complete(&model, &options.dims, &given)?;
+    let inputs: TVec<TValue> = named.iter().map(|(_, tensor)| tensor.clone()).collect();
+    drop(given);
+    let threads = options.threads.get();
+    let measure = |backend| {
+        let (mut session, preparing) = timed(|| match backend {
+            Backend::Millstone => Session::on_millstone(&model, &inputs),
+            Backend::Tract => Session::on_tract(&options.model, model.output_names(), &inputs, threads, options.fixed)
+                .with_context(|| format!("cannot load {}", options.model.display())),
+        })?;
         let (outputs, run) = session.time(&inputs, options.seconds)?;
-        report.times.push(Timing::new(backend, loading + preparing, run));
-        if results.is_empty() {
-            report.describe_inputs(&tensors);
-            report.memory = options.only.and_then(|_| Memory::of_process());
-            if options.profile {
-                report.profile = session.profile(&inputs, options.seconds)?;
-            }
-            for (path, tensors) in [(&options.save_inputs, &tensors), (&options.outputs, &outputs)] {
-                path.as_deref().map_or(Ok(()), |path| npz::write(path, tensors))?;
-            }
-        }
-        results.push(outputs);
+        let load = if backend == Backend::Millstone { loading + preparing } else { preparing };
+        TractResult::Ok((session, outputs, Timing::new(backend, load, run)))
+    };
+
+    let (mut session, outputs, timing) = measure(options.only.unwrap_or(Backend::Millstone))?;
+    let mut report = Report::new(threads, options.fixed, session.fixed.clone(), &named);
+    report.times.push(timing);
+    report.memory = options.only.and_then(|_| Memory::of_process());
+    if options.profile {
+        report.profile = session.profile(&inputs, options.seconds)?;
     }
-    for (index, (name, tensor)) in results[0].iter().enumerate() {
-        report.outputs.push(Output::new(name, tensor, results.get(1).map(|plain| &*plain[index].1)));
+    for (path, tensors) in [(&options.save_inputs, &named), (&options.outputs, &outputs)] {
+        path.as_deref().map_or(Ok(()), |path| npz::write(path, tensors))?;
+    }
+    drop(session);
+
+    // A model that only plain tract refuses has still run.
+    let mut plain = Named::new();
+    match options.only.is_none().then(|| unwinding(|| measure(Backend::Tract))) {
+        Some(Ok((_, outputs, timing))) => {
+            plain = outputs;
+            report.times.push(timing);
+        }
+        Some(Err(error)) if options.tolerance.is_some() => return Err(error.context("plain tract failed")),
+        Some(Err(error)) => report.tract_error = Some(format!("{error:#}")),
+        None => {}
+    }
+    for (index, (name, tensor)) in outputs.iter().enumerate() {
+        report.outputs.push(Output::new(name, tensor, plain.get(index).map(|(_, tensor)| &**tensor)));
     }
     Ok(report)
 }
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    // Panics and errors quote the model's names.
-    panic::set_hook(Box::new(|panic| eprintln!("millstone-onnx: {}", printable(&panic.to_string()))));
+    // A panic becomes an error, whose message is made printable.
+    panic::set_hook(Box::new(|_| {}));
     // SAFETY: no other thread has started.
     let outcome = unsafe { isa::respell_for_tract() }.and_then(|()| {
-        // tract panics on some broken models, and the hook has printed why.
-        let report = panic::catch_unwind(|| run(&options)).unwrap_or_else(|_| bail!("the model could not be run"))?;
+        let report = unwinding(|| run(&options))?;
         let text =
             if options.json { printable_json(&serde_json::to_string_pretty(&report)?) } else { report.to_string() };
         match writeln!(io::stdout(), "{text}") {

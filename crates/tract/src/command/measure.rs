@@ -1,12 +1,14 @@
 //! Loading a model on either backend, and timing it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use millstone_tract::Millstone;
+use millstone_tract::Model;
 use serde::Serialize;
 use tract_linalg::multithread::Executor;
-use tract_onnx::prelude::InferenceModel;
+use tract_onnx::Onnx;
+use tract_onnx::prelude::InferenceModelExt;
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::plan::eval;
 
@@ -31,30 +33,43 @@ fn median(times: &mut [Duration]) -> Duration {
     *times.select_nth_unstable(times.len() / 2).1
 }
 
-impl Backend {
-    pub fn parse(self, path: &Path) -> TractResult<InferenceModel> {
-        let onnx = if self == Self::Millstone { millstone_tract::onnx() } else { tract_onnx::onnx() };
-        // Exporters name the outputs' dimensions freely, and tract refuses names that it cannot prove.
-        let onnx = onnx.with_ignore_output_shapes(true).with_ignore_value_info(true);
-        onnx.model_for_path(path).with_context(|| format!("cannot load {}", path.display()))
-    }
+/// tract panics on some models, and that is an error like any other.
+pub fn unwinding<T>(work: impl FnOnce() -> TractResult<T>) -> TractResult<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        bail!("the model could not be run: {}", message.unwrap_or("tract panicked"))
+    })
 }
 
 pub struct Session {
     state: TypedSimpleState,
     names: Vec<String>,
+    /// What it has only one length or value of.
+    pub fixed: Vec<String>,
 }
 
 impl Session {
-    pub fn new(backend: Backend, mut model: TypedModel, threads: usize) -> TractResult<Self> {
-        let name = |&outlet: &OutletId| model.outlet_label(outlet).unwrap_or(&model.node(outlet.node).name).to_owned();
-        let names = model.outputs.iter().map(name).collect();
-        let mut options = RunOptions::default();
-        match backend {
-            Backend::Millstone => model.transform(&Millstone::new().threads(threads))?,
-            Backend::Tract => options.executor = (threads > 1).then(|| Executor::multithread(threads)),
-        }
-        Ok(Self { state: model.into_optimized()?.into_runnable_with_options(&options)?.spawn()?, names })
+    pub fn on_millstone(model: &Model, inputs: &[TValue]) -> TractResult<Self> {
+        let plan = model.plan(inputs)?;
+        Ok(Self { state: plan.runnable().spawn()?, names: model.output_names().to_vec(), fixed: plan.fixed().to_vec() })
+    }
+
+    /// Plain tract, on symbolic shapes if it can and is let.
+    pub fn on_tract(path: &Path, names: &[String], inputs: &[TValue], threads: usize, is_fixed: bool) -> TractResult<Self> {
+        // Exporters name the outputs' dimensions freely, and tract refuses names that it cannot prove.
+        let onnx = Onnx { provider: millstone_tract::onnx().provider, ..tract_onnx::onnx() };
+        let mut model = onnx.with_ignore_output_shapes(true).with_ignore_value_info(true).model_for_path(path)?;
+        let symbolic = (!is_fixed).then(|| model.clone().into_typed().ok()).flatten();
+        let typed = symbolic.map(Ok).unwrap_or_else(|| {
+            for (index, input) in inputs.iter().enumerate() {
+                model.input_fact_mut(index)?.shape = input.shape().iter().map(TDim::from).collect();
+            }
+            std::mem::take(&mut model).into_typed()
+        });
+        drop(model);
+        let options = RunOptions { executor: (threads > 1).then(|| Executor::multithread(threads)), ..RunOptions::default() };
+        let state = typed?.into_optimized()?.into_runnable_with_options(&options)?.spawn()?;
+        Ok(Self { state, names: names.to_vec(), fixed: Vec::new() })
     }
 
     /// The outputs, and the median time of the runs after the first.

@@ -1,5 +1,6 @@
 //! Named tensors in NumPy's `.npz` files.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -9,6 +10,10 @@ use tract_ndarray::ArrayD;
 use tract_onnx::tract_core::internal::*;
 
 pub type Named = Vec<(String, TValue)>;
+
+pub fn find<'a>(tensors: &'a Named, name: &str) -> Option<&'a TValue> {
+    tensors.iter().find(|(own, _)| own == name).map(|(_, tensor)| tensor)
+}
 
 /// The most elements of an input, given or made up.
 pub const MAX_ELEMENTS: usize = 1 << 30;
@@ -27,6 +32,23 @@ impl<T: ReadableElement> ReadableElement for Bounded<T> {
             return Err(ReadDataError::MissingData);
         }
         Ok(T::read_to_end_exact_vec(reader, descriptor, len)?.into_iter().map(Self).collect())
+    }
+}
+
+/// NumPy's `float16`, which the reader lacks. It is read as the `uint16` of the same byte order.
+#[derive(Clone, Copy)]
+struct Half(u16);
+
+impl ReadableElement for Half {
+    fn read_to_end_exact_vec<R: Read>(
+        reader: R,
+        descriptor: &py_literal::Value,
+        len: usize,
+    ) -> Result<Vec<Self>, ReadDataError> {
+        let order = descriptor.as_string().and_then(|text| text.strip_suffix("f2"));
+        let order = order.ok_or_else(|| ReadDataError::WrongDescriptor(descriptor.clone()))?;
+        let bits = u16::read_to_end_exact_vec(reader, &py_literal::Value::String(format!("{order}u2")), len)?;
+        Ok(bits.into_iter().map(Self).collect())
     }
 }
 
@@ -61,13 +83,17 @@ fn read_one(file: &mut NpzReader<File>, name: &str) -> TractResult<Tensor> {
             return Ok(array.mapv(|Bounded(value)| value).into());
         }
     });
-    bail!("`{name}` is not a whole array of up to {MAX_ELEMENTS} booleans, integers, float32 or float64")
+    let halves: Result<ArrayD<Bounded<Half>>, _> = file.by_name(name);
+    let halves = halves.ok().with_context(|| format!("`{name}` is not a whole array of up to {MAX_ELEMENTS} booleans, integers or floats"))?;
+    Ok(halves.mapv(|Bounded(Half(bits))| f16::from_bits(bits)).into())
 }
 
 pub fn write(path: &Path, tensors: &Named) -> TractResult<()> {
     let write_all = || {
         let mut file = NpzWriter::new(File::create(path)?);
-        tensors.iter().try_for_each(|(name, tensor)| write_one(&mut file, name, tensor))?;
+        // A model may list one output twice.
+        let mut names = HashSet::new();
+        tensors.iter().filter(|(name, _)| names.insert(name)).try_for_each(|(name, tensor)| write_one(&mut file, name, tensor))?;
         TractResult::Ok(file.finish().map(drop)?)
     };
     write_all().with_context(|| format!("cannot write {}", path.display()))
@@ -84,7 +110,7 @@ fn write_one(file: &mut NpzWriter<File>, name: &str, tensor: &Tensor) -> TractRe
 /// The type that stands for a model's in a file.
 pub fn type_in_files(datum_type: DatumType) -> DatumType {
     match datum_type {
-        DatumType::F16 => DatumType::F32,
+        DatumType::F16 | DatumType::BF16 => DatumType::F32,
         DatumType::TDim => DatumType::I64,
         other => other,
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use comfy_table::{Table, presets};
+use millstone_models::printable;
 use serde::Serialize;
 use tract_onnx::tract_core::internal::*;
 
@@ -13,8 +14,13 @@ use crate::npz::Named;
 #[derive(Serialize)]
 pub struct Report {
     threads: usize,
-    /// Whether the model was built for these shapes alone.
-    pub fixed: bool,
+    /// Whether the model was built for only one length of some dimensions, or one value of some inputs.
+    fixed: bool,
+    /// Their names, on millstone.
+    fixed_names: Vec<String>,
+    /// Why plain tract gave nothing to compare with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tract_error: Option<String>,
     /// The CPU features that tract is using.
     tract_features: String,
     inputs: Vec<Described>,
@@ -66,22 +72,20 @@ pub struct NodeTime {
 }
 
 impl Report {
-    pub fn new(threads: usize, fixed: bool) -> Self {
+    pub fn new(threads: usize, is_fixed: bool, fixed_names: Vec<String>, inputs: &Named) -> Self {
         let tract_features = format!("{:?}", tract_linalg::isa::native());
         Self {
             threads,
-            fixed,
+            fixed: is_fixed || !fixed_names.is_empty(),
+            fixed_names,
+            tract_error: None,
             tract_features,
-            inputs: vec![],
+            inputs: inputs.iter().map(|(name, tensor)| Described::new(name, tensor)).collect(),
             outputs: vec![],
             times: vec![],
             memory: None,
             profile: vec![],
         }
-    }
-
-    pub fn describe_inputs(&mut self, inputs: &Named) {
-        self.inputs = inputs.iter().map(|(name, tensor)| Described::new(name, tensor)).collect();
     }
 
     pub fn is_within(&self, tolerance: f64) -> bool {
@@ -145,7 +149,7 @@ impl Memory {
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows = rows.map(|cells| cells.map(|cell| millstone_models::printable(&cell)));
+    let rows = rows.map(|cells| cells.map(|cell| printable(&cell)));
     Table::new().load_preset(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }
 
@@ -164,8 +168,13 @@ impl fmt::Display for Report {
         let rows = self.times.iter().map(|Timing { backend, load_ms, run_ms }| {
             [format!("{backend:?}").to_lowercase(), format!("{load_ms:.0} ms"), format!("{run_ms:.3} ms")]
         });
-        let shapes = if self.fixed { ", fixed shapes" } else { "" };
-        write!(f, "{}", table([&format!("threads: {}{shapes}", self.threads), "load", "run"], rows))?;
+        write!(f, "{}", table([&format!("threads: {}", self.threads), "load", "run"], rows))?;
+        if !self.fixed_names.is_empty() {
+            write!(f, "\n\n fixed: {}", printable(&self.fixed_names.join(", ")))?;
+        }
+        if let Some(error) = &self.tract_error {
+            write!(f, "\n\n plain tract failed: {}", printable(error))?;
+        }
         if let [ours, plain] = &self.times[..] {
             write!(f, "\n\n millstone runs at {:.2} times tract's speed", plain.run_ms / ours.run_ms)?;
         }

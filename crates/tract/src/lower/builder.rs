@@ -8,8 +8,9 @@ use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::konst::Const;
 
 use super::value::{Store, Value};
+use crate::graph::{Reshape, append, constant_fact};
 use crate::layout::Layout;
-use crate::operators::{Fused, Operator, Rearrange, Runtime, Steps};
+use crate::operators::{Fused, Operator, Rearrange, Runtime, rearranged};
 
 pub struct Builder {
     pub model: TypedModel,
@@ -17,8 +18,8 @@ pub struct Builder {
     pub name: String,
     /// Float weights by their original outlet and view, so that layers which share them also share their packing.
     pub packed: HashMap<(OutletId, Layout), Arc<PackedWeights>>,
-    /// The operators on rows whose input has no other reader.
-    pub sole_inputs: HashSet<usize>,
+    /// The nodes whose first input has no other reader, among those that attention can absorb.
+    sole_inputs: HashSet<usize>,
     pub allows_winograd: bool,
     runtime: Arc<Runtime>,
     /// The model holds each of these tensors, so no address is used twice.
@@ -45,24 +46,22 @@ impl Builder {
         inputs: &[OutletId],
         outputs: TVec<TypedFact>,
     ) -> TractResult<TVec<Value>> {
-        let node = self.model.add_node(name, op, outputs)?;
-        for (slot, &input) in inputs.iter().enumerate() {
-            self.model.add_edge(input, InletId::new(node, slot))?;
-        }
-        let value = |(slot, output): (usize, &Outlet<TypedFact>)| {
-            let outlet = OutletId::new(node, slot);
-            Value {
-                plain: Some(outlet),
-                ..Value::dense(Store::Outlet(outlet), &output.fact.shape, output.fact.datum_type)
-            }
+        let value = |outlet: OutletId, fact: &TypedFact| Value {
+            plain: Some(outlet),
+            ..Value::dense(Store::Outlet(outlet), &fact.shape, fact.datum_type)
         };
-        Ok(self.model.node(node).outputs.iter().enumerate().map(value).collect())
+        let outlets = append(&mut self.model, name, op, inputs, outputs)?;
+        outlets.into_iter().map(|outlet| Ok(value(outlet, self.model.outlet_fact(outlet)?))).collect()
     }
 
-    /// Adds one of the original model's nodes as it is.
+    /// Adds one of the original model's nodes as it is, but for the threads of one of ours.
     pub fn copy(&mut self, node: &TypedNode, inputs: &[OutletId]) -> TractResult<TVec<Value>> {
         let outputs = node.outputs.iter().map(|output| output.fact.clone()).collect();
-        self.add(node.name.clone(), node.op.clone(), inputs, outputs)
+        let mut op = node.op.clone();
+        if let Some(fused) = op.downcast_mut::<Fused>() {
+            fused.runtime = self.runtime.clone();
+        }
+        self.add(node.name.clone(), op, inputs, outputs)
     }
 
     /// Adds a node that stands for no original one.
@@ -72,7 +71,7 @@ impl Builder {
     }
 
     pub fn fuse(&self, operator: impl Operator, outputs: TVec<TypedFact>) -> Fused {
-        Fused { operator: Arc::new(operator), steps: Steps::default(), outputs, runtime: self.runtime.clone() }
+        Fused::new(operator, outputs, self.runtime.clone())
     }
 
     /// Adds an operator in place of the node that is being lowered.
@@ -104,6 +103,19 @@ impl Builder {
         self.producer(value).filter(|_| value.is_exclusive)
     }
 
+    /// Records that the node which makes `y` reads `x`.
+    pub fn note_reader(&mut self, x: &Value, y: &Value) {
+        if let Some((node, _)) = self.producer(y).filter(|_| x.is_exclusive) {
+            self.sole_inputs.insert(node.id);
+        }
+    }
+
+    /// The node of ours that makes a node's first input, if that has been noted to have no other reader.
+    pub fn sole_source(&self, node: &TypedNode) -> Option<(&TypedNode, &Fused)> {
+        let source = self.model.node(node.inputs[0].node);
+        Some((source, source.op_as()?)).filter(|_| self.sole_inputs.contains(&node.id))
+    }
+
     /// The tensor that stores a value.
     pub fn outlet(&mut self, value: &Value) -> TractResult<OutletId> {
         let tensor = match &value.store {
@@ -113,7 +125,7 @@ impl Builder {
         if let Some(&outlet) = self.constants.get(&Arc::as_ptr(tensor)) {
             return Ok(outlet);
         }
-        let node = self.helper(Const::new(tensor.clone())?, &[], TypedFact::try_from(tensor.clone())?)?;
+        let node = self.helper(Const::new(tensor.clone())?, &[], constant_fact(tensor))?;
         let outlet = self.outlet(&node)?;
         self.constants.insert(Arc::as_ptr(tensor), outlet);
         Ok(outlet)
@@ -126,13 +138,7 @@ impl Builder {
         }
         let factors = value.viewed(value.layout.split());
         let copy = match &value.store {
-            Store::Constant(tensor) => {
-                let (dims, order) = (factors.layout.dims(tensor), factors.layout.stored_order());
-                let stored: Vec<usize> = order.iter().map(|&axis| dims[axis]).collect();
-                let mut inverse: Vec<usize> = (0..order.len()).collect();
-                inverse.sort_by_key(|&axis| order[axis]);
-                Value::constant(Tensor::clone(tensor).into_shape(&stored)?.permute_axes(&inverse)?.into_arc_tensor())
-            }
+            Store::Constant(tensor) => Value::constant(rearranged(tensor, &value.layout)?.into_arc_tensor()),
             Store::Outlet(outlet) => {
                 let fact = value.datum_type.fact(&factors.shape);
                 self.helper(self.fuse(Rearrange::new(&value.layout), tvec!(fact.clone())), &[*outlet], fact)?
@@ -177,7 +183,7 @@ impl Builder {
     }
 
     fn reshape_stored(&mut self, value: &Value, shape: &[TDim]) -> TractResult<Value> {
-        let (op, input) = (AxisOp::Reshape(0, value.stored.clone(), shape.into()), self.outlet(value)?);
-        self.helper(op, &[input], value.datum_type.fact(shape))
+        let input = self.outlet(value)?;
+        self.helper(Reshape(shape.into()), &[input], value.datum_type.fact(shape))
     }
 }

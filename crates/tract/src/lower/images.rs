@@ -4,10 +4,10 @@ use millstone::{Channels, Filters, Same, TensorRef, Window};
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::Downsample;
 use tract_onnx::tract_core::ops::cnn::{Conv, Deconv, KernelFormat, MaxPool, PaddingSpec, PoolSpec, SumPool};
-use tract_onnx::tract_core::ops::nn::{Reduce, Reducer};
 
 use super::builder::Builder;
 use super::elementwise::{Right, join};
+use super::reduce::Along;
 use super::value::Value;
 use crate::operators::{Binary, Convolve, Operator, Pool, Pooled, elements};
 
@@ -107,9 +107,9 @@ pub fn transposed_convolution(builder: &mut Builder, node: &TypedNode, inputs: &
     convolve(builder, node, inputs, (&op.pool_spec, op.group), |weights, window| {
         // tract has exchanged each group's inputs and outputs. This brings ONNX's order back.
         let (outputs, inputs, taps) = (weights.shape()[0] / op.group, weights.shape()[1], &weights.shape()[2..]);
-        let turned =
+        let exchanged =
             weights.clone().into_shape(&[op.group, outputs, inputs, taps.iter().product()])?.move_axis(1, 2)?;
-        let weights = TensorRef::new(elements(&turned)?, &[&[op.group * inputs, outputs], taps].concat())?;
+        let weights = TensorRef::new(elements(&exchanged)?, &[&[op.group * inputs, outputs], taps].concat())?;
         Ok(Filters::transposed(weights, op.group, window, &op.adjustments)?)
     })
 }
@@ -132,35 +132,10 @@ pub fn pooling(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> Tra
     Ok(Some(images.as_output(&y)))
 }
 
-/// Pools images of one dimension, made of these axes, if they are stored together and before others.
-fn pool_along(
-    builder: &mut Builder,
-    node: &TypedNode,
-    x: &Value,
-    axes: &[usize],
-    pooled: Pooled,
-) -> TractResult<Option<Value>> {
-    let (order, is_pooled) = (x.layout.stored_order(), |axis: &usize| axes.contains(axis));
-    rule_if_some!(start = order.iter().position(|axis| is_pooled(axis) && x.layout.position(*axis).is_some()));
-    let end = start + order[start..].iter().take_while(|axis| is_pooled(axis)).count();
-    rule_if!(x.is_f32() && end < order.len() && !order[end..].iter().any(is_pooled));
-    let images = x.grouped(&[&order[..start], &order[start..end], &order[end..]]);
-    rule_if!(images.layout.is_in_order());
-
-    let shape: TVec<_> = order.iter().map(|&axis| node.outputs[0].fact.shape[axis].clone()).collect();
-    let fact = f32::fact([images.shape[0].clone(), shape[start..end].iter().product(), images.shape[2].clone()]);
-    let y = builder.replace(Pool { input: images.layout.clone(), pooled }, &[&images], fact)?;
-    Ok(Some(builder.reshape(&y, &shape)?.unpermuted(&order)))
-}
-
-pub fn mean(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> TractResult<Option<Value>> {
-    rule_if_some!(op = node.op_as::<Reduce>().filter(|op| op.reducer == Reducer::Mean));
-    pool_along(builder, node, &inputs[0], &op.axes, Pooled::GlobalMean)
-}
-
-/// tract takes the strides out of a pointwise convolution. They are a pooling whose windows have one pixel.
+/// A strided slice across an image is a pooling whose windows have one pixel, which keeps its channels last.
 pub fn downsample(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> TractResult<Option<Value>> {
     rule_if_some!(op = node.op_as::<Downsample>().filter(|op| op.stride > 0 && op.modulo == 0));
+    rule_if_some!(along = Along::stored(&inputs[0], &[op.axis]).filter(Along::is_image));
     let window = Window::new(Channels::Last).strides(&[op.stride as usize]);
-    pool_along(builder, node, &inputs[0], &[op.axis], Pooled::Max { size: tvec!(1), window, ceil: false })
+    along.wire(builder, node, |input| Pool { input, pooled: Pooled::Max { size: tvec!(1), window, ceil: false } }).map(Some)
 }

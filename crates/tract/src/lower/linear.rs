@@ -10,8 +10,7 @@ use tract_onnx::tract_core::ops::einsum::EinSum;
 use super::builder::Builder;
 use super::labels::{Label, Labels, as_output, axes, sort_as_stored};
 use super::value::Value;
-use crate::nbits::MatMulNBits;
-use crate::operators::{Arithmetic, Linear, elements};
+use crate::operators::{Arithmetic, Fused, Linear, MatMulNBits, elements};
 
 /// No sum of this many 8-bit products can overflow, whatever the zero points.
 const MAX_INTEGER_DEPTH: usize = i32::MAX as usize / (255 * 255);
@@ -44,6 +43,16 @@ impl Layer {
     fn tensor(&self) -> TractResult<&Arc<Tensor>> {
         self.weights.tensor().context("weights are constant")
     }
+
+    /// Weights that were widened from `f16` go back to it, which halves their size and changes no result.
+    fn pack(&self) -> TractResult<PackedWeights> {
+        let (layout, tensor) = (&self.weights.layout, self.tensor()?);
+        Ok(if self.weights.was_f16 {
+            PackedWeights::new(layout.matrix::<f16>(&*tensor.cast_to::<f16>()?)?)?
+        } else {
+            PackedWeights::new(layout.matrix::<f32>(tensor)?)?
+        })
+    }
 }
 
 /// The output has the factors of `x`'s tokens, then the features.
@@ -72,7 +81,7 @@ pub fn floats(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> Trac
     let key = is_original.then(|| (node.inputs[constant], layer.weights.layout.clone()));
     let weights = match key.as_ref().and_then(|key| builder.packed.get(key)) {
         Some(weights) => weights.clone(),
-        None => Arc::new(PackedWeights::new(layer.weights.layout.matrix::<f32>(layer.tensor()?)?)?),
+        None => Arc::new(layer.pack()?),
     };
     builder.packed.extend(key.map(|key| (key, weights.clone())));
     let y = wire(builder, &[&layer.x], weights, Arithmetic::Floats(Precision::Exact))?;
@@ -133,9 +142,12 @@ pub fn cast_sums(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> T
 }
 
 pub fn nbits(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> TractResult<Option<Value>> {
-    rule_if_some!(op = node.op_as::<MatMulNBits>());
+    rule_if_some!(op = node.op_as::<Fused>().and_then(Fused::operator_as::<MatMulNBits>));
+    let ordered = inputs[1..].iter().map(|input| builder.in_order(input)).collect::<TractResult<Vec<_>>>()?;
+    rule_if_some!(tensors = ordered.iter().map(|input| Some(&**input.tensor()?)).collect::<Option<Vec<_>>>());
+    let weights = Arc::new(op.pack(&tensors)?);
     let last = inputs[0].rank() - 1;
     let x = builder.strided(&inputs[0].grouped(&[(0..last).collect(), vec![last]]))?;
-    let y = wire(builder, &[&x], op.weights.clone(), Arithmetic::Floats(op.precision))?;
+    let y = wire(builder, &[&x], weights, Arithmetic::Floats(op.precision))?;
     builder.reshape(&y, &node.outputs[0].fact.shape).map(Some)
 }

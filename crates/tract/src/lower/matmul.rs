@@ -21,7 +21,6 @@ pub fn batched(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> Tra
         batch.append(&mut own[side]);
         last
     });
-    // A batch of dot products is a loop of tiny calls here, and one elementwise pass in tract.
     rule_if!(!depth.is_empty() && rows.len() + cols.len() > 0);
     sort_as_stored(&mut batch, 0, &inputs[0]);
     sort_as_stored(&mut depth, 0, &inputs[0]);
@@ -30,9 +29,15 @@ pub fn batched(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> Tra
     let mut shapes: [TVec<TDim>; 2] = Default::default();
     for label in &batch {
         let factors = |side: usize| label.sides[side].map_or(&[][..], |axis| &inputs[side].layout.0[axis]);
-        for factor in std::cmp::max_by_key(factors(1), factors(0), |factors| factors.len()) {
+        let factors = std::cmp::max_by_key(factors(1), factors(0), |factors| factors.len());
+        let is_strided = |side: usize| label.sides[side].is_none_or(|axis| inputs[side].layout.has_one_stride(axis));
+        let lengths = match is_strided(0) && is_strided(1) {
+            true => vec![&label.len],
+            false => factors.iter().map(|factor| &factor.len).collect(),
+        };
+        for len in lengths {
             for (shape, axis) in shapes.iter_mut().zip(label.sides) {
-                shape.push(if axis.is_some() { factor.len.clone() } else { 1.into() });
+                shape.push(if axis.is_some() { len.clone() } else { 1.into() });
             }
         }
     }

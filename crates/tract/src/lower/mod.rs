@@ -1,4 +1,4 @@
-//! Turns a decluttered model into one that calls millstone, in one pass.
+//! Turns a simplified model into one that calls millstone, in one pass.
 //!
 //! Each original value becomes a [view](Value) of a new tensor. Reshapes and transposes only change the view, and our
 //! operators read through it, so a copy is made only where tract needs the original layout. An elementwise node joins
@@ -12,16 +12,19 @@ mod images;
 mod labels;
 mod linear;
 mod matmul;
+mod reduce;
 mod rows;
 mod value;
 
 use std::sync::Arc;
 
 use tract_onnx::tract_core::internal::*;
+use tract_onnx::tract_core::ops::cast::Cast;
 use tract_onnx::tract_core::ops::konst::Const;
 
 use self::builder::Builder;
 use self::value::{Store, Value};
+use crate::graph::{SMALL_BYTES, evaluate};
 use crate::operators::Runtime;
 
 /// Lowers a node to one value, or declines. Nodes that it has added by then are dropped at the end.
@@ -33,7 +36,8 @@ const RULES: &[Rule] = &[
     linear::cast_sums,
     linear::nbits,
     matmul::batched,
-    attention::select,
+    attention::multi_head,
+    elementwise::fill,
     elementwise::unary,
     elementwise::binary,
     elementwise::slice_or_concat,
@@ -42,7 +46,6 @@ const RULES: &[Rule] = &[
     images::convolution,
     images::transposed_convolution,
     images::pooling,
-    images::mean,
     images::downsample,
 ];
 
@@ -50,8 +53,7 @@ pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>, allows_winograd: boo
     let mut order: Vec<usize> = source.inputs.iter().map(|input| input.node).collect();
     order.extend(source.eval_order()?.into_iter().filter(|&node| source.inputs.iter().all(|input| input.node != node)));
     let mut nodes: Vec<_> = std::mem::take(&mut source.nodes).into_iter().map(Some).collect();
-    let (inputs, outputs, labels) =
-        (source.inputs.clone(), source.outputs.clone(), std::mem::take(&mut source.outlet_labels));
+    let (inputs, outputs) = (std::mem::take(&mut source.inputs), source.outputs.clone());
     let mut builder = Builder::new(source, runtime, allows_winograd);
 
     // Each with the number of readers still to come. Weights are freed as soon as they are packed.
@@ -60,7 +62,7 @@ pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>, allows_winograd: boo
         let node = nodes[id].take().context("a node is ordered twice")?;
         builder.name.clone_from(&node.name);
         let mut arguments: Vec<Value> = node.inputs.iter().map(|input| values[input].0.clone()).collect();
-        let results = lower_node(&mut builder, &node, &mut arguments).with_context(|| format!("Lowering {node}"))?;
+        let results = lower_node(&mut builder, &node, &mut arguments).with_context(|| format!("node `{}`", node.name))?;
         for (input, argument) in node.inputs.iter().zip(arguments) {
             if let Some((_, readers @ 2..)) = values.remove(input) {
                 values.insert(*input, (argument, readers - 1));
@@ -74,14 +76,9 @@ pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>, allows_winograd: boo
                 value.plain = Some(builder.plain(&value)?);
             }
             if let Some(plain) = value.plain {
-                let model = &mut builder.model;
-                for (old, new) in inputs.iter().zip(&mut model.inputs).chain(outputs.iter().zip(&mut model.outputs)) {
+                builder.model.inputs.extend(inputs.contains(&outlet).then_some(plain));
+                for (old, new) in outputs.iter().zip(&mut builder.model.outputs) {
                     *new = if *old == outlet { plain } else { *new };
-                }
-                // An output is known by its label, or else by its node's name.
-                let is_renamed = outputs.contains(&outlet) && model.node(plain.node).name != node.name;
-                if let Some(label) = labels.get(&outlet).or(is_renamed.then_some(&node.name)) {
-                    model.set_outlet_label(plain, label.clone())?;
                 }
             }
             values.insert(outlet, (value, readers));
@@ -99,18 +96,22 @@ fn lower_node(builder: &mut Builder, node: &TypedNode, inputs: &mut [Value]) -> 
     {
         return Ok(tvec!(Value::constant(tensor.clone())));
     }
-    if inputs.iter().all(|input| is_ordinary(builder, input))
-        && node.outputs.iter().all(|output| has_elements(&output.fact.shape))
-    {
-        if let Some(op) = node.op_as::<AxisOp>()
-            && let Some(mut view) = inputs[0].changed(op, &node.outputs[0].fact.shape)
-        {
-            // Between tract's own nodes, it stays as it was.
-            if let Some(plain) = inputs[0].plain.filter(|_| builder.producer(&inputs[0]).is_none()) {
-                view.plain = builder.copy(node, &[plain])?[0].plain;
-            }
-            return Ok(tvec!(view));
+    let is_ordinary = inputs.iter().all(|input| is_ordinary(builder, input))
+        && node.outputs.iter().all(|output| has_elements(&output.fact.shape));
+    if is_ordinary && let Some(mut view) = inputs.first().and_then(|input| input.changed(node)) {
+        // Between tract's own nodes, it stays as it was.
+        if let Some(plain) = inputs[0].plain.filter(|_| builder.producer(&inputs[0]).is_none() && view.tensor().is_none()) {
+            view.plain = builder.copy(node, &[plain])?[0].plain;
         }
+        return Ok(tvec!(view));
+    }
+    if let Some(constants) = fold(builder, node, inputs)? {
+        return Ok(constants);
+    }
+    if let Some(value) = reduce::reduce(builder, node, inputs)? {
+        return Ok(tvec!(value));
+    }
+    if is_ordinary {
         if let Some(values) = elementwise::quantize(builder, node, inputs)? {
             return Ok(values);
         }
@@ -125,6 +126,21 @@ fn lower_node(builder: &mut Builder, node: &TypedNode, inputs: &mut [Value]) -> 
         input.plain = Some(outlet);
     }
     builder.copy(node, &outlets)
+}
+
+/// Computes a node on large constants, such as one that dequantises weights.
+fn fold(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> TractResult<Option<TVec<Value>>> {
+    /// From 4-bit weights to `f32`.
+    const MAX_GROWTH: usize = 8;
+    rule_if!(!inputs.is_empty() && inputs.iter().all(|input| input.tensor().is_some()));
+    let dense = |input: &Value| builder.densely(input)?.tensor().cloned().context("a constant stays one");
+    let tensors = inputs.iter().map(dense).collect::<TractResult<TVec<_>>>()?;
+    let limit = SMALL_BYTES + MAX_GROWTH * tensors.iter().map(|tensor| tensor.as_bytes().len()).sum::<usize>();
+    let facts: TVec<_> = node.outputs.iter().map(|output| output.fact.clone()).collect();
+    rule_if!(facts.iter().all(|fact| fact.datum_type.is_copy()));
+    let was_f16 = node.op_is::<Cast>() && inputs[0].datum_type == DatumType::F16;
+    let value = |tensor| Value { was_f16, ..Value::constant(tensor) };
+    Ok(evaluate(&*node.op, tensors, &facts, limit)?.map(|tensors| tensors.into_iter().map(value).collect()))
 }
 
 fn has_elements(shape: &[TDim]) -> bool {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tract_onnx::tract_core::internal::*;
 
+use crate::graph::Reshape;
 use crate::layout::Layout;
 
 #[derive(Clone, Debug)]
@@ -23,6 +24,8 @@ pub struct Value {
     pub datum_type: DatumType,
     /// Whether one node alone reads the stored tensor, so that its work can move into the tensor's producer.
     pub is_exclusive: bool,
+    /// Whether it is a constant that the model stores in `f16`.
+    pub was_f16: bool,
     /// The same value as a tensor of its own shape, if the new model has one.
     pub plain: Option<OutletId>,
 }
@@ -31,7 +34,7 @@ impl Value {
     /// A whole tensor, as it is stored.
     pub fn dense(store: Store, shape: &[TDim], datum_type: DatumType) -> Self {
         let (stored, layout) = (TVec::from(shape), Layout::dense(shape));
-        Self { store, shape: stored.clone(), stored, layout, datum_type, is_exclusive: true, plain: None }
+        Self { store, shape: stored.clone(), stored, layout, datum_type, is_exclusive: true, was_f16: false, plain: None }
     }
 
     pub fn constant(tensor: Arc<Tensor>) -> Self {
@@ -86,9 +89,12 @@ impl Value {
         Some(Self { layout: self.layout.reshaped(shape)?, shape: shape.into(), plain: None, ..self.clone() })
     }
 
-    /// The view after one of tract's axis operators, whose output has this shape.
-    pub fn changed(&self, op: &AxisOp, shape: &[TDim]) -> Option<Self> {
-        let AxisOp::Move(from, to) = *op else { return self.reshaped(shape) };
+    /// The view after a node, if that only reshapes or transposes.
+    pub fn changed(&self, node: &TypedNode) -> Option<Self> {
+        let Some(&AxisOp::Move(from, to)) = node.op_as() else {
+            let reshapes = node.op_is::<AxisOp>() || node.op_is::<Reshape>();
+            return reshapes.then(|| self.reshaped(&node.outputs[0].fact.shape))?;
+        };
         let mut order: Vec<usize> = (0..self.rank()).filter(|&axis| axis != from).collect();
         order.insert(to, from);
         Some(self.permuted(&order))
@@ -100,6 +106,7 @@ impl Value {
             store: other.store.clone(),
             datum_type: other.datum_type,
             is_exclusive: true,
+            was_f16: false,
             plain: None,
             ..self.clone()
         }

@@ -1,23 +1,62 @@
-//! Attention, without its matrix of scores.
+//! Attention that a model spells out, without its matrix of scores.
 
 use millstone::inventory::Operation;
-use millstone::{Attention, DataType, Mask, TensorMut, TensorRef};
+use millstone::{Attention, DataType, Mask, MatMut, MatRef, Product, Routines, Shape, TensorMut, TensorRef};
+use tract_ndarray::{ArrayViewD, ArrayViewMut2, Axis, Dimension, Zip};
 use tract_onnx::tract_core::internal::*;
 
-use super::{Call, MatMul, Operator, Steps, elements, on};
+use super::rows::zero_nans;
+use super::steps::{Spans, spanned};
+use super::{Call, Fill, MatMul, Operator, Steps, elements, on};
 use crate::layout::Layout;
 
-/// The inputs are the queries, the keys, the values and perhaps a mask to add to the scores.
+#[derive(Debug)]
+pub enum Masking {
+    Added(Spans),
+    /// With a value so low that adding it to a finite score gives the same.
+    Filled(Fill),
+}
+
+/// The inputs are the queries, the keys, the values and perhaps a mask.
 #[derive(Debug)]
 pub struct Attend {
     /// The product of the queries and the keys.
     pub scores: MatMul,
     pub values: Layout,
     pub scale: f32,
-    /// Which of the scores' axes the mask has.
-    pub mask: Option<Vec<Option<bool>>>,
+    pub mask: Option<Masking>,
+    /// Whether the softmax gives 0 in place of NaN.
+    pub is_safe: bool,
     /// Whether the output is stored with its queries before its heads, as the next product wants it.
     pub merges_heads: bool,
+}
+
+/// What is added to the scores, with its shape.
+type Bias<'a> = (Cow<'a, [f32]>, TVec<usize>);
+
+/// The output, in the order of the scores' axes.
+struct Output<'a> {
+    elements: &'a mut [f32],
+    dims: TVec<usize>,
+    strides: TVec<isize>,
+}
+
+fn are_finite(values: &[f32]) -> bool {
+    // Without an early exit, the loop is vectorised.
+    values.iter().fold(true, |all, value| all & value.is_finite())
+}
+
+/// A view whose batch axes are broadcast to these.
+fn broadcast<'a>(layout: &Layout, tensor: &'a Tensor, batch: &[usize]) -> TractResult<TensorRef<'a, f32>> {
+    let mut dims = layout.dims(tensor);
+    dims[..batch.len()].copy_from_slice(batch);
+    Ok(TensorRef::strided(elements(tensor)?, &dims, &layout.strides(tensor))?)
+}
+
+/// Where the matrix at this index of a batch starts, and its shape.
+fn matrix_at(index: &[usize], dims: &[usize], strides: &[isize]) -> (usize, Shape) {
+    let (start, rows) = (index.iter().zip(strides).map(|(&index, &stride)| index * stride as usize).sum(), index.len());
+    (start, Shape::strided(dims[rows], dims[rows + 1], strides[rows], strides[rows + 1].max(1)))
 }
 
 impl Attend {
@@ -29,13 +68,57 @@ impl Attend {
             axes.swap(axes.len() - 3, axes.len() - 2);
         }
     }
-}
 
-/// A view whose batch axes are broadcast to these.
-fn broadcast<'a>(layout: &Layout, tensor: &'a Tensor, batch: &[usize]) -> TractResult<TensorRef<'a, f32>> {
-    let mut dims = layout.dims(tensor);
-    dims[..batch.len()].copy_from_slice(batch);
-    Ok(TensorRef::strided(elements(tensor)?, &dims, &layout.strides(tensor))?)
+    fn bias<'a>(&self, inputs: &'a [TValue], scores: &[usize]) -> TractResult<Option<Bias<'a>>> {
+        Ok(match &self.mask {
+            None => None,
+            Some(Masking::Added(spans)) => Some((elements(&inputs[3])?.into(), spanned(spans, scores))),
+            Some(Masking::Filled(Fill { value, when, spans })) => {
+                let bias = |condition: &bool| if condition == when { *value } else { 0.0 };
+                Some((elements(&inputs[3])?.iter().map(bias).collect(), spanned(spans, scores)))
+            }
+        })
+    }
+
+    /// millstone's attention ignores whatever a masked key holds, and gives zeros to a query that sees no key. The
+    /// model's own nodes may give NaN for both.
+    fn hides_nans(&self, inputs: &[TValue], (bias, dims): &Bias<'_>) -> TractResult<bool> {
+        let sees_nothing = |row: &[f32]| row.iter().all(|&bias| bias == f32::NEG_INFINITY);
+        let (keys, sides) = (dims[dims.len() - 1].max(1), [elements(&inputs[0])?, elements(&inputs[1])?, elements(&inputs[2])?]);
+        Ok(!self.is_safe && bias.chunks(keys).any(sees_nothing)
+            || bias.iter().any(|&bias| bias != 0.0) && !sides.into_iter().all(are_finite))
+    }
+
+    /// The model's own steps, a head at a time.
+    fn spell_out(&self, mut call: Call<'_>, shape: &[usize], bias: Option<&Bias<'_>>, y: Output<'_>) -> TractResult<()> {
+        let (batch, &[queries, keys]) = shape.split_last_chunk().context("scores are matrices")?;
+        let (mut scores, replaces) = (vec![0f32; queries * keys], matches!(self.mask, Some(Masking::Filled(_))));
+        let bias = bias.map(|(bias, dims)| ArrayViewD::from_shape(&**dims, bias)).transpose()?;
+        for index in tract_ndarray::indices(batch) {
+            let side = |slot: usize, layout: &Layout| {
+                let tensor = &call.inputs[slot];
+                let (start, shape) = matrix_at(index.slice(), &layout.dims(tensor), &layout.strides(tensor));
+                TractResult::Ok(MatRef::new(&elements::<f32>(tensor)?[start..], shape)?)
+            };
+            let (q, k, v) = (side(0, &self.scores.sides[0])?, side(1, &self.scores.sides[1])?, side(2, &self.values)?);
+            on!(call, Product::new()).matmul(q, k, MatMut::row_major(&mut scores, queries, keys)?)?;
+            scores.iter_mut().for_each(|score| *score *= self.scale);
+            if let Some(bias) = &bias {
+                let bias = bias.broadcast(shape).context("the mask broadcasts")?;
+                Zip::from(ArrayViewMut2::from_shape((queries, keys), &mut scores)?.into_dyn())
+                    .and(index.slice().iter().fold(bias, |bias, &index| bias.index_axis_move(Axis(0), index)))
+                    .for_each(|score, &bias| *score = if replaces && bias != 0.0 { bias } else { *score + bias });
+            }
+            on!(call, Routines::new()).softmax(MatMut::row_major(&mut scores, queries, keys)?)?;
+            if self.is_safe {
+                zero_nans(&mut scores);
+            }
+            let (start, shape) = matrix_at(index.slice(), &y.dims, &y.strides);
+            let (weights, y) = (MatRef::row_major(&scores, queries, keys)?, MatMut::new(&mut y.elements[start..], shape)?);
+            on!(call, Product::new()).matmul(weights, v, y)?;
+        }
+        Ok(())
+    }
 }
 
 impl Operator for Attend {
@@ -51,22 +134,25 @@ impl Operator for Attend {
         dims[last] = self.values.len(last, values);
         let mut stored = dims.clone();
         self.swap_heads(&mut stored);
+        let mut strides = natural_strides(&stored);
+        self.swap_heads(&mut strides);
 
-        let output = call.runtime.output::<f32>(&stored, |output| {
-            let mut attention = Attention::new().scale(self.scale);
-            if let Some(spans) = &self.mask {
-                let len = |(&spans, &len)| if spans == Some(true) { len } else { 1 };
-                let dims: TVec<_> = spans.iter().zip(&scores).map(len).collect();
-                attention = attention.mask(Mask::additive(TensorRef::new(elements::<f32>(&call.inputs[3])?, &dims)?)?);
+        let output = call.runtime.output::<f32>(&stored, |elements| {
+            let (mut attention, bias) = (Attention::new().scale(self.scale), self.bias(call.inputs, &scores)?);
+            if let Some((bias, dims)) = &bias {
+                attention = attention.mask(Mask::additive(TensorRef::new(bias, dims)?)?);
             }
-            let mut strides = natural_strides(&stored);
-            self.swap_heads(&mut strides);
-            Ok(on!(call, attention).run(
+            on!(call, attention).run(
                 broadcast(&self.scores.sides[0], queries, batch)?,
                 broadcast(&self.scores.sides[1], keys, batch)?.t(),
                 broadcast(&self.values, values, batch)?,
-                TensorMut::strided(output, &dims, &strides)?,
-            )?)
+                TensorMut::strided(elements, &dims, &strides)?,
+            )?;
+            let hides_nans = bias.as_ref().map_or(Ok(false), |bias| self.hides_nans(call.inputs, bias))?;
+            if scores[last] > 0 && (hides_nans || !are_finite(elements)) {
+                self.spell_out(call, &scores, bias.as_ref(), Output { elements, dims, strides })?;
+            }
+            Ok(())
         })?;
         Ok(tvec!(output))
     }

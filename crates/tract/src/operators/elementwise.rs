@@ -1,11 +1,12 @@
 //! Operators that take each element on its own.
 
 use millstone::inventory::Operation;
-use millstone::{DataType, Element, MatMut, MatRef, Routines, Shape};
+use millstone::{DataType, Element, MatMut, Quantization, Routines};
+use tract_ndarray::{ArrayViewD, ArrayViewMutD, Zip};
 use tract_onnx::tract_core::internal::*;
 
+use super::steps::{Spans, spanned};
 use super::{Call, Operator, Steps, elements, on};
-use crate::layout::Layout;
 
 /// Only its steps.
 #[derive(Debug)]
@@ -34,14 +35,38 @@ impl Operator for Map {
     }
 }
 
+/// `QuantizeLinear`. The second and third inputs are one scale and one zero point, which has the output's type.
+#[derive(Debug)]
+pub struct Quantize;
+
+impl Quantize {
+    fn round<T: Datum + Element>(mut call: Call<'_>) -> TractResult<TValue> {
+        let (x, scales, zero_points) = (&call.inputs[0], elements(&call.inputs[1])?, &[call.inputs[2].cast_to_scalar()?]);
+        call.runtime.output::<T>(x.shape(), |y| {
+            Ok(on!(call, Routines::new()).quantize(Quantization { scales, zero_points }, (elements::<f32>(x)?, y))?)
+        })
+    }
+}
+
+impl Operator for Quantize {
+    fn name(&self) -> &'static str {
+        "Quantize"
+    }
+
+    fn run(&self, call: Call<'_>) -> TractResult<TVec<TValue>> {
+        let is_signed = call.inputs[2].datum_type() == DatumType::I8;
+        Ok(tvec!(if is_signed { Self::round::<i8>(call) } else { Self::round::<u8>(call) }?))
+    }
+}
+
 /// `DynamicQuantizeLinear`.
 #[derive(Debug)]
-pub struct Quantize {
+pub struct QuantizeDynamic {
     /// tract's own, which gives an answer even if the input is not finite.
     pub original: Box<dyn TypedOp>,
 }
 
-impl Operator for Quantize {
+impl Operator for QuantizeDynamic {
     fn name(&self) -> &'static str {
         "Quantize"
     }
@@ -63,50 +88,31 @@ impl Operator for Quantize {
     }
 }
 
-/// Copies a view into a dense tensor that has an axis for each of its factors.
-#[derive(Debug)]
-pub struct Rearrange {
-    /// The view, with as few axes as it can have, and at least two.
-    input: Layout,
+/// `Where` with a constant on one side. The second input is the condition, in the order of the first.
+#[derive(Clone, Debug)]
+pub struct Fill {
+    pub value: f32,
+    /// The condition under which an element is replaced.
+    pub when: bool,
+    /// Which of the input's axes the condition has.
+    pub spans: Spans,
 }
 
-impl Rearrange {
-    /// For a view that is not in order.
-    pub fn new(view: &Layout) -> Self {
-        Self { input: view.merged() }
-    }
-
-    fn copy<T: Datum + Element>(&self, mut call: Call<'_>) -> TractResult<TValue> {
-        let x = &call.inputs[0];
-        let (dims, strides) = (self.input.dims(x), self.input.strides(x));
-        let outer = dims.len() - 2;
-        let columns = Shape::strided(dims[outer], dims[outer + 1], strides[outer], strides[outer + 1]).transposed();
-        call.runtime.output::<T>(&self.input.factors().map(|factor| factor.len_in(x)).collect::<TVec<_>>(), |y| {
-            let matrices = y.chunks_mut(columns.rows * columns.cols);
-            for (index, y) in tract_ndarray::indices(&dims[..outer]).into_iter().zip(matrices) {
-                let start: usize = (0..outer).map(|axis| index[axis] * strides[axis] as usize).sum();
-                on!(call, Routines::new()).transpose(MatRef::new(&elements::<T>(x)?[start..], columns)?, y)?;
-            }
-            Ok(())
-        })
-    }
-}
-
-impl Operator for Rearrange {
+impl Operator for Fill {
     fn name(&self) -> &'static str {
-        "Rearrange"
+        "Fill"
     }
 
     fn run(&self, call: Call<'_>) -> TractResult<TVec<TValue>> {
-        Ok(tvec!(match call.inputs[0].datum_type() {
-            DatumType::U8 => self.copy::<u8>(call)?,
-            DatumType::I8 => self.copy::<i8>(call)?,
-            DatumType::I32 => self.copy::<i32>(call)?,
-            _ => self.copy::<f32>(call)?,
-        }))
-    }
-
-    fn routines(&self, inputs: &[TValue], _: &Steps) -> Vec<(Operation, DataType)> {
-        vec![(Operation::Copy, if inputs[0].datum_type().size_of() == 1 { DataType::U8 } else { DataType::F32 })]
+        let x = &call.inputs[0];
+        let output = call.runtime.output::<f32>(x.shape(), |y| {
+            let conditions = ArrayViewD::from_shape(&*spanned(&self.spans, x.shape()), elements(&call.inputs[1])?)?;
+            Zip::from(ArrayViewMutD::from_shape(x.shape(), y)?)
+                .and(x.to_plain_array_view()?)
+                .and_broadcast(conditions)
+                .for_each(|y, &x, &condition: &bool| *y = if condition == self.when { self.value } else { x });
+            Ok(())
+        })?;
+        Ok(tvec!(output))
     }
 }

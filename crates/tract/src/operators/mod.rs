@@ -5,6 +5,10 @@ mod elementwise;
 mod images;
 mod linear;
 mod matmul;
+mod moves;
+mod multi_head;
+mod nbits;
+mod reduce;
 mod rows;
 mod runtime;
 mod steps;
@@ -17,14 +21,18 @@ use millstone::inventory::Operation;
 use millstone::{DataType, Engine, Scratch};
 use tract_onnx::tract_core::internal::*;
 
-pub use self::attention::Attend;
-pub use self::elementwise::{Map, Quantize, Rearrange};
+pub use self::attention::{Attend, Masking};
+pub use self::elementwise::{Fill, Map, Quantize, QuantizeDynamic};
 pub use self::images::{Convolve, Pool, Pooled};
 pub use self::linear::{Arithmetic, Linear, Projections};
 pub use self::matmul::MatMul;
+pub use self::moves::{Rearrange, SliceAt, rearranged};
+pub use self::multi_head::{AppendToCache, MultiHead, Rotate};
+pub use self::nbits::MatMulNBits;
+pub use self::reduce::Reduce;
 pub use self::rows::{Normalize, Softmax};
 pub use self::runtime::{Runtime, elements};
-pub use self::steps::{Binary, Stage, Steps};
+pub use self::steps::{Binary, Spans, Stage, Steps};
 
 /// One call of millstone.
 pub trait Operator: Any + Debug + Send + Sync {
@@ -36,6 +44,11 @@ pub trait Operator: Any + Debug + Send + Sync {
     }
 
     fn run(&self, call: Call<'_>) -> TractResult<TVec<TValue>>;
+
+    /// Whether its output may have a length that depends on the data, whose symbol tract then learns from it.
+    fn defines_lengths(&self) -> bool {
+        false
+    }
 
     /// The routines that it runs, besides a product's kernel.
     fn routines(&self, _inputs: &[TValue], steps: &Steps) -> Vec<(Operation, DataType)> {
@@ -51,6 +64,12 @@ pub struct Call<'a> {
     operands: &'a [TValue],
     runtime: &'a Runtime,
     scratch: Option<&'a mut Scratch>,
+}
+
+/// The value of a fact that has no elements at these lengths.
+pub fn empty(fact: &TypedFact, lengths: &SymbolValues) -> Option<Tensor> {
+    let shape = fact.shape.iter().map(|len| len.maybe_eval_to_i64(lengths)?.try_into().ok()).collect::<Option<TVec<_>>>()?;
+    (shape.contains(&0) && fact.is_plain()).then(|| Tensor::zero_dt(fact.datum_type, &shape).ok())?
 }
 
 /// Gives a call's threads and scratch to any of millstone's builders.
@@ -78,6 +97,10 @@ pub struct Fused {
 }
 
 impl Fused {
+    pub fn new(operator: impl Operator, outputs: TVec<TypedFact>, runtime: Arc<Runtime>) -> Self {
+        Self { operator: Arc::new(operator), steps: Steps::default(), outputs, runtime }
+    }
+
     pub fn operator_as<T: Operator>(&self) -> Option<&T> {
         (&*self.operator as &dyn Any).downcast_ref()
     }
@@ -114,6 +137,10 @@ impl Op for Fused {
         Ok(vec![format!("{:?}", self.operator), format!("{:?}", self.steps)])
     }
 
+    fn mints_runtime_symbols(&self) -> bool {
+        self.operator.defines_lengths()
+    }
+
     fn validation(&self) -> Validation {
         Validation::Rounding
     }
@@ -124,7 +151,13 @@ impl Op for Fused {
 impl EvalOp for Fused {
     op_out_of_plan!();
 
-    fn eval(&self, _: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+    fn eval(&self, context: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        // millstone refuses a window on an image that has no pixels, even where the output has none either.
+        if inputs[0].len() == 0
+            && let Some(outputs) = self.outputs.iter().map(|fact| empty(fact, context.symbols)).collect::<Option<TVec<_>>>()
+        {
+            return Ok(outputs.into_iter().map(TValue::from).collect());
+        }
         let outputs = self.run(&inputs, None)?;
         inputs.into_iter().for_each(|input| self.runtime.recycle(input));
         Ok(outputs)

@@ -12,6 +12,12 @@ pub struct Softmax {
     /// Rows by columns, in order.
     pub input: Layout,
     pub log: bool,
+    /// Whether it gives 0 in place of NaN.
+    pub is_safe: bool,
+}
+
+pub fn zero_nans(values: &mut [f32]) {
+    values.iter_mut().for_each(|value| *value = if value.is_nan() { 0.0 } else { *value });
 }
 
 impl Operator for Softmax {
@@ -22,8 +28,12 @@ impl Operator for Softmax {
     fn run(&self, mut call: Call<'_>) -> TractResult<TVec<TValue>> {
         let x = &call.inputs[0];
         let output = call.runtime.output::<f32>(x.shape(), |y| {
-            let (routines, io) = (on!(call, Routines::new()), (self.input.matrix::<f32>(x)?, y));
-            Ok(if self.log { routines.log_softmax(io) } else { routines.softmax(io) }?)
+            let (routines, io) = (on!(call, Routines::new()), (self.input.matrix::<f32>(x)?, &mut *y));
+            if self.log { routines.log_softmax(io) } else { routines.softmax(io) }?;
+            if self.is_safe {
+                zero_nans(y);
+            }
+            Ok(())
         })?;
         Ok(tvec!(output))
     }

@@ -36,9 +36,16 @@ impl Binary {
 pub enum Stage {
     /// A step that needs no tensor.
     Fixed(Step<'static>),
-    /// Its operand is dense and in the output's order. For each of the output's axes, `spans` says whether the operand
-    /// has it or broadcasts along it; `None` if its length is 1.
-    Tensor { binary: Binary, spans: Vec<Option<bool>> },
+    /// Its operand is dense and in the output's order.
+    Tensor { binary: Binary, spans: Spans },
+}
+
+/// For each of an output's axes, whether an operand has it or broadcasts along it; `None` if its length is 1.
+pub type Spans = Vec<Option<bool>>;
+
+/// The operand's shape, given the output's.
+pub fn spanned(spans: &Spans, shape: &[usize]) -> TVec<usize> {
+    spans.iter().zip(shape).map(|(&spans, &len)| if spans == Some(true) { len } else { 1 }).collect()
 }
 
 /// An output's axes in runs that each count as one. They make a batch of matrices.

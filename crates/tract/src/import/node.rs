@@ -1,0 +1,107 @@
+//! An ONNX node that is being translated.
+
+use tract_onnx::model::ParsingContext;
+use tract_onnx::pb::NodeProto;
+use tract_onnx::tract_core::internal::*;
+
+use crate::graph::Graph;
+
+/// A value for each output that the node names.
+pub type Outputs = TractResult<TVec<OutletId>>;
+
+/// Values by name. An initializer that cannot be read has the reason, which matters only if a node needs it.
+pub type Scope = HashMap<String, TractResult<OutletId>>;
+
+pub fn value_of(scope: &Scope, name: &str) -> TractResult<OutletId> {
+    let value = scope.get(name).with_context(|| format!("nothing defines `{name}`"))?;
+    value.as_ref().copied().map_err(|error| anyhow!("{error:#}"))
+}
+
+pub struct Node<'a> {
+    pub proto: &'a NodeProto,
+    /// By their places in ONNX, with gaps for those that are left out.
+    pub inputs: Vec<Option<OutletId>>,
+    pub graph: &'a mut Graph,
+    pub context: &'a ParsingContext<'a>,
+    /// The values that a body can refer to.
+    pub scope: &'a Scope,
+}
+
+/// An axis that may count from the end.
+pub fn axis_of(axis: i64, rank: usize) -> TractResult<usize> {
+    let counted = if axis < 0 { axis + rank as i64 } else { axis };
+    ensure!((0..rank as i64).contains(&counted), "axis {axis} is out of range for {rank} axes");
+    Ok(counted as usize)
+}
+
+impl Node<'_> {
+    pub fn optional(&self, slot: usize) -> Option<OutletId> {
+        self.inputs.get(slot).copied().flatten()
+    }
+
+    pub fn input(&self, slot: usize) -> TractResult<OutletId> {
+        self.optional(slot).with_context(|| format!("it lacks input {slot}"))
+    }
+
+    pub fn shape(&self, slot: usize) -> TractResult<TVec<TDim>> {
+        Ok(self.graph.shape(self.input(slot)?))
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> TractResult<i64> {
+        Ok(self.proto.get_attr_opt(name)?.unwrap_or(default))
+    }
+
+    /// A list of lengths. Early versions of an operator have it as an attribute, and later ones as an input.
+    pub fn lengths(&self, name: &str, slot: usize) -> TractResult<Option<Vec<TDim>>> {
+        if let Some(numbers) = self.proto.get_attr_opt_slice::<i64>(name)? {
+            return Ok(Some(numbers.iter().map(|&number| TDim::Val(number)).collect()));
+        }
+        rule_if_some!(input = self.optional(slot));
+        let lengths = self.graph.lengths(input).with_context(|| format!("its `{name}` must be known before a run"))?;
+        Ok(Some(lengths.into_iter().collect()))
+    }
+
+    pub fn required_lengths(&self, name: &str, slot: usize) -> TractResult<Vec<TDim>> {
+        self.lengths(name, slot)?.with_context(|| format!("it lacks `{name}`"))
+    }
+
+    /// The same for a list that cannot be symbolic.
+    pub fn numbers(&self, name: &str, slot: usize) -> TractResult<Option<Vec<i64>>> {
+        let numbers = |lengths: Vec<TDim>| lengths.iter().map(TDim::as_i64).collect::<Option<_>>();
+        let known = |lengths| numbers(lengths).with_context(|| format!("its `{name}` must be known before a run"));
+        self.lengths(name, slot)?.map(known).transpose()
+    }
+
+    /// Has an input's axis go by this length, to which it must be equal.
+    pub fn require_length(&mut self, what: &str, slot: usize, axis: usize, len: &TDim) -> TractResult<()> {
+        let mut shape = self.shape(slot)?;
+        let own = shape.get_mut(axis).with_context(|| format!("input {slot} has too few axes"))?;
+        self.graph.assumptions.require_equal(what, own, len)?;
+        *own = len.clone();
+        self.inputs[slot] = Some(self.graph.reshape(self.input(slot)?, &shape)?);
+        Ok(())
+    }
+
+    /// Has these axes, each given as an input's slot and its own place, go by one length. A number is preferred.
+    pub fn require_same_length(&mut self, what: &str, places: &[(usize, usize)]) -> TractResult<()> {
+        let len = |&(slot, axis): &(usize, usize)| {
+            self.shape(slot)?.get(axis).cloned().with_context(|| format!("input {slot} has too few axes"))
+        };
+        let lengths = places.iter().map(len).collect::<TractResult<Vec<_>>>()?;
+        let common = lengths.iter().find(|len| len.as_i64().is_some()).unwrap_or(&lengths[0]);
+        places.iter().try_for_each(|&(slot, axis)| self.require_length(what, slot, axis, common))
+    }
+
+    /// Refuses the node if it has any of these optional inputs, which are given by their first slot and their names.
+    pub fn refuse_inputs(&self, first: usize, names: &[&str]) -> TractResult<()> {
+        match (first..).zip(names).find(|&(slot, _)| self.optional(slot).is_some()) {
+            Some((_, name)) => bail!("its input `{name}` is not supported"),
+            None => Ok(()),
+        }
+    }
+
+    /// Those of the operator's first outputs that the node names.
+    pub fn named(&self, outputs: &[OutletId]) -> Outputs {
+        Ok(outputs.iter().zip(&self.proto.output).filter(|(_, name)| !name.is_empty()).map(|(&value, _)| value).collect())
+    }
+}

@@ -1,0 +1,139 @@
+//! tract's own translation of a node, made apart from the graph and then spliced into it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tract_onnx::pb::NodeProto;
+use tract_onnx::tract_core::ops::konst::Const;
+use tract_onnx::tract_core::ops::scan::Scan;
+use tract_onnx::tract_core::ops::source::TypedSource;
+use tract_onnx::tract_hir::internal::*;
+
+use super::node::{Node, Outputs, value_of};
+use crate::graph::{append, falls_as_lengths_grow, is_simple};
+use crate::seal;
+
+/// The inputs that tract can take as symbolic lengths. It sees all others as ordinary integers.
+fn takes_lengths(operator: &str, slot: usize) -> bool {
+    matches!((operator, slot), ("Pad" | "Tile" | "TopK", 1) | ("Range", _) | ("Resize", 3))
+}
+
+/// Others may divide by zero or go out of bounds, so they are built for an empty input as a case of its own.
+fn handles_empty_inputs(op: &dyn TypedOp) -> bool {
+    is_simple(op) || op.is::<TypedSource>() || op.is::<Const>()
+}
+
+pub fn translate(node: &mut Node<'_>) -> Outputs {
+    refuse_newer_meanings(node)?;
+    if node.proto.op_type == "Range" {
+        for bound in node.inputs.iter_mut().flatten() {
+            *bound = node.graph.reshape(*bound, &[])?;
+        }
+    }
+    translate_as(node, node.proto)
+}
+
+/// tract would silently compute what an earlier version of ONNX meant.
+fn refuse_newer_meanings(node: &Node<'_>) -> TractResult<()> {
+    let version = node.context.onnx_operator_set_version;
+    let is_newer = match &*node.proto.op_type {
+        "BitShift" => node.graph.fact(node.input(0)?).datum_type.is_signed(),
+        "HammingWindow" => version >= 29,
+        "MeanVarianceNormalization" => node.proto.get_attr_opt::<f32>("epsilon")?.is_some(),
+        "SpaceToDepth" => node.proto.get_attr_opt("mode")? == Some("CRD"),
+        _ => false,
+    };
+    ensure!(!is_newer, "tract lacks this form of it, from version {version} of ONNX's operators");
+    Ok(())
+}
+
+/// For a node with other attributes than the file's.
+pub fn translate_as(node: &mut Node<'_>, proto: &NodeProto) -> Outputs {
+    // tract counts an omitted input or output at the end of its list as present.
+    let mut proto = Cow::Borrowed(proto);
+    while proto.input.last().is_some_and(String::is_empty) {
+        proto.to_mut().input.pop();
+    }
+    while proto.output.last().is_some_and(String::is_empty) {
+        proto.to_mut().output.pop();
+    }
+    let (op, captured) = node.context.framework.op_register.0[&proto.op_type](node.context, &proto)?;
+
+    let mut inputs = Vec::new();
+    for (slot, input) in node.inputs.iter().enumerate().filter_map(|(slot, &input)| Some((slot, input?))) {
+        let is_symbolic = takes_lengths(&proto.op_type, slot) && node.graph.fact(input).konst.is_none();
+        inputs.push(match is_symbolic.then(|| node.graph.lengths(input)).flatten() {
+            Some(lengths) => node.graph.constant(lengths)?,
+            None => input,
+        });
+    }
+    for name in captured {
+        inputs.push(value_of(node.scope, &name)?);
+    }
+
+    let facts: Vec<_> = inputs.iter().map(|&input| node.graph.fact(input).clone()).collect();
+    let outputs = proto.output.iter().filter(|name| !name.is_empty()).count();
+    let symbols = node.graph.model.symbols.clone();
+    let expansion = catch_unwind(AssertUnwindSafe(|| expand_alone(op, &facts, outputs, symbols)));
+    let mut expansion = expansion.unwrap_or_else(|_| bail!("tract cannot translate it"))?;
+    if proto.op_type == "Scan" {
+        for scan in expansion.nodes.iter_mut().filter_map(|node| node.op_as_mut::<Scan>()) {
+            seal::hide_from_rewrites(&mut scan.body);
+        }
+    }
+    if !expansion.nodes.iter().all(|node| handles_empty_inputs(&*node.op)) {
+        let assumptions = &mut node.graph.assumptions;
+        let mut symbolic = facts.iter().flat_map(|fact| fact.shape.iter()).filter(|len| len.as_i64().is_none());
+        let is_usable = |len| assumptions.at_least(len, &TDim::Val(1)) && !falls_as_lengths_grow(len);
+        ensure!(symbolic.all(is_usable), "the lengths of its inputs must be known");
+    }
+    inputs.retain(|&input| node.graph.fact(input).konst.is_none());
+    let outputs = node.graph.splice(&expansion, &inputs, false)?;
+    outputs.into_iter().map(|output| checked(node, output)).collect()
+}
+
+/// A model of this one operator, whose inputs are those of these facts that are not constants.
+fn expand_alone(
+    mut op: Box<dyn InferenceOp>,
+    inputs: &[TypedFact],
+    outputs: usize,
+    symbols: SymbolScope,
+) -> TractResult<TypedModel> {
+    ensure!(op.nboutputs()? == outputs, "it has {outputs} outputs, and tract supports {}", op.nboutputs()?);
+    let mut source = InferenceModel { symbols: symbols.clone(), ..InferenceModel::default() };
+    let (mut model, mut mapping) = (TypedModel { symbols, ..TypedModel::default() }, HashMap::new());
+    for (slot, fact) in inputs.iter().enumerate() {
+        let name = format!("input {slot}");
+        let outlet = match &fact.konst {
+            Some(tensor) => {
+                append(&mut model, name.clone(), Box::new(Const::new(tensor.clone())?), &[], tvec!(tensor.try_into()?))?[0]
+            }
+            None => model.add_source(&name, fact.clone())?,
+        };
+        mapping.insert(source.add_source(name, fact.into())?, outlet);
+    }
+    let unknown = vec![InferenceFact::default(); outputs];
+    let known = source.nodes.iter().map(|node| &node.outputs[0].fact).collect();
+    let (_, inferred, _) = op.infer_facts(known, unknown.iter().collect(), tvec!())?;
+    let id = source.add_node("node", op, inferred)?;
+    for slot in 0..inputs.len() {
+        source.add_edge(slot.into(), InletId::new(id, slot))?;
+    }
+    model.outputs = source.node(id).op.to_typed(&source, source.node(id), &mut model, &mapping)?.into_vec();
+    Ok(model)
+}
+
+/// An output in an ordinary type, whose lengths mean what they say.
+fn checked(node: &mut Node<'_>, output: OutletId) -> TractResult<OutletId> {
+    let shape = node.graph.shape(output);
+    for len in &shape {
+        let assumptions = &mut node.graph.assumptions;
+        ensure!(assumptions.at_least(len, &TDim::Val(0)), "its output would have a length of {}", assumptions.describe(len));
+        ensure!(!matches!(len, TDim::Broadcast(_)) || !assumptions.is_decidable(len), "its inputs' lengths differ: {len}");
+    }
+    let wanted = match node.graph.fact(output).datum_type {
+        _ if node.proto.op_type == "Range" => node.graph.fact(node.input(0)?).datum_type,
+        DatumType::TDim => DatumType::I64,
+        own => own,
+    };
+    node.graph.cast(output, wanted)
+}
