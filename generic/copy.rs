@@ -187,7 +187,7 @@ unsafe fn transpose<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Scalar>, r
     }
 }
 
-/// Turns one group of lanes from each of `LANES` columns into whole vectors of rows.
+/// Transposes one group of lanes from each of `LANES` columns into whole vectors of rows.
 #[inline(always)]
 unsafe fn transpose_block<V: Vector>(from: *const V::Scalar, from_stride: isize, to: *mut V::Scalar, to_stride: isize) {
     let group = GROUP_BYTES / size_of::<V::Scalar>();

@@ -184,7 +184,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
 }
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
-    /// The depths that one turn of the loop takes: just enough for its own instructions not to count.
+    /// The depths that one iteration of the loop takes: just enough to make the loop's own overhead negligible.
     const UNROLL: usize = match VECTORS * TOKENS * size_of::<V>() / CACHE_LINE {
         _ if V::BY_LANE => V::LANES,
         // On columns, a second depth takes more pointers than there are registers.

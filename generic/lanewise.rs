@@ -125,15 +125,15 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let (rows, words) = (tile::rows(job, activations), job.depth.div_ceil(D::DEPTHS));
             let mut chains = [[[W::Floats::zero(); VECTORS]; TOKENS]; MAX_CHAINS];
             let (copy, mut word) = (&{ *job }, 0);
-            while word + Self::TURN <= words {
+            while word + Self::UNROLL <= words {
                 if fresh {
-                    tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::TURN, Self::PANELS);
+                    tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::UNROLL, Self::PANELS);
                 }
-                unrolled!(for W, step in 0..Self::TURN, of at most [0 1 2 3] => {
+                unrolled!(for W, step in 0..Self::UNROLL, of at most [0 1 2 3] => {
                     let lane = if W::BY_LANE { Some(step) } else { None };
                     Self::step(copy, &mut chains[step % Self::CHAINS], weights, &rows, word + step, lane);
                 });
-                word = if W::BY_LANE { word + Self::TURN } else { tile::opaque(word + Self::TURN) };
+                word = if W::BY_LANE { word + Self::UNROLL } else { tile::opaque(word + Self::UNROLL) };
             }
             let mut tile = chains[0];
             for chain in 1..Self::CHAINS {
@@ -159,8 +159,8 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
         (..=4, _) | (..=10, CACHE_LINE) => 2,
         _ => 1,
     };
-    /// The words that one turn of the loop takes.
-    const TURN: usize = if W::BY_LANE || Self::CHAINS == MAX_CHAINS { 4 } else { 2 };
+    /// The words that one iteration of the loop takes.
+    const UNROLL: usize = if W::BY_LANE || Self::CHAINS == MAX_CHAINS { 4 } else { 2 };
 
     /// Adds the products of one word. With a `lane`, its activations are that lane of a run of four words.
     #[inline(always)]

@@ -5,14 +5,14 @@
 // and uses no instruction that needs FA64.
 //
 // An outer product wants one word of all tokens in a vector, where the job has each token's words in a row. So a chunk
-// of depths is first turned, through ZA0, into a buffer on the stack. If one chunk is the whole depth, it serves all
-// the job's features.
+// of depths is first transposed, through ZA0, into a buffer on the stack. If one chunk is the whole depth, it serves
+// all the job's features.
 //
 // The file that includes this one defines `write_columns`, and `multiply_runs` to take words off the main loop.
 
 #include "sve_panels.h"
 
-// ZA0's sums while it turns activations, and then the buffer. At 512 bits that has 512 words of each token.
+// ZA0's sums while it transposes activations, and then the buffer. At 512 bits that has 512 words of each token.
 #define ROOM (33 * 1024)
 #define LOCALS (ROOM + 64)
 
@@ -69,7 +69,7 @@ LOCAL(next_slice)\@:
 .endm
 
 // Fills the buffer with a vector for each word from `done` to `count`, a square at a time.
-.macro turn_activations
+.macro transpose_activations
     mov held, done
     mov cursor, buffer
     for_each_slice move_sums, st1w, all
@@ -131,9 +131,9 @@ LOCAL(next_chunk)\@:
     cmp count, words
     csel count, count, words, lo
     cmp held, done
-    b.eq LOCAL(turned)\@
-    turn_activations
-LOCAL(turned)\@:
+    b.eq LOCAL(transposed)\@
+    transpose_activations
+LOCAL(transposed)\@:
     sub count, count, done
     add done, done, count
     mov cursor, buffer

@@ -14,24 +14,24 @@ use crate::generic::words::Words;
 use crate::inventory::{Block, Entry, Group32, Job, Tile};
 
 const PAIRS: usize = 4;
-/// The depths that one turn of a loop takes.
-const TURN: usize = 32;
+/// The depths that one iteration of an assembly loop takes.
+const ITERATION_DEPTH: usize = 32;
 
 type Totals = MaybeUninit<ByToken<W, PAIRS>>;
 
-// Each takes a vector's first quad, the staged activations, the number of turns, and room for the `Totals`. It
-// loads, but does not use, the start of one more turn's activations.
+// Each takes a vector's first quad, the staged activations, the number of iterations, and room for the `Totals`. It
+// loads, but does not use, the start of one more iteration's activations.
 unsafe extern "C" {
     #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), "a55_one_level")]
-    fn one_level(quad: *const u8, staged: *const u8, turns: usize, totals: *mut u8);
+    fn one_level(quad: *const u8, staged: *const u8, iterations: usize, totals: *mut u8);
     #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), "a55_two_level_16")]
-    fn two_level_16(quad: *const u8, staged: *const u8, turns: usize, totals: *mut u8, factors: *const u8);
+    fn two_level_16(quad: *const u8, staged: *const u8, iterations: usize, totals: *mut u8, factors: *const u8);
     #[link_name = concat!(env!("MILLSTONE_SYMBOL_PREFIX"), "a55_two_level_32")]
-    fn two_level_32(quad: *const u8, staged: *const u8, turns: usize, totals: *mut u8, factors: *const u8);
+    fn two_level_32(quad: *const u8, staged: *const u8, iterations: usize, totals: *mut u8, factors: *const u8);
 }
 
 pub(in crate::arm64) fn any_tile<T: Target, E: Encoded>(_: Tile) -> Entry<Job> {
-    const { assert!(E::ENCODING.is_two_level() || E::ENCODING.group == TURN && !E::ENCODING.has_offset()) };
+    const { assert!(E::ENCODING.is_two_level() || E::ENCODING.group == ITERATION_DEPTH && !E::ENCODING.has_offset()) };
     if const { E::ENCODING.is_two_level() } {
         T::run::<Panels<TwoLevel<Sdot, E, Scheduled>, PAIRS>>
     } else {
@@ -94,7 +94,7 @@ impl<E: Encoded> Span<PAIRS> for OneLevel<E> {
                 one_level(
                     first_quad::<E>(weights, vector),
                     staged.cast(),
-                    depth.div_ceil(TURN),
+                    depth.div_ceil(ITERATION_DEPTH),
                     span.as_mut_ptr().cast(),
                 );
                 one_level::add_span(tile, vector, span.assume_init(), rows);
@@ -125,7 +125,7 @@ impl InnerLoop<PAIRS> for Scheduled {
             run(
                 first_quad::<E>(header, vector),
                 staged.cast(),
-                SPAN / TURN,
+                SPAN / ITERATION_DEPTH,
                 totals.as_mut_ptr().cast(),
                 factors.as_ptr().cast(),
             );

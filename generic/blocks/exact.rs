@@ -111,11 +111,11 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 for quad in first..first + tile::rolled::<W::Floats>(group / 4) {
                     // One vector at a time needs few registers. Where there are more, all share each activation.
                     let together = if size_of::<W>() == CACHE_LINE { VECTORS } else { 1 };
-                    for turn in 0..VECTORS / together {
+                    for batch in 0..VECTORS / together {
                         unrolled!(for W, byte in 0..4, of at most [0 1 2 3] => {
                             let place = start + 4 * quad + byte;
                             if !E::ENCODING.has_own_block() || place < depth {
-                                for vector in turn * together..(turn + 1) * together {
+                                for vector in batch * together..(batch + 1) * together {
                                     let quants = quads.get_unchecked(quad)[vector].byte(byte as u32);
                                     sink.take(place, vector, decoders[vector].weights::<W, E>(quants));
                                 }

@@ -1,4 +1,4 @@
-//! Rotary embedding: each pair of a head turns by its token's angle for that pair.
+//! Rotary position embedding (RoPE): each pair of a head rotates by its token's angle for that pair.
 
 use core::marker::PhantomData;
 
@@ -28,11 +28,11 @@ impl<V: Interleave, const ADJACENT: bool> Body for Rotation<V, ADJACENT> {
                 for _ in 0..heads {
                     let mut pair = 0;
                     while pair < whole {
-                        Self::turn(x, [cos, sin], out, pairs, Span::whole(pair));
+                        Self::rotate(x, [cos, sin], out, pairs, Span::whole(pair));
                         pair += V::LANES;
                     }
                     if whole < pairs {
-                        Self::turn(x, [cos, sin], out, pairs, Span::partial(whole, pairs % V::LANES));
+                        Self::rotate(x, [cos, sin], out, pairs, Span::partial(whole, pairs % V::LANES));
                     }
                     if 2 * pairs < pass.cols && x != out {
                         walk::write::<V, _>(&Stored(x.add(2 * pairs)), out.add(2 * pairs), pass.cols - 2 * pairs);
@@ -45,14 +45,14 @@ impl<V: Interleave, const ADJACENT: bool> Body for Rotation<V, ADJACENT> {
 }
 
 impl<V: Interleave, const ADJACENT: bool> Rotation<V, ADJACENT> {
-    /// Turns a span of a head's pairs.
+    /// Rotates a span of a head's pairs.
     #[inline(always)]
-    unsafe fn turn(x: *const f32, [cos, sin]: [*const f32; 2], output: *mut f32, pairs: usize, span: Span) {
+    unsafe fn rotate(x: *const f32, [cos, sin]: [*const f32; 2], output: *mut f32, pairs: usize, span: Span) {
         // SAFETY: the caller has these pairs, of which the angles have one element and the heads two.
         unsafe {
             let (cos, sin) = (span.load::<V>(cos), span.load::<V>(sin));
             if !ADJACENT {
-                let [first, second] = turned([span.load(x), span.load(x.add(pairs))], cos, sin);
+                let [first, second] = rotated([span.load(x), span.load(x.add(pairs))], cos, sin);
                 span.store(first, output);
                 return span.store(second, output.add(pairs));
             }
@@ -60,7 +60,7 @@ impl<V: Interleave, const ADJACENT: bool> Rotation<V, ADJACENT> {
             let low = Span::partial(2 * span.col, elements.min(V::LANES));
             let high = Span::partial(2 * span.col + V::LANES, elements.saturating_sub(V::LANES));
             let upper = if elements > V::LANES { high.load(x) } else { V::zero() };
-            let [first, second] = turned(low.load::<V>(x).deinterleave(upper), cos, sin);
+            let [first, second] = rotated(low.load::<V>(x).deinterleave(upper), cos, sin);
             let [lower, upper] = first.interleave(second);
             low.store(lower, output);
             if elements > V::LANES {
@@ -72,6 +72,6 @@ impl<V: Interleave, const ADJACENT: bool> Rotation<V, ADJACENT> {
 
 /// Each product rounds on its own, as in the frameworks that models are trained in.
 #[inline(always)]
-fn turned<V: Math>([first, second]: [V; 2], cos: V, sin: V) -> [V; 2] {
+fn rotated<V: Math>([first, second]: [V; 2], cos: V, sin: V) -> [V; 2] {
     [first.mul(cos).sub(second.mul(sin)), second.mul(cos).add(first.mul(sin))]
 }

@@ -3,7 +3,7 @@
 //! One vector of a strip's channels goes down all its rows. Each input is loaded once, for all the windows that are open
 //! there, so no cache need keep the rows that they share.
 
-#![allow(unused_assignments, reason = "the last turn of an unrolled loop steps its pointers too")]
+#![allow(unused_assignments, reason = "the last iteration of an unrolled loop steps its pointers too")]
 
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;

@@ -1,6 +1,6 @@
 //! The parts of a sweep: strips of the output's columns, and the tiles that go down them.
 
-#![allow(unused_assignments, reason = "the last turn of an unrolled loop steps its pointers too")]
+#![allow(unused_assignments, reason = "the last iteration of an unrolled loop steps its pointers too")]
 
 use core::marker::PhantomData;
 use core::ops::Range;

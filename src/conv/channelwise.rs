@@ -30,9 +30,10 @@ const LARGE_IMAGE_BYTES: usize = 2 << 20;
 const STREAMED_ROWS: usize = 4;
 /// The slab and the sums of a block of bytes, which stay in the L2 cache.
 const WIDENED_BYTES: usize = 128 << 10;
-/// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
-const TURNED_BYTES: usize = 16 << 10;
-const TURNED_ROWS: usize = 8;
+/// The size of each slab of a block that is transposed from NCHW. It stays in the L1 cache, unless it would then have
+/// so few rows that most of them overlap the next block's.
+const TRANSPOSED_BYTES: usize = 16 << 10;
+const TRANSPOSED_ROWS: usize = 8;
 /// With few registers, a byte that more windows read is better widened once, in a slab.
 const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
@@ -168,9 +169,9 @@ impl Extent {
             }
             (false, false) => {
                 let cols = even(sizes.pixels[1], COLS);
-                let pixels @ [rows, _] = pixels(TURNED_ROWS.max(TURNED_BYTES / FLOAT / LINE / cols), cols);
+                let pixels @ [rows, _] = pixels(TRANSPOSED_ROWS.max(TRANSPOSED_BYTES / FLOAT / LINE / cols), cols);
                 let area = down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).max(rows * cols);
-                Self { pixels, channels: channels(TURNED_BYTES / FLOAT / area) }
+                Self { pixels, channels: channels(TRANSPOSED_BYTES / FLOAT / area) }
             }
         }
     }
@@ -208,20 +209,21 @@ impl Channelwise<'_> {
         has_taps && !self.reads_bytes() && (x.data != DataType::F32 || is_scattered)
     }
 
-    /// Whether the input is bytes that are turned first.
-    fn turns_bytes(&self) -> bool {
+    /// Whether the input is 8-bit and not NHWC, so that its bytes are transposed to NHWC first.
+    fn transposes_bytes(&self) -> bool {
         let x = &self.layer.x;
         x.data.is_byte() && !x.has_contiguous_channels() && self.multiplier == 1 && self.layer.slides[0].taps > 0
     }
 
-    /// Whether a slab takes even the columns that no window reads, since short rows are turned faster all together.
+    /// Whether a slab takes even the columns that no window reads. Whole rows are one contiguous run, which is
+    /// transposed faster than many short ones.
     fn takes_whole_rows(&self) -> bool {
         let across = self.layer.slides[1];
         !self.layer.x.has_contiguous_channels() && across.input < 2 * LINE && self.extent.pixels[1] == across.output
     }
 
     fn slab_bytes(&self) -> usize {
-        let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.turns_bytes());
+        let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.transposes_bytes());
         if size == 0 {
             return 0;
         }
@@ -276,7 +278,7 @@ impl Channelwise<'_> {
         if self.reads_bytes() {
             // SAFETY: the caller has room for the band of any task.
             return unsafe {
-                layer.input_of(image, channels.clone(), area, self.turns_bytes().then_some(memory), true)
+                layer.input_of(image, channels.clone(), area, self.transposes_bytes().then_some(memory), true)
             };
         }
         if !self.needs_slab() {
@@ -292,12 +294,12 @@ impl Channelwise<'_> {
         let quantization = [1.0, layer.zero_point as f32];
         for offset in 0..multiplier.min(channels.len()) {
             let mut x = layer.x.from(image, (channels.start + offset) / multiplier);
-            if self.turns_bytes() {
+            if self.transposes_bytes() {
                 let floats = reach[0].len() * reach[1].len() * channels.len() * FLOAT;
-                let turned = x.slab(memory.wrapping_add(floats), x.data, &reach, channels.len());
+                let transposed = x.slab(memory.wrapping_add(floats), x.data, &reach, channels.len());
                 // SAFETY: the reach lies within the image, and its bytes have room after its floats.
-                unsafe { x.copy_to(engine, &turned, &reach) };
-                x = turned;
+                unsafe { x.copy_to(engine, &transposed, &reach) };
+                x = transposed;
             }
             let output = Strides { col: (multiplier * FLOAT) as isize, ..slab.by_pixel() };
             let ((runs, rows), cols) = (x.runs(&reach), (channels.len() - offset).div_ceil(multiplier));

@@ -131,9 +131,9 @@ pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *c
                 engine.routine(Operation::Copy, DataType::F32)(pass, from, ptr::null(), to)
             }
             (1, Strides { row: 1, .. }, Strides { col: 1, .. })
-                if turns([cols, rows], (from, input.col), (to, output.row)) => {}
+                if try_transpose_bytes([cols, rows], (from, input.col), (to, output.row)) => {}
             (1, Strides { col: 1, .. }, Strides { row: 1, .. })
-                if turns([rows, cols], (from, input.row), (to, output.col)) => {}
+                if try_transpose_bytes([rows, cols], (from, input.row), (to, output.col)) => {}
             _ => Grid::new([rows, cols], (from, input), (to, output)).copy_bytes(size),
         }
     }
@@ -141,18 +141,22 @@ pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *c
 
 /// Transposes bytes between two matrices of contiguous rows, each with its stride, unless they are too small to gain.
 /// The source has these sizes.
-unsafe fn turns(sizes @ [rows, cols]: [usize; 2], from: (*const u8, isize), to: (*mut u8, isize)) -> bool {
-    let turn = match (rows, cols) {
-        (CHUNK.., CHUNK..) => turn::<CHUNK, CHUNK>,
-        (HALF.., CHUNK..) => turn::<HALF, CHUNK>,
-        (CHUNK.., HALF..) => turn::<CHUNK, HALF>,
+unsafe fn try_transpose_bytes(
+    sizes @ [rows, cols]: [usize; 2],
+    from: (*const u8, isize),
+    to: (*mut u8, isize),
+) -> bool {
+    let transpose = match (rows, cols) {
+        (CHUNK.., CHUNK..) => transpose::<CHUNK, CHUNK>,
+        (HALF.., CHUNK..) => transpose::<HALF, CHUNK>,
+        (CHUNK.., HALF..) => transpose::<CHUNK, HALF>,
         _ => return false,
     };
     // SAFETY: the caller's promises are the same, and each square lies within both matrices and fits the buffer.
     unsafe {
         let is_crowded = |stride: isize, rows: usize| stride % CROWDED_STRIDE == 0 && rows >= CHUNK;
         if !is_crowded(from.1, rows) && !is_crowded(to.1, cols) {
-            turn(sizes, from, to);
+            transpose(sizes, from, to);
             return true;
         }
         let mut buffer = MaybeUninit::<[[u8; CACHE_LINE]; CACHE_LINE]>::uninit();
@@ -162,9 +166,9 @@ unsafe fn turns(sizes @ [rows, cols]: [usize; 2], from: (*const u8, isize), to: 
         squares(sizes, square, from, to, |source, target| {
             if is_crowded(from.1, rows) {
                 Grid::new([height, 1], (source, lines(from.1)), (buffer.0, lines(buffer.1))).copy_bytes(width);
-                turn(square, (buffer.0, buffer.1), (target, to.1));
+                transpose(square, (buffer.0, buffer.1), (target, to.1));
             } else {
-                turn(square, (source, from.1), buffer);
+                transpose(square, (source, from.1), buffer);
                 Grid::new([width, 1], (buffer.0, lines(buffer.1)), (target, lines(to.1))).copy_bytes(height);
             }
         });
@@ -191,19 +195,19 @@ fn squares(
     }
 }
 
-unsafe fn turn<const ROWS: usize, const COLS: usize>(
+unsafe fn transpose<const ROWS: usize, const COLS: usize>(
     sizes: [usize; 2],
     from: (*const u8, isize),
     to: (*mut u8, isize),
 ) {
     // SAFETY: each block lies within the source, and its transpose within the target.
     squares(sizes, [ROWS, COLS], from, to, |source, target| unsafe {
-        turn_block::<ROWS, COLS>((source, from.1), (target, to.1))
+        transpose_block::<ROWS, COLS>((source, from.1), (target, to.1))
     });
 }
 
 #[inline(never)]
-unsafe fn turn_block<const ROWS: usize, const COLS: usize>(from: (*const u8, isize), to: (*mut u8, isize)) {
+unsafe fn transpose_block<const ROWS: usize, const COLS: usize>(from: (*const u8, isize), to: (*mut u8, isize)) {
     // SAFETY: the caller has the block on both sides.
     let mut block: [[u8; COLS]; ROWS] =
         core::array::from_fn(|row| unsafe { from.0.offset(row as isize * from.1).cast::<[u8; COLS]>().read() });

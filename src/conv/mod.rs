@@ -143,7 +143,8 @@ impl Layer<'_> {
 
     /// The same layer on just the pixels that it reads, if strides skip some that would else be copied for nothing.
     fn without_skipped_pixels(mut self) -> Self {
-        // Only contiguous pixels are turned fast, and short rows of them only all together.
+        // A transposition to NHWC is fast only on contiguous pixels, and on short rows only if they join into one run.
+        // So only NHWC images skip columns, and others skip rows only if those are long.
         let is_last = self.x.has_contiguous_channels();
         let may_skip = [is_last || self.slides[1].input >= 2 * channelwise::LINE, is_last];
         let mut steps = [1; 2];

@@ -23,7 +23,7 @@ const BAND_BYTES: usize = 256 << 10;
 const MAX_BAND_BYTES: usize = 2 << 20;
 /// Each task reads its weights afresh, which takes a few hundred tokens to repay.
 const TASK_TOKENS: Range<usize> = 256..4096;
-/// Fewer pixels than this would be turned one element at a time.
+/// The fewest pixels in a task. Fewer would be transposed one element at a time, and not in vectors.
 const LEAST_TOKENS: usize = 28;
 /// Forms of bytes are padded to runs of this length.
 const BYTE_RUN: usize = 32;
@@ -73,7 +73,8 @@ impl<'a> Patches<'a> {
         let token_sums = part(sums_tokens, task_tokens * size_of::<i32>());
         let band_bytes = band_bytes(task_tokens);
         let band = part(!x.has_contiguous_channels() && band_bytes <= MAX_BAND_BYTES, band_bytes);
-        // The fewer the features, the more pixels are finished together, and turning them wants many.
+        // An NCHW output is transposed as it is finished, which is fast only for many pixels together. The fewer
+        // features a task has, the more pixels' sums fit in the L1 cache.
         let task_features = match (layer.sink.y.has_contiguous_channels(), layer.is_pointwise()) {
             (true, _) => usize::MAX,
             (false, true) => 64,

@@ -37,9 +37,9 @@ pub(super) struct Route<'a> {
 impl<'a> Route<'a> {
     /// The route, if it can serve the layer and is the faster.
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups) -> Option<Self> {
-        /// In products of vectors: copying or finishing a vector, and turning one.
+        /// In vector multiply-adds: the cost of copying or finishing a vector, and of transposing one.
         const COPY: usize = 4;
-        const TURN: usize = 12;
+        const TRANSPOSE: usize = 12;
         let (x, y, [down, across], depth) = (&layer.x, &layer.sink.y, layer.slides, groups.weights().depth());
         let is_planar = x.pixel_strides.col == FLOAT as isize && y.has_contiguous_pixels() && layer.sink.is_whole();
         let serves = is_planar
@@ -62,9 +62,9 @@ impl<'a> Route<'a> {
         let own = (rows * cols).div_ceil(PANEL) * groups.filters * (depth + depth / 8 + COPY) + copying;
         // Tiles of one vector wait for their loads.
         let products = (groups.filters.div_ceil(PANEL) * depth).max(depth + depth / 4);
-        let turned = rows * cols * (products + groups.filters.div_ceil(PANEL) * TURN);
+        let transposed = rows * cols * (products + groups.filters.div_ceil(PANEL) * TRANSPOSE);
         // A last vector may overhang its plane.
-        (own < turned).then(|| Self {
+        (own < transposed).then(|| Self {
             layer,
             groups,
             entry,

@@ -37,13 +37,14 @@ pub(super) struct Route<'a> {
 // SAFETY: the weights and the bias are only read, and each task gives the job its own scratch.
 unsafe impl Sync for Route<'_> {}
 
-/// Costs are about cycles for each channel.
-fn cost_of_turning(layer: &Layer<'_>) -> f32 {
-    const TURN: f32 = 4.8;
+/// The cost of the alternative: transposing to NHWC and back, with vectors across the channels. This cost and the two
+/// below are about cycles for each channel.
+fn cost_of_transposing(layer: &Layer<'_>) -> f32 {
+    const TRANSPOSE: f32 = 4.8;
     const TAP: f32 = 0.6;
     let ([down, across], channels) = (layer.slides, layer.x.sizes.channels);
     let [inputs, outputs] = [layer.x.sizes, layer.sink.y.sizes].map(|sizes| sizes.area() as f32);
-    let vector = TURN * (inputs + outputs)
+    let vector = TRANSPOSE * (inputs + outputs)
         + TAP * down.taps.min(down.input) as f32 * across.taps.min(across.input) as f32 * outputs;
     vector * channels.div_ceil(LINE) as f32 / channels as f32
 }
@@ -125,7 +126,7 @@ impl<'a> Route<'a> {
             });
         }
         let picks = has_wide_vectors(layer) && job.has_small_squares(operation == DepthwisePlanes);
-        if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_turning(layer) {
+        if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_transposing(layer) {
             return None;
         }
         let rows = if picks {

@@ -28,15 +28,15 @@ fn row_stride(weights: &PackedWeights) -> usize {
 
 /// Whether this route can serve a layer, and is the faster one.
 pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
-    /// Turning an element takes about as long as this many multiply-adds.
-    const TURN: u128 = 6;
+    /// Transposing an element takes about as long as this many multiply-adds.
+    const TRANSPOSE: u128 = 6;
     let (x, y, weights) = (&layer.x, &layer.sink.y, groups.weights());
     let serves = layer.is_pointwise() && weights.layout() == PANELS && layer.sink.is_whole();
     let fits = row_stride(weights) <= MAX_FILTER_BYTES / KernelSpec::MAX_TILE_SIDE;
     serves && fits && x.has_contiguous_pixels() && y.has_contiguous_pixels() && {
         let [m, k, n] = [groups.filters, weights.depth(), y.sizes.area()].map(|size| size as u128);
         let padded = |size: u128| size.next_multiple_of(PANEL as u128);
-        (padded(n) + TURN) * m * k <= n * (padded(m) * k + TURN * (m + k))
+        (padded(n) + TRANSPOSE) * m * k <= n * (padded(m) * k + TRANSPOSE * (m + k))
     }
 }
 
@@ -112,7 +112,7 @@ impl Gather for Pointwise<'_> {
         }
     }
 
-    /// Turns all of a task's filters from panels into rows, once for all its pixels.
+    /// Transposes all of a task's filters from panels into rows, once for all its pixels.
     unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize) {
         const SIZE: isize = size_of::<f32>() as isize;
         assert!(wanted.task.len() <= self.filters);

@@ -150,25 +150,26 @@ impl<'a> Sink<'a> {
     unsafe fn finish_run(&self, block: &Block<'_>, sums: *mut u8, first: [usize; 2], pixels: Range<usize>) {
         let (item, channels, strides) = (block.image, block.channels.clone(), self.y.by_pixel());
         let (output, sums) = (self.y.at(item, channels.start, first), (sums, block.strides.col));
-        let is_turned = !self.y.has_contiguous_channels() && strides.row == self.y.data.size() as isize;
+        let is_transposed = !self.y.has_contiguous_channels() && strides.row == self.y.data.size() as isize;
         // SAFETY: the caller vouches for the sums and the output.
         unsafe {
             if !block.is_ended {
                 self.end(channels.start, sums, [pixels.len(), channels.len()], Strides { row: 0, col: FLOAT });
             }
             let sums = Sums::new(item, pixels, channels, sums, output);
-            if !is_turned || self.finisher.reads_output() {
+            if !is_transposed || self.finisher.reads_output() {
                 self.finisher.finish(&sums, strides, self.layout == Channels::Last, block.integers);
             } else if self.y.data == DataType::F32 && block.integers.is_none() {
-                self.turn_and_finish(sums);
+                self.transpose_and_finish(sums);
             } else {
-                self.finish_and_turn(&sums, block.integers);
+                self.finish_and_transpose(&sums, block.integers);
             }
         }
     }
 
-    /// An epilogue is fastest along the output's own rows, above all with a residual.
-    unsafe fn turn_and_finish(&self, Sums { item, tokens, features, sums, sum_stride, output, .. }: Sums) {
+    /// Transposes the sums into an NCHW output, and applies the epilogue there. An epilogue is fastest along the
+    /// output's own rows, above all with a residual.
+    unsafe fn transpose_and_finish(&self, Sums { item, tokens, features, sums, sum_stride, output, .. }: Sums) {
         let (input, strides) = (Strides { row: sum_stride, col: FLOAT }, self.y.by_pixel());
         let pass = Pass { rows: tokens.len(), cols: features.len(), input, output: strides, ..Pass::default() };
         // SAFETY: the caller vouches for the sums and the output.
@@ -178,8 +179,9 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Conversions want contiguous rows on both sides, so their results wait on the stack to be turned.
-    unsafe fn finish_and_turn(&self, block: &Sums, integers: Option<Integers<'_>>) {
+    /// Applies the epilogue first, and transposes its results into an NCHW output. A conversion of type needs
+    /// contiguous rows on both sides, so the results pass through a buffer on the stack.
+    unsafe fn finish_and_transpose(&self, block: &Sums, integers: Option<Integers<'_>>) {
         const PIXELS: usize = 64;
         const CHANNELS: usize = 64;
         let mut results = MaybeUninit::<[[f32; CHANNELS]; PIXELS]>::uninit();

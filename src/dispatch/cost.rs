@@ -69,27 +69,28 @@ impl Costs {
 
     /// Of a pass that transposes the weights.
     #[inline(always)]
-    pub fn turning_weights(self) -> u64 {
+    pub fn transposing_weights(self) -> u64 {
         self.transposing(self.features, self.depth)
     }
 
     /// Of a pass that transposes the activations.
     #[inline(always)]
-    pub fn turning_activations(self) -> u64 {
+    pub fn transposing_activations(self) -> u64 {
         self.transposing(self.tokens, self.depth)
     }
 
     /// Of a pass that transposes the sums.
     #[inline(always)]
-    pub fn turning_sums(self) -> u64 {
+    pub fn transposing_sums(self) -> u64 {
         self.transposing(self.tokens, self.features)
     }
 
     /// Whether weights that lie as rows had better be transposed, given the tokens from which that pays on large ones.
     #[inline(always)]
-    pub fn repays_turning_rows(self, break_even: usize) -> bool {
+    pub fn repays_transposing_rows(self, break_even: usize) -> bool {
         let is_small = self.features * self.depth <= 1 << 14;
-        self.across() + self.turning_weights() <= self.along(if is_small { Self::SMALL_BREAK_EVEN } else { break_even })
+        self.across() + self.transposing_weights()
+            <= self.along(if is_small { Self::SMALL_BREAK_EVEN } else { break_even })
     }
 }
 

@@ -101,7 +101,7 @@ impl Dispatcher {
         let (bytes, caches) = (m * extractor.from.block().row_bytes(k), self.cpu.caches.plausible());
         match (extractor.from.order, direct) {
             (Order::Rows, _) => {
-                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_turning_rows(break_even)
+                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_transposing_rows(break_even)
             }
             // Cached columns differ from panels only in their stride. That may alias, so they are packed if it is nearly free.
             (Order::Columns, Some(_)) if bytes <= caches.l2 / 2 => bytes > caches.l1 && m >= 64 && n >= 320,

@@ -89,7 +89,7 @@ impl Shortcut {
 
 /// The input that is transposed before a kernel can read it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Turned {
+enum Transposed {
     Neither,
     Weights,
     Activations,
@@ -103,7 +103,7 @@ pub(crate) struct Small<T> {
     n: usize,
     segment: usize,
     order: Order,
-    turned: Turned,
+    transposed: Transposed,
     weights: Strides,
     activations: Strides,
     output: Strides,
@@ -132,15 +132,15 @@ impl<T: Float> Small<T> {
         if !(is_small && has_types && has_order && is_in_build) || alpha.is_zero() {
             return None;
         }
-        let turns_rows = || Costs::new([m, k, n], Self::SIZE).repays_turning_rows(Costs::SMALL_BREAK_EVEN);
-        let turned = match layout.order {
-            Order::Columns => Turned::Neither,
-            Order::Rows if !packed && turns_rows() => Turned::Weights,
-            _ if activations.col != Self::SIZE as isize => Turned::Activations,
-            _ => Turned::Neither,
+        let transposes_rows = || Costs::new([m, k, n], Self::SIZE).repays_transposing_rows(Costs::SMALL_BREAK_EVEN);
+        let transposed = match layout.order {
+            Order::Columns => Transposed::Neither,
+            Order::Rows if !packed && transposes_rows() => Transposed::Weights,
+            _ if activations.col != Self::SIZE as isize => Transposed::Activations,
+            _ => Transposed::Neither,
         };
         let segment = if packed || k <= PACKED_SEGMENT { PACKED_SEGMENT } else { even_segment(k, PACKED_SEGMENT) };
-        Some(Self { m, k, n, segment, order: layout.order, turned, weights, activations, output, alpha, beta })
+        Some(Self { m, k, n, segment, order: layout.order, transposed, weights, activations, output, alpha, beta })
     }
 
     /// # Safety
@@ -155,7 +155,7 @@ impl<T: Float> Small<T> {
     ) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe {
-            if self.turned == Turned::Neither && self.k <= self.segment && self.kernel_finishes() {
+            if self.transposed == Transposed::Neither && self.k <= self.segment && self.kernel_finishes() {
                 self.sum(engine, known, operands)?;
             } else {
                 // Copies, so that the path above can keep the originals in registers.
@@ -163,7 +163,7 @@ impl<T: Float> Small<T> {
             }
         }
         if let Some(scratch) = scratch {
-            let order = if self.turned == Turned::Weights { Order::Columns } else { self.order };
+            let order = if self.transposed == Transposed::Weights { Order::Columns } else { self.order };
             scratch.last_kernel = known.get::<T>(order, self.m, self.n).kernel();
         }
         Ok(())
@@ -209,16 +209,16 @@ impl<T: Float> Small<T> {
         Ok(())
     }
 
-    /// The bytes of the input that is turned, and of the sums if they are kept apart from the output.
+    /// The bytes of the input that is transposed, and of the sums if they are kept apart from the output.
     #[inline(always)]
     fn staged_bytes(&self) -> [usize; 2] {
-        let turned_rows = match self.turned {
-            Turned::Neither => 0,
-            Turned::Weights => self.m,
-            Turned::Activations => self.n,
+        let transposed_rows = match self.transposed {
+            Transposed::Neither => 0,
+            Transposed::Weights => self.m,
+            Transposed::Activations => self.n,
         };
         let keeps_apart = !self.sums_fit_output() || !self.kernel_finishes() && !self.beta.is_zero();
-        [turned_rows * self.k, self.m * self.n * usize::from(keeps_apart)]
+        [transposed_rows * self.k, self.m * self.n * usize::from(keeps_apart)]
             .map(|count| (count * Self::SIZE).next_multiple_of(CACHE_LINE))
     }
 
@@ -247,7 +247,7 @@ impl<T: Float> Small<T> {
     /// As for [`Self::run`], and `room` must hold the staged bytes.
     #[inline(never)]
     unsafe fn run_staged(&self, engine: &Engine, known: &Shortcuts, operands: &Operands, room: *mut u8) -> Result<()> {
-        let (Self { m, k, n, alpha, beta, .. }, [turned, kept_apart]) = (*self, self.staged_bytes());
+        let (Self { m, k, n, alpha, beta, .. }, [transposed, kept_apart]) = (*self, self.staged_bytes());
         let dense = |cols: usize| Strides { row: (cols * Self::SIZE) as isize, col: Self::SIZE as isize };
         let copy = |[rows, cols]: [usize; 2], (from, input), (to, output)| {
             let pass = Pass { rows, cols, input, output, ..Pass::default() };
@@ -255,15 +255,15 @@ impl<T: Float> Small<T> {
             unsafe { engine.routine(Operation::Copy, T::TYPE)(&pass, from, ptr::null(), to) }
         };
         let (mut staged, mut at) = (*self, *operands);
-        if self.turned == Turned::Weights {
+        if self.transposed == Transposed::Weights {
             copy([k, m], (at.weights, self.weights.transposed()), (room, dense(m)));
             (at.weights, staged.order, staged.weights) = (room, Order::Columns, dense(m).transposed());
-        } else if self.turned == Turned::Activations {
+        } else if self.transposed == Transposed::Activations {
             copy([n, k], (at.activations, self.activations), (room, dense(k)));
             (at.activations, staged.activations) = (room, dense(k));
         }
         if kept_apart > 0 {
-            (at.output, staged.output, staged.beta) = (room.wrapping_add(turned), dense(m), T::zero());
+            (at.output, staged.output, staged.beta) = (room.wrapping_add(transposed), dense(m), T::zero());
         }
         for start in (0..).map(|index| index * self.segment).take_while(|&start| start < k) {
             let part =

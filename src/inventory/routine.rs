@@ -181,7 +181,7 @@ pub(crate) struct Rotate {
     pub pass: Pass,
     /// The heads of a row, which follow one another.
     pub heads: usize,
-    /// The pairs that turn, at the start of each head. The rest is copied.
+    /// The pairs that rotate, at the start of each head. The rest is copied.
     pub pairs: usize,
     /// The cosines and the sines: for each row, one for each pair.
     pub angles: [*const f32; 2],

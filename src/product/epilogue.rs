@@ -14,7 +14,7 @@ fn locate<T: Float>(operand: &Operand<'_, T>, request: &Request<'_, T>, block: &
     if let Operand::Batch(matrices) = operand {
         place.origin = request.batch.locate(matrices, block.item).cast_mut();
     }
-    let (row, col) = request.orientation.turn(place.strides.row, place.strides.col);
+    let (row, col) = request.orientation.swap_if_transposed(place.strides.row, place.strides.col);
     Place { strides: Strides { row, col }, ..place }.from(block.tokens.start, block.features.start)
 }
 

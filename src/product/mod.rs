@@ -311,7 +311,7 @@ impl<'a, T: Float> Product<'a, T> {
     ) -> Result<()> {
         let Self { mut epilogue, input, integer_weights, context, .. } = self;
         let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
-        epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
+        epilogue.check(geometry.output_type, orientation.swap_if_transposed(geometry.n, geometry.m), batch)?;
         if input.is_some() && !geometry.activation_type.is_byte() {
             return Err(Error::InvalidArgument("`input_quantization` is for i8 and u8 activations"));
         }

@@ -26,8 +26,8 @@ impl Orientation {
         Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
         let lies_by_rows = c.rows == 1 || c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs();
         let by_rows = match lies_by_rows {
-            true => !repays_turning::<T>(b.transposed(), a, c),
-            false => repays_turning::<T>(a, b.transposed(), c.transposed()),
+            true => !repays_transposing::<T>(b.transposed(), a, c),
+            false => repays_transposing::<T>(a, b.transposed(), c.transposed()),
         };
         let (orientation, weights, activations, output) = match by_rows {
             true => (Self::RowsAreTokens, b.transposed(), a, c),
@@ -52,23 +52,24 @@ impl Orientation {
         Ok((orientation, geometry))
     }
 
-    /// Turns what is given for `c`'s rows and columns into what holds for tokens and features, or back.
+    /// Maps a pair that is given for `c`'s rows and columns to tokens and features, or back. The two change places if
+    /// the product is computed transposed.
     #[inline(always)]
-    pub fn turn<V>(self, rows: V, cols: V) -> (V, V) {
+    pub fn swap_if_transposed<V>(self, rows: V, cols: V) -> (V, V) {
         if self == Self::RowsAreTokens { (rows, cols) } else { (cols, rows) }
     }
 
     #[inline(always)]
     pub fn operands(self, [a, b, c]: [*const u8; 3]) -> Operands {
-        let (activations, weights) = self.turn(a, b);
+        let (activations, weights) = self.swap_if_transposed(a, b);
         Operands { weights, activations, output: c.cast_mut() }
     }
 }
 
-/// Whether the activations had better be the weights, although the sums must then be transposed: because they fill more
-/// lanes, or lie as a kernel wants them.
+/// Whether to compute the transposed product, in which activations and weights exchange roles. Its sums must be
+/// transposed back, but it may fill more lanes, or find its operands laid out as a kernel wants them.
 #[inline(always)]
-fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
+fn repays_transposing<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
     /// The steps of a product that takes no longer than asking the model would.
     const BRIEF: usize = 128;
     let steps = weights.cols.saturating_mul(activations.rows);
@@ -77,18 +78,18 @@ fn repays_turning<T: Float>(weights: Shape, activations: Shape, output: Shape) -
         return false;
     }
     let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
-    if weights.row_stride == 1 && output.col_stride == 1 && costs.across() <= 2 * costs.turning_sums() {
+    if weights.row_stride == 1 && output.col_stride == 1 && costs.across() <= 2 * costs.transposing_sums() {
         return false;
     }
-    turning_costs_less::<T>(weights, activations, output)
+    transposing_costs_less::<T>(weights, activations, output)
 }
 
 #[inline(never)]
-fn turning_costs_less<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
+fn transposing_costs_less<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
     // The model knows no caches, so where the activations leave them it must promise to save a fifth.
-    let turned = cost::<T>(activations, weights, output.transposed());
+    let transposed = cost::<T>(activations, weights, output.transposed());
     let is_large = activations.rows.saturating_mul(activations.cols) > 1 << 18;
-    turned + if is_large { turned / 4 } else { 0 } < cost::<T>(weights, activations, output)
+    transposed + if is_large { transposed / 4 } else { 0 } < cost::<T>(weights, activations, output)
 }
 
 /// What the best route costs, with the passes that it needs.
@@ -98,13 +99,13 @@ fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
     let unless = |is_free: bool, cost: u64| if is_free { 0 } else { cost };
     // Many lines that share a few sets of the L1 cache miss it with each store, and transposing takes several for each.
     let is_crowded = output.cols > 8 && output.col_stride % (2048 / size_of::<T>() as isize) == 0;
-    let sums = unless(output.has_contiguous_rows(), costs.turning_sums() * if is_crowded { 16 } else { 1 });
+    let sums = unless(output.has_contiguous_rows(), costs.transposing_sums() * if is_crowded { 16 } else { 1 });
     sums + match Layout::of_view(T::FORMAT, weights).order {
         Order::Columns => costs.across(),
-        Order::Rows if !costs.repays_turning_rows(Costs::SMALL_BREAK_EVEN) => {
-            costs.along(Costs::BREAK_EVEN) + unless(activations.has_contiguous_rows(), costs.turning_activations())
+        Order::Rows if !costs.repays_transposing_rows(Costs::SMALL_BREAK_EVEN) => {
+            costs.along(Costs::BREAK_EVEN) + unless(activations.has_contiguous_rows(), costs.transposing_activations())
         }
-        _ => costs.across() + costs.turning_weights(),
+        _ => costs.across() + costs.transposing_weights(),
     }
 }
 

@@ -100,7 +100,7 @@ impl Io {
         self.input.is_workable() || self.output.is_workable()
     }
 
-    /// The same elements, turned if need be so that rows run along the output; and whether they were turned.
+    /// The same elements, transposed if need be so that rows run along the output; and whether they were transposed.
     #[inline(always)]
     pub fn along_output(self) -> (Self, bool) {
         let Self { input, output, rows, cols } = self;

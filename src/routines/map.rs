@@ -40,7 +40,7 @@ impl Routines<'_> {
 
     #[inline(never)]
     fn map_blocks(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
-        let (io @ Io { input, output, rows, cols }, turned) = io.along_output();
+        let (io @ Io { input, output, rows, cols }, transposed) = io.along_output();
         let only_converts = steps.is_empty() && io.has_workable_side();
         let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
         let elements = if is_one_pass { self.task_of(rows * cols) } else { HOT_BLOCK };
@@ -51,7 +51,7 @@ impl Routines<'_> {
             // SAFETY: the steps were checked against both matrices, and the block and its scratch are this thread's.
             unsafe {
                 let x = block.fetch(input, workplace);
-                let locate = |operand: Place| block.of(operand.transposed_if(turned));
+                let locate = |operand: Place| block.of(operand.transposed_if(transposed));
                 block.deliver(apply(block.passes, steps, x, workplace, locate), output);
             }
         })

@@ -86,7 +86,7 @@ impl Routines<'_> {
 
     fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: Io) -> Result<()> {
         let to_bytes = operation == Operation::Quantize;
-        let (Io { input, output, rows, cols }, turned) = io.along_output();
+        let (Io { input, output, rows, cols }, transposed) = io.along_output();
         let (floats, bytes) = if to_bytes { (input, output) } else { (output, input) };
         check_float(floats.data)?;
         if !bytes.data.is_byte() {
@@ -96,13 +96,14 @@ impl Routines<'_> {
 
         let varies = quantization.scales.len() > 1 || quantization.zero_points.len() > 1;
         let elements = if floats.is_workable() { self.task_of(rows * cols) } else { HOT_BLOCK };
-        let mut split = Split::new(rows, cols, elements, if varies && turned { MAX_PAIRS } else { elements });
-        if varies && !turned {
+        let mut split = Split::new(rows, cols, elements, if varies && transposed { MAX_PAIRS } else { elements });
+        if varies && !transposed {
             split.block.0 = split.block.0.min(MAX_PAIRS);
         }
         self.share(split.staged_if(!floats.is_workable()), &|block| {
             let mut memory = [MaybeUninit::<Affine>::uninit(); MAX_PAIRS];
-            let (first, count, strides) = if varies { scales_of(block, turned) } else { (0, 1, Strides::default()) };
+            let (first, count, strides) =
+                if varies { scales_of(block, transposed) } else { (0, 1, Strides::default()) };
             for (index, pair) in (first..).zip(&mut memory[..count]) {
                 pair.write(Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 });
             }

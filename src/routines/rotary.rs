@@ -1,4 +1,4 @@
-//! Rotary embedding.
+//! Rotary position embedding (RoPE).
 
 use core::ptr;
 
@@ -8,7 +8,7 @@ use super::{InOut, Routines};
 use crate::inventory::{Operation, Rotate};
 use crate::{DataType, Error, MatRef, Result};
 
-/// Which elements of a head turn together.
+/// Which elements of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
     /// Each of the first half with the same of the second, as in GPT-NeoX and most safetensors files.
@@ -36,7 +36,7 @@ impl<'a> Rotary<'a> {
         Self { pairing, angles: [cos, sin], heads: 1, positions: None }
     }
 
-    /// Cuts each row into this many heads, which all turn by the same angles.
+    /// Cuts each row into this many heads, which all rotate by the same angles.
     #[inline]
     pub fn heads(self, heads: usize) -> Self {
         Self { heads, ..self }
@@ -83,7 +83,7 @@ impl<'a> Rotary<'a> {
 }
 
 impl Routines<'_> {
-    /// Turns each pair `(a, b)` into `(a cos - b sin, b cos + a sin)`.
+    /// Rotates each pair `(a, b)` to `(a cos - b sin, b cos + a sin)`.
     #[inline]
     pub fn rotary(self, rotary: Rotary<'_>, io: impl InOut) -> Result<()> {
         self.rotate(&rotary, &Io::of_floats(io)?)

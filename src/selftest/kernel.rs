@@ -13,7 +13,8 @@ use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
 
 /// Two rounds of the longest unrolled loop, and a remainder.
 const SHALLOW: usize = 35;
-/// Products with fewer features are packed or turned another way, so narrower edges come after whole tiles.
+/// A product with fewer features may be packed as rows or computed transposed, and miss the kernel under test. So
+/// narrower edges are tested after whole tiles.
 const MIN_FEATURES: usize = 16;
 
 pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Cause> {

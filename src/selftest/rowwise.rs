@@ -160,14 +160,14 @@ pub(super) unsafe fn check_rotary(operation: Operation, entry: Entry<Rotate>) ->
         let angles = [cos.origin(), sin.origin()].map(|origin| origin.cast_const().cast());
         let angle_strides = [cos.strides().row; 2];
         let reference = |row, values: &[f32]| {
-            let mut turned = values.to_vec();
+            let mut rotated = values.to_vec();
             for (head, pair) in (0..heads).flat_map(|index| (0..pairs).map(move |pair| (index * head, pair))) {
                 let places =
                     if operation == Operation::RotaryHalves { [pair, pairs + pair] } else { [2 * pair, 2 * pair + 1] };
                 let ([a, b], cos, sin) = (places.map(|at| head + at), cos.at(row, pair), sin.at(row, pair));
-                (turned[a], turned[b]) = (values[a] * cos - values[b] * sin, values[b] * cos + values[a] * sin);
+                (rotated[a], rotated[b]) = (values[a] * cos - values[b] * sin, values[b] * cos + values[a] * sin);
             }
-            turned.into_iter().map(|value| Expected::exactly(value.into())).collect()
+            rotated.into_iter().map(|value| Expected::exactly(value.into())).collect()
         };
         let job = |pass| Rotate { pass: Pass { cols: head, ..pass }, heads, pairs, angles, angle_strides };
         // SAFETY: both matrices have the job's heads, and the tables its rows and pairs.

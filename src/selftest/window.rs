@@ -184,9 +184,10 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
 /// As for [`check_sweep`].
 pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -> Result<usize, Cause> {
     // Vectors run along the columns here, so those take the lengths of the channels.
-    let turn = |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
+    let transpose =
+        |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
     let global = |taps| Case { pixels: [1, 1], taps: [1, taps], stride: 1, dilation: 1, channels: 3 };
-    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(turn).chain((1..=3 * WIDE_CHAINS).map(global));
+    let cases = || Case::all().filter(|case| case.taps[0] > 0).map(transpose).chain((1..=3 * WIDE_CHAINS).map(global));
     for (index, case @ Case { pixels, channels, .. }) in cases().enumerate() {
         let is_padded = index % 5 > 0 && pixels != [1, 1];
         let (before, after) = if is_padded { ([index % 3, index % 4], [index / 2 % 2; 2]) } else { Default::default() };

@@ -146,14 +146,14 @@ fn experts_of_one_format_must_share_their_block_size_too() {
 
 #[cfg(feature = "routines")]
 #[test]
-fn a_head_of_three_turns_one_pair_and_copies_the_rest() {
+fn a_head_of_three_rotates_one_pair_and_copies_the_rest() {
     let (cos, sin, mut y) = ([0.0; 2], [1.0; 2], [0.0f32; 3]);
-    let mut turn = |pairs| {
+    let mut rotate = |pairs| {
         let rotary = Rotary::new(Pairing::Adjacent, row(&cos[..pairs]), row(&sin[..pairs]));
         Routines::new().rotary(rotary, (&[1.0f32, 2.0, 3.0], &mut y))
     };
-    assert_invalid(turn(2).unwrap_err(), "more angles");
-    assert_eq!((turn(1), y), (Ok(()), [-2.0, 1.0, 3.0]));
+    assert_invalid(rotate(2).unwrap_err(), "more angles");
+    assert_eq!((rotate(1), y), (Ok(()), [-2.0, 1.0, 3.0]));
 }
 
 #[cfg(feature = "routines")]

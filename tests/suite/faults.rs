@@ -204,9 +204,9 @@ fn reversed_and_broadcast_strides_read_as_their_views() {
         for (step, direction, n) in
             [(1, -1), (-1, 1), (-1, -1), (1, 0), (0, 1)].into_iter().flat_map(|(s, d)| [(s, d, 1), (s, d, 7)])
         {
-            let (case, turn) = (forced.case(21, 19, n), |lay| Lay { step, direction, gap: 1, ..lay });
-            Case { weights: turn(case.weights), ..case.clone() }.check(&forced.engine, None);
-            Case { activations: turn(case.activations), ..case }.check(&forced.engine, None);
+            let (case, restride) = (forced.case(21, 19, n), |lay| Lay { step, direction, gap: 1, ..lay });
+            Case { weights: restride(case.weights), ..case.clone() }.check(&forced.engine, None);
+            Case { activations: restride(case.activations), ..case }.check(&forced.engine, None);
         }
     }
 }

@@ -79,7 +79,7 @@ proptest! {
 
     #[test]
     #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-    fn deep_products_of_few_features_are_right_when_turned(case in Case::any((2..14usize, 40..700usize, 8..70usize))) {
+    fn deep_products_of_few_features_are_right_when_transposed(case in Case::any((2..14usize, 40..700usize, 8..70usize))) {
         engines().iter().for_each(|engine| case.check(engine, None));
     }
 }

@@ -21,7 +21,7 @@ pub const MILLSTONE_REDUCE_MAX: millstone_reduction = 3;
 /// The column of the first greatest value, as SIZE. NaN counts as the greatest.
 pub const MILLSTONE_REDUCE_ARGMAX: millstone_reduction = 4;
 
-/// Which elements of a head turn together: a `MILLSTONE_PAIR_*`.
+/// Which elements of a head rotate together: a `MILLSTONE_PAIR_*`.
 pub type millstone_pairing = u32;
 /// Each of the first half with the same of the second, as in GPT-NeoX.
 pub const MILLSTONE_PAIR_HALVES: millstone_pairing = 0;
@@ -53,9 +53,9 @@ impl millstone_norm_options {
 /// The options of `millstone_rotary`.
 #[repr(C)]
 pub struct millstone_rotary_options {
-    /// Which elements turn together.
+    /// Which elements rotate together.
     pairing: millstone_pairing,
-    /// The heads in a row, which all turn by the same angles; 0 for 1.
+    /// The heads in a row, which all rotate by the same angles; 0 for 1.
     heads: usize,
     /// SIZE: the row of the tables that each token takes. If absent, each takes its own.
     positions: millstone_tensor,
@@ -181,7 +181,7 @@ pub unsafe extern "C" fn millstone_rms_norm(
     })
 }
 
-/// Turns each pair `(a, b)` of each token's row into `(a cos - b sin, b cos + a sin)`.
+/// Rotates each pair `(a, b)` of each token's row to `(a cos - b sin, b cos + a sin)`.
 ///
 /// The tables are F32, with contiguous rows and a column for each pair. The rest of a head keeps its values.
 #[unsafe(no_mangle)]

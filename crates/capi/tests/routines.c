@@ -72,7 +72,7 @@ static void rows(void) {
     REFUSED(INVALID_ARGUMENT, "millstone_reduction", millstone_reduce(NULL, input, pair, 0));
 }
 
-// The tables' second row is a quarter turn.
+// The tables' second row rotates by 90 degrees.
 static void rotary(void) {
     const float x[] = {1, 2, 3, 4}, cos_table[] = {1, 1, 0, 0}, sin_table[] = {0, 0, 1, 1};
     size_t position[] = {1};
@@ -97,7 +97,7 @@ static void bytes(void) {
     const float x[] = {127, 0.5, 1.5, 2.5, -0.5, -300}, half[] = {0.5}, range[] = {-51, 0, 204};
     const int32_t two[] = {2};
     const millstone_quantization terms = {VECTOR(F32, half), VECTOR(I32, two)};
-    int8_t q[6], turned[6];
+    int8_t q[6], transposed[6];
     uint8_t u[3], table[256];
     float y[6], scale;
     int32_t zero_point;
@@ -123,8 +123,8 @@ static void bytes(void) {
     EQUAL(u, 128, 255, 253);
     REFUSED(SIZE_MISMATCH, "256", millstone_lookup(NULL, VECTOR(U8, u), MATRIX(U8, table, 1, 255), VECTOR(U8, u)));
 
-    OK(millstone_transpose(NULL, MATRIX(I8, q, 2, 3), MATRIX(I8, turned, 3, 2)));
-    EQUAL(turned, 127, 2, 0, 0, 2, -128);
+    OK(millstone_transpose(NULL, MATRIX(I8, q, 2, 3), MATRIX(I8, transposed, 3, 2)));
+    EQUAL(transposed, 127, 2, 0, 0, 2, -128);
     REFUSED(OVERLAP, "in place", millstone_transpose(NULL, MATRIX(I8, q, 2, 2), MATRIX(I8, q, 2, 2)));
 }
 

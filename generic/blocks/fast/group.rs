@@ -44,9 +44,9 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 partial[token] = [starts[token]; VECTORS];
             }
             let (mut first, end) =
-                (0, if const { Self::TURN < Self::QUADS } { rolled::<W::Floats>(Self::QUADS) } else { 0 });
+                (0, if const { Self::UNROLL < Self::QUADS } { rolled::<W::Floats>(Self::QUADS) } else { 0 });
             loop {
-                unrolled!(for W, step in 0..Self::TURN / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
+                unrolled!(for W, step in 0..Self::UNROLL / Self::HELD, of at most [0 1 2 3 4 5 6 7] => {
                     let quad = first + step * Self::HELD;
                     let mut quants = [[[zero; 2]; VECTORS]; 2];
                     for held in 0..Self::HELD {
@@ -80,12 +80,12 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                         }
                     }
                 });
-                first += Self::TURN;
-                if const { Self::TURN == Self::QUADS } || first >= end {
+                first += Self::UNROLL;
+                if const { Self::UNROLL == Self::QUADS } || first >= end {
                     break;
                 }
             }
-            if const { Self::CHAIN > Self::TURN } {
+            if const { Self::CHAIN > Self::UNROLL } {
                 for token in 0..TOKENS {
                     for vector in 0..VECTORS {
                         let total = &mut totals[token][vector];

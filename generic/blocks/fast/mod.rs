@@ -93,9 +93,9 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     };
     /// The quads that are loaded together. A short chain is run whole, so that its partial sums need no registers.
     const HELD: usize = if Self::CHAIN == 2 { 2 } else { 1 };
-    /// The quads that one turn of a group's loop takes: all, unless that [spills](Vector::LOADS_FIRST). Then it is
+    /// The quads that one iteration of a group's loop takes: all, unless that [spills](Vector::LOADS_FIRST). Then it is
     /// those that share a word, or a chain that ends within the group.
-    const TURN: usize = {
+    const UNROLL: usize = {
         let least = match E::ENCODING.quants {
             _ if !W::Floats::LOADS_FIRST => Self::QUADS,
             Quants::Bits(8) | Quants::Signed | Quants::Bytes(_) => 1,

@@ -1,4 +1,5 @@
-//! The input of a block that cannot be read where it lies: turned to channels last, padded, or both.
+//! The input of a block that cannot be read in place. It is copied to a band of rows in scratch: transposed to NHWC,
+//! padded, or both.
 
 use core::ops::Range;
 
@@ -8,21 +9,25 @@ use crate::conv::copies::Grid;
 use crate::conv::image::Images;
 use crate::conv::slide::Area;
 
-/// Shorter rows are turned whole, since that is fast only for many pixels together.
+/// Shorter rows are transposed whole, since a transposition is fast only for many contiguous pixels together.
 const LONG_ROW: usize = 64;
 
 impl Route<'_> {
-    /// The room for a block's input, padded or turned. A last word may overhang it.
+    /// The room for a block's input, padded or transposed. A last word may overhang it.
     pub(super) fn band_bytes(&self) -> usize {
         let pixel = self.block_groups * self.groups.spacing.channels * self.layer.x.data.size();
         let [rows, cols] = [0, 1].map(|axis| self.axes[axis].extent(self.pixels[axis]));
         let cols = cols.max(self.whole_row().unwrap_or(0));
-        if self.pads || self.turns { pixel.saturating_mul(rows).saturating_mul(cols).saturating_add(WORD) } else { 0 }
+        if self.pads || self.transposes {
+            pixel.saturating_mul(rows).saturating_mul(cols).saturating_add(WORD)
+        } else {
+            0
+        }
     }
 
-    /// The width of the input, if its rows are turned whole.
+    /// The width of the input, if its rows are transposed whole.
     fn whole_row(&self) -> Option<usize> {
-        Some(self.layer.slides[1].input).filter(|&width| self.turns && width < LONG_ROW)
+        Some(self.layer.slides[1].input).filter(|&width| self.transposes && width < LONG_ROW)
     }
 
     /// What an area reads of some channels, and where the first pixel of that lies in the image. The bands must hold it
@@ -32,16 +37,16 @@ impl Route<'_> {
         mut x: Images,
         channels: usize,
         area: &Area,
-        [turned, padded]: [*mut u8; 2],
+        [transposed, padded]: [*mut u8; 2],
         is_new: bool,
     ) -> (Images, [isize; 2]) {
-        if !self.turns && !self.pads {
+        if !self.transposes && !self.pads {
             return (x, [0; 2]);
         }
         let reach = [0, 1].map(|axis| self.axes[axis].slide.reach(&area[axis]));
-        if self.turns {
+        if self.transposes {
             let rows = [reach[0].clone(), self.whole_row().map_or(reach[1].clone(), |width| 0..width)];
-            let band = x.slab(turned, x.data, &rows, channels);
+            let band = x.slab(transposed, x.data, &rows, channels);
             if is_new {
                 // SAFETY: the rows lie within the image, and the band was made for them.
                 unsafe { x.copy_to(self.layer.sink.finisher.engine, &band, &rows) };

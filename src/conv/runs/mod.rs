@@ -55,8 +55,8 @@ pub(super) struct Route<'a> {
     filters: usize,
     block_groups: usize,
     pixels: [usize; 2],
-    /// Whether a block's input is turned to channels last, and whether it is then copied to a padded band.
-    turns: bool,
+    /// Whether a block's input is transposed to NHWC, and whether it is then copied to a padded band.
+    transposes: bool,
     pads: bool,
 }
 

@@ -63,7 +63,7 @@ impl<'a> Route<'a> {
             filters,
             block_groups,
             pixels,
-            turns: false,
+            transposes: false,
             pads,
         };
         let vectors = groups.count * groups.filters.div_ceil(PANEL);
@@ -72,7 +72,7 @@ impl<'a> Route<'a> {
             this.skip_padding();
         }
         this.pads |= this.axes.iter().any(|axis| axis.is_padded);
-        this.turns = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
+        this.transposes = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
         while this.band_bytes() > MAX_BAND_BYTES || this.slab_bytes() > MAX_SLAB_BYTES {
             match this.block_groups {
                 1 => halve(&mut this.pixels)?,
@@ -87,9 +87,10 @@ impl<'a> Route<'a> {
         const ROWS_PER_OVERLAP: usize = 4;
         let (Layer { x, sink, slides: [down, across], .. }, groups) = (self.layer, self.groups);
         let cached = CACHED_BYTES / WORD / self.segment;
-        // The fewer the channels, the more pixels are finished together, and turning them wants many.
-        let is_turned = !sink.y.has_contiguous_channels() && sink.y.sizes.area() > PIXELS.start;
-        let most = (cached / 2).clamp(STRIP, if is_turned { STRIP } else { MAX_CHANNELS }).min(cached);
+        // An NCHW output is transposed as it is finished, which is fast only for many pixels together. The fewer
+        // channels a block has, the more pixels' sums fit in the L1 cache.
+        let is_transposed = !sink.y.has_contiguous_channels() && sink.y.sizes.area() > PIXELS.start;
+        let most = (cached / 2).clamp(STRIP, if is_transposed { STRIP } else { MAX_CHANNELS }).min(cached);
         let whole = if most < STRIP { PANEL } else { STRIP };
         self.filters = even(groups.filters, most / whole * whole).next_multiple_of(whole).min(groups.filters);
         let is_narrow = groups.filters <= STRIP.min(self.filters);

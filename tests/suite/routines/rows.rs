@@ -87,24 +87,24 @@ proptest! {
 
 #[test]
 fn rotary_finds_the_angles_of_each_head_and_token() {
-    // Row 0 of the tables leaves a pair as it is, and row 1 turns it by a quarter.
+    // Row 0 of the tables leaves a pair as it is, and row 1 rotates it by 90 degrees.
     let (cos, sin) = ([1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 1.0]);
     let (cos, sin) = (MatRef::row_major(&cos, 2, 2).unwrap(), MatRef::row_major(&sin, 2, 2).unwrap());
     let still = [1.0f32, 2.0, 3.0, 4.0, 5.0];
-    let turned = [(Pairing::Halves, [-3.0, -4.0, 1.0, 2.0, 5.0]), (Pairing::Adjacent, [-2.0, 1.0, -4.0, 3.0, 5.0])];
-    for (pairing, turned) in turned {
+    let rotated = [(Pairing::Halves, [-3.0, -4.0, 1.0, 2.0, 5.0]), (Pairing::Adjacent, [-2.0, 1.0, -4.0, 3.0, 5.0])];
+    for (pairing, rotated) in rotated {
         let run = |rotary, rows| {
             let mut x = still.repeat(6);
             Routines::new().rotary(rotary, MatMut::row_major(&mut x, rows, 30 / rows).unwrap()).unwrap();
             x
         };
         let rotary = Rotary::new(pairing, cos, sin);
-        assert_eq!(run(rotary.heads(3), 2), [still, still, still, turned, turned, turned].concat());
-        assert_eq!(run(rotary, 6), [still, turned].repeat(3).concat());
-        assert_eq!(run(rotary.positions(&[1, 0, 1]), 6), [turned, still, turned].repeat(2).concat());
+        assert_eq!(run(rotary.heads(3), 2), [still, still, still, rotated, rotated, rotated].concat());
+        assert_eq!(run(rotary, 6), [still, rotated].repeat(3).concat());
+        assert_eq!(run(rotary.positions(&[1, 0, 1]), 6), [rotated, still, rotated].repeat(2).concat());
         assert_eq!(
             run(rotary.heads(2).positions(&[1, 1, 0]), 3),
-            [turned, turned, turned, turned, still, still].concat()
+            [rotated, rotated, rotated, rotated, still, still].concat()
         );
     }
 }
