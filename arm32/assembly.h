@@ -21,7 +21,7 @@
 #define HALF 8 // features: the unit of work, whose sums take two registers for each token
 #define HALVES (2 - TOKENS / 3) // in a tile: two, or from three tokens one
 
-.equ WEIGHTS_AHEAD, 512 // bytes
+.equ WEIGHTS_PREFETCH, 512 // bytes
 
 job         .req r0
 weights     .req r1
@@ -63,10 +63,10 @@ sum_stride  .req r12
   .endif
 .endm
 
-// Loads the next half of a line, and asks for a later one. Some cores' cache lines are only that long.
+// Loads the next half of a line, and prefetches a later one. Some cores' cache lines are only that long.
 .macro load_half instruction, registers:vararg
     \instruction {\registers}, [line], line_step
-    pld [line, #WEIGHTS_AHEAD]
+    pld [line, #WEIGHTS_PREFETCH]
 .endm
 
 .macro clear token, row, low, high, unused:vararg

@@ -142,11 +142,11 @@ unsafe fn cover(
             let mut part = Part { job, pixels: ptr::null()..ptr::null(), first_filter, filters, strips, strides };
             while first < count {
                 let (mut pixels, height) = next_tiles(vectors, count - first);
-                if job.upcoming.share > 0 {
-                    // One tile at a time, so that the requests are spread over the work.
+                if job.prefetch.share > 0 {
+                    // One tile at a time, so that the prefetches are spread over the work.
                     pixels = pixels.min(height);
-                    let upcoming = job.upcoming.from(first_filter / Block::PANEL, done + first);
-                    tile::preview(upcoming, pixels, taken.div_ceil(Block::PANEL));
+                    let prefetch = job.prefetch.from(first_filter / Block::PANEL, done + first);
+                    tile::prefetch_next_panels(prefetch, pixels, taken.div_ceil(Block::PANEL));
                 }
                 let start = table.as_ptr().wrapping_add(first).cast::<Pixel>();
                 part.pixels = start..start.wrapping_add(pixels);

@@ -136,7 +136,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         weights: *const u8,
         activations: *const u8,
         sums: *mut u8,
-        Place { fresh, feature, gap }: Place,
+        Place { should_prefetch, feature, gap }: Place,
     ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
@@ -154,11 +154,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
             let rest = if by_steps { job.depth } else { job.depth % unroll };
             let whole = job.depth - rest;
-            let asks_ahead = fresh && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
+            let prefetches = should_prefetch && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
             // A copy stays in registers, where the job would be read again after each sum has settled.
             let (copy, mut depth) = (&{ *job }, 0);
             while depth < whole {
-                if asks_ahead {
+                if prefetches {
                     Self::prefetch(job, weights, feature, depth);
                 }
                 if V::BY_LANE {
@@ -194,7 +194,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         _ => 2,
     };
 
-    /// Asks for the weights that lie as far ahead as one turn of the loop takes.
+    /// Prefetches as many weights as one iteration of the loop reads: further down the panels, or for unpacked columns,
+    /// in the next band of depths.
     #[inline(always)]
     fn prefetch(job: &Job, weights: *const u8, feature: usize, depth: usize) {
         if S::DEPTH_BYTES > 0 {

@@ -89,7 +89,13 @@ impl<H: HalfPanel, const PANELS: usize, const TOKENS: usize> Microkernel for F16
     }
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { should_prefetch, .. }: Place,
+    ) {
         let (rows, span) = (tile::rows::<TOKENS>(job, activations), H::CHAINS * H::STEPS);
         let mut totals = [[PanelSums::ZERO; PANELS]; TOKENS];
         // SAFETY: every depth below is within the job's, and the last panel stores only the features that are left.
@@ -101,7 +107,7 @@ impl<H: HalfPanel, const PANELS: usize, const TOKENS: usize> Microkernel for F16
                 let end = job.depth.min(depth + H::CHAINS * Summation::F16_CHAIN);
                 let mut chains = [[H::zero(); PANELS]; TOKENS];
                 while depth + span <= end {
-                    if fresh {
+                    if should_prefetch {
                         let (first, lines) = (weights.add(depth * DEPTH_BYTES), span * DEPTH_BYTES / CACHE_LINE);
                         tile::prefetch_panels::<H::Floats>(job, first, lines, PANELS);
                     }

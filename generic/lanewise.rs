@@ -113,7 +113,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
         weights: *const u8,
         activations: *const u8,
         sums: *mut u8,
-        Place { fresh, gap, .. }: Place,
+        Place { should_prefetch, gap, .. }: Place,
     ) {
         // SAFETY: weights and activations are both padded to whole words. A job lies within one block of integers,
         // whose header is for other kernels.
@@ -126,7 +126,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let mut chains = [[[W::Floats::zero(); VECTORS]; TOKENS]; MAX_CHAINS];
             let (copy, mut word) = (&{ *job }, 0);
             while word + Self::UNROLL <= words {
-                if fresh {
+                if should_prefetch {
                     tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::UNROLL, Self::PANELS);
                 }
                 unrolled!(for W, step in 0..Self::UNROLL, of at most [0 1 2 3] => {

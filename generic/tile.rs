@@ -14,15 +14,15 @@ const FEW_TOKENS: usize = 3;
 /// Under this depth, a tile's time goes to storing its sums.
 const SHALLOW: usize = 16;
 
-/// A job of fewer asks for none ahead. Most requests would pass their end, and each of a page that is not mapped walks
-/// the page tables.
+/// A job with fewer weights than this does not prefetch them, unless it accumulates. Most of its prefetches would land
+/// past their end, and each that meets an unmapped page walks the page tables.
 const FEW_WEIGHTS: usize = 1 << 14;
 
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    /// Whether it should ask for weights ahead. Rows of tiles after the first find theirs in the L2 cache, unasked.
-    pub fresh: bool,
+    /// Whether the tile should prefetch its weights. Rows of tiles after the first find theirs in the L2 cache already.
+    pub should_prefetch: bool,
     /// Its first feature.
     pub feature: usize,
     /// The features between one of its panels and the next. Only tiles that [spread](Microkernel::SPREADS) have any.
@@ -71,17 +71,21 @@ impl<K: Microkernel> Body for Tiled<K> {
             let (mut feature, mut weights) = (0, weights);
             loop {
                 let job = afresh(job);
-                let fresh =
+                let should_prefetch =
                     (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= FEW_WEIGHTS || job.accumulate);
                 let (first_row, first_sum) =
                     (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {
-                    preview(job.upcoming.from(feature / K::FEATURES * K::PANELS, token), K::TOKENS, K::PANELS);
+                    prefetch_next_panels(
+                        job.upcoming.from(feature / K::FEATURES * K::PANELS, token),
+                        K::TOKENS,
+                        K::PANELS,
+                    );
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(job, weights, first_row, first_sum, Place { fresh, feature, gap });
+                    K::tile(job, weights, first_row, first_sum, Place { should_prefetch, feature, gap });
                 }
                 feature += if spreads { width } else { K::FEATURES };
                 if K::ONE_ACROSS || if spreads { feature > gap } else { feature >= job.features } {
@@ -106,20 +110,20 @@ pub(crate) const fn spreads<V: Vector>(vectors: usize, tokens: usize) -> bool {
     tokens <= FEW_TOKENS && bytes > CACHE_LINE && bytes.is_multiple_of(CACHE_LINE) && !V::EMULATED
 }
 
-/// Asks for a tile's share of the upcoming panels.
+/// Prefetches a tile's share of the next job's panels into the L2 cache.
 #[inline(always)]
-pub(crate) fn preview(upcoming: Upcoming, tokens: usize, panels: usize) {
+pub(crate) fn prefetch_next_panels(hint: Upcoming, tokens: usize, panels: usize) {
     let mut offset = 0;
-    while offset < tokens * upcoming.share {
+    while offset < tokens * hint.share {
         for panel in 0..panels {
-            prefetch_far(upcoming.from(panel, 0).address.wrapping_add(offset));
+            prefetch_far(hint.from(panel, 0).address.wrapping_add(offset));
         }
         // Hidden, since unrolling would only add code.
         offset = opaque(offset + CACHE_LINE);
     }
 }
 
-/// Asks for a line to be brought to the L2 cache.
+/// Prefetches a line into the L2 cache.
 #[inline(always)]
 #[allow(unused_variables, reason = "other architectures have no such hint")]
 pub(super) fn prefetch_far(address: usize) {
@@ -198,33 +202,37 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
     rows
 }
 
-/// How far ahead of a panel's current line to ask for weights, when `panels` that lie `stride` apart are read side by side.
+/// The prefetch distance in bytes from a panel's current line, when `panels` that lie `stride` apart are read side by
+/// side.
 #[inline(always)]
-pub(crate) fn lookahead(stride: isize, panels: usize) -> usize {
-    /// What memory delivers in its latency, with room for the bursts in which kernels ask.
-    const AHEAD: usize = 8192;
+pub(crate) fn prefetch_distance(stride: isize, panels: usize) -> usize {
+    /// The bytes that memory delivers during its own latency, with a margin since kernels prefetch in bursts.
+    const DISTANCE: usize = 8192;
     /// What the L1 cache can hold beside the tile that is being read.
     const MOST: usize = 20 << 10;
     // A short panel runs into its neighbour, which is here already. The same place in the next tile is not.
     match stride.unsigned_abs().wrapping_mul(panels) {
-        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < AHEAD / 2),
-        _ => AHEAD / panels,
+        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < DISTANCE / 2),
+        _ => DISTANCE / panels,
     }
 }
 
-/// Asks for what lies ahead of `lines` lines, from `first` on, in each of a tile's panels.
+/// Prefetches `lines` lines in each of a tile's panels, at the [prefetch distance](prefetch_distance) from `first`.
 #[inline(always)]
 pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, panels: usize) {
     // Hardware keeps up with eight streams by itself. Arm cores also do with one, where hints would take a GEMM's slots.
     for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
         for line in 0..lines {
             let first = first.wrapping_offset(panel as isize * job.weight_stride);
-            V::prefetch(first.wrapping_add(line * CACHE_LINE).wrapping_add(lookahead(job.weight_stride, panels)));
+            V::prefetch(
+                first.wrapping_add(line * CACHE_LINE).wrapping_add(prefetch_distance(job.weight_stride, panels)),
+            );
         }
     }
 }
 
-/// Asks for a tile's sums before it starts, so that storing them does not wait on memory. A shallow one gains nothing.
+/// Prefetches the memory of a tile's sums before it starts, so that storing them does not stall. A shallow tile ends
+/// too soon to gain.
 #[inline(always)]
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
     if job.depth < SHALLOW {

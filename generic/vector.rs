@@ -97,7 +97,7 @@ pub(crate) trait Vector: Copy {
         unsafe { Self::splat((&raw const self).cast::<Self::Scalar>().add(lane).read()) }
     }
 
-    /// Asks for a cache line. Any address will do.
+    /// Prefetches a cache line. Any address will do, since a prefetch never faults.
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
 }

@@ -18,7 +18,7 @@
   .endif
 .endm
 
-// One token's share of a depth. A tile too short to hide a part of the next line behind each token asks for it first.
+// One token's share of a depth. A tile too short to hide a part of the next line behind each token loads it first.
 .macro step token, sum, row, float, integer, line, loader, next_line:vararg
   .if TOKENS < 4 && \token == 0
     \loader ALL_PARTS, \next_line

@@ -24,7 +24,7 @@
 #define addend     t5
 
 .equ FRAME, 96
-.equ WEIGHTS_AHEAD, 512 // bytes
+.equ WEIGHTS_PREFETCH, 512 // bytes
 
 // Calls a macro with each token's number, its sums, the address of its next activation, and a float and an integer
 // register for that activation. The sixth token has no integer, and its sums take registers that integers need.
@@ -38,7 +38,7 @@
 .endm
 
 // Loaders bring the next line of the strip into the group that starts at `a`, whose other registers follow. They work
-// in up to four parts, which a loop may spread among its arithmetic, or ask for all at once.
+// in up to four parts, which a loop may spread among its arithmetic, or run all at once.
 .equ ALL_PARTS, -1
 #define IS_PART(number) (\part == number || \part == ALL_PARTS)
 
@@ -51,7 +51,7 @@
 
 .macro next_line panels:vararg
   .irp panel, \panels
-    ori zero, \panel, WEIGHTS_AHEAD | 1 // prefetch.r, which older assemblers lack and older cores ignore
+    ori zero, \panel, WEIGHTS_PREFETCH | 1 // prefetch.r, which older assemblers lack and older cores ignore
     addi \panel, \panel, LINE
   .endr
 .endm

@@ -13,9 +13,9 @@
 #define TILE_TOKENS 6
 #define LINE 64 // bytes: one depth of a panel, or one token's sums
 
-// How far ahead data is prefetched, in bytes.
-.equ WEIGHTS_AHEAD, 512
-.equ ROWS_AHEAD, 128
+// Prefetch distances, in bytes.
+.equ WEIGHTS_PREFETCH, 512
+.equ ROWS_PREFETCH, 128
 
 job          .req x0
 panels       .req x1
@@ -28,7 +28,7 @@ row4         .req x7
 row5         .req x8
 weights      .req x9  // the panel, at the current depth
 along        .req x10 // the current depth, as bytes along a row
-ahead        .req x11
+prefetch     .req x11
 count        .req x13
 feature      .req x14 // the tile's first
 tokens_left  .req x15
@@ -144,12 +144,12 @@ accumulate   .req w12
     block 3, 4, 5, 0, 0, 0,  \p, \q, \r,  \s,  "[weights, 64]",  "[weights, 72]"
     block 3, 4, 5, 0, 1, 1,  \p, \q, \s,  0,   "[weights, 80]",  "[weights, 88]"
     block 0, 1, 2, 0, 2, 2,  \p, \q, 0,   1,   "[weights, 96]",  "[weights, 104]"
-    block 3, 4, 5, 0, 2, 2,  \p, \q, first="add along, along, 8", second="prfm pldl1keep, [weights, WEIGHTS_AHEAD]"
-    block 0, 1, 2, 0, 3, \r, \p, \q, first="add ahead, along, ROWS_AHEAD", second="add weights, weights, 128"
-    block 3, 4, 5, 0, 3, \r, \p, \q, first="sub count, count, 2", second="prfm pldl1keep, [weights, WEIGHTS_AHEAD - 64]"
-    block 0, 1, 2, 1, 0, \s, \p, \q, first="cmp count, 4", second="prfm pldl1keep, [\fetch0, ahead]"
+    block 3, 4, 5, 0, 2, 2,  \p, \q, first="add along, along, 8", second="prfm pldl1keep, [weights, WEIGHTS_PREFETCH]"
+    block 0, 1, 2, 0, 3, \r, \p, \q, first="add prefetch, along, ROWS_PREFETCH", second="add weights, weights, 128"
+    block 3, 4, 5, 0, 3, \r, \p, \q, first="sub count, count, 2", second="prfm pldl1keep, [weights, WEIGHTS_PREFETCH - 64]"
+    block 0, 1, 2, 1, 0, \s, \p, \q, first="cmp count, 4", second="prfm pldl1keep, [\fetch0, prefetch]"
     block 3, 4, 5, 1, 0, \s, \p, \q, 1, \
-        first="prfm pldl1keep, [\fetch1, ahead]", second="prfm pldl1keep, [\fetch2, ahead]"
+        first="prfm pldl1keep, [\fetch1, prefetch]", second="prfm pldl1keep, [\fetch2, prefetch]"
     block 0, 1, 2, 1, 1, 0,  \p, \q, ,    2,   "[weights, -16]", "[weights, -8]"
     block 3, 4, 5, 1, 1, 0,  \p, \q, 2,   \r,  "[row0, along]",  "[row1, along]"
     block 0, 1, 2, 1, 2, 1,  \p, \q, \r,  \s,  "[row2, along]",  "[row3, along]"

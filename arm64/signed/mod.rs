@@ -92,7 +92,7 @@ impl<S: Span<PAIRS>, const PAIRS: usize> Body for Panels<S, PAIRS> {
                 for panel in 0..job.features.div_ceil(Block::PANEL) {
                     let weights = weights.offset(panel as isize * job.weight_stride);
                     let sums = sums.offset(first as isize * job.sum_stride).add(panel * size_of::<[F32x4; VECTORS]>());
-                    tile::preview(job.upcoming.from(panel, first), tokens, 1);
+                    tile::prefetch_next_panels(job.upcoming.from(panel, first), tokens, 1);
                     for token in 0..tokens {
                         tile::prefetch_sums::<F32x4, VECTORS, 1>(job, sums.offset(token as isize * job.sum_stride));
                     }
@@ -136,7 +136,7 @@ unsafe fn float_field(header: *const u8, field: usize, vector: usize) -> F32x4 {
     unsafe { W::load(header.add((field * VECTORS + vector) * size_of::<W>())).bits_as_floats() }
 }
 
-/// Asks for one vector's share of a span of weights. Where each vector goes through a span alone, the first would
+/// Prefetches one vector's share of a span of weights. Where each vector goes through a span alone, the first would
 /// otherwise wait for all of it, and the others leave the L2 cache idle.
 #[inline(always)]
 fn prefetch_share(span: *const u8, bytes: usize, vector: usize) {

@@ -6,8 +6,8 @@ use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::ahead::Ahead;
 use super::cache::{Cached, LoadHalves};
+use super::prefetch::Prefetcher;
 use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
 use crate::generic::math::{Math, exp2_nonpositive};
 use crate::generic::target::Body;
@@ -75,7 +75,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         let rows = rows.as_mut_ptr().cast::<Row>();
         let passes = job.queries.div_ceil(QUERIES);
         let (next_values, next_keys) =
-            (&mut Ahead::new(job.upcoming[0], passes), &mut Ahead::new(job.upcoming[1], passes));
+            (&mut Prefetcher::new(job.prefetch[0], passes), &mut Prefetcher::new(job.prefetch[1], passes));
         // SAFETY: each query has a row and a state, and each step reads only what the one before wrote.
         unsafe {
             by_queries!(job, first, N => Self::score::<N>(job, keys, job.query_data.add(first * job.key_size), rows.add(first), next_values));
@@ -102,7 +102,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         keys: *const T,
         queries: *const f32,
         rows: *mut Row,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         let (parts, tile_keys) = (LANES / V::LANES, V::LANES / WIDTH);
         let (mut next, mut left) = (keys, job.keys);
@@ -119,7 +119,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
                 let mut sums = [[V::zero(); WIDTH]; N];
                 core::hint::assert_unchecked(job.key_size >= LANES);
                 for step in 0..job.key_size / LANES {
-                    ahead.step::<V>(WIDTH * V::LANES * size_of::<T>());
+                    prefetcher.step::<V>(WIDTH * V::LANES * size_of::<T>());
                     for index in 0..WIDTH {
                         let depth = step * LANES + index % parts * V::LANES;
                         let from = sources[index / parts].add(depth);
@@ -146,21 +146,21 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         values: *const T,
         rows: *const Row,
         state: *mut f32,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         let mut first = 0;
         // SAFETY: each tile lies within the values' size, which is a multiple of 16.
         unsafe {
             while first + WIDTH * V::LANES <= job.value_size {
-                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, prefetcher);
                 first += WIDTH * V::LANES;
             }
             if const { WIDTH * V::LANES > LANES } && first + 2 * V::LANES <= job.value_size {
-                Self::sum::<N, 2, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, 2, false>(job, values, first, rows, state, prefetcher);
                 first += 2 * V::LANES;
             }
             if const { V::LANES == LANES } && first < job.value_size {
-                Self::sum::<N, 1, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, 1, false>(job, values, first, rows, state, prefetcher);
             }
         }
     }
@@ -173,7 +173,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         first: usize,
         rows: *const Row,
         state: *mut f32,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         // SAFETY: the caller's tile lies within the values' size.
         unsafe {
@@ -187,7 +187,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
             }
             let mut values = values.add(first);
             for key in 0..job.keys {
-                ahead.step::<V>(VECTORS * V::LANES * size_of::<T>());
+                prefetcher.step::<V>(VECTORS * V::LANES * size_of::<T>());
                 let mut weights = [V::zero(); N];
                 for vector in 0..VECTORS {
                     let value = T::load::<W>(values.add(vector * V::LANES));

@@ -10,11 +10,11 @@
 #[macro_use]
 mod declare;
 
-mod ahead;
 pub(crate) mod cache;
 pub(crate) mod decode;
 mod fold;
 pub(crate) mod portable;
+mod prefetch;
 pub(crate) mod prefill;
 
 use core::f32::consts::LOG2_E;

@@ -5,7 +5,7 @@ use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::ahead::Shares;
+use super::prefetch::TilePrefetcher;
 use super::{NO_SCORE, Watch, biased, capped, normalizer, within};
 use crate::generic::math::{Math, exp2_nonpositive};
 use crate::generic::target::Body;
@@ -65,9 +65,9 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
         let mut scores = MaybeUninit::<[[V; VECTORS]; Attend::KEYS + TALLEST]>::uninit();
         let scores = scores.as_mut_ptr().cast::<V>();
         let strips = job.queries.div_ceil(VECTORS * V::LANES);
-        let ahead = &mut [
-            Shares::new(job.upcoming[0], strips * job.keys.div_ceil(ROWS)),
-            Shares::new(job.upcoming[1], strips * (job.value_size / ROWS)),
+        let prefetchers = &mut [
+            TilePrefetcher::new(job.prefetch[0], strips * job.keys.div_ceil(ROWS)),
+            TilePrefetcher::new(job.prefetch[1], strips * (job.value_size / ROWS)),
         ];
         let mut first = 0;
         while first < job.queries {
@@ -78,10 +78,10 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
             unsafe {
                 match vectors {
                     3 if const { VECTORS == 3 } => {
-                        Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values, ahead)
+                        Strip::<V, 3>::new(job, first, state, scores).run::<ROWS>(keys, values, prefetchers)
                     }
-                    2 => Strip::<V, 2>::new(job, first, state, scores).run::<ROWS>(keys, values, ahead),
-                    _ => Strip::<V, 1>::new(job, first, state, scores).run::<TALLEST>(keys, values, ahead),
+                    2 => Strip::<V, 2>::new(job, first, state, scores).run::<ROWS>(keys, values, prefetchers),
+                    _ => Strip::<V, 1>::new(job, first, state, scores).run::<TALLEST>(keys, values, prefetchers),
                 }
             }
             first += vectors * V::LANES;
@@ -132,7 +132,7 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
     }
 
     #[inline(always)]
-    unsafe fn run<const ROWS: usize>(&self, keys: *const u8, values: *const u8, ahead: &mut [Shares; 2]) {
+    unsafe fn run<const ROWS: usize>(&self, keys: *const u8, values: *const u8, prefetchers: &mut [TilePrefetcher; 2]) {
         if self.keys == 0 {
             return;
         }
@@ -142,14 +142,14 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
             let keys = keys.offset(self.first_key as isize * job.key_stride);
             let values = values.offset(self.first_key as isize * job.value_stride);
             for tile in 0..self.keys.div_ceil(ROWS) {
-                ahead[0].take::<V>();
+                prefetchers[0].take::<V>();
                 self.score::<ROWS>(keys, tile * ROWS);
             }
             self.adjust();
             let decay = self.weigh();
             let tiles = if job.skips_zeros { 0 } else { job.value_size / ROWS };
             for tile in 0..tiles {
-                ahead[1].take::<V>();
+                prefetchers[1].take::<V>();
                 self.sum::<ROWS, false>(values, tile * ROWS, decay);
             }
             for element in tiles * ROWS..job.value_size {

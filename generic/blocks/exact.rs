@@ -82,7 +82,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
     readers: &[Reader<W>; VECTORS],
     block: Block,
     depth: usize,
-    asks_ahead: bool,
+    should_prefetch: bool,
     sink: &mut impl Sink<W::Floats>,
 ) {
     let group = E::ENCODING.group;
@@ -94,7 +94,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
         while start < depth {
             let mut quads = [[W::splat(0); VECTORS]; Block::STEP / 4];
             for vector in 0..VECTORS {
-                if asks_ahead {
+                if should_prefetch {
                     readers[vector].prefetch(&at, step);
                 }
                 unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
@@ -163,7 +163,13 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     const TOKENS: usize = TOKENS;
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { should_prefetch, .. }: Place,
+    ) {
         // SAFETY: the caller's promises are the same.
         unsafe {
             let mut tile = Self {
@@ -171,7 +177,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
                 rows: tile::rows(job, activations),
                 encoding: PhantomData,
             };
-            decode::<W, E, VECTORS>(&Reader::of_tile(job, weights), job.block, job.depth, fresh, &mut tile);
+            decode::<W, E, VECTORS>(&Reader::of_tile(job, weights), job.block, job.depth, should_prefetch, &mut tile);
             Edge::Padded.store(job, tile.sums, sums);
         }
     }

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::Encoded;
 use crate::buffer::CACHE_LINE;
-use crate::generic::tile::lookahead;
+use crate::generic::tile::prefetch_distance;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
@@ -63,15 +63,20 @@ impl<E: Encoded> Cursor<E> {
 pub(super) struct Reader<W> {
     panel: *const u8,
     first: usize,
-    /// How far ahead it asks for weights.
-    ahead: usize,
+    /// How many bytes past the weights that it reads it prefetches.
+    distance: usize,
     words: PhantomData<W>,
 }
 
 impl<W: Words> Reader<W> {
     #[inline(always)]
     fn new<const VECTORS: usize>(panel: *const u8, first: usize, stride: isize) -> Self {
-        Self { panel, first, ahead: lookahead(stride, VECTORS * W::LANES / Block::PANEL), words: PhantomData }
+        Self {
+            panel,
+            first,
+            distance: prefetch_distance(stride, VECTORS * W::LANES / Block::PANEL),
+            words: PhantomData,
+        }
     }
 
     /// The readers of one panel.
@@ -103,7 +108,8 @@ impl<W: Words> Reader<W> {
         self.panel.wrapping_add(position * Block::PANEL + self.first * size)
     }
 
-    /// Asks for what lies ahead of `depth` more depths. The first vector of a panel does it for all.
+    /// Prefetches as many bytes as `depth` depths take, at the prefetch distance. The first vector of a panel does it
+    /// for all.
     #[inline(always)]
     pub fn prefetch<E: Encoded>(self, at: &Cursor<E>, depth: usize) {
         // Only extracted panels have `f32` scales, and they were written a moment ago.
@@ -116,7 +122,9 @@ impl<W: Words> Reader<W> {
                 at.quants
             };
             for line in 0..lines {
-                W::Floats::prefetch(self.field(position, 0).wrapping_add(line * CACHE_LINE).wrapping_add(self.ahead));
+                W::Floats::prefetch(
+                    self.field(position, 0).wrapping_add(line * CACHE_LINE).wrapping_add(self.distance),
+                );
             }
         }
     }

@@ -33,8 +33,8 @@ impl<V: Math> Values<V> for Deviations {
 /// One row of outputs.
 struct Normalized<const CENTRED: bool> {
     x: *const f32,
-    /// A row to fetch meanwhile.
-    upcoming: *const f32,
+    /// A later row, which is prefetched while this one is computed.
+    prefetch_row: *const f32,
     mean: f32,
     factor: f32,
     /// What the rest of the mean adds to a normalised value.
@@ -46,7 +46,7 @@ struct Normalized<const CENTRED: bool> {
 impl<V: Math, const CENTRED: bool> Values<V> for Normalized<CENTRED> {
     #[inline(always)]
     unsafe fn at(&self, span: Span) -> V {
-        span.prefetch::<V>(self.upcoming);
+        span.prefetch::<V>(self.prefetch_row);
         // SAFETY: the caller's columns are those of all three rows.
         unsafe {
             let (x, factor) = (span.load::<V>(self.x), V::splat(self.factor));
@@ -116,7 +116,7 @@ impl<V: Math, const CENTRED: bool> Body for Norm<V, CENTRED> {
                     }
                     let values = Normalized::<CENTRED> {
                         x,
-                        upcoming: group.input(row + rows),
+                        prefetch_row: group.input(row + rows),
                         mean,
                         factor,
                         correction: -rests[row] * factor,

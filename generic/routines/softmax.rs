@@ -45,14 +45,14 @@ struct Exponentials<const PADDED: bool> {
     greatest: f32,
     /// Where they are kept as they are read.
     kept: Option<Kept<PADDED>>,
-    /// A row to fetch meanwhile, since this is the only phase that does not wait on memory.
-    upcoming: *const f32,
+    /// A later row, which is prefetched here since this is the only phase that does not wait on memory.
+    prefetch_row: *const f32,
 }
 
 impl<V: Math, const PADDED: bool> Values<V> for Exponentials<PADDED> {
     #[inline(always)]
     unsafe fn at(&self, span: Span) -> V {
-        span.prefetch::<V>(self.upcoming);
+        span.prefetch::<V>(self.prefetch_row);
         // SAFETY: the caller's columns are those of both rows.
         unsafe {
             let values = exp_nonpositive(span.load::<V>(self.x).sub(V::splat(self.greatest)));
@@ -162,16 +162,19 @@ impl<V: Math, const LOG: bool> Softmax<V, LOG> {
                     greatest[row] = walk::reduce::<V, Greatest, _>(&Stored(group.input(row)), 0..cols);
                 }
                 for row in 0..rows {
-                    let (x, upcoming, kept) = (group.input(row), group.input(row + rows), (!LOG).then_some(kept(row)));
-                    last[row] =
-                        walk::total::<V, Sum, _>(&Exponentials { x, greatest: greatest[row], kept, upcoming }, cols);
+                    let (x, prefetch_row, kept) =
+                        (group.input(row), group.input(row + rows), (!LOG).then_some(kept(row)));
+                    last[row] = walk::total::<V, Sum, _>(
+                        &Exponentials { x, greatest: greatest[row], kept, prefetch_row },
+                        cols,
+                    );
                 }
                 for row in 0..rows {
                     last[row] = if !LOG {
                         1.0 / last[row]
                     } else if last[row] < NEARLY_ONE {
                         let x = group.input(row);
-                        let lesser = Lesser(Exponentials { x, greatest: greatest[row], kept: None, upcoming: x });
+                        let lesser = Lesser(Exponentials { x, greatest: greatest[row], kept: None, prefetch_row: x });
                         ln_near_one(walk::total::<V, Sum, _>(&lesser, cols))
                     } else {
                         ln(last[row])

@@ -36,7 +36,7 @@ impl Span {
         self.count.unwrap_or(V::LANES)
     }
 
-    /// Asks for the whole cache lines that it covers of any row.
+    /// Prefetches the whole cache lines that it covers of any row.
     #[inline(always)]
     pub fn prefetch<V: Vector>(self, row: *const V::Scalar) {
         for line in 0..size_of::<V>() / CACHE_LINE {

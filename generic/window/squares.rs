@@ -58,8 +58,8 @@ impl<V: Pick, F: Fold, T: Target> Body for Squares<V, F, T> {
         };
         let plane_bytes = job.padded_rows().saturating_mul(across.input).saturating_mul(size_of::<f32>());
         let cached = planes * (GROUP_BYTES >> plane_bytes.ilog2()).div_ceil(2).max(1);
-        // A lone strip reads its planes in order, and need not look as far ahead.
-        let (group, lead) = if across.output <= width { (job.channels, 2) } else { (cached, cached) };
+        // A lone strip reads its planes in order, so a shorter prefetch distance serves it.
+        let (group, prefetch_planes) = if across.output <= width { (job.channels, 2) } else { (cached, cached) };
         let apart = if planes == 1 { V::LANES } else { 0 };
         // SAFETY: scratch has room for a count for each row, there is a one for each lane, and each strip lies within
         // the job's columns and channels.
@@ -75,7 +75,8 @@ impl<V: Pick, F: Fold, T: Target> Body for Squares<V, F, T> {
                 let (end, written) = (job.channels.min(first + group), (1 << width.min(across.output - col)) - 1);
                 let counted = if F::COUNTS { within(&job.counted[1], col) } else { 0 };
                 let (channels, within) = (first..end, within(across, col));
-                let strip = Strip { job, channels, planes, phases, lead, apart, starts, within, counted, written };
+                let strip =
+                    Strip { job, channels, planes, phases, prefetch_planes, apart, starts, within, counted, written };
                 let input = input.cast::<f32>().wrapping_offset(across.start(col));
                 run(&strip, input.cast(), weights, output.cast::<f32>().add(col).cast());
                 (first, col) = if col + width < across.output { (first, col + width) } else { (end, 0) };
@@ -108,8 +109,8 @@ struct Strip<V> {
     planes: usize,
     /// Those of the [slide](Slide::phases) down the rows.
     phases: usize,
-    /// How many planes ahead it asks for lines.
-    lead: usize,
+    /// The prefetch distance, in planes.
+    prefetch_planes: usize,
     /// The columns between the two vectors that taps are picked from.
     apart: usize,
     /// Where each lane's window starts within that pair.
@@ -128,8 +129,8 @@ struct Part<V> {
     outputs: [(*const f32, u32); 2],
     /// The bias, or the columns of each window that an average counts.
     operand: V,
-    /// The bytes to the input that comes next: in other planes, or else further down.
-    ahead: isize,
+    /// The bytes to the input that is prefetched: in later planes, or else further down.
+    prefetch_offset: isize,
 }
 
 /// Each window of a phase takes `STEP` rows that the one above it did not.
@@ -145,7 +146,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Body for Shape<V, F
             channels: Range { start: mut plane, end },
             planes,
             phases,
-            lead,
+            prefetch_planes,
             apart,
             starts,
             within,
@@ -168,7 +169,8 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Body for Shape<V, F
                 if F::WEIGHTED && !job.ending.bias.is_null() {
                     operand = Self::by_halves(job.ending.bias.add(plane), twin);
                 }
-                let [later, rows] = if plane + lead < job.channels { [lead, 0] } else { [0, down.output] };
+                let [later, rows] =
+                    if plane + prefetch_planes < job.channels { [prefetch_planes, 0] } else { [0, down.output] };
                 let part = &Part {
                     inputs: [
                         (stepped(input, plane, job.input.row), within),
@@ -179,7 +181,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Body for Shape<V, F
                         (stepped(output.wrapping_sub(HALF), plane + twin, job.output.row), written << HALF),
                     ],
                     operand,
-                    ahead: job.input.offset(later, rows * down.stride),
+                    prefetch_offset: job.input.offset(later, rows * down.stride),
                 };
                 let mut row = 0;
                 while job.is_streamed && row < down.output {
@@ -240,7 +242,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Shape<V, F, TAPS, S
                             let (first, lanes) = part.inputs[vector];
                             pair[vector] = padding.load_where(first.wrapping_byte_offset(offset), lanes);
                         }
-                        V::prefetch(part.inputs[1].0.wrapping_byte_offset(offset.wrapping_add(part.ahead)).cast());
+                        V::prefetch(part.inputs[1].0.wrapping_byte_offset(offset.wrapping_add(part.prefetch_offset)).cast());
                         let mut taps = [padding; TAPS];
                         for tap in 0..TAPS {
                             taps[tap] = V::pick(pair, picks[tap]);

@@ -134,7 +134,7 @@ impl<'a> Problem<'a> {
             value_size: sizes[1],
             key_stride: 0,
             value_stride: 0,
-            upcoming: Default::default(),
+            prefetch: Default::default(),
             query_data,
             positions,
             reach: [0.0; 2],

@@ -40,7 +40,7 @@ impl Matrix {
     }
 
     /// Its first rows, to be prefetched if they are contiguous.
-    pub fn upcoming(self, rows: usize, cols: usize) -> NextRows {
+    pub fn rows_to_prefetch(self, rows: usize, cols: usize) -> NextRows {
         let Self { origin, strides, data } = self;
         let (stride, row_bytes) = if self.has_contiguous_rows() { (strides.row, cols * data.size()) } else { (0, 0) };
         NextRows { origin, stride, rows, row_bytes }

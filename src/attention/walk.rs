@@ -52,7 +52,7 @@ impl Walk<'_> {
                 let mut block = start..keys.end.min((start | (self.block - 1)) + 1);
                 start = block.end;
                 if self.prefetches {
-                    job.upcoming = self.upcoming(cache, &block);
+                    job.prefetch = self.rows_to_prefetch(cache, &block);
                 }
                 if let Some(mask) = &problem.mask {
                     block = self.apply(mask, job, queries, block);
@@ -80,11 +80,12 @@ impl Walk<'_> {
         job.finite.get()
     }
 
-    /// What is read soonest after a block's keys: its values, and then the next block's keys.
-    fn upcoming(&self, cache: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
+    /// What to prefetch, which is what is read soonest after a block's keys: its values, and then the next block's
+    /// keys.
+    fn rows_to_prefetch(&self, cache: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
         let rows = |side: usize, first: usize| {
             let rows = self.block.min(self.problem.keys.dims[2] - first);
-            cache[side].from(first, 0).upcoming(rows, self.problem.sizes()[side])
+            cache[side].from(first, 0).rows_to_prefetch(rows, self.problem.sizes()[side])
         };
         // Staged values have been read before the job starts.
         [rows(1, if self.staged[1].is_some() { block.end } else { block.start }), rows(0, block.end)]

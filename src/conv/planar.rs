@@ -149,7 +149,7 @@ impl<'a> Route<'a> {
             group_stride: 0,
             accumulate: false,
             bias: Bias::default(),
-            upcoming: Upcoming::default(),
+            prefetch: Upcoming::default(),
         };
         // Whole panels, and whole tiles.
         let together = 3 * PANEL;

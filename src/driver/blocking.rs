@@ -41,8 +41,8 @@ pub(super) fn segment(geometry: &Geometry, choice: &Choice, caches: Caches) -> u
         (Some(_), _) => PACKED_SEGMENT / 2,
         (None, Order::Columns) if is_streamed && is_crowded && n == 1 => BAND / 8,
         (None, Order::Columns) if is_streamed && is_crowded && is_narrow => BAND / 4,
-        // The next band must have room beside it.
-        (None, Order::Columns) if is_streamed && asks_for_columns(geometry, caches) => BAND / 2,
+        // The next band is prefetched, and must have room in the cache beside this one.
+        (None, Order::Columns) if is_streamed && prefetches_columns(geometry, caches) => BAND / 2,
         (None, Order::Columns) if is_streamed => BAND,
         (None, _) => PACKED_SEGMENT,
     };
@@ -59,8 +59,9 @@ fn weight_bytes(geometry: &Geometry) -> usize {
     geometry.block.row_bytes(geometry.m).saturating_mul(geometry.k)
 }
 
-/// Whether columns come from memory, in more streams than hardware follows. From a cache, asking only costs.
-fn asks_for_columns(geometry: &Geometry, caches: Caches) -> bool {
+/// Whether unpacked columns are so large that they come from memory, in more streams than the hardware prefetcher
+/// follows. If they are in a cache already, software prefetch only costs time.
+fn prefetches_columns(geometry: &Geometry, caches: Caches) -> bool {
     weight_bytes(geometry) > (caches.l3 / 2).max(caches.l2)
 }
 
@@ -72,7 +73,7 @@ pub(super) fn cached_features(schedule: &Schedule) -> usize {
         return kernel.tile.features;
     }
     let feature_bytes = schedule.kernel_block().row_bytes(schedule.segment.min(k).max(1));
-    // The next block of panels is brought in beside it.
+    // The next block of panels is prefetched into the L2 cache beside it.
     let share = if packed { 3 } else { 2 };
     whole_tiles((schedule.caches.l2 / share).min(MAX_EXTRACTED_BYTES) / feature_bytes, kernel.tile.features)
 }
@@ -126,7 +127,7 @@ pub(super) struct Blocking {
     /// The tokens that are summed and finished together, while their sums are in the nearest cache.
     pub hot_tokens: usize,
     /// See [`Upcoming::share`](crate::inventory::Upcoming::share).
-    pub upcoming_share: usize,
+    pub prefetch_share: usize,
     pub scratch: ScratchLayout,
 }
 
@@ -217,7 +218,7 @@ impl Blocking {
             feature_blocks,
             token_blocks,
             hot_tokens,
-            upcoming_share: upcoming_share(schedule, tokens),
+            prefetch_share: prefetch_share(schedule, tokens),
             scratch,
         }
     }
@@ -227,13 +228,13 @@ impl Blocking {
     }
 }
 
-/// The bytes of each upcoming panel that each of a task's tokens asks for.
-pub(super) fn upcoming_share(schedule: &Schedule, tokens: usize) -> usize {
-    /// A tile that asked for more at once would wait for the core's miss buffers.
+/// The bytes of each of the next block's panels that are prefetched for each of a task's tokens.
+pub(super) fn prefetch_share(schedule: &Schedule, tokens: usize) -> usize {
+    /// A tile that prefetched more at once would wait for the core's miss buffers.
     const MOST: usize = 4 * CACHE_LINE;
     let Geometry { k, layout, block, .. } = schedule.geometry;
     if schedule.choice.kernel.packing.order == Order::Columns {
-        return asks_for_columns(&schedule.geometry, schedule.caches).into();
+        return prefetches_columns(&schedule.geometry, schedule.caches).into();
     }
     // Few tokens keep memory busy by themselves.
     if !matches!(layout.order, Order::Panels(_)) || tokens <= 2 * schedule.choice.kernel.tile.tokens {

@@ -146,7 +146,7 @@ pub(crate) unsafe fn run(
 
 /// For callers whose own blocks suit the caches, and need no staging and no extractor.
 impl Schedule {
-    /// The whole geometry as one job, which brings the weights at `next` near.
+    /// The whole geometry as one job, which prefetches the weights at `next`.
     pub(crate) fn job(&self, next: *const u8) -> Job {
         let Geometry { m, k, n, layout, block, weights, activations, output, .. } = self.geometry;
         let weight_stride = layout.kernel_stride(weights);
@@ -164,7 +164,7 @@ impl Schedule {
             upcoming: Upcoming {
                 address: next.addr(),
                 panel_stride: weight_stride,
-                share: blocking::upcoming_share(self, n),
+                share: blocking::prefetch_share(self, n),
             },
         }
     }

@@ -77,7 +77,7 @@ impl<'a> Worker<'a> {
             for depth in pieces(k, schedule.segment) {
                 let (weights, weight_strides) = self.weights(&task, &depth);
                 let (first_row, stride) = self.activations(&task, &depth);
-                let (last, upcoming) = (depth.end == k, self.upcoming(&task, &depth));
+                let (last, hint) = (depth.end == k, self.prefetch_hint(&task, &depth));
                 let at_once = if last || self.gather.is_some() { self.blocking.hot_tokens } else { task.tokens.len() };
                 for rows in pieces(task.tokens.len(), at_once) {
                     let block = self.block(&task, &rows);
@@ -96,7 +96,7 @@ impl<'a> Worker<'a> {
                         accumulate: depth.start > 0 || self.call.accumulates(),
                         block: schedule.kernel_block(),
                         bias,
-                        upcoming: upcoming.from(0, rows.start),
+                        upcoming: hint.from(0, rows.start),
                     };
                     for call in KernelCall::covering(kernel, schedule.tiles, job, weight_strides) {
                         call.run(Operands { weights, activations, output: block.sums });
@@ -158,18 +158,18 @@ impl<'a> Worker<'a> {
         (self.scratch, panels.packed_strides(panels.block(), depth.len()))
     }
 
-    /// The weights that most likely come after the task's at these depths.
-    fn upcoming(&self, task: &Task, depth: &Range<usize>) -> Upcoming {
+    /// What kernels should prefetch: the weights that most likely come after the task's at these depths.
+    fn prefetch_hint(&self, task: &Task, depth: &Range<usize>) -> Upcoming {
         let Geometry { m, k, layout, weights: strides, block, .. } = self.schedule.geometry;
         let (feature, depth) = if depth.end < k { (task.features.start, depth.end) } else { (task.features.end, 0) };
-        if feature == m || self.blocking.upcoming_share == 0 {
+        if feature == m || self.blocking.prefetch_share == 0 {
             return Upcoming::default();
         }
         let address = task.operands.weights.wrapping_offset(strides.offset(feature, depth / usize::from(block.depth)));
         Upcoming {
             address: address.addr(),
             panel_stride: strides.offset(layout.panel_width(), 0),
-            share: self.blocking.upcoming_share,
+            share: self.blocking.prefetch_share,
         }
     }
 

@@ -63,8 +63,8 @@ pub(crate) struct Attend {
     pub key_stride: isize,
     /// Bytes from one value to the next.
     pub value_stride: isize,
-    /// What to ask for while scoring keys, and while summing values.
-    pub upcoming: [NextRows; 2],
+    /// What to prefetch while scoring keys, and while summing values.
+    pub prefetch: [NextRows; 2],
     /// The queries. Prefill scales them where they lie as it starts.
     pub query_data: *mut f32,
     /// A whole number for each query, in rising order.

@@ -35,8 +35,8 @@ pub(crate) struct Convolve {
     pub accumulate: bool,
     /// Only for `f32` sums, and never with `accumulate`. It has a value for each filter of all groups.
     pub bias: Bias,
-    /// A hint, whose tokens are the pixels.
-    pub upcoming: Upcoming,
+    /// The weights to prefetch. It is only a hint, whose tokens are the pixels.
+    pub prefetch: Upcoming,
 }
 
 /// Words of a window that lie evenly in the input, and whose weights are lines that follow one another.

@@ -50,7 +50,7 @@ pub struct Job {
     pub activation_step: isize,
     /// Given only to kernels that [take one](KernelSpec::takes_bias), and never with `accumulate`.
     pub bias: Bias,
-    /// A hint, which a kernel is free to ignore.
+    /// The weights to prefetch. It is a hint, which a kernel is free to ignore.
     pub upcoming: Upcoming,
 }
 
@@ -80,11 +80,11 @@ impl Bias {
     }
 }
 
-/// The panels that the next job will read, for this one to bring near while it computes. Otherwise that job's first
-/// tokens would wait for memory, and its later ones leave memory idle.
+/// A prefetch hint: the panels that the next job will read, for this one to prefetch while it computes. Otherwise that
+/// job's first tokens would wait for memory, and its later ones leave memory idle.
 ///
-/// Each tile asks for its own tokens' share of as many panels as it has. Of columns, each feature counts as a panel, and
-/// the first tokens' tiles ask for all the depths. The addresses are never read.
+/// Each tile prefetches its own tokens' share of as many panels as it has. Of columns, each feature counts as a panel,
+/// and the first tokens' tiles prefetch all the depths. The addresses are never read.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Upcoming {
@@ -92,7 +92,7 @@ pub struct Upcoming {
     pub address: usize,
     /// From one panel to the next.
     pub panel_stride: isize,
-    /// Each token's share of a panel, in bytes; 0 if there is nothing to ask for.
+    /// Each token's share of a panel, in bytes; 0 if there is nothing to prefetch.
     pub share: usize,
 }
 

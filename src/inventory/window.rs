@@ -137,7 +137,7 @@ pub(crate) struct Planes {
     pub counted: [Slide; 2],
     /// As in a [`Sweep`].
     pub is_wide: bool,
-    /// Whether the output is too large for the caches, so that it pays to ask for its lines early.
+    /// Whether the output is too large for the caches, so that it pays to prefetch its lines.
     pub is_streamed: bool,
     /// At least 1.
     pub channels: usize,

@@ -118,7 +118,7 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
         value_size,
         key_stride: k.strides().row,
         value_stride: v.strides().row,
-        upcoming: Default::default(),
+        prefetch: Default::default(),
         query_data: q.origin().cast(),
         positions: positions.as_ptr(),
         reach: case.reach,

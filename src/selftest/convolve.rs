@@ -66,7 +66,7 @@ unsafe fn check_words<T: Number>(
             groups,
             group_stride: WORDS as isize * step,
             accumulate,
-            upcoming: Upcoming::default(),
+            prefetch: Upcoming::default(),
             bias: if has_bias { Bias { values: bias.origin().cast(), bounds: BOUNDS } } else { Bias::default() },
         };
         // SAFETY: the matrices have the job's sizes.

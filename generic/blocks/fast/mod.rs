@@ -36,16 +36,22 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     const TOKENS: usize = TOKENS;
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { should_prefetch, .. }: Place,
+    ) {
         const { assert!(!W::BY_LANE || VECTORS <= 4) };
         // SAFETY: weights and activations are both padded to whole groups.
         unsafe {
             tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
             let (readers, rows) = (Reader::of_tile(job, weights), tile::rows(job, activations));
             let tile = if const { E::ENCODING.is_two_level() } {
-                Self::two_level(job, &readers, &rows, fresh)
+                Self::two_level(job, &readers, &rows, should_prefetch)
             } else {
-                Self::one_level(job, &readers, &rows, fresh)
+                Self::one_level(job, &readers, &rows, should_prefetch)
             };
             Edge::Padded.store(job, tile, sums);
         }

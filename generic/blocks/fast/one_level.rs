@@ -18,7 +18,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         job: &Job,
         readers: &[Reader<W>; VECTORS],
         rows: &[*const u8; TOKENS],
-        fresh: bool,
+        should_prefetch: bool,
     ) -> Grid<W::Floats, VECTORS, TOKENS> {
         // SAFETY: the loop stays within the job's groups.
         unsafe {
@@ -29,7 +29,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 let mut span = [[W::Floats::zero(); VECTORS]; TOKENS];
                 let end = groups.min(first + Encoding::TWO_LEVEL_DEPTH / Self::GROUP);
                 for group in first..opaque(end) {
-                    if fresh {
+                    if should_prefetch {
                         for vector in 0..VECTORS {
                             readers[vector].prefetch(&at, Self::GROUP);
                         }

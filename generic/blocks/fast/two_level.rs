@@ -16,7 +16,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         job: &Job,
         readers: &[Reader<W>; VECTORS],
         rows: &[*const u8; TOKENS],
-        fresh: bool,
+        should_prefetch: bool,
     ) -> Grid<W::Floats, VECTORS, TOKENS> {
         // SAFETY: the loops stay within the job's blocks.
         unsafe {
@@ -26,7 +26,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                 let record = block * size_of::<Group256>();
                 let mut totals = [[W::splat(0); VECTORS]; TOKENS];
                 for pair in 0..E::ENCODING.sub_bytes() / 2 {
-                    if fresh {
+                    if should_prefetch {
                         for vector in 0..VECTORS {
                             readers[vector].prefetch(&at, 2 * Self::GROUP);
                         }

@@ -31,9 +31,10 @@ const MAX_QUADS: usize = 1 << 13;
 /// Each has a run at most, and each further block of 8-bit weights another.
 pub(super) const MAX_TAPS: usize = 121;
 const MAX_RUNS: usize = MAX_TAPS + MAX_QUADS / BLOCK_WORDS;
-/// Weights that stay in the L2 cache beside the images. Far more are asked for ahead, if the pixels leave time for that.
+/// The bytes of weights that stay in the L2 cache beside the images. Weights of over twice this size are prefetched.
 const CACHED_BYTES: usize = 512 << 10;
-const PREVIEWING_PIXELS: usize = 16;
+/// A block with fewer pixels leaves no time to prefetch the next weights.
+const PREFETCHING_PIXELS: usize = 16;
 /// The products of words that take a few microseconds.
 pub(super) const WORK_PER_THREAD: usize = 1 << 17;
 
@@ -100,19 +101,19 @@ impl Route<'_> {
                 group_stride: x.channel_stride.wrapping_mul(inputs as isize),
                 accumulate: false,
                 bias: if self.segment < self.words { Bias::default() } else { sink.lead.for_kernels(channels.start) },
-                upcoming: Upcoming::default(),
+                prefetch: Upcoming::default(),
             };
             let (panels, mut start) = (self.groups.origin(groups.start, filters.start), 0);
             let pixels = area[0].len() * area[1].len();
             while start < self.words {
                 let end = self.words.min(start + self.segment);
-                if weights.bytes() > 2 * CACHED_BYTES && pixels >= PREVIEWING_PIXELS {
+                if weights.bytes() > 2 * CACHED_BYTES && pixels >= PREFETCHING_PIXELS {
                     let next = match end < self.words {
                         true => panels.wrapping_add(end * CACHE_LINE),
                         false => self.groups.origin(groups.start, filters.end.next_multiple_of(PANEL)),
                     };
                     let share = (self.segment * CACHE_LINE).div_ceil(pixels);
-                    job.upcoming = Upcoming { address: next.addr(), panel_stride: job.panels.row, share };
+                    job.prefetch = Upcoming { address: next.addr(), panel_stride: job.panels.row, share };
                 }
                 self.add_segment(&mut job, (panels, start..end), (&x, corner), &y, &area);
                 (start, job.accumulate) = (end, true);
@@ -148,7 +149,7 @@ impl Route<'_> {
                 if !runs.is_empty() || !job.accumulate {
                     // SAFETY: a class reads only taps that lie within the image, or within the padded band.
                     unsafe { (self.entry)(job, window, panels, y.at(0, 0, [rows.start, cols.start])) };
-                    job.upcoming = job.upcoming.from(0, job.pixels);
+                    job.prefetch = job.prefetch.from(0, job.pixels);
                 }
             }
         }

@@ -1,13 +1,15 @@
-//! Prefetches the rows that are read next.
+//! Software prefetch of the rows of the KV cache that are read next.
 //!
-//! Tiles read a cache in no simple order, which defeats hardware prefetchers. Memory is fastest if it is asked for in
-//! order, a few lines at a time, and only one stage ahead of its use.
+//! Register tiles read the KV cache in no simple order, which defeats hardware prefetchers. Memory is fastest if it is
+//! prefetched in address order, a few lines at a time, and only one stage before its use: the values while keys are
+//! scored, and the next keys while values are summed.
 
 use crate::buffer::CACHE_LINE;
 use crate::generic::vector::Vector;
 use crate::inventory::NextRows;
 
-pub(super) struct Ahead {
+/// A cursor that prefetches some rows, at the pace at which its caller reads others.
+pub(super) struct Prefetcher {
     next: *const u8,
     row_end: *const u8,
     /// From the end of a row to the start of the next.
@@ -17,7 +19,7 @@ pub(super) struct Ahead {
     slowing: u32,
 }
 
-impl Ahead {
+impl Prefetcher {
     /// For a stage that reads its own rows `passes` times.
     #[inline(always)]
     pub fn new(NextRows { origin, stride, rows, row_bytes }: NextRows, passes: usize) -> Self {
@@ -36,7 +38,7 @@ impl Ahead {
         }
     }
 
-    /// Asks for as many bytes as the caller is about to read.
+    /// Prefetches as many bytes as the caller is about to read.
     #[inline(always)]
     pub fn step<V: Vector>(&mut self, bytes: usize) {
         for line in 0..bytes.div_ceil(CACHE_LINE) {
@@ -52,25 +54,25 @@ impl Ahead {
     }
 }
 
-/// Asks for rows in equal shares, one before each of some tiles.
-pub(super) struct Shares {
-    ahead: Ahead,
+/// Prefetches rows in equal shares, one before each of some tiles, so that the requests are spread over the arithmetic.
+pub(super) struct TilePrefetcher {
+    prefetcher: Prefetcher,
     steps: usize,
 }
 
-impl Shares {
+impl TilePrefetcher {
     const STEP: usize = 2 * CACHE_LINE;
 
     #[inline(always)]
-    pub fn new(upcoming: NextRows, tiles: usize) -> Self {
-        let steps = upcoming.rows * upcoming.row_bytes.div_ceil(Self::STEP);
-        Self { ahead: Ahead::new(upcoming, 1), steps: if steps == 0 { 0 } else { steps.div_ceil(tiles.max(1)) } }
+    pub fn new(next: NextRows, tiles: usize) -> Self {
+        let steps = next.rows * next.row_bytes.div_ceil(Self::STEP);
+        Self { prefetcher: Prefetcher::new(next, 1), steps: if steps == 0 { 0 } else { steps.div_ceil(tiles.max(1)) } }
     }
 
     #[inline(always)]
     pub fn take<V: Vector>(&mut self) {
         for _ in 0..self.steps {
-            self.ahead.step::<V>(Self::STEP);
+            self.prefetcher.step::<V>(Self::STEP);
         }
     }
 }
