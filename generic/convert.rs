@@ -96,7 +96,7 @@ impl<C: Conversion> Convert<C> {
         }
     }
 
-    /// Its counter is hidden, since vectors and unrolling would only add code.
+    /// Its counter is behind a compiler barrier, since vectorising and unrolling would only add code.
     #[inline(always)]
     unsafe fn scattered(row: [*const u8; 3], strides: [isize; 3], scalars: [f64; 2], cols: usize) {
         let ([mut x, mut y, mut out], mut left) = (row, cols);

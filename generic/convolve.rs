@@ -221,7 +221,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                         let sums = D::dot(W::from_bits(tile[pixel][vector]), loaded[vector], broadcast[pixel]);
                         tile[pixel][vector] = sums.settled().bits_as_floats();
                     });
-                    // Hidden, or the compiler would give each address a counter of its own.
+                    // Behind a compiler barrier, or the compiler would give each address a counter of its own.
                     (word, line) =
                         (opaque(word.wrapping_add(step) as usize) as isize, line.wrapping_offset(job.panels.col));
                     if line == end {

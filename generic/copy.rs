@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use super::target::Body;
-use super::tile::unforeseen;
+use super::tile::compiler_barrier;
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
@@ -219,7 +219,7 @@ unsafe fn transpose_narrow<V: Vector>(from: Matrix<V::Scalar>, to: Matrix<V::Sca
                 for index in 0..group {
                     vectors[index] = V::load(from.at(first, left + index.min(count - 1)));
                 }
-                let (vectors, corner) = (transpose_groups(vectors), unforeseen(to.at(first, left)));
+                let (vectors, corner) = (transpose_groups(vectors), compiler_barrier(to.at(first, left)));
                 unrolled!(for V, known in 0..group, of at most [0 1 2 3] => {
                     for row in 0..if count == known + 1 { V::LANES } else { 0 } {
                         let target = corner.byte_offset(row as isize * to.strides.row).cast_mut();

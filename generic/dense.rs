@@ -168,7 +168,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(copy, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
-                // Hidden on x86, or each token would get a pointer of its own to move. Columns would need a multiplication.
+                // Behind a compiler barrier on x86, or each token would get a pointer of its own to move. Columns go
+                // without, since their addresses would then need a multiplication.
                 depth = if S::DEPTH_BYTES > 0 && !V::BY_LANE { tile::opaque(depth + unroll) } else { depth + unroll };
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }

@@ -113,7 +113,8 @@ impl<V: Vector, const FEATURES: usize, const TOKENS: usize> Dot<V, FEATURES, TOK
                 let target = sums.offset(token as isize * stride).cast::<V::Scalar>().add(feature);
                 let (mut totals, count) = (totals.group(run - first), width.min(FEATURES - feature));
                 if accumulate {
-                    // Hidden, or compilers add whatever is there regardless, and may raise a floating-point flag.
+                    // Without a compiler barrier, compilers add whatever is there regardless, and may raise a
+                    // floating-point flag.
                     totals = V::Narrow::load_first(target.map_addr(opaque), count).add(totals);
                 }
                 totals.store_first(target, count);

@@ -100,7 +100,7 @@ impl<H: HalfPanel, const PANELS: usize, const TOKENS: usize> Microkernel for F16
         let mut totals = [[PanelSums::ZERO; PANELS]; TOKENS];
         // SAFETY: every depth below is within the job's, and the last panel stores only the features that are left.
         unsafe {
-            // Hidden, so that they stay in memory and leave the registers to the chains.
+            // Behind a compiler barrier, so that they stay in memory and leave the registers to the chains.
             let totals = &mut *(&raw mut totals).map_addr(tile::opaque);
             let mut depth = 0;
             while depth < job.depth {

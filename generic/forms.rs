@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 
 use super::convert::bf16_bits;
 use super::target::Body;
-use super::tile::{opaque, unforeseen};
+use super::tile::{compiler_barrier, opaque};
 use crate::inventory::Pass;
 
 /// The depths that are written in vectors at a time.
@@ -46,8 +46,8 @@ impl<E: Elements> Body for Stage<E> {
                 let from = input.offset(pass.input.offset(row, 0)).cast::<E::From>();
                 let to = output.offset(pass.output.offset(row, 0)).cast::<E::To>();
                 if !cols.is_multiple_of(E::PADDING) {
-                    // Hidden, or compilers merge it with what follows into a call.
-                    unforeseen(to.add(cols - cols % E::PADDING)).cast_mut().write_bytes(0, E::PADDING);
+                    // Behind a compiler barrier, or compilers merge this store with what follows into a call.
+                    compiler_barrier(to.add(cols - cols % E::PADDING)).cast_mut().write_bytes(0, E::PADDING);
                 }
                 match in_pieces {
                     0 => {}

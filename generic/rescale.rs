@@ -115,7 +115,7 @@ impl<W: Words> Strip<W> {
         unsafe {
             let (mut offset, mut factor) = (self.bias, self.weight_scales);
             for row in 0..job.rows {
-                // Hidden, or the compiler would make a loop for each combination.
+                // Behind a compiler barrier, or the compiler would make a loop for each combination.
                 let (is_shared, from_floats, to) = if W::EMULATED { black_box(kind) } else { kind };
                 if row == 0 || !is_shared {
                     (offset, factor) = self.terms(job.tokens.first.add(row).read(), job.ending.divisor, to);

@@ -70,11 +70,11 @@ impl<K: Microkernel> Body for Tiled<K> {
         loop {
             let (mut feature, mut weights) = (0, weights);
             loop {
-                let job = afresh(job);
+                let job = behind_barrier(job);
                 let should_prefetch =
                     (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= FEW_WEIGHTS || job.accumulate);
                 let (first_row, first_sum) =
-                    (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
+                    (compiler_barrier(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {
                     prefetch_next_panels(
                         job.upcoming.from(feature / K::FEATURES * K::PANELS, token),
@@ -93,7 +93,7 @@ impl<K: Microkernel> Body for Tiled<K> {
                 }
                 weights = weights.wrapping_offset(if spreads { panel_stride } else { K::tile_stride(job) });
             }
-            let job = afresh(job);
+            let job = behind_barrier(job);
             token += K::TOKENS;
             if token == job.tokens {
                 break;
@@ -118,7 +118,7 @@ pub(crate) fn prefetch_next_panels(hint: Upcoming, tokens: usize, panels: usize)
         for panel in 0..panels {
             prefetch_far(hint.from(panel, 0).address.wrapping_add(offset));
         }
-        // Hidden, since unrolling would only add code.
+        // Behind a compiler barrier, since unrolling this loop would only add code.
         offset = opaque(offset + CACHE_LINE);
     }
 }
@@ -152,7 +152,8 @@ macro_rules! for_each_sum {
 }
 pub(super) use for_each_sum;
 
-/// The same number, which the compiler can no longer reason about. It emits no code.
+/// A compiler barrier for a number: it returns the same value, which the optimiser can no longer reason about. It emits
+/// no code, and being pure it may still be moved or merged.
 #[inline(always)]
 #[allow(unused_mut, reason = "other architectures leave the number as it is")]
 pub(crate) fn opaque(mut value: usize) -> usize {
@@ -164,10 +165,11 @@ pub(crate) fn opaque(mut value: usize) -> usize {
     value
 }
 
-/// The same address, which the compiler can neither reason about nor know before it gets here. It emits no code.
+/// A compiler barrier for a pointer: it returns the same address, which the optimiser can neither reason about nor
+/// compute before it gets here. So unlike [`opaque`], it also stops hoisting out of loops. It emits no code.
 #[inline(always)]
 #[allow(unused_mut, reason = "other architectures leave the address as it is")]
-pub(crate) fn unforeseen<T>(pointer: *const T) -> *const T {
+pub(crate) fn compiler_barrier<T>(pointer: *const T) -> *const T {
     let mut address = pointer.addr();
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: it is empty.
@@ -177,12 +179,12 @@ pub(crate) fn unforeseen<T>(pointer: *const T) -> *const T {
     pointer.with_addr(address)
 }
 
-/// The same job, whose fields must be read again. Otherwise compilers work out beforehand all that any tile might
-/// need, and spill it, which takes longer than a shallow tile does.
+/// The same job behind a compiler barrier, so that its fields must be loaded again. Otherwise compilers hoist out of
+/// the loops all that any tile might need, and spill it, which takes longer than a shallow tile does.
 #[inline(always)]
-fn afresh(job: &Job) -> &Job {
+fn behind_barrier(job: &Job) -> &Job {
     // SAFETY: the address is the same.
-    unsafe { &*unforeseen(job) }
+    unsafe { &*compiler_barrier(job) }
 }
 
 /// The length of a loop that must stay one. WebAssembly has no assembly to hide it in, so there it goes through memory.
@@ -191,7 +193,7 @@ pub(crate) fn rolled<V: Vector>(length: usize) -> usize {
     if V::LOADS_FIRST { core::hint::black_box(length) } else { opaque(length) }
 }
 
-/// Each token's activations. Their addresses are hidden from the compiler, which would otherwise derive each from the
+/// Each token's activations. Their addresses are behind a compiler barrier, or the compiler would derive each from the
 /// one before with an addition inside the depth loop.
 #[inline(always)]
 pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*const u8; TOKENS] {
@@ -238,7 +240,7 @@ pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize
     if job.depth < SHALLOW {
         return;
     }
-    let (bytes, mut row) = (VECTORS * size_of::<V>(), unforeseen(sums));
+    let (bytes, mut row) = (VECTORS * size_of::<V>(), compiler_barrier(sums));
     for _ in 0..TOKENS {
         for line in 0..bytes.div_ceil(CACHE_LINE) {
             // By last bytes: where a row is not aligned, the tile before has brought in its first line.
@@ -346,7 +348,7 @@ impl Edge {
         sums: *mut u8,
         gap: usize,
     ) {
-        let (job, masked) = (afresh(job), matches!(self, Self::Partial) && V::MASKS);
+        let (job, masked) = (behind_barrier(job), matches!(self, Self::Partial) && V::MASKS);
         let stride = job.sum_stride;
         // SAFETY: each arm touches only the tile's lanes.
         unsafe {
@@ -357,7 +359,7 @@ impl Edge {
             let (edge, lanes) = (if masked { self } else { Self::Overlapping }, last_lanes::<V, VECTORS>(job));
             let last = edge.start::<V, VECTORS>(job, VECTORS - 1);
             if job.accumulate {
-                let sums = unforeseen(sums);
+                let sums = compiler_barrier(sums);
                 for token in 0..TOKENS {
                     let row = sums.offset(token as isize * stride).cast::<V::Scalar>();
                     for vector in 0..VECTORS {

@@ -27,7 +27,7 @@ pub(crate) trait Vector: Copy {
     /// Whether it is plain Rust, each operation of which is so much code that unrolling would gain nothing.
     const EMULATED: bool = false;
 
-    /// The length of a loop, hidden from the compiler if the loop should stay one.
+    /// The length of a loop, behind a compiler barrier if the loop should not be unrolled.
     #[inline(always)]
     fn count(length: usize) -> usize {
         if Self::EMULATED { core::hint::black_box(length).min(length) } else { length }
@@ -82,8 +82,8 @@ pub(crate) trait Vector: Copy {
         unsafe { Self::load(from) }
     }
 
-    /// The same value, computed before any load that follows. Compilers hoist loads until a full tile spills, which
-    /// this prevents where registers are few. It emits no code.
+    /// A compiler barrier: the same value, computed before any load that follows. Compilers hoist loads until a full
+    /// register tile spills, which this prevents where registers are few. It emits no code.
     #[inline(always)]
     fn settled(self) -> Self {
         self

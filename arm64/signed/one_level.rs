@@ -140,7 +140,8 @@ impl<M: Multiply, E: Encoded> OneLevel<M, E> {
                 }
             }
             let mut bias = M::load_pair(&raw const (*record).bias);
-            // Hidden, so that the subtraction stays a multiply-add, which can take one lane of a register.
+            // Behind a compiler barrier, so that the subtraction stays a multiply-add, which can take one lane of a
+            // register.
             let minus_one = (!M::ZIPPED).then_some(W::from_bits(F32x4::splat(-1.0))).map(W::settled);
 
             unrolled!(for W, vector in 0..VECTORS, of at most [0 1 2 3] => {

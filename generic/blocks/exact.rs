@@ -106,7 +106,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 for vector in 0..VECTORS {
                     decoders[vector] = Decoder::new(readers[vector], &at, at.within / group + part);
                 }
-                // Hiding the count keeps this loop rolled, and the code of some thirty formats small.
+                // A compiler barrier on the count keeps this loop rolled, and the code of some thirty formats small.
                 let first = part * group / 4;
                 for quad in first..first + tile::rolled::<W::Floats>(group / 4) {
                     // One vector at a time needs few registers. Where there are more, all share each activation.

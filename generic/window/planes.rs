@@ -217,7 +217,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
             for tile in 0..height.div_ceil(VECTORS) {
                 let (top, mut col) = ((tile * VECTORS).min(height - VECTORS), 0);
                 while col < width {
-                    // Hidden, or the compiler would work out every load's address before each row of tiles.
+                    // Without a compiler barrier, every load's address would be worked out before each row of tiles.
                     let mut input = staged.origin.add(top * STRIDE * staged.row + col).map_addr(opaque);
                     let mut tile = [V::splat(F::NEUTRAL); VECTORS];
                     macro_rules! rows {

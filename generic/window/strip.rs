@@ -105,7 +105,8 @@ pub(super) fn counted<F: Fold>(slide: &Slide, output: usize) -> f32 {
     (taps.end - taps.start) as isize as f32
 }
 
-/// A pointer that is some steps further on. Hidden, or the compiler would work out each address of a tile beforehand.
+/// A pointer that is some steps further on. It is behind a compiler barrier, or the compiler would work out each
+/// address of a tile beforehand.
 #[inline(always)]
 pub(super) fn stepped(pointer: *const f32, steps: usize, stride: isize) -> *const f32 {
     pointer.wrapping_byte_offset((steps as isize).wrapping_mul(stride)).map_addr(opaque)

@@ -100,7 +100,7 @@ impl Grid {
             let mut left = self.pixels[1];
             while left > 0 {
                 copy(from, to);
-                // Hidden, since unrolling would only add code.
+                // Behind a compiler barrier, since unrolling this loop would only add code.
                 left = opaque(left - 1);
                 (from, to) = (from.wrapping_offset(self.from.1.col), to.wrapping_offset(self.to.1.col));
             }

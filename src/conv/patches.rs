@@ -21,7 +21,7 @@ const PATCH_BYTES: usize = 256 << 10;
 const BAND_BYTES: usize = 256 << 10;
 /// Past this, patches are gathered straight from the image, whatever its strides.
 const MAX_BAND_BYTES: usize = 2 << 20;
-/// Each task reads its weights afresh, which takes a few hundred tokens to repay.
+/// The pixels of a task. Each task reads all its weights again, which takes a few hundred pixels to repay.
 const TASK_TOKENS: Range<usize> = 256..4096;
 /// The fewest pixels in a task. Fewer would be transposed one element at a time, and not in vectors.
 const LEAST_TOKENS: usize = 28;

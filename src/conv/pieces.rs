@@ -13,7 +13,7 @@ use crate::inventory::{PACKED_SEGMENT, WIDE_CHAINS};
 /// The most taps in one chain of additions, as in a product.
 const LONGEST_CHAIN: usize = PACKED_SEGMENT;
 
-/// The cuts along one axis: one every `len` taps, counted afresh every `period` taps.
+/// The cuts along one axis: one every `len` taps, with the count starting again every `period` taps.
 #[derive(Clone, Copy)]
 struct Cuts {
     len: usize,
