@@ -233,7 +233,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
         }
     }
 
-    /// Ends the sums of a strip that starts at this filter, and stores them.
+    /// Applies the bias and clamp to the sums of a strip that starts at this filter, and stores them.
     #[inline(always)]
     unsafe fn store(part: &Part, mut tile: [[W::Floats; VECTORS]; PIXELS], pixels: &[Pixel; PIXELS], filter: usize) {
         let last = part.filters - (VECTORS - 1) * W::LANES;

@@ -51,8 +51,8 @@ impl<W: Words> Strip<W> {
     #[inline(always)]
     unsafe fn new(job: &Rescale, col: usize, lanes: usize) -> Self {
         // Adding minus zero changes nothing.
-        let is_shared = job.ending.bias.is_null();
-        let float_bias = Values { first: if is_shared { &-0.0 } else { job.ending.bias }, is_shared };
+        let is_shared = job.post_ops.bias.is_null();
+        let float_bias = Values { first: if is_shared { &-0.0 } else { job.post_ops.bias }, is_shared };
         // SAFETY: the caller's columns are the job's.
         unsafe {
             Self {
@@ -118,7 +118,7 @@ impl<W: Words> Strip<W> {
                 // Behind a compiler barrier, or the compiler would make a loop for each combination.
                 let (is_shared, from_floats, to) = if W::EMULATED { black_box(kind) } else { kind };
                 if row == 0 || !is_shared {
-                    (offset, factor) = self.terms(job.tokens.first.add(row).read(), job.ending.divisor, to);
+                    (offset, factor) = self.terms(job.tokens.first.add(row).read(), job.post_ops.divisor, to);
                 }
                 let sum = W::Floats::load_first(from, self.lanes);
                 let sum = if from_floats { W::from_whole(sum) } else { W::from_bits(sum) }.add(offset);
@@ -126,7 +126,7 @@ impl<W: Words> Strip<W> {
                 match to {
                     DataType::I32 => sum.bits_as_floats().store_first(target.cast(), self.lanes),
                     DataType::F32 => {
-                        value.add(self.float_bias).within(job.ending.bounds).store_first(target.cast(), self.lanes)
+                        value.add(self.float_bias).within(job.post_ops.bounds).store_first(target.cast(), self.lanes)
                     }
                     _ => bytes.bytes_of::<W>(value, low).store_first_bytes(target, self.lanes),
                 }

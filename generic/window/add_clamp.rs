@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use super::fold::{Fold, Weighted};
 use crate::generic::math::Math;
 use crate::generic::target::Body;
-use crate::inventory::{Ending, Pass};
+use crate::inventory::{Pass, PostOps};
 
 pub(crate) struct AddClamp<V>(PhantomData<V>);
 
@@ -44,7 +44,7 @@ impl<V: Math> AddClamp<V> {
         col: usize,
         lanes: usize,
     ) {
-        let ending = Ending { bounds: [pass.scalars[0] as f32, pass.scalars[1] as f32], ..Ending::NONE };
+        let post_ops = PostOps { bounds: [pass.scalars[0] as f32, pass.scalars[1] as f32], ..PostOps::NONE };
         let (input, operand, output) = (input.cast::<f32>(), operand.cast::<f32>(), output.cast::<f32>());
         // SAFETY: all three matrices have the rows and these columns.
         unsafe {
@@ -59,7 +59,8 @@ impl<V: Math> AddClamp<V> {
                 let (from, to) = (input.byte_offset(row * pass.input.row), output.byte_offset(row * pass.output.row));
                 for vector in 0..VECTORS {
                     let sum = V::load_first(from.add(col + vector * V::LANES), lanes);
-                    Weighted::finish(sum, &ending, biases[vector]).store_first(to.add(col + vector * V::LANES), lanes);
+                    Weighted::finish(sum, &post_ops, biases[vector])
+                        .store_first(to.add(col + vector * V::LANES), lanes);
                 }
             }
         }

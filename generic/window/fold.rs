@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use crate::generic::math::Math;
-use crate::inventory::Ending;
+use crate::inventory::PostOps;
 
 pub(crate) trait Fold: Copy {
     /// The value of no taps, and a tap that changes no value.
@@ -17,7 +17,7 @@ pub(crate) trait Fold: Copy {
     fn step<V: Math>(folded: V, x: V, weight: V) -> V;
 
     /// The operand is a bias, or the number of taps.
-    fn finish<V: Math>(folded: V, ending: &Ending, operand: V) -> V;
+    fn finish<V: Math>(folded: V, post_ops: &PostOps, operand: V) -> V;
 
     /// The weights of `lanes` channels, or their biases: zeros if the fold takes none.
     #[inline(always)]
@@ -28,9 +28,11 @@ pub(crate) trait Fold: Copy {
 
     /// The biases of `lanes` channels.
     #[inline(always)]
-    unsafe fn bias<V: Math>(ending: &Ending, channel: usize, lanes: usize) -> V {
+    unsafe fn bias<V: Math>(post_ops: &PostOps, channel: usize, lanes: usize) -> V {
         // SAFETY: the caller's channels are the job's.
-        unsafe { if ending.bias.is_null() { V::zero() } else { Self::load(ending.bias.wrapping_add(channel), lanes) } }
+        unsafe {
+            if post_ops.bias.is_null() { V::zero() } else { Self::load(post_ops.bias.wrapping_add(channel), lanes) }
+        }
     }
 }
 
@@ -90,8 +92,8 @@ impl Fold for Weighted {
     }
 
     #[inline(always)]
-    fn finish<V: Math>(sum: V, ending: &Ending, bias: V) -> V {
-        sum.add(bias).within(ending.bounds)
+    fn finish<V: Math>(sum: V, post_ops: &PostOps, bias: V) -> V {
+        sum.add(bias).within(post_ops.bounds)
     }
 }
 
@@ -106,7 +108,7 @@ impl Fold for Maximum {
 
     /// Which of two zeros wins depends on their order and the CPU, so both become plus zero.
     #[inline(always)]
-    fn finish<V: Math>(greatest: V, _: &Ending, _: V) -> V {
+    fn finish<V: Math>(greatest: V, _: &PostOps, _: V) -> V {
         greatest.add(greatest.constant(0.0))
     }
 }
@@ -120,7 +122,7 @@ impl Fold for Average {
     }
 
     #[inline(always)]
-    fn finish<V: Math>(sum: V, _: &Ending, taps: V) -> V {
+    fn finish<V: Math>(sum: V, _: &PostOps, taps: V) -> V {
         sum.div(taps)
     }
 }

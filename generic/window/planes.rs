@@ -124,10 +124,10 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
                     2 if !V::EMULATED => Self::stage::<2>(staged, plane),
                     _ => staged.deal_out(plane),
                 }
-                let has_bias = F::WEIGHTED && !job.ending.bias.is_null();
+                let has_bias = F::WEIGHTED && !job.post_ops.bias.is_null();
                 let channel = Channel {
                     weights: weights.cast::<f32>().wrapping_add(index),
-                    bias: V::splat(if has_bias { job.ending.bias.add(index).read() } else { 0.0 }),
+                    bias: V::splat(if has_bias { job.post_ops.bias.add(index).read() } else { 0.0 }),
                     output: output.offset(job.output.offset(index, 0)).cast(),
                 };
                 match down.stride {
@@ -319,7 +319,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
                         .mul(V::splat(rows.add(top + index * steps[0]).read())),
                     false => channel.bias,
                 };
-                values[index] = F::finish(tile[index], &job.ending, operand);
+                values[index] = F::finish(tile[index], &job.post_ops, operand);
             }
             if V::MASKS || lanes == V::LANES {
                 for index in 0..COUNT {

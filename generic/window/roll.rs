@@ -67,7 +67,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize> Roll<I, F, TAPS>
         let readable = (1u32 << strip.inputs.end) - (1 << strip.inputs.start.min(strip.inputs.end));
         // SAFETY: only inputs that lie within the image are read, and only the strip's pixels are written.
         unsafe {
-            let (mut held, bias) = ([[V::zero(); TAPS]; TAPS], F::bias::<V>(&job.ending, channel, lanes));
+            let (mut held, bias) = ([[V::zero(); TAPS]; TAPS], F::bias::<V>(&job.post_ops, channel, lanes));
             for tap in 0..TAPS * TAPS {
                 let from =
                     weights.wrapping_add(channel).wrapping_byte_offset(job.weights.offset(tap / TAPS, tap % TAPS));
@@ -100,7 +100,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const TAPS: usize> Roll<I, F, TAPS>
                             let folded = open[pixel].close();
                             if row >= 0 {
                                 let operand = if F::COUNTS { rows.mul(V::splat(strip.counted[pixel])) } else { bias };
-                                F::finish(folded, &job.ending, operand).store_first(to.cast_mut(), lanes);
+                                F::finish(folded, &job.post_ops, operand).store_first(to.cast_mut(), lanes);
                                 to = stepped(to, 1, job.output.col);
                             }
                         }

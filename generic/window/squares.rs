@@ -166,8 +166,8 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Body for Shape<V, F
             while plane < end {
                 // An odd plane out is its own twin.
                 let twin = planes.min(end - plane) - 1;
-                if F::WEIGHTED && !job.ending.bias.is_null() {
-                    operand = Self::by_halves(job.ending.bias.add(plane), twin);
+                if F::WEIGHTED && !job.post_ops.bias.is_null() {
+                    operand = Self::by_halves(job.post_ops.bias.add(plane), twin);
                 }
                 let [later, rows] =
                     if plane + prefetch_planes < job.channels { [prefetch_planes, 0] } else { [0, down.output] };
@@ -258,7 +258,7 @@ impl<V: Pick, F: Fold, const TAPS: usize, const STEP: usize> Shape<V, F, TAPS, S
                         true => part.operand.mul(V::splat(job.scratch.cast::<f32>().add(row).read())),
                         false => part.operand,
                     };
-                    let (value, offset) = (F::finish(folded, &job.ending, operand), row as isize * job.output.col);
+                    let (value, offset) = (F::finish(folded, &job.post_ops, operand), row as isize * job.output.col);
                     let to = |twin: usize| part.outputs[twin].0.cast_mut().wrapping_byte_offset(offset);
                     value.store_where(to(0), part.outputs[0].1);
                     if has_twins {

@@ -271,7 +271,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
         unsafe {
             let (mut operands, mut output) = ([V::zero(); VECTORS], place.output.add(channel));
             for vector in 0..VECTORS {
-                operands[vector] = F::bias(&job.ending, channel + vector * V::LANES, self.lanes);
+                operands[vector] = F::bias(&job.post_ops, channel + vector * V::LANES, self.lanes);
             }
             unrolled!(for V, pixel in 0..CHAINS, of at most [0 1 2 3 4 5 6 7] => {
                 if pixel > 0 && pixel == strip.pixels {
@@ -281,7 +281,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
                     operands = [V::splat(place.counted_rows).mul(V::splat(strip.counted[pixel])); VECTORS];
                 }
                 for vector in 0..VECTORS {
-                    let value = F::finish(self.pixels[pixel][vector], &job.ending, operands[vector]);
+                    let value = F::finish(self.pixels[pixel][vector], &job.post_ops, operands[vector]);
                     value.store_first(output.add(vector * V::LANES), self.lanes);
                 }
                 output = stepped(output, 1, job.output.col).cast_mut();

@@ -116,8 +116,8 @@ impl<V: Math, I: Input<Floats = V>, F: Fold> AcrossChannels<I, F> {
             }
             for vector in 0..COUNT {
                 let channel = channel + vector * V::LANES;
-                let operand = if F::COUNTS { V::splat(count) } else { F::bias(&job.ending, channel, lanes) };
-                F::finish(tile[vector], &job.ending, operand).store_first(place.output.add(channel), lanes);
+                let operand = if F::COUNTS { V::splat(count) } else { F::bias(&job.post_ops, channel, lanes) };
+                F::finish(tile[vector], &job.post_ops, operand).store_first(place.output.add(channel), lanes);
             }
         }
     }

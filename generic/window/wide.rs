@@ -101,7 +101,7 @@ pub(super) unsafe fn whole_planes<V: Math, F: Fold>(job: &Planes, mut input: *co
                 false if V::mask_bits(lanes.equal(lanes)).count_ones() as usize == V::LANES => lanes.max_lane(),
                 false => f32::NAN,
             };
-            F::finish(V::splat(folded), &job.ending, count).store_first(output, 1);
+            F::finish(V::splat(folded), &job.post_ops, count).store_first(output, 1);
             (input, output) = (input.wrapping_byte_offset(job.input.row), output.wrapping_byte_offset(job.output.row));
         }
     }

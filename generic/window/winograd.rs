@@ -125,12 +125,12 @@ impl<V: Math, const OUTPUT: bool> Transform<V, OUTPUT> {
                 }
                 columns[col] = Self::collect(sums);
             }
-            let bias = Weighted::bias(&job.ending, channel, lanes);
+            let bias = Weighted::bias(&job.post_ops, channel, lanes);
             for row in 0..2 {
                 let sums = Self::collect([columns[0][row], columns[1][row], columns[2][row], columns[3][row]]);
                 for col in 0..2 {
                     if tile.within[0][row] && tile.within[1][col] {
-                        let value = Weighted::finish(sums[col], &job.ending, bias);
+                        let value = Weighted::finish(sums[col], &job.post_ops, bias);
                         value.store_first(tile.pixel(job, row, col).add(channel), lanes);
                     }
                 }

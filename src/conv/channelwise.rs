@@ -13,7 +13,7 @@ use super::tasks::{Blocks, Crew, even};
 use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
 use crate::driver::Seats;
-use crate::inventory::{Ending, Operation, Pass, Strides, Sweep};
+use crate::inventory::{Operation, Pass, PostOps, Strides, Sweep};
 use crate::isa::Feature;
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, Result};
@@ -267,8 +267,8 @@ impl Channelwise<'_> {
             self.sweep(&x, &y, &channels, &area, totals.cast());
             let integers = if let Fold::Weighted { integers, .. } = *self.fold { integers } else { None };
             // A bias and a clamp must wait for all pieces.
-            let is_ended = self.pieces.is_none();
-            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
+            let post_ops_done = self.pieces.is_none();
+            sink.finish(&Block { post_ops_done, ..Block::after_post_ops(image, channels, &y, &area, integers) }, &area);
         }
     }
 
@@ -332,7 +332,7 @@ impl Channelwise<'_> {
             input: x.pixel_strides,
             output: y.pixel_strides,
             weights: Strides::default(),
-            ending: self.layer.sink.ending(channels.start),
+            post_ops: self.layer.sink.post_ops(channels.start),
         };
         let (operation, weights) = match self.fold {
             &Fold::Weighted { weights, stride, .. } => {
@@ -361,7 +361,7 @@ impl Channelwise<'_> {
         // SAFETY: the area lies within the output, and the caller has room for its totals.
         unsafe {
             pieces.run(slides, counted, (&y.cropped(area, channels.len()), totals), &|piece| {
-                let job = Sweep { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
+                let job = Sweep { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
                 sweep(
                     &job,
                     x.at(0, 0, piece.first_input),

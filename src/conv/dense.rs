@@ -16,8 +16,8 @@ struct Dense<'a> {
     /// Absent if the image is a matrix of patches already.
     patches: Option<Patches<'a>>,
     integers: Option<Integers<'a>>,
-    /// Whether the kernel applies the sink's lead.
-    kernel_ends: bool,
+    /// Whether the kernel applies the sink's bias and clamp, in registers.
+    kernel_applies_bias: bool,
 }
 
 // SAFETY: only the token sums of `integers` are not `Sync`, and each block gets its own.
@@ -80,13 +80,13 @@ pub(super) unsafe fn run(
     let patches = (!is_matrix).then(|| Patches::new(layer, groups, kernel, sums_tokens));
     let input = finisher.input.unwrap_or(Quantization::NONE);
     let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
-    let kernel_ends = schedule.takes_bias() && layer.sink.lead.bias.is_some();
+    let kernel_applies_bias = schedule.takes_bias() && layer.sink.bias_clamp.bias.is_some();
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
     unsafe {
         driver::run(
             finisher.engine,
             schedule,
-            &Dense { layer, groups, patches, integers, kernel_ends },
+            &Dense { layer, groups, patches, integers, kernel_applies_bias },
             executor,
             seats,
         )
@@ -117,7 +117,7 @@ impl Call for Dense<'_> {
 
     fn bias(&self, item: usize) -> Bias {
         let first = item % self.groups.count * self.groups.filters;
-        if self.kernel_ends { self.layer.sink.lead.for_kernels(first) } else { Bias::default() }
+        if self.kernel_applies_bias { self.layer.sink.bias_clamp.for_kernels(first) } else { Bias::default() }
     }
 
     fn gather(&self) -> Option<&dyn Gather> {
@@ -134,7 +134,8 @@ impl Call for Dense<'_> {
         }
         let width = self.layer.slides[1].output as isize;
         let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };
-        let sums = Block { image, channels, sums: block.sums, strides, integers, is_ended: self.kernel_ends };
+        let sums =
+            Block { image, channels, sums: block.sums, strides, integers, post_ops_done: self.kernel_applies_bias };
         // SAFETY: the driver vouches for the block.
         unsafe { self.layer.sink.finish_pixels(sums, block.tokens.clone()) }
     }

@@ -121,7 +121,10 @@ impl Route<'_> {
                 let job = Job { features: filters.len(), accumulate: tap > 0, ..self.schedule.job(next) };
                 self.add_row_of_taps(job, (panels(filters.start, tap), tap), &x, &y, &area);
             }
-            layer.sink.finish(&Block { is_ended: false, ..Block::ended(image, channels, &y, &area, None) }, &area);
+            layer.sink.finish(
+                &Block { post_ops_done: false, ..Block::after_post_ops(image, channels, &y, &area, None) },
+                &area,
+            );
         }
     }
 

@@ -45,7 +45,7 @@ use self::image::Images;
 use self::sink::Sink;
 use self::slide::{Area, Slide};
 use crate::context::Context;
-use crate::product::Lead;
+use crate::product::BiasClamp;
 use crate::{Element, Executor, Product, Quantization, Result, Scratch, TensorMut, TensorRef};
 
 impl Product<'_, f32> {
@@ -97,8 +97,12 @@ unsafe fn convolve(product: Product<'_>, x: Images, filters: &Filters, y: Images
     if sizes.is_empty() {
         return Ok(());
     }
-    let lead = if x.data.is_byte() { Lead::default() } else { finisher.take_lead(filters.layout() == Channels::Last) };
-    let layer = Layer { x, slides, zero_point, sink: Sink::new(&finisher, lead, y, filters.layout()) };
+    let bias_clamp = if x.data.is_byte() {
+        BiasClamp::default()
+    } else {
+        finisher.take_bias_clamp(filters.layout() == Channels::Last)
+    };
+    let layer = Layer { x, slides, zero_point, sink: Sink::new(&finisher, bias_clamp, y, filters.layout()) };
     // SAFETY: the images have the filters' channels, types and slides.
     Scratch::with(scratch, |scratch| unsafe {
         if finisher.wants_zeros {

@@ -8,7 +8,7 @@ use super::image::Sizes;
 use super::pieces::Pieces;
 use super::tasks::{Blocks, Crew, even};
 use crate::driver::{Seats, Sums};
-use crate::inventory::{Ending, Operation, Planes, Strides};
+use crate::inventory::{Operation, Planes, PostOps, Strides};
 use crate::{DataType, Result};
 
 const FLOAT: usize = size_of::<f32>();
@@ -99,7 +99,7 @@ impl<'a> Route<'a> {
             input: Strides { row: x.channel_stride, col: x.pixel_strides.row },
             output: Strides { row: y.channel_stride, col: y.pixel_strides.row },
             weight_stride: 0,
-            ending: Ending::NONE,
+            post_ops: PostOps::NONE,
             scratch: ptr::null_mut(),
         };
         let (operation, weights) = match *fold {
@@ -163,7 +163,7 @@ impl<'a> Route<'a> {
             let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
             (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
             (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
-            job.ending = sink.ending(channels.start);
+            job.post_ops = sink.post_ops(channels.start);
             let input = |pixel| x.at(images.start, channels.start, pixel);
             let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
             let routine = sink.finisher.engine.routine(operation, DataType::F32);
@@ -176,7 +176,8 @@ impl<'a> Route<'a> {
                     let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
                     // A piece needs no more scratch than its window.
                     pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
-                        let job = Planes { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
+                        let job =
+                            Planes { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
                         let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
                         routine(&job, input(piece.first_input), weights, output);
                     });

@@ -9,7 +9,7 @@ use super::sink::Sink;
 use super::slide::{Slide, taps_within};
 use super::{Channels, Layer, Window};
 use crate::context::{Context, context_methods};
-use crate::product::Lead;
+use crate::product::BiasClamp;
 use crate::routines::are_surely_finite;
 use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
 
@@ -135,7 +135,7 @@ impl<'a> Pooling<'a> {
         if sizes.is_empty() {
             return Ok(());
         }
-        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, Lead::default(), y, layout) };
+        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, BiasClamp::default(), y, layout) };
         // SAFETY: the output has the input's channels, and the slides' pixels.
         Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })?;
         if !self.is_max && (self.taps.is_none() || taps[0].saturating_mul(taps[1]) > MOST_UNCHECKED_TAPS) {

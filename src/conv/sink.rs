@@ -11,8 +11,8 @@ use super::slide::{self, Area};
 use super::tasks::even;
 use crate::DataType;
 use crate::driver::Sums;
-use crate::inventory::{Ending, Operation, Pass, Strides};
-use crate::product::{Finisher, Integers, Lead};
+use crate::inventory::{Operation, Pass, PostOps, Strides};
+use crate::product::{BiasClamp, Finisher, Integers};
 
 const FLOAT: isize = size_of::<f32>() as isize;
 
@@ -24,13 +24,13 @@ pub(super) struct Block<'a> {
     pub strides: Strides,
     /// Present if the sums are integers.
     pub integers: Option<Integers<'a>>,
-    /// Whether the sink's [ending](Sink::ending) has been applied.
-    pub is_ended: bool,
+    /// Whether the sink's [post-ops](Sink::post_ops), its bias and clamp, have been applied.
+    pub post_ops_done: bool,
 }
 
 impl<'a> Block<'a> {
-    /// The sums that a routine has left in their [place](Sink::place_for_sums).
-    pub fn ended(
+    /// The sums that a routine has left in their [place](Sink::place_for_sums), with the post-ops applied.
+    pub fn after_post_ops(
         image: usize,
         channels: Range<usize>,
         place: &Images,
@@ -38,7 +38,7 @@ impl<'a> Block<'a> {
         integers: Option<Integers<'a>>,
     ) -> Self {
         let sums = place.at(0, 0, [area[0].start, area[1].start]);
-        Self { image, channels, sums, strides: place.pixel_strides, integers, is_ended: true }
+        Self { image, channels, sums, strides: place.pixel_strides, integers, post_ops_done: true }
     }
 }
 
@@ -47,16 +47,16 @@ impl<'a> Block<'a> {
 pub(super) struct Sink<'a> {
     pub finisher: &'a Finisher<'a>,
     pub y: Images,
-    /// The steps that come before the finisher's.
-    pub lead: Lead<'a>,
+    /// The first steps of the epilogue, which come before the finisher's and may be fused into a routine.
+    pub bias_clamp: BiasClamp<'a>,
     layout: Channels,
     /// Among all of an image's pixels: the number of the first, and the steps to the next row and column.
     numbers: (usize, [usize; 2]),
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(finisher: &'a Finisher<'a>, lead: Lead<'a>, y: Images, layout: Channels) -> Self {
-        Self { finisher, y, lead, layout, numbers: (0, [y.sizes.pixels[1], 1]) }
+    pub fn new(finisher: &'a Finisher<'a>, bias_clamp: BiasClamp<'a>, y: Images, layout: Channels) -> Self {
+        Self { finisher, y, bias_clamp, layout, numbers: (0, [y.sizes.pixels[1], 1]) }
     }
 
     /// The sink of every `step`th pixel from `first` on.
@@ -84,20 +84,21 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// The first steps of the epilogue, for a routine whose first channel is this one.
-    pub fn ending(&self, channel: usize) -> Ending {
-        let bias = self.lead.bias.map_or(ptr::null(), |bias| bias[channel..].as_ptr());
-        Ending { bias, bounds: self.lead.bounds.unwrap_or(Ending::NONE.bounds), ..Ending::NONE }
+    /// The bias and clamp as a routine's post-ops, for one whose first channel is this one.
+    pub fn post_ops(&self, channel: usize) -> PostOps {
+        let bias = self.bias_clamp.bias.map_or(ptr::null(), |bias| bias[channel..].as_ptr());
+        PostOps { bias, bounds: self.bias_clamp.bounds.unwrap_or(PostOps::NONE.bounds), ..PostOps::NONE }
     }
 
-    /// Applies the ending in place. `biases` has the strides of the channels among the sums' rows and columns.
-    unsafe fn end(&self, channel: usize, sums: (*mut u8, isize), [rows, cols]: [usize; 2], biases: Strides) {
-        let (bias, operand) = match self.lead {
-            Lead { bias: Some(bias), .. } => (&bias[channel..], biases),
-            Lead { bounds: Some(_), .. } => (&[0.0][..], Strides::default()),
+    /// Applies the bias and clamp in place, as a pass of their own. `biases` has the strides of the channels among the
+    /// sums' rows and columns.
+    unsafe fn apply_post_ops(&self, channel: usize, sums: (*mut u8, isize), [rows, cols]: [usize; 2], biases: Strides) {
+        let (bias, operand) = match self.bias_clamp {
+            BiasClamp { bias: Some(bias), .. } => (&bias[channel..], biases),
+            BiasClamp { bounds: Some(_), .. } => (&[0.0][..], Strides::default()),
             _ => return,
         };
-        let (strides, scalars) = (Strides { row: sums.1, col: FLOAT }, self.ending(channel).bounds.map(f64::from));
+        let (strides, scalars) = (Strides { row: sums.1, col: FLOAT }, self.post_ops(channel).bounds.map(f64::from));
         let pass = Pass { rows, cols, input: strides, operand, output: strides, scalars };
         // SAFETY: the caller vouches for the sums, and the bias was checked against the output.
         unsafe {
@@ -153,8 +154,13 @@ impl<'a> Sink<'a> {
         let is_transposed = !self.y.has_contiguous_channels() && strides.row == self.y.data.size() as isize;
         // SAFETY: the caller vouches for the sums and the output.
         unsafe {
-            if !block.is_ended {
-                self.end(channels.start, sums, [pixels.len(), channels.len()], Strides { row: 0, col: FLOAT });
+            if !block.post_ops_done {
+                self.apply_post_ops(
+                    channels.start,
+                    sums,
+                    [pixels.len(), channels.len()],
+                    Strides { row: 0, col: FLOAT },
+                );
             }
             let sums = Sums::new(item, pixels, channels, sums, output);
             if !is_transposed || self.finisher.reads_output() {
@@ -216,12 +222,17 @@ impl<'a> Sink<'a> {
     ///
     /// # Safety
     /// As for [`Call::finish`](crate::driver::Call::finish).
-    pub unsafe fn finish_by_channel(&self, block: &Sums, is_ended: bool) {
+    pub unsafe fn finish_by_channel(&self, block: &Sums, post_ops_done: bool) {
         // SAFETY: the caller's promises are the same.
         unsafe {
-            if !is_ended {
+            if !post_ops_done {
                 let sizes = [block.tokens.len(), block.features.len()];
-                self.end(block.tokens.start, (block.sums, block.sum_stride), sizes, Strides { row: FLOAT, col: 0 });
+                self.apply_post_ops(
+                    block.tokens.start,
+                    (block.sums, block.sum_stride),
+                    sizes,
+                    Strides { row: FLOAT, col: 0 },
+                );
             }
             self.finisher.finish(block, self.y.by_pixel().transposed(), self.layout == Channels::First, None);
         }

@@ -11,7 +11,7 @@ use super::sink::Block;
 use super::tasks::{Blocks, Crew, Held, even};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule, staged_stride};
-use crate::inventory::{Ending, Form, Job, Operation, Strides, Winograd};
+use crate::inventory::{Form, Job, Operation, PostOps, Strides, Winograd};
 use crate::{DataType, Executor, PackedWeights, Result, Scratch};
 
 pub(super) const MATRICES: usize = 16;
@@ -108,8 +108,8 @@ impl Route<'_> {
             // SAFETY: the tiles read only their reach, which lies within the image.
             unsafe {
                 let x = self.layer.input_of(image, group * depth..(group + 1) * depth, &area, band, true);
-                let (image, matrices, ending) = (x.pixel_strides, self.inputs, Ending::NONE);
-                let job = Winograd { tiles, corner, size, channels: depth, image, matrices, ending };
+                let (image, matrices, post_ops) = (x.pixel_strides, self.inputs, PostOps::NONE);
+                let job = Winograd { tiles, corner, size, channels: depth, image, matrices, post_ops };
                 engine.routine(Operation::WinogradInput, DataType::F32)(&job, x.at(0, 0, [0, 0]), ptr::null(), scratch);
             }
         }
@@ -123,7 +123,7 @@ impl Route<'_> {
             channels: channels.len(),
             image: y.pixel_strides,
             matrices: self.sums,
-            ending: sink.ending(channels.start),
+            post_ops: sink.post_ops(channels.start),
         };
         let panels = |matrix: usize, filter: usize| {
             let filter = matrix * (weights.features() / MATRICES) + filter;
@@ -146,7 +146,7 @@ impl Route<'_> {
                 self.schedule.multiply(job, operands);
             }
             engine.routine(Operation::WinogradOutput, DataType::F32)(&job, sums, ptr::null(), y.at(0, 0, [0, 0]));
-            sink.finish(&Block::ended(image, channels, &y, &area, None), &area);
+            sink.finish(&Block::after_post_ops(image, channels, &y, &area, None), &area);
         }
     }
 }

@@ -54,9 +54,10 @@ pub struct Job {
     pub upcoming: Upcoming,
 }
 
-/// A value to add to each feature's sums, and bounds to hold them within after that. NaN stays NaN.
+/// A fused bias and clamp: a value to add to each feature's sums, and bounds to hold them within after that. NaN stays
+/// NaN.
 ///
-/// It is the one part of an epilogue that a kernel may do itself. On a shallow layer, a pass of its own would take a
+/// They are the only post-ops that a kernel may apply itself. On a shallow layer, a pass of their own would take a
 /// sixth of the time.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]

@@ -34,7 +34,7 @@ pub use routine::{Operation, Pass, Routine, RoutineEntry, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
 pub use tier::Tier;
 pub(crate) use tier::{extractor_to, reaches};
-pub(crate) use window::{Ending, Planes, Slide, Sweep, WIDE_CHAINS, Winograd, steps_within};
+pub(crate) use window::{Planes, PostOps, Slide, Sweep, WIDE_CHAINS, Winograd, steps_within};
 
 use crate::error::find_named;
 use crate::isa::Cpu;

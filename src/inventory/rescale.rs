@@ -1,6 +1,6 @@
 //! The contract of the routine that finishes integer sums.
 
-use super::Ending;
+use super::PostOps;
 use crate::DataType;
 
 /// One call of [`Operation::Rescale`](super::Operation::Rescale), whose pointers are the sums, null and the output.
@@ -11,7 +11,7 @@ use crate::DataType;
 /// | Output | Value |
 /// | --- | --- |
 /// | `i32` | `sum + bias - t.zero_point * weight_sum - t.sum * weight_zero_point`, wrapping |
-/// | `f32` | that times `t.scale * weight_scale / divisor`, with the ending's bias and bounds |
+/// | `f32` | that times `t.scale * weight_scale / divisor`, with the bias and clamp of the post-ops |
 /// | `i8`, `u8` | that rounded to nearest even, plus `zero_point`, saturated. NaN gives `zero_point` |
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -37,7 +37,7 @@ pub(crate) struct Rescale {
     /// What a step of a weight is worth.
     pub weight_scales: Values<f32>,
     /// Its divisor is the scales'. An 8-bit output takes neither its bias nor its bounds.
-    pub ending: Ending,
+    pub post_ops: PostOps,
     /// Of an 8-bit output.
     pub zero_point: i32,
 }

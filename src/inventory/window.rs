@@ -13,10 +13,10 @@ const LINE: usize = CACHE_LINE / size_of::<f32>();
 /// and then the upper half of the chains is added to the lower until one is left. So they can be the lanes of a vector.
 pub(crate) const WIDE_CHAINS: usize = LINE;
 
-/// What happens to a window's value before it is stored.
+/// The post-ops that a routine fuses: what it does to each value in registers, before it stores it.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(crate) struct Ending {
+pub(crate) struct PostOps {
     /// For convolution: what is added to each channel, unless it is null.
     pub bias: *const f32,
     /// For convolution: the least and the greatest value after that. NaN stays NaN.
@@ -25,7 +25,7 @@ pub(crate) struct Ending {
     pub divisor: f32,
 }
 
-impl Ending {
+impl PostOps {
     /// It changes nothing.
     pub const NONE: Self = Self { bias: core::ptr::null(), bounds: [f32::NEG_INFINITY, f32::INFINITY], divisor: 1.0 };
 }
@@ -120,8 +120,8 @@ pub(crate) struct Sweep {
     pub weights: Strides,
     /// From one pixel of the output to the next.
     pub output: Strides,
-    /// The last step.
-    pub ending: Ending,
+    /// What is applied to each output before it is stored.
+    pub post_ops: PostOps,
 }
 
 /// Windows over images whose rows are contiguous. Its pointers are the input, the weights and the output.
@@ -147,8 +147,8 @@ pub(crate) struct Planes {
     pub output: Strides,
     /// From one tap's weights, one for each channel, to the next's. Pooling has none.
     pub weight_stride: isize,
-    /// The last step.
-    pub ending: Ending,
+    /// What is applied to each output before it is stored.
+    pub post_ops: PostOps,
     /// The routine's own [`Planes::scratch_bytes`], on a cache line.
     pub scratch: *mut u8,
 }
@@ -240,6 +240,6 @@ pub(crate) struct Winograd {
     pub image: Strides,
     /// From one matrix to the next, and from one tile to the next.
     pub matrices: Strides,
-    /// The last step of the output's transform.
-    pub ending: Ending,
+    /// What the output's transform applies to each output before it is stored.
+    pub post_ops: PostOps,
 }

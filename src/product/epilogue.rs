@@ -1,10 +1,11 @@
-//! What happens to sums on their way to the output. Written once, as passes of the inventory's routines.
+//! The epilogue, or post-ops: what happens to sums on their way to the output. It is written once, as passes of the
+//! inventory's routines.
 
 use super::batch::Batch;
 use super::integer::{Integers, Target};
 use super::request::{Orientation, Request};
 use crate::driver::Sums;
-use crate::inventory::{Bias, Ending, Operation, Strides};
+use crate::inventory::{Bias, Operation, PostOps, Strides};
 use crate::routines::{Passes, Place};
 use crate::{DataType, Error, Float, Operand, Quantization, Result, Step};
 
@@ -27,47 +28,48 @@ pub(super) struct Epilogue<'a, T> {
     pub output: Option<(f32, i32)>,
 }
 
-/// The first steps of an epilogue, which an operator can apply while its sums are in registers.
+/// A bias and a clamp at the start of an epilogue, which an operator can apply while its sums are in registers. A ReLU
+/// counts as a clamp.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Lead<'a, T = f32> {
+pub(crate) struct BiasClamp<'a, T = f32> {
     pub bias: Option<&'a [T]>,
     pub bounds: Option<[T; 2]>,
 }
 
-impl<'a, T: Float> Lead<'a, T> {
+impl<'a, T: Float> BiasClamp<'a, T> {
     /// It must be in `f32` already.
-    fn in_f32(self) -> Lead<'a> {
+    fn in_f32(self) -> BiasClamp<'a> {
         assert!(T::TYPE == DataType::F32);
         // SAFETY: the elements are `f32`s.
         let bias = self.bias.map(|bias| unsafe { core::slice::from_raw_parts(bias.as_ptr().cast(), bias.len()) });
-        Lead { bias, bounds: self.bounds.map(|bounds| bounds.map(|bound| bound.as_() as f32)) }
+        BiasClamp { bias, bounds: self.bounds.map(|bounds| bounds.map(|bound| bound.as_() as f32)) }
     }
 
     /// As kernels take it, from this feature on. It must be in `f32`. Without a bias, it is nothing to them.
     pub fn for_kernels(&self, feature: usize) -> Bias {
-        let bounds = self.bounds.map_or(Ending::NONE.bounds, |bounds| bounds.map(|bound| bound.as_() as f32));
+        let bounds = self.bounds.map_or(PostOps::NONE.bounds, |bounds| bounds.map(|bound| bound.as_() as f32));
         self.bias.map_or_else(Bias::default, |bias| Bias { values: bias[feature..].as_ptr().cast(), bounds })
     }
 }
 
 impl<'a, T: Float> Epilogue<'a, T> {
     /// Takes away a first step that adds a value to each column, or else to each row, and a clamp that comes next.
-    pub fn take_lead(&mut self, by_column: bool) -> Lead<'a, T> {
-        let mut lead = Lead::default();
+    pub fn take_bias_clamp(&mut self, by_column: bool) -> BiasClamp<'a, T> {
+        let mut bias_clamp = BiasClamp::default();
         if !self.alpha.is_one() || !self.beta.is_zero() {
-            return lead;
+            return bias_clamp;
         }
-        (lead.bias, self.steps) = match self.steps {
+        (bias_clamp.bias, self.steps) = match self.steps {
             [Step::Add(Operand::PerColumn(bias)), rest @ ..] if by_column => (Some(*bias), rest),
             [Step::Add(Operand::PerRow(bias)), rest @ ..] if !by_column => (Some(*bias), rest),
             all => (None, all),
         };
-        (lead.bounds, self.steps) = match self.steps {
+        (bias_clamp.bounds, self.steps) = match self.steps {
             [Step::Clamp { min, max }, rest @ ..] => (Some([*min, *max]), rest),
             [Step::Relu, rest @ ..] => (Some([T::zero(), T::infinity()]), rest),
             all => (None, all),
         };
-        lead
+        bias_clamp
     }
 
     pub fn plain() -> Self {
@@ -158,12 +160,13 @@ impl<'a, T: Float> Epilogue<'a, T> {
             // With nothing in between, all three scales make one factor, as ONNX has it.
             (divisor, zero_point) = (core::mem::replace(scale, 1.0), *zero);
         }
-        let lead = self.take_lead(request.orientation == Orientation::RowsAreTokens).in_f32();
+        let bias_clamp = self.take_bias_clamp(request.orientation == Orientation::RowsAreTokens).in_f32();
         let has_type =
             if output.data.size() == size_of::<f32>() { self.passes() == 0 } else { is_bare && output.data.is_byte() };
         let is_last = has_type && output.has_contiguous_rows();
         let data = if output.data == DataType::I32 { DataType::I32 } else { DataType::F32 };
-        let target = Target { place: if is_last { output } else { Place { data, ..sums } }, lead, divisor, zero_point };
+        let target =
+            Target { place: if is_last { output } else { Place { data, ..sums } }, bias_clamp, divisor, zero_point };
         // SAFETY: the sums are these weights' and activations', and both places cover the block.
         unsafe { integers.rescale((request.engine, request.geometry), request.origins[0], block, target) };
         is_last

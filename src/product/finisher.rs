@@ -3,7 +3,7 @@
 use core::ptr;
 
 use super::batch::Batch;
-use super::epilogue::{Epilogue, Lead};
+use super::epilogue::{BiasClamp, Epilogue};
 use super::request::{Orientation, Request};
 use super::{Integers, Product};
 use crate::context::Context;
@@ -63,8 +63,8 @@ impl<'a> Finisher<'a> {
 
     /// Takes away a first step that adds a value to each column, or else to each row, and a clamp that comes next.
     /// The caller must apply them to its float sums.
-    pub fn take_lead(&mut self, by_column: bool) -> Lead<'a> {
-        self.epilogue.take_lead(by_column)
+    pub fn take_bias_clamp(&mut self, by_column: bool) -> BiasClamp<'a> {
+        self.epilogue.take_bias_clamp(by_column)
     }
 
     /// Applies it to a block whose outputs have these strides, from token to token and from feature to feature.

@@ -3,9 +3,9 @@
 //! Kernels sum `w * x` on the stored weights and the staged activations. The caller's sum is that, less `zx` times the
 //! feature's sum of `w - zw`, less `zw` times the token's sum of `x`. All of it wraps, so only the result must fit.
 
-use super::Lead;
+use super::BiasClamp;
 use crate::driver::{Geometry, Sums};
-use crate::inventory::{Ending, Form, Operation, Rescale, Token, Values};
+use crate::inventory::{Form, Operation, PostOps, Rescale, Token, Values};
 use crate::pack::IntegerTerms;
 use crate::routines::Place;
 use crate::{DataType, Engine, Error, Quantization, Result};
@@ -72,7 +72,7 @@ impl<'a> Integers<'a> {
     ///
     /// # Safety
     /// The block must hold sums of this geometry, and `activations` must be the origin of its bytes. The target must
-    /// have contiguous rows that cover the block, and the lead must have been checked against the output.
+    /// have contiguous rows that cover the block, and its bias must have been checked against the output.
     pub unsafe fn rescale(
         &self,
         (engine, geometry): (&Engine, &Geometry),
@@ -82,14 +82,14 @@ impl<'a> Integers<'a> {
     ) {
         /// The tokens with terms of their own that go to the routine together.
         const TOKENS: usize = 32;
-        let (first, weights, Target { place, lead, divisor, zero_point }) =
+        let (first, weights, Target { place, bias_clamp, divisor, zero_point }) =
             (block.features.start, self.weights, target);
         let is_in_place = place.data == DataType::I32 && place.origin == block.sums;
         if is_in_place && self.is_plain() && self.bias.is_empty() && !self.are_floats {
             return;
         }
         let or_zero = |values: &[i32]| Values::new(if values.is_empty() { &[0] } else { values }, first);
-        let bias = lead.bias.map_or(core::ptr::null(), |bias| bias[first..].as_ptr());
+        let bias = bias_clamp.bias.map_or(core::ptr::null(), |bias| bias[first..].as_ptr());
         let mut job = Rescale {
             rows: block.tokens.len(),
             cols: block.features.len(),
@@ -101,7 +101,7 @@ impl<'a> Integers<'a> {
             weight_sums: or_zero(&weights.sums),
             weight_zero_points: or_zero(&weights.zero_points),
             weight_scales: Values::new(&weights.scales, first),
-            ending: Ending { bias, bounds: lead.bounds.unwrap_or(Ending::NONE.bounds), divisor },
+            post_ops: PostOps { bias, bounds: bias_clamp.bounds.unwrap_or(PostOps::NONE.bounds), divisor },
             zero_point,
         };
         let mut run = |row: usize, rows: usize, tokens: &[Token]| {
@@ -145,7 +145,7 @@ impl<'a> Integers<'a> {
 pub(crate) struct Target<'a> {
     pub place: Place,
     /// For `f32`.
-    pub lead: Lead<'a>,
+    pub bias_clamp: BiasClamp<'a>,
     /// Of both scales.
     pub divisor: f32,
     /// For `i8` and `u8`.

@@ -14,8 +14,8 @@ pub use plan::Plan;
 pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
+pub(crate) use self::epilogue::BiasClamp;
 use self::epilogue::Epilogue;
-pub(crate) use self::epilogue::Lead;
 pub(crate) use self::finisher::Finisher;
 pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
@@ -97,7 +97,7 @@ impl<'a, T: Float> Product<'a, T> {
         self
     }
 
-    /// Applies these steps in order, after alpha and beta, while the sums are still in cache.
+    /// Applies these steps (post-ops) in order, after alpha and beta, while the sums are still in cache.
     #[inline]
     pub fn epilogue(mut self, steps: &'a [Step<'a, T>]) -> Self {
         self.epilogue.steps = steps;
@@ -355,7 +355,7 @@ impl<'a, T: Float> Product<'a, T> {
             let mut bias = Bias::default();
             if schedule.takes_bias() && !accumulates {
                 let mut rest = epilogue;
-                bias = rest.take_lead(orientation == Orientation::RowsAreTokens).for_kernels(0);
+                bias = rest.take_bias_clamp(orientation == Orientation::RowsAreTokens).for_kernels(0);
                 epilogue = if bias.values.is_null() { epilogue } else { rest };
             }
             let request = Request {

@@ -6,7 +6,7 @@ use super::Cause;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::routine::{LONG_COLS, MAX_COLS};
 use crate::DataType;
-use crate::inventory::{Ending, Entry, Rescale, Token, Values};
+use crate::inventory::{Entry, PostOps, Rescale, Token, Values};
 
 /// # Safety
 /// `entry` must be the routine's code, and this CPU must be able to run it.
@@ -41,9 +41,9 @@ unsafe fn run<Z: Number>(entry: Entry<Rescale>, cols: usize, variant: usize) -> 
         |row: usize| Token { scale: [0.5, 0.3, 1.0][row], zero_point: 2 - row as i32, sum: 40 * row as i32 - 9 };
     let tokens: Vec<_> = (0..if tokens_differ { rows } else { 1 }).map(token).collect();
     let float_bias: Vec<_> = (0..cols).map(|col| col as f32 / 4.0).collect();
-    let ending = match cols % 2 {
-        0 => Ending { bias: float_bias.as_ptr(), bounds: [-50.0, 60.0], divisor: 0.7 },
-        _ => Ending::NONE,
+    let post_ops = match cols % 2 {
+        0 => PostOps { bias: float_bias.as_ptr(), bounds: [-50.0, 60.0], divisor: 0.7 },
+        _ => PostOps::NONE,
     };
 
     let sum = |row: usize, col: usize| (row * 97 + col * 37) as i32 % 401 - 200 + [0, (1 << 24) - 201][col % 9 / 8];
@@ -60,7 +60,7 @@ unsafe fn run<Z: Number>(entry: Entry<Rescale>, cols: usize, variant: usize) -> 
         weight_sums: Values::new(&sums, 0),
         weight_zero_points: Values::new(&zeros, 0),
         weight_scales: Values::new(&scales, 0),
-        ending,
+        post_ops,
         zero_point: 3 * (cols % 40) as i32,
     };
     let (output, in_place) = (y.origin(), in_place && !Z::TYPE.is_byte());
@@ -75,11 +75,11 @@ unsafe fn run<Z: Number>(entry: Entry<Rescale>, cols: usize, variant: usize) -> 
         let (token, at) = (tokens[row % tokens.len()], |values: &[i32]| i64::from(values[col % values.len()]));
         let offset = at(&bias) - i64::from(token.zero_point) * at(&sums) - i64::from(token.sum) * at(&zeros);
         let sum = (i64::from(sum(row, col)) + offset) as i32;
-        let value = sum as f32 * (token.scale * scales[col % scales.len()] / ending.divisor);
-        let bias = if ending.bias.is_null() { 0.0 } else { float_bias[col] };
+        let value = sum as f32 * (token.scale * scales[col % scales.len()] / post_ops.divisor);
+        let bias = if post_ops.bias.is_null() { 0.0 } else { float_bias[col] };
         Z::nearest(match Z::TYPE {
             DataType::I32 => sum.into(),
-            DataType::F32 => (value + bias).clamp(ending.bounds[0], ending.bounds[1]).into(),
+            DataType::F32 => (value + bias).clamp(post_ops.bounds[0], post_ops.bounds[1]).into(),
             _ if value.is_nan() => job.zero_point.into(),
             _ => f64::from(value.round_ties_even()) + f64::from(job.zero_point),
         })

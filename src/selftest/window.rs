@@ -1,4 +1,4 @@
-//! The cases of the routines that slide a window, and of their ending.
+//! The cases of the routines that slide a window, and of their post-ops.
 
 use alloc::vec::Vec;
 
@@ -8,7 +8,7 @@ use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
 use crate::buffer::Buffer;
-use crate::inventory::{Ending, Entry, Operation, Pass, Planes, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
+use crate::inventory::{Entry, Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
 use crate::isa::Feature;
 
 /// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
@@ -105,7 +105,7 @@ fn is_wide(slides: [Slide; 2]) -> bool {
     slides.iter().all(is_whole) && slides[0].taps * slides[1].taps > 9
 }
 
-/// An ending, with a bias unless the channels are a multiple of 3.
+/// Post-ops: a clamp, and a bias unless the channels are a multiple of 3.
 pub(super) struct Bias(Option<Vec<f32>>);
 
 impl Bias {
@@ -115,9 +115,9 @@ impl Bias {
         Self((!channels.is_multiple_of(3)).then(|| seeded(2).take(channels).collect()))
     }
 
-    pub fn ending(&self) -> Ending {
+    pub fn post_ops(&self) -> PostOps {
         let bias = self.0.as_ref().map_or(core::ptr::null(), Vec::as_ptr);
-        Ending { bias, bounds: Self::BOUNDS, ..Ending::NONE }
+        PostOps { bias, bounds: Self::BOUNDS, ..PostOps::NONE }
     }
 
     pub fn end(&self, sum: f32, channel: usize) -> f32 {
@@ -166,7 +166,7 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
             input: if is_byte { grid(&bytes, width, 1) } else { grid(&x, width, 1) },
             weights: grid(&weights, taps[1], 1),
             output: grid(&y, pixels[1], 1),
-            ending: bias.ending(),
+            post_ops: bias.post_ops(),
         };
         // SAFETY: the matrices have the job's pixels, taps and channels.
         unsafe { entry(&job, if is_byte { bytes.origin() } else { x.origin() }, weights.origin(), y.origin()) };
@@ -204,7 +204,7 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
             input: grid(&x, height, 1),
             output: grid(&y, pixels[0], 1),
             weight_stride: weights.strides().row,
-            ending: bias.ending(),
+            post_ops: bias.post_ops(),
             scratch: core::ptr::null_mut(),
         };
         let mut scratch = Buffer::new(job.scratch_bytes())?;

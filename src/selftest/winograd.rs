@@ -34,7 +34,7 @@ pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Winograd>) -> Res
             (Matrix::output(padded(if is_input { rows } else { pixels }, channels))?, Bias::new(channels));
         let (image, matrices, before) = if is_input { (&x, &y, channels % 3) } else { (&y, &x, 0) };
         let (image, matrices, corner) = (grid(image, SIZE[1], 1), grid(matrices, COUNT, 1), [-(before as isize); 2]);
-        let job = Winograd { tiles: TILES, corner, size: SIZE, channels, image, matrices, ending: bias.ending() };
+        let job = Winograd { tiles: TILES, corner, size: SIZE, channels, image, matrices, post_ops: bias.post_ops() };
         // SAFETY: the image has the job's size, and the matrices its tiles.
         unsafe { entry(&job, x.origin(), ptr::null(), y.origin()) };
 

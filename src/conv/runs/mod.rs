@@ -100,7 +100,11 @@ impl Route<'_> {
                 groups: groups.len(),
                 group_stride: x.channel_stride.wrapping_mul(inputs as isize),
                 accumulate: false,
-                bias: if self.segment < self.words { Bias::default() } else { sink.lead.for_kernels(channels.start) },
+                bias: if self.segment < self.words {
+                    Bias::default()
+                } else {
+                    sink.bias_clamp.for_kernels(channels.start)
+                },
                 prefetch: Upcoming::default(),
             };
             let (panels, mut start) = (self.groups.origin(groups.start, filters.start), 0);
@@ -120,8 +124,8 @@ impl Route<'_> {
             }
             let input = sink.finisher.input.unwrap_or(Quantization::NONE);
             let integers = self.terms.map(|terms| terms.integers(input, Form::U8Quads.shift(x.data)));
-            let is_ended = !job.bias.values.is_null();
-            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
+            let post_ops_done = !job.bias.values.is_null();
+            sink.finish(&Block { post_ops_done, ..Block::after_post_ops(image, channels, &y, &area, integers) }, &area);
         }
     }
 
