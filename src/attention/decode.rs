@@ -8,7 +8,7 @@ use super::problem::Problem;
 use super::rows::{Matrix, Queries};
 use super::totals::{Sums, Totals};
 use super::walk::Walk;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Attend, Operation};
 use crate::{DataType, Executor, Result, Scratch};
 
@@ -71,12 +71,16 @@ impl Layout {
 
 /// # Safety
 /// The problem's tensors must be valid, and its output writable.
-pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+pub(super) unsafe fn run(
+    problem: &Problem<'_>,
+    executor: Option<&dyn Executor>,
+    workers: &mut WorkerStates,
+) -> Result<()> {
     let (layout, threads, heads) = (Layout::new(problem), problem.useful_threads(executor), problem.heads);
     let (pieces, head_bytes) = (layout.pieces, layout.pieces * layout.state * size_of::<f32>());
     if threads == 1 || pieces == 1 || heads >= threads * HEADS_PER_THREAD || heads > MAX_SHARED_BYTES / head_bytes {
         // SAFETY: the scratch is this thread's alone, and each head is claimed once.
-        return seats.run(executor, threads.min(heads), heads, layout.bytes, &|scratch, claimed| unsafe {
+        return workers.run(executor, threads.min(heads), heads, layout.bytes, &|scratch, claimed| unsafe {
             let (worker, states) = (Worker::new(problem, &layout, scratch), scratch.cast::<f32>().add(layout.states));
             for head in claimed {
                 let (queries, mut job) = worker.job(head);
@@ -87,9 +91,9 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
     }
 
     let threads = threads.min(heads * pieces);
-    let shared = seats.shared(threads, layout.bytes, heads * head_bytes)?;
+    let shared = workers.shared(threads, layout.bytes, heads * head_bytes)?;
     // SAFETY: the scratch is this thread's alone, and each piece of each head is claimed once.
-    seats.run(executor, threads, heads * pieces, layout.bytes, &|scratch, claimed| unsafe {
+    workers.run(executor, threads, heads * pieces, layout.bytes, &|scratch, claimed| unsafe {
         let worker = Worker::new(problem, &layout, scratch);
         for task in claimed {
             let (queries, mut job) = worker.job(task / pieces);
@@ -98,7 +102,7 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
     })?;
     // SAFETY: the other threads are done, and have left a state for each piece.
     unsafe {
-        let worker = Worker::new(problem, &layout, seats.own(layout.bytes)?);
+        let worker = Worker::new(problem, &layout, workers.own(layout.bytes)?);
         for head in 0..heads {
             let (queries, mut job) = worker.job(head);
             worker.finish(&queries, &mut job, shared.at(head * head_bytes));

@@ -131,8 +131,8 @@ impl<'a> Attention<'a> {
         // SAFETY: the problem's tensors are the caller's.
         Scratch::with(scratch, |scratch| unsafe {
             match problem.is_decoding() {
-                true => decode::run(&problem, executor, scratch.seats()),
-                false => prefill::run(&problem, executor, scratch.seats()),
+                true => decode::run(&problem, executor, scratch.workers()),
+                false => prefill::run(&problem, executor, scratch.workers()),
             }
         })
     }

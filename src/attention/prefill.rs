@@ -5,7 +5,7 @@ use super::problem::Problem;
 use super::rows::{Matrix, Queries};
 use super::totals::{Sums, Totals};
 use super::walk::Walk;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Attend, Operation};
 use crate::{DataType, Executor, Result};
 
@@ -52,7 +52,11 @@ impl Layout {
 
 /// # Safety
 /// The problem's tensors must be valid, and its output writable.
-pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+pub(super) unsafe fn run(
+    problem: &Problem<'_>,
+    executor: Option<&dyn Executor>,
+    workers: &mut WorkerStates,
+) -> Result<()> {
     let threads = problem.useful_threads(executor);
     let wanted = if threads > 1 { (threads * TASKS_PER_THREAD).div_ceil(problem.heads) } else { 1 };
     let (caches, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
@@ -69,7 +73,7 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
     let (blocks, layout) = (problem.rows.div_ceil(block), Layout::new(problem, block, in_place));
     let tasks = problem.heads * blocks;
 
-    seats.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
+    workers.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
         let at = |offset: usize| scratch.cast::<f32>().wrapping_add(offset);
         let walk = Walk {
             problem,

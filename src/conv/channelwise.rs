@@ -9,10 +9,10 @@ use super::image::Images;
 use super::pieces::Pieces;
 use super::sink::Block;
 use super::slide::{Area, Slide};
-use super::tasks::{Blocks, Crew, even};
+use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Operation, Pass, PostOps, Strides, Sweep};
 use crate::isa::Feature;
 use crate::product::Integers;
@@ -109,14 +109,15 @@ pub(super) unsafe fn run(
     layer: &Layer<'_>,
     fold: Fold<'_>,
     executor: Option<&dyn Executor>,
-    seats: &mut Seats,
+    workers: &mut WorkerStates,
 ) -> Result<()> {
     let (sizes, taps) = (layer.sink.y.sizes, layer.slides.map(|slide| slide.taps.min(slide.input)));
     let work = taps[0].saturating_mul(taps[1]).saturating_add(OUTPUT_TAPS);
-    let crew = |channels| Crew::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
+    let scheduler_for =
+        |channels| Scheduler::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
     if let Some(route) = planes::Route::new(layer, &fold) {
         // SAFETY: the caller's promises are the same.
-        return unsafe { route.run(crew(sizes.channels), seats) };
+        return unsafe { route.run(scheduler_for(sizes.channels), workers) };
     }
 
     let multiplier = if sizes.channels > layer.x.sizes.channels { sizes.channels / layer.x.sizes.channels } else { 1 };
@@ -131,10 +132,10 @@ pub(super) unsafe fn run(
     }
     let mut this =
         Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, pieces: fold.pieces(layer), extent };
-    let crew = crew(sizes.channels.next_multiple_of(LINE));
-    this.shrink(crew)?;
+    let scheduler = scheduler_for(sizes.channels.next_multiple_of(LINE));
+    this.shrink(scheduler)?;
     let sum_bytes = this.sum_bytes();
-    crew.run(seats, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
+    scheduler.run(workers, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
         // SAFETY: the block and the scratch are this thread's alone.
         unsafe { this.run(block, scratch, scratch.wrapping_add(sum_bytes)) }
     })
@@ -179,10 +180,10 @@ impl Extent {
 
 impl Channelwise<'_> {
     /// Until a block fits in scratch, and there are enough for the threads.
-    fn shrink(&mut self, crew: Crew<'_>) -> Result<()> {
+    fn shrink(&mut self, scheduler: Scheduler<'_>) -> Result<()> {
         loop {
             let is_too_large = self.slab_bytes() > MAX_SLAB_BYTES || self.sum_bytes() > MAX_SUM_BYTES;
-            let is_wanted = is_too_large || crew.wants_more(&self.blocks());
+            let is_wanted = is_too_large || scheduler.wants_more(&self.blocks());
             match &mut self.extent {
                 _ if !is_wanted => return Ok(()),
                 // Threads that shared pixels would each fetch the other's lines.

@@ -5,7 +5,7 @@ use super::filters::Terms;
 use super::groups::Groups;
 use super::patches::Patches;
 use super::sink::Block;
-use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Seats, Sums};
+use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Sums, WorkerStates};
 use crate::inventory::{Bias, Form, Strides};
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
@@ -48,9 +48,9 @@ pub(super) fn plain_schedule<'a>(
     layer: &Layer<'_>,
     geometry: &Geometry,
     scratch: &'a mut Scratch,
-) -> Result<(&'a Schedule, &'a mut Seats)> {
-    let (schedule, seats) = scratch.schedule(layer.sink.finisher.engine, geometry)?;
-    if schedule.choice.extractor.is_none() { Ok((schedule, seats)) } else { Err(Error::NoKernel(geometry.query())) }
+) -> Result<(&'a Schedule, &'a mut WorkerStates)> {
+    let (schedule, workers) = scratch.schedule(layer.sink.finisher.engine, geometry)?;
+    if schedule.choice.extractor.is_none() { Ok((schedule, workers)) } else { Err(Error::NoKernel(geometry.query())) }
 }
 
 /// # Safety
@@ -74,7 +74,7 @@ pub(super) unsafe fn run(
         output: y.by_pixel(),
         ..geometry(weights)
     };
-    let (schedule, seats) = scratch.schedule(finisher.engine, &geometry)?;
+    let (schedule, workers) = scratch.schedule(finisher.engine, &geometry)?;
     let kernel = schedule.choice.kernel;
     let sums_tokens = terms.is_some_and(|terms| !terms.weights.zero_points.is_empty());
     let patches = (!is_matrix).then(|| Patches::new(layer, groups, kernel, sums_tokens));
@@ -88,7 +88,7 @@ pub(super) unsafe fn run(
             schedule,
             &Dense { layer, groups, patches, integers, kernel_applies_bias },
             executor,
-            seats,
+            workers,
         )
     }
 }

@@ -9,7 +9,7 @@ use super::groups::Groups;
 use super::image::Images;
 use super::sink::Block;
 use super::slide::{self, Area, Line, Slide};
-use super::tasks::{Blocks, Crew, Held, even, halve};
+use super::tasks::{Blocks, Held, Scheduler, even, halve};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule};
 use crate::inventory::{Form, Job, Layout, PACKED_SEGMENT, Strides};
@@ -76,8 +76,9 @@ pub(super) unsafe fn run(
     // Groups may share cache lines, so all take their turn on some pixels.
     let mut blocks =
         Blocks([(groups.filters, filters), (groups.count, 1), (width, cols), (height, rows), (sizes.images, 1)]);
-    let crew = Crew::new(executor, &[sizes.images, sizes.area(), sizes.channels, weights.depth()], WORK_PER_THREAD);
-    while crew.wants_more(&blocks) && rows * cols > PIXELS / 8 {
+    let scheduler =
+        Scheduler::new(executor, &[sizes.images, sizes.area(), sizes.channels, weights.depth()], WORK_PER_THREAD);
+    while scheduler.wants_more(&blocks) && rows * cols > PIXELS / 8 {
         let longer = if rows > 1 { &mut rows } else { &mut cols };
         *longer = longer.div_ceil(2);
         (blocks.0[2].1, blocks.0[3].1) = (cols, rows);
@@ -90,14 +91,14 @@ pub(super) unsafe fn run(
         activation_form: Some(Form::F32),
         ..dense::geometry(weights)
     };
-    let (schedule, seats) = dense::plain_schedule(layer, &geometry, scratch)?;
+    let (schedule, workers) = dense::plain_schedule(layer, &geometry, scratch)?;
     let is_dense =
         x.has_contiguous_channels() && (across.taps == 1 || x.pixel_strides.col == (channels * FLOAT) as isize);
     let slab_bytes = rows * cols * filters * FLOAT;
     let route = Route { layer, groups, schedule, channels, band: (!is_dense).then_some(slab_bytes) };
     let bytes = slab_bytes + if is_dense { 0 } else { band_bytes(rows, cols) };
     // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
-    crew.run(seats, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
+    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
 }
 
 impl Route<'_> {

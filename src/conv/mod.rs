@@ -204,9 +204,9 @@ impl Layer<'_> {
                     } else if direct::suits(self, groups) {
                         direct::run(self, groups, executor, scratch)
                     } else if let Some(route) = planar::Route::new(self, groups) {
-                        route.run(executor, scratch.seats())
+                        route.run(executor, scratch.workers())
                     } else if let Some(route) = &mut runs::Route::new(self, groups, terms) {
-                        route.run(executor, scratch.seats())
+                        route.run(executor, scratch.workers())
                     } else {
                         dense::run(self, groups, terms, executor, scratch)
                     }
@@ -218,11 +218,11 @@ impl Layer<'_> {
                         Quantization { zero_points: &[0], ..self.sink.finisher.input.unwrap_or(Quantization::NONE) };
                     let integers = terms.map(|terms| terms.integers(input, 0).summed_as_floats());
                     let fold = Fold::Weighted { weights: weights.as_ptr(), stride: *stride, integers };
-                    channelwise::run(self, fold, executor, scratch.seats())
+                    channelwise::run(self, fold, executor, scratch.workers())
                 }
                 None => {
                     let layer = Self { slides: self.sink.y.sizes.pixels.map(Slide::without_taps), ..*self };
-                    channelwise::run(&layer, Fold::ZEROS, executor, scratch.seats())
+                    channelwise::run(&layer, Fold::ZEROS, executor, scratch.workers())
                 }
             }
         }

@@ -9,10 +9,10 @@ use core::mem::MaybeUninit;
 use super::groups::{Groups, PANEL};
 use super::runs::{self, MAX_TAPS};
 use super::slide::Area;
-use super::tasks::{Blocks, Crew, even};
+use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, copies};
 use crate::buffer::CACHE_LINE;
-use crate::driver::{Seats, Sums, staged_stride};
+use crate::driver::{Sums, WorkerStates, staged_stride};
 use crate::inventory::{Bias, Convolve, Entry, Order, PACKED_SEGMENT, Pass, Run, Strides, Upcoming};
 use crate::{DataType, Executor, Result};
 
@@ -75,17 +75,17 @@ impl<'a> Route<'a> {
 
     /// # Safety
     /// The layer must fit the filters.
-    pub unsafe fn run(&self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+    pub unsafe fn run(&self, executor: Option<&dyn Executor>, workers: &mut WorkerStates) -> Result<()> {
         let (sizes, groups, [rows, cols]) = (self.layer.sink.y.sizes, self.groups, self.pixels);
         let work = [sizes.images, sizes.area(), sizes.channels, groups.weights().depth()];
-        let crew = Crew::new(executor, &work, runs::WORK_PER_THREAD);
+        let scheduler = Scheduler::new(executor, &work, runs::WORK_PER_THREAD);
         let mut blocks =
             Blocks([(sizes.pixels[1], cols), (sizes.pixels[0], rows), (groups.count, 1), (sizes.images, 1)]);
-        while crew.wants_more(&blocks) && blocks.0[1].1 > 1 && blocks.0[1].1 * cols > PIXELS / 2 {
+        while scheduler.wants_more(&blocks) && blocks.0[1].1 > 1 && blocks.0[1].1 * cols > PIXELS / 2 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
         let bytes = self.layer.slides[1].taps * groups.spacing.channels * self.plane;
-        crew.run(seats, blocks, bytes, |block, band, (): &mut ()| {
+        scheduler.run(workers, blocks, bytes, |block, band, (): &mut ()| {
             let [cols, rows, groups, images] = block;
             let area = [rows, cols];
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for the planes of any.

@@ -6,8 +6,8 @@ use super::Layer;
 use super::channelwise::{Fold, LINE, has_wide_vectors};
 use super::image::Sizes;
 use super::pieces::Pieces;
-use super::tasks::{Blocks, Crew, even};
-use crate::driver::{Seats, Sums};
+use super::tasks::{Blocks, Scheduler, even};
+use crate::driver::{Sums, WorkerStates};
 use crate::inventory::{Operation, Planes, PostOps, Strides};
 use crate::{DataType, Result};
 
@@ -151,44 +151,49 @@ impl<'a> Route<'a> {
 
     /// # Safety
     /// As for [`channelwise::run`](super::channelwise::run).
-    pub unsafe fn run(&self, crew: Crew<'_>, seats: &mut Seats) -> Result<()> {
+    pub unsafe fn run(&self, scheduler: Scheduler<'_>, workers: &mut WorkerStates) -> Result<()> {
         let sizes @ Sizes { pixels: [height, width], .. } = self.layer.sink.y.sizes;
         let channels = even(sizes.channels, TASK_BYTES / (self.rows * width * FLOAT));
         let mut blocks = Blocks([(height, self.rows), (sizes.channels, channels), (sizes.images, 1)]);
-        while crew.wants_more(&blocks) && blocks.0[1].1 > 1 {
+        while scheduler.wants_more(&blocks) && blocks.0[1].1 > 1 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
         let total_bytes = self.pieces.map_or(0, |_| Pieces::scratch_bytes(self.rows * width * channels));
-        crew.run(seats, blocks, total_bytes + self.scratch_bytes, |[rows, channels, images], totals, (): &mut ()| {
-            let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
-            (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
-            (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
-            job.post_ops = sink.post_ops(channels.start);
-            let input = |pixel| x.at(images.start, channels.start, pixel);
-            let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
-            let routine = sink.finisher.engine.routine(operation, DataType::F32);
-            let (weights, pixels) =
-                (weights.wrapping_add(channels.start * FLOAT), rows.start * width..rows.end * width);
-            // SAFETY: the block lies within the output, and is this thread's alone, as is the scratch.
-            unsafe {
-                if let Some(pieces) = pieces {
-                    let y = sink.y.from(images.start, channels.start).cropped(&[rows, 0..width], channels.len());
-                    let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
-                    // A piece needs no more scratch than its window.
-                    pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
-                        let job =
-                            Planes { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
-                        let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
-                        routine(&job, input(piece.first_input), weights, output);
-                    });
-                } else {
-                    routine(&job, input([0, 0]), weights, output);
+        scheduler.run(
+            workers,
+            blocks,
+            total_bytes + self.scratch_bytes,
+            |[rows, channels, images], totals, (): &mut ()| {
+                let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
+                (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
+                (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
+                job.post_ops = sink.post_ops(channels.start);
+                let input = |pixel| x.at(images.start, channels.start, pixel);
+                let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
+                let routine = sink.finisher.engine.routine(operation, DataType::F32);
+                let (weights, pixels) =
+                    (weights.wrapping_add(channels.start * FLOAT), rows.start * width..rows.end * width);
+                // SAFETY: the block lies within the output, and is this thread's alone, as is the scratch.
+                unsafe {
+                    if let Some(pieces) = pieces {
+                        let y = sink.y.from(images.start, channels.start).cropped(&[rows, 0..width], channels.len());
+                        let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
+                        // A piece needs no more scratch than its window.
+                        pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
+                            let job =
+                                Planes { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
+                            let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
+                            routine(&job, input(piece.first_input), weights, output);
+                        });
+                    } else {
+                        routine(&job, input([0, 0]), weights, output);
+                    }
+                    sink.finish_by_channel(
+                        &Sums::new(images.start, channels, pixels, (output, job.output.row), output),
+                        pieces.is_none(),
+                    );
                 }
-                sink.finish_by_channel(
-                    &Sums::new(images.start, channels, pixels, (output, job.output.row), output),
-                    pieces.is_none(),
-                );
-            }
-        })
+            },
+        )
     }
 }

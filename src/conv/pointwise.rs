@@ -58,11 +58,11 @@ pub(super) unsafe fn run(
         output: y.by_pixel().transposed(),
         ..dense::geometry(weights)
     };
-    let (schedule, seats) = scratch.schedule(engine, &geometry)?;
+    let (schedule, workers) = scratch.schedule(engine, &geometry)?;
     let (stride, tile) = (row_stride(weights), schedule.choice.kernel.tile.tokens);
     let filters = (MAX_FILTER_BYTES / stride / tile * tile).min(geometry.n.next_multiple_of(tile));
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
-    unsafe { driver::run(engine, schedule, &Pointwise { layer, groups, stride, filters }, executor, seats) }
+    unsafe { driver::run(engine, schedule, &Pointwise { layer, groups, stride, filters }, executor, workers) }
 }
 
 impl Call for Pointwise<'_> {

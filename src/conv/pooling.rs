@@ -137,7 +137,7 @@ impl<'a> Pooling<'a> {
         }
         let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, BiasClamp::default(), y, layout) };
         // SAFETY: the output has the input's channels, and the slides' pixels.
-        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.seats()) })?;
+        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.workers()) })?;
         if !self.is_max && (self.taps.is_none() || taps[0].saturating_mul(taps[1]) > MOST_UNCHECKED_TAPS) {
             // SAFETY: as above, and averages are of `f32`s.
             unsafe { redo_overflowed_averages(&layer, &counted) };

@@ -1,9 +1,9 @@
-//! How the routes that have blocks of their own cut their work, and share it among threads.
+//! How the algorithms that do not run on the product driver cut their work into blocks, and share it among threads.
 
 use core::ops::Range;
 
 use super::slide::Area;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::{Executor, Result};
 
 /// The fewest with which a slow thread can leave some of its work to others, and from how many an odd one is no loss.
@@ -20,21 +20,21 @@ pub(super) fn halve([rows, cols]: &mut [usize; 2]) -> Option<()> {
     (*longer > 1).then(|| *longer = longer.div_ceil(2))
 }
 
-/// The threads that some work repays.
+/// Schedules a layer's blocks on as many of an executor's threads as the work repays.
 #[derive(Clone, Copy)]
-pub(super) struct Crew<'a> {
+pub(super) struct Scheduler<'a> {
     executor: Option<&'a dyn Executor>,
     threads: usize,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Scheduler<'a> {
     /// The work is the product of its factors, and a `share` of it takes a few microseconds.
     pub fn new(executor: Option<&'a dyn Executor>, work: &[usize], share: usize) -> Self {
         let shares = || work.iter().copied().fold(1, usize::saturating_mul) / share;
         Self { executor, threads: executor.map_or(1, |executor| executor.threads().min(shares()).max(1)) }
     }
 
-    /// Whether it would rather have smaller blocks.
+    /// Whether the blocks are too few to balance the threads' load, so that they should be cut smaller.
     pub fn wants_more<const N: usize>(&self, blocks: &Blocks<N>) -> bool {
         self.threads > 1 && {
             let (each, odd) = (blocks.count() / self.threads, blocks.count() % self.threads);
@@ -45,13 +45,13 @@ impl<'a> Crew<'a> {
     /// Has each block done once, with `bytes` of scratch. A thread keeps its `State` from block to block.
     pub fn run<State: Default, const N: usize>(
         &self,
-        seats: &mut Seats,
+        workers: &mut WorkerStates,
         blocks: Blocks<N>,
         bytes: usize,
         work: impl Fn([Range<usize>; N], *mut u8, &mut State) + Sync,
     ) -> Result<()> {
         let tasks = blocks.count();
-        seats.run(self.executor, self.threads.min(tasks), tasks, bytes, &|scratch, claimed| {
+        workers.run(self.executor, self.threads.min(tasks), tasks, bytes, &|scratch, claimed| {
             let mut state = State::default();
             claimed.for_each(|task| work(blocks.get(task), scratch, &mut state));
         })

@@ -8,7 +8,7 @@ use core::ptr;
 
 use super::groups::PANEL;
 use super::sink::Block;
-use super::tasks::{Blocks, Crew, Held, even};
+use super::tasks::{Blocks, Held, Scheduler, even};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule, staged_stride};
 use crate::inventory::{Form, Job, Operation, PostOps, Strides, Winograd};
@@ -62,8 +62,8 @@ pub(super) unsafe fn run(
     let cols = even(width, most);
     let (rows, filters) = (even(height, most / cols), even(outputs, FILTERS).next_multiple_of(PANEL));
     let mut blocks = Blocks([(outputs, filters), (width, cols), (height, rows), (sizes.images * groups.len(), 1)]);
-    let crew = Crew::new(executor, &[sizes.images, height, width, depth, sizes.channels], WORK_PER_THREAD);
-    while crew.wants_more(&blocks) && blocks.0[2].1 * cols > TILES / 2 && blocks.0[2].1 > 1 {
+    let scheduler = Scheduler::new(executor, &[sizes.images, height, width, depth, sizes.channels], WORK_PER_THREAD);
+    while scheduler.wants_more(&blocks) && blocks.0[2].1 * cols > TILES / 2 && blocks.0[2].1 > 1 {
         blocks.0[2].1 = blocks.0[2].1.div_ceil(2);
     }
     let (rows, tiles) = (blocks.0[2].1, blocks.0[2].1 * cols);
@@ -80,7 +80,7 @@ pub(super) unsafe fn run(
         output: Strides { row: sums.col, col: FLOAT as isize },
         ..dense::geometry(&groups[0])
     };
-    let (schedule, seats) = dense::plain_schedule(layer, &geometry, scratch)?;
+    let (schedule, workers) = dense::plain_schedule(layer, &geometry, scratch)?;
     let first_sum = MATRICES * inputs.row as usize;
     let slab = first_sum + MATRICES * sums.row as usize;
     let band = slab + 4 * tiles * filters * FLOAT;
@@ -88,7 +88,7 @@ pub(super) unsafe fn run(
         band + if layer.x.has_contiguous_channels() { 0 } else { (2 * rows + 2) * (2 * cols + 2) * depth * FLOAT };
     let route = Route { layer, groups, schedule, outputs, inputs, sums, offsets: [first_sum, slab, band] };
     // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
-    crew.run(seats, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
+    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
 }
 
 impl Route<'_> {

@@ -33,7 +33,7 @@ pub(crate) use sections::SECTION_DEPTH;
 pub(crate) use sections::section_depth;
 pub(crate) use small::{Shortcuts, Small};
 pub(crate) use stage::Unstaged;
-pub(crate) use tasks::Seats;
+pub(crate) use tasks::WorkerStates;
 
 use self::blocking::{Blocking, Needs};
 use self::calls::KernelCall;
@@ -120,7 +120,7 @@ pub(crate) unsafe fn run(
     schedule: &Schedule,
     call: &dyn Call,
     executor: Option<&dyn Executor>,
-    seats: &mut Seats,
+    workers: &mut WorkerStates,
 ) -> Result<()> {
     let (Geometry { m, n, .. }, items) = (schedule.geometry, call.items());
     if m == 0 || n == 0 || items == 0 {
@@ -137,7 +137,7 @@ pub(crate) unsafe fn run(
         }
     };
     let tasks = items * blocking.tasks_per_item();
-    seats.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
+    workers.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
         let mut worker = Worker::new(engine, schedule, blocking, call, scratch);
         // SAFETY: the scratch is this worker's alone, and each task is claimed once.
         claimed.for_each(|task| unsafe { worker.run(task) });

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::{Geometry, Schedule, Seats};
+use super::{Geometry, Schedule, WorkerStates};
 use crate::inventory::Kernel;
 use crate::{Engine, Result};
 
@@ -18,7 +18,7 @@ const WAYS: usize = 4;
 /// never past [`Scratch::MAX_BYTES_PER_THREAD`] for each thread that a call has used.
 #[derive(Default)]
 pub struct Scratch {
-    seats: Seats,
+    workers: WorkerStates,
     /// Each with the id of its engine.
     schedules: Vec<Option<(usize, Schedule)>>,
     pub(crate) last_kernel: Option<&'static Kernel>,
@@ -30,20 +30,20 @@ impl Scratch {
 
     /// An empty scratch, which allocates as it is used.
     pub const fn new() -> Self {
-        Self { seats: Seats::new(), schedules: Vec::new(), last_kernel: None }
+        Self { workers: WorkerStates::new(), schedules: Vec::new(), last_kernel: None }
     }
 
     /// A scratch with which no call on up to `threads` threads will allocate.
     pub fn preallocated(threads: usize) -> Result<Self> {
         let mut scratch = Self::new();
         scratch.schedules.resize(SLOTS, None);
-        scratch.seats.reserve(threads.max(1), Self::MAX_BYTES_PER_THREAD)?;
+        scratch.workers.reserve(threads.max(1), Self::MAX_BYTES_PER_THREAD)?;
         Ok(scratch)
     }
 
     /// The working memory that it holds now.
     pub fn bytes(&self) -> usize {
-        self.seats.bytes()
+        self.workers.bytes()
     }
 
     /// The kernel that dispatch chose for the latest product here, for a profiler to show. A convolution counts if it
@@ -53,13 +53,13 @@ impl Scratch {
     }
 
     #[inline]
-    pub(crate) fn seats(&mut self) -> &mut Seats {
-        &mut self.seats
+    pub(crate) fn workers(&mut self) -> &mut WorkerStates {
+        &mut self.workers
     }
 
     /// The schedule for a geometry, made now unless it is remembered.
     #[inline]
-    pub(crate) fn schedule(&mut self, engine: &Engine, geometry: &Geometry) -> Result<(&Schedule, &mut Seats)> {
+    pub(crate) fn schedule(&mut self, engine: &Engine, geometry: &Geometry) -> Result<(&Schedule, &mut WorkerStates)> {
         if self.schedules.is_empty() {
             self.schedules.resize(SLOTS, None);
         }
@@ -80,7 +80,7 @@ impl Scratch {
             None => slot.insert((engine.id(), Schedule::new(engine, *geometry)?)),
         };
         self.last_kernel = Some(schedule.choice.kernel);
-        Ok((schedule, &mut self.seats))
+        Ok((schedule, &mut self.workers))
     }
 
     /// Calls `work` with the caller's own scratch, or else the thread's.

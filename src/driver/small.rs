@@ -239,7 +239,7 @@ impl<T: Float> Small<T> {
             if bytes <= size_of::<Room>() {
                 return self.run_staged(engine, known, operands, room.0.as_mut_ptr().cast());
             }
-            Scratch::with(scratch, |scratch| self.run_staged(engine, known, operands, scratch.seats().own(bytes)?))
+            Scratch::with(scratch, |scratch| self.run_staged(engine, known, operands, scratch.workers().own(bytes)?))
         }
     }
 

@@ -1,4 +1,7 @@
-//! Hands tasks and scratch to an executor's threads, trusting the executor with nothing.
+//! The work-stealing scheduler: it hands tasks and scratch to an executor's threads.
+//!
+//! It trusts the executor with nothing. Each task is done once and no two threads share scratch, whether the executor
+//! calls a worker twice, late or never.
 
 use alloc::vec::Vec;
 use core::ptr;
@@ -8,14 +11,14 @@ use core::sync::atomic::{AtomicPtr, AtomicUsize};
 use crate::buffer::{Buffer, CACHE_LINE};
 use crate::{Error, Executor, Result};
 
-/// A thread's place in a call. Aligned so that claiming a task disturbs no other core.
+/// One worker thread's scratch and queue of tasks. Aligned so that claiming a task causes no false sharing.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat {
+struct WorkerState {
     buffer: Buffer,
-    /// The buffer's address until a thread takes the seat, so that no two threads ever get it.
+    /// The buffer's address until a thread takes this state, and then null, so that no two threads ever get it.
     vacant: AtomicPtr<u8>,
-    /// The seat's own run of tasks. Its thread works from the start and the others from the end, so that repeated
+    /// The worker's own range of tasks. It works from the start and other threads steal from the end, so that repeated
     /// calls give a core the same weights and outputs, which may still be in its cache.
     start: usize,
     end: AtomicUsize,
@@ -38,32 +41,33 @@ impl Shared {
 /// The work of one thread, given its scratch and the tasks that it claims.
 type Work<'a> = dyn Fn(*mut u8, &mut dyn Iterator<Item = usize>) + Sync + 'a;
 
+/// The state of each worker. It is kept from call to call, so that a warmed-up call allocates nothing.
 #[derive(Default)]
-pub(crate) struct Seats(Vec<Seat>);
+pub(crate) struct WorkerStates(Vec<WorkerState>);
 
-impl Seats {
+impl WorkerStates {
     pub const fn new() -> Self {
         Self(Vec::new())
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|seat| seat.buffer.len()).sum()
+        self.0.iter().map(|worker| worker.buffer.len()).sum()
     }
 
     /// Makes sure of `bytes` of scratch for each of `threads` threads.
     pub fn reserve(&mut self, threads: usize, bytes: usize) -> Result<()> {
         if self.0.len() < threads {
-            let refused = |_| Error::OutOfMemory { bytes: threads.saturating_mul(size_of::<Seat>()) };
+            let refused = |_| Error::OutOfMemory { bytes: threads.saturating_mul(size_of::<WorkerState>()) };
             self.0.try_reserve_exact(threads - self.0.len()).map_err(refused)?;
-            self.0.resize_with(threads, Seat::default);
+            self.0.resize_with(threads, WorkerState::default);
         }
-        self.0[..threads].iter_mut().try_for_each(|seat| seat.buffer.reserve(bytes))
+        self.0[..threads].iter_mut().try_for_each(|worker| worker.buffer.reserve(bytes))
     }
 
     /// `bytes` of scratch for the calling thread.
     #[inline]
     pub fn own(&mut self, bytes: usize) -> Result<*mut u8> {
-        if self.0.first().is_none_or(|seat| seat.buffer.len() < bytes) {
+        if self.0.first().is_none_or(|worker| worker.buffer.len() < bytes) {
             self.reserve(1, bytes)?;
         }
         Ok(self.0[0].buffer.as_mut_ptr())
@@ -93,35 +97,37 @@ impl Seats {
             return Ok(());
         };
 
-        let boundary = |seat: usize| seat * (tasks / threads) + seat.min(tasks % threads);
-        for (index, seat) in self.0[..threads].iter_mut().enumerate() {
-            *seat.vacant.get_mut() = seat.buffer.as_mut_ptr();
-            (seat.start, *seat.end.get_mut()) = (boundary(index), boundary(index + 1));
-            *seat.unclaimed.get_mut() = boundary(index + 1) - seat.start;
+        let boundary = |index: usize| index * (tasks / threads) + index.min(tasks % threads);
+        for (index, worker) in self.0[..threads].iter_mut().enumerate() {
+            *worker.vacant.get_mut() = worker.buffer.as_mut_ptr();
+            (worker.start, *worker.end.get_mut()) = (boundary(index), boundary(index + 1));
+            *worker.unclaimed.get_mut() = boundary(index + 1) - worker.start;
         }
-        let seats = &self.0[..threads];
-        let sit = |index: usize| {
-            let scratch = seats.get(index).map_or(ptr::null_mut(), |seat| seat.vacant.swap(ptr::null_mut(), Relaxed));
+        let workers = &self.0[..threads];
+        let run_worker = |index: usize| {
+            let scratch =
+                workers.get(index).map_or(ptr::null_mut(), |worker| worker.vacant.swap(ptr::null_mut(), Relaxed));
             if !scratch.is_null() {
-                let own = (seats[index].start..).take_while(|_| seats[index].claim());
-                let others = seats[index + 1..].iter().chain(&seats[..index]);
-                work(scratch, &mut own.chain(others.flat_map(Seat::leftovers)));
+                let own = (workers[index].start..).take_while(|_| workers[index].claim());
+                let others = workers[index + 1..].iter().chain(&workers[..index]);
+                work(scratch, &mut own.chain(others.flat_map(WorkerState::steal)));
             }
         };
-        executor.run(threads, &sit);
+        executor.run(threads, &run_worker);
         // Any one thread does all that is left, so this finds work only if the executor called none.
-        sit(0);
+        run_worker(0);
         Ok(())
     }
 }
 
-impl Seat {
-    /// Takes the right to one of the seat's tasks, so that the two ends never cross.
+impl WorkerState {
+    /// Takes the right to one of this worker's tasks, so that the owner and those who steal never cross.
     fn claim(&self) -> bool {
         self.unclaimed.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
     }
 
-    fn leftovers(&self) -> impl Iterator<Item = usize> {
+    /// Steals this worker's remaining tasks, from the far end of its range.
+    fn steal(&self) -> impl Iterator<Item = usize> {
         core::iter::from_fn(|| self.claim().then(|| self.end.fetch_sub(1, Relaxed) - 1))
     }
 }

@@ -36,7 +36,7 @@ impl PackedWeights {
         let decode = (self.layout.format != T::FORMAT).then(|| decoder.and_then(|row| row.entry()).ok_or(missing));
         let (decode, output, output_strides) = (decode.transpose()?, rows.origin(), rows.shape().byte_strides(size));
         Scratch::with(None, |scratch| {
-            let decoded = scratch.seats().own(if decode.is_some() { width * PACKED_SEGMENT * size } else { 0 })?;
+            let decoded = scratch.workers().own(if decode.is_some() { width * PACKED_SEGMENT * size } else { 0 })?;
             for start in (0..self.depth).step_by(PACKED_SEGMENT).take_while(|_| !features.is_empty()) {
                 let (depth, mut held) = (PACKED_SEGMENT.min(self.depth - start), ptr::null());
                 for (row, &feature) in features.iter().enumerate() {

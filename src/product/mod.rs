@@ -327,8 +327,8 @@ impl<'a, T: Float> Product<'a, T> {
             return Ok(());
         }
         Scratch::with(scratch, |scratch| {
-            let (schedule, seats) = match planned {
-                Some(schedule) => (schedule, scratch.seats()),
+            let (schedule, workers) = match planned {
+                Some(schedule) => (schedule, scratch.workers()),
                 None => scratch.schedule(engine, &geometry)?,
             };
             let form = schedule.choice.kernel.activations;
@@ -370,7 +370,7 @@ impl<'a, T: Float> Product<'a, T> {
                 bias,
             };
             // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
-            unsafe { driver::run(engine, schedule, &request, executor, seats) }
+            unsafe { driver::run(engine, schedule, &request, executor, workers) }
         })
     }
 }

@@ -130,7 +130,7 @@ impl Routines<'_> {
         let tasks = rows.div_ceil(height) * across;
         let (threads, executor) = (self.threads_for(rows * cols).min(tasks), self.context.executor);
         Scratch::with(self.context.scratch.as_deref_mut(), |scratch| {
-            scratch.seats().run(executor, threads, tasks, bytes, &|scratch, claimed| {
+            scratch.workers().run(executor, threads, tasks, bytes, &|scratch, claimed| {
                 claimed.for_each(|task| run(task / across * height, task % across * width, scratch));
             })
         })

@@ -19,7 +19,7 @@ use super::sink::Block;
 use super::slide::Area;
 use super::tasks::Held;
 use crate::buffer::CACHE_LINE;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Bias, Convolve, Entry, Form, Operation, PACKED_SEGMENT, Run, Strides, Upcoming};
 use crate::{DataType, Engine, Executor, Quantization, Result};
 
@@ -64,10 +64,10 @@ pub(super) struct Route<'a> {
 impl Route<'_> {
     /// # Safety
     /// The layer must fit the filters, and any integers must be theirs and have been checked against it.
-    pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
-        let crew = self.share(executor);
+    pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, workers: &mut WorkerStates) -> Result<()> {
+        let scheduler = self.share(executor);
         let [sums, band] = [self.slab_bytes(), self.band_bytes()].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
-        crew.run(seats, self.blocks(), sums + 2 * band, |block, scratch, held| {
+        scheduler.run(workers, self.blocks(), sums + 2 * band, |block, scratch, held| {
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
             unsafe { self.run_block(block, [scratch, scratch.add(sums), scratch.add(sums + band)], held) }
         })

@@ -7,7 +7,7 @@ use super::{CACHED_BYTES, MAX_QUADS, MAX_TAPS, Route, WORD, WORK_PER_THREAD, rou
 use crate::conv::Layer;
 use crate::conv::filters::Terms;
 use crate::conv::groups::{Groups, PANEL};
-use crate::conv::tasks::{Blocks, Crew, even, halve};
+use crate::conv::tasks::{Blocks, Scheduler, even, halve};
 use crate::driver::SECTION_DEPTH;
 use crate::inventory::{Form, Order, PACKED_SEGMENT};
 use crate::{DataType, Executor};
@@ -152,15 +152,15 @@ impl<'a> Route<'a> {
         x.data == DataType::F32 && (is_read_once || channels * down.taps <= LINES && channels <= WAYS * sets)
     }
 
-    /// The threads that the layer repays. It cuts blocks until there are enough for them.
-    pub(super) fn share<'e>(&mut self, executor: Option<&'e dyn Executor>) -> Crew<'e> {
+    /// A scheduler with the threads that the layer repays. It cuts blocks until there are enough for them.
+    pub(super) fn share<'e>(&mut self, executor: Option<&'e dyn Executor>) -> Scheduler<'e> {
         /// Finishing and storing a sum take as long as multiplying this many words for it.
         const FINISH: usize = 6;
         let (sizes, groups) = (self.layer.sink.y.sizes, self.groups);
         let work =
             [sizes.images, sizes.area(), groups.count, groups.filters.next_multiple_of(PANEL), self.words + FINISH];
-        let crew = Crew::new(executor, &work, WORK_PER_THREAD);
-        while crew.wants_more(&self.blocks()) {
+        let scheduler = Scheduler::new(executor, &work, WORK_PER_THREAD);
+        while scheduler.wants_more(&self.blocks()) {
             // Threads that share pixels each read only their own weights.
             let has_many_pixels = self.pixels[0] * self.pixels[1] > PIXELS.start.max(self.filters * self.block_groups);
             match (self.block_groups, self.filters) {
@@ -170,7 +170,7 @@ impl<'a> Route<'a> {
                 _ => break,
             }
         }
-        crew
+        scheduler
     }
 
     /// The room for a block's sums.

@@ -90,7 +90,7 @@ pub(crate) unsafe fn run<'a>(
     let (staged, mut tasks, mut bytes) = (input.bytes_within(Scratch::MAX_BYTES_PER_THREAD - MAX_WORKER_BYTES), 0, 0);
     if let Some(staged) = staged {
         // SAFETY: there is room for the rows.
-        unsafe { input.stage(engine, scratch.seats().shared(threads, MAX_WORKER_BYTES, staged)?, 0) };
+        unsafe { input.stage(engine, scratch.workers().shared(threads, MAX_WORKER_BYTES, staged)?, 0) };
     }
     for Part { schedule, call, blocking } in parts.iter_mut().flatten() {
         if let Some(rows) = input.rows(schedule.choice.kernel.activations) {
@@ -103,7 +103,7 @@ pub(crate) unsafe fn run<'a>(
     assert!(staged.is_none() || bytes <= MAX_WORKER_BYTES);
 
     let parts = &*parts;
-    scratch.seats().run(executor, threads.min(tasks).max(1), tasks, bytes, &|scratch, claimed| {
+    scratch.workers().run(executor, threads.min(tasks).max(1), tasks, bytes, &|scratch, claimed| {
         let mut next = claimed.next();
         while next.is_some() {
             let mut end = 0;

@@ -65,7 +65,7 @@ pub(crate) unsafe fn run_routed(
     }
     let (bytes, sorted_bytes) =
         (MAX_WORKER_BYTES + MAX_GATHERED_BYTES, Sorted::bytes(count).next_multiple_of(CACHE_LINE));
-    let shared = scratch.seats().shared(1, bytes, Sorted::bytes(Routes::MAX) + MAX_STAGED_BYTES)?;
+    let shared = scratch.workers().shared(1, bytes, Sorted::bytes(Routes::MAX) + MAX_STAGED_BYTES)?;
     // SAFETY: the shared scratch starts with room for them, and no later call asks for more than `bytes`.
     let sorted = unsafe { Sorted::new(&routes, shared.at(0)) };
     let classes = (0..sorted.experts()).fold(0u32, |classes, expert| classes | 1 << class(sorted.of(expert).len()));
@@ -99,7 +99,7 @@ pub(crate) unsafe fn run_routed(
         tasks = part.tasks.end;
     }
     let parts = &*parts;
-    scratch.seats().run(executor, threads.min(tasks).max(1), tasks, bytes, &|scratch, claimed| {
+    scratch.workers().run(executor, threads.min(tasks).max(1), tasks, bytes, &|scratch, claimed| {
         for task in claimed {
             let mut parts = members.iter().zip(parts.iter().flatten());
             if let Some((member, part)) = parts.find(|(_, part)| part.tasks.contains(&task)) {
