@@ -1,4 +1,4 @@
-//! Dense convolution whose sums stay in registers through a whole window, which is read where it lies.
+//! Direct convolution, whose accumulators stay in registers through a whole window, which is read in place.
 //!
 //! Vectors run across filters, as in a product's kernels. But each pixel of a tile has its own address, so tiles pass
 //! the ends of rows, and one call serves many narrow groups.

@@ -110,7 +110,7 @@ fn meet_on(pool: &Pool, work: &(dyn Fn() + Sync)) {
     });
 }
 
-/// Products of ones by every route, with all their memory allocated beforehand.
+/// Products of ones by every algorithm, with all their memory allocated beforehand.
 struct Layer {
     engine: Engine,
     sizes: (usize, usize, usize),

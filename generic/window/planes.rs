@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling, with vectors along the rows of each channel's plane.
+//! Depthwise convolution and pooling in NCHW, with vectors along the rows of each channel's plane.
 //!
 //! A plane is first copied into scratch with its padding, so that any tap of any window is one plain load.
 

@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling of square windows, on planes that are read where they lie.
+//! Depthwise convolution and pooling of square windows, on NCHW planes that are read in place.
 //!
 //! A strip of one vector of outputs goes down a plane. Each row under it is loaded once, and one shuffle for each column
 //! of taps deals it out to all the windows that are open there, whatever the stride and the dilation.

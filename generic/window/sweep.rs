@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling, with vectors across the channels.
+//! Depthwise convolution and pooling in NHWC, with vectors across the channels.
 
 use core::marker::PhantomData;
 

@@ -16,7 +16,7 @@ use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Quantizatio
 const DENSE_MULTIPLIER: usize = 8;
 /// With [a routine](has_routine), fewer do too if they have so few taps that repeating their input would take longer.
 const TAPS_PER_MULTIPLE: usize = 5;
-/// So few filters, on more than a vector of channels, may be packed as rows, which fill their vectors but need gathered patches.
+/// So few filters, on more than a vector of channels, may be packed as rows, which fill their vectors but need im2col.
 const ROW_FILTERS: usize = 4;
 /// Deeper filters fill their words, and merging them would only crowd the cache.
 const MERGED_DEPTH: usize = 4096;

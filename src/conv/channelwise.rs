@@ -1,6 +1,7 @@
 //! Depthwise convolution and pooling: windows over each channel on its own, a block at a time.
 //!
-//! The routines want channels last, and most of them `f32`s. Any other image passes through slabs in scratch that are.
+//! The routines want NHWC images, and most of them `f32`s. Any other image is copied, a block at a time, to a slab in
+//! scratch that has that layout and type.
 
 use core::ops::Range;
 use core::ptr;
@@ -115,9 +116,9 @@ pub(super) unsafe fn run(
     let work = taps[0].saturating_mul(taps[1]).saturating_add(OUTPUT_TAPS);
     let scheduler_for =
         |channels| Scheduler::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
-    if let Some(route) = planes::Route::new(layer, &fold) {
+    if let Some(algorithm) = planes::PlanesAlgorithm::new(layer, &fold) {
         // SAFETY: the caller's promises are the same.
-        return unsafe { route.run(scheduler_for(sizes.channels), workers) };
+        return unsafe { algorithm.run(scheduler_for(sizes.channels), workers) };
     }
 
     let multiplier = if sizes.channels > layer.x.sizes.channels { sizes.channels / layer.x.sizes.channels } else { 1 };
@@ -141,7 +142,8 @@ pub(super) unsafe fn run(
     })
 }
 
-/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which route is the faster.
+/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which algorithm is the
+/// faster, and never a result.
 pub(super) fn has_wide_vectors(layer: &Layer<'_>) -> bool {
     layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
 }
@@ -203,7 +205,7 @@ impl Channelwise<'_> {
         self.takes_bytes && block >= LINE && !(1..LINE).contains(&(all % block))
     }
 
-    /// Whether the input is brought to `f32`s with channels last.
+    /// Whether the input is first copied to a slab of NHWC `f32`s.
     fn needs_slab(&self) -> bool {
         let (x, has_taps) = (&self.layer.x, self.layer.slides[0].taps > 0);
         let is_scattered = self.extent.channels > 1 && (self.multiplier > 1 || !x.has_contiguous_channels());

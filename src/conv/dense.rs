@@ -1,9 +1,10 @@
-//! Convolution as a batch of products, one for each image and group: pixels are tokens, and filters are weights.
+//! Convolution as a batch of GEMMs, one for each image and group: pixels are tokens, and filters are weights. The
+//! activations come from [im2col](super::im2col), or are the image itself if the layer is 1 x 1 on NHWC `f32`s.
 
 use super::Layer;
 use super::filters::Terms;
 use super::groups::Groups;
-use super::patches::Patches;
+use super::im2col::Im2col;
 use super::sink::Block;
 use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Sums, WorkerStates};
 use crate::inventory::{Bias, Form, Strides};
@@ -13,8 +14,8 @@ use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, R
 struct Dense<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
-    /// Absent if the image is a matrix of patches already.
-    patches: Option<Patches<'a>>,
+    /// Absent if the image is its own im2col matrix already.
+    im2col: Option<Im2col<'a>>,
     integers: Option<Integers<'a>>,
     /// Whether the kernel applies the sink's bias and clamp, in registers.
     kernel_applies_bias: bool,
@@ -43,7 +44,7 @@ pub(super) fn geometry(weights: &PackedWeights) -> Geometry {
     }
 }
 
-/// The schedule of a route that calls kernels itself, and so cannot serve one that needs an extractor.
+/// The schedule of an algorithm that calls kernels itself, and so cannot use one that needs an extractor.
 pub(super) fn plain_schedule<'a>(
     layer: &Layer<'_>,
     geometry: &Geometry,
@@ -77,7 +78,7 @@ pub(super) unsafe fn run(
     let (schedule, workers) = scratch.schedule(finisher.engine, &geometry)?;
     let kernel = schedule.choice.kernel;
     let sums_tokens = terms.is_some_and(|terms| !terms.weights.zero_points.is_empty());
-    let patches = (!is_matrix).then(|| Patches::new(layer, groups, kernel, sums_tokens));
+    let im2col = (!is_matrix).then(|| Im2col::new(layer, groups, kernel, sums_tokens));
     let input = finisher.input.unwrap_or(Quantization::NONE);
     let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
     let kernel_applies_bias = schedule.takes_bias() && layer.sink.bias_clamp.bias.is_some();
@@ -86,7 +87,7 @@ pub(super) unsafe fn run(
         driver::run(
             finisher.engine,
             schedule,
-            &Dense { layer, groups, patches, integers, kernel_applies_bias },
+            &Dense { layer, groups, im2col, integers, kernel_applies_bias },
             executor,
             workers,
         )
@@ -121,7 +122,7 @@ impl Call for Dense<'_> {
     }
 
     fn gather(&self) -> Option<&dyn Gather> {
-        self.patches.as_ref().map(|patches| patches as _)
+        self.im2col.as_ref().map(|im2col| im2col as _)
     }
 
     unsafe fn finish(&self, block: &Sums) {
@@ -129,8 +130,8 @@ impl Call for Dense<'_> {
         let first = group * self.groups.filters;
         let channels = first + block.features.start..first + block.features.end;
         let mut integers = self.integers;
-        if let (Some(integers), Some(patches)) = (&mut integers, &self.patches) {
-            integers.token_sums = patches.token_sums(block.workspace);
+        if let (Some(integers), Some(im2col)) = (&mut integers, &self.im2col) {
+            integers.token_sums = im2col.token_sums(block.workspace);
         }
         let width = self.layer.slides[1].output as isize;
         let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };

@@ -1,7 +1,7 @@
-//! Convolution on the image itself, for filters whose rows are deep.
+//! Direct convolution on the product's microkernels, for filters whose rows are deep.
 //!
-//! With channels last, a row of a window is contiguous, and the windows along a line are one stride apart. So a product
-//! kernel reads them where they lie, one row of taps at a time. Nothing is gathered, and padding is never multiplied.
+//! In NHWC a row of a window is contiguous, and the windows along a line are one stride apart. So a microkernel reads
+//! them in place, one row of taps at a time. There is no im2col, and padding is never multiplied.
 
 use core::ops::Range;
 
@@ -31,7 +31,8 @@ const BAND_BYTES: usize = 512 << 10;
 /// The multiply-adds that take a few microseconds.
 const WORK_PER_THREAD: usize = 1 << 17;
 
-/// Whether filters take this route. It sums in an order of its own, so the images have no say.
+/// Whether filters take this algorithm. It sums in an order of its own, so the choice depends on the filters alone:
+/// otherwise an output's bits would change with the image's size or layout.
 pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
     let ([down, across], weights) = (layer.slides, groups.weights());
     let is_window = down.taps * across.taps > 1 && (down.dilation, across.dilation) == (1, 1);
@@ -42,7 +43,7 @@ pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
         && (SHALLOWEST_ROW..=DEEPEST_ROW).contains(&groups.spacing.row)
 }
 
-struct Route<'a> {
+struct DirectAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     schedule: &'a Schedule,
@@ -53,7 +54,7 @@ struct Route<'a> {
 }
 
 /// # Safety
-/// The layer must fit the filters of these groups, which must [suit](suits) this route.
+/// The layer must fit the filters of these groups, which must [suit](suits) this algorithm.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
     groups: &Groups,
@@ -95,13 +96,13 @@ pub(super) unsafe fn run(
     let is_dense =
         x.has_contiguous_channels() && (across.taps == 1 || x.pixel_strides.col == (channels * FLOAT) as isize);
     let slab_bytes = rows * cols * filters * FLOAT;
-    let route = Route { layer, groups, schedule, channels, band: (!is_dense).then_some(slab_bytes) };
+    let algorithm = DirectAlgorithm { layer, groups, schedule, channels, band: (!is_dense).then_some(slab_bytes) };
     let bytes = slab_bytes + if is_dense { 0 } else { band_bytes(rows, cols) };
     // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
-    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
+    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { algorithm.run(block, scratch, held) })
 }
 
-impl Route<'_> {
+impl DirectAlgorithm<'_> {
     unsafe fn run(&self, [filters, groups, cols, rows, images]: [Range<usize>; 5], scratch: *mut u8, held: &mut Held) {
         let (layer, area) = (self.layer, [rows, cols]);
         let (image, group) = (images.start, groups.start);

@@ -152,7 +152,7 @@ impl Images {
         Strides { row: self.pixel_strides.col, col: self.channel_stride }
     }
 
-    /// One image of this size, of which only `area` exists: at `memory`, channels last and with no gaps.
+    /// One image of this size, of which only `area` exists: at `memory`, in NHWC order and with no gaps.
     pub fn slab(&self, memory: *mut u8, data: DataType, area: &Area, channels: usize) -> Self {
         let col = (channels * data.size()) as isize;
         let pixel_strides = Strides { row: col * area[1].len() as isize, col };

@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | pack once | `filters`, `bank`, `groups` |
 //! | find where windows lie | `window`, `slide`, and for a transposed convolution `phases` |
-//! | multiply, on the product driver | `dense` with `patches`, `pointwise` |
+//! | multiply, on the product driver | `dense` with `im2col`, `pointwise` |
 //! | or in blocks of their own | `runs`, `planar`, `direct`, `winograd`, `channelwise` with `sweeps`, `planes`, with `tasks` |
 //! | keep the sums of large windows accurate | `pieces` |
 //! | read and write any layout | `image`, `copies`, `sink` |
@@ -16,8 +16,8 @@ mod dense;
 mod direct;
 mod filters;
 mod groups;
+mod im2col;
 mod image;
-mod patches;
 mod phases;
 mod pieces;
 mod planar;
@@ -139,7 +139,8 @@ impl Layer<'_> {
         self.slides.iter().all(Slide::is_identity)
     }
 
-    /// Whether its input is a matrix of `f32` patches already.
+    /// Whether its input is its own im2col matrix of `f32`s already: a row of contiguous channels for each output
+    /// pixel.
     fn is_matrix(&self) -> bool {
         let x = &self.x;
         self.is_pointwise() && !x.data.is_byte() && x.has_contiguous_channels() && x.has_even_pixels()
@@ -149,8 +150,8 @@ impl Layer<'_> {
     fn without_skipped_pixels(mut self) -> Self {
         // A transposition to NHWC is fast only on contiguous pixels, and on short rows only if they join into one run.
         // So only NHWC images skip columns, and others skip rows only if those are long.
-        let is_last = self.x.has_contiguous_channels();
-        let may_skip = [is_last || self.slides[1].input >= 2 * channelwise::LINE, is_last];
+        let is_nhwc = self.x.has_contiguous_channels();
+        let may_skip = [is_nhwc || self.slides[1].input >= 2 * channelwise::LINE, is_nhwc];
         let mut steps = [1; 2];
         for (axis, slide) in self.slides.iter_mut().enumerate() {
             if may_skip[axis] && slide.taps == 1 && slide.stride > 1 && slide.has_whole_windows() {
@@ -184,7 +185,7 @@ impl Layer<'_> {
         band
     }
 
-    /// Convolves with a bank by the route that suits it. With none, the sums are zeros.
+    /// Convolves with a bank by the first algorithm that suits it. With no bank, the sums are zeros.
     ///
     /// # Safety
     /// The bank and its terms must fit the layer, and have been checked against it.
@@ -203,10 +204,10 @@ impl Layer<'_> {
                         pointwise::run(self, groups, executor, scratch)
                     } else if direct::suits(self, groups) {
                         direct::run(self, groups, executor, scratch)
-                    } else if let Some(route) = planar::Route::new(self, groups) {
-                        route.run(executor, scratch.workers())
-                    } else if let Some(route) = &mut runs::Route::new(self, groups, terms) {
-                        route.run(executor, scratch.workers())
+                    } else if let Some(algorithm) = planar::PlanarAlgorithm::new(self, groups) {
+                        algorithm.run(executor, scratch.workers())
+                    } else if let Some(algorithm) = &mut runs::RunsAlgorithm::new(self, groups, terms) {
+                        algorithm.run(executor, scratch.workers())
                     } else {
                         dense::run(self, groups, terms, executor, scratch)
                     }

@@ -1,5 +1,6 @@
-//! Shallow or few filters with channels first, on the routine of [`runs`](super::runs) with its sides exchanged:
-//! vectors run across pixels, and weights are broadcast. So no lane is empty, and neither image is turned.
+//! Direct NCHW convolution for shallow or few filters, on the routine of [`runs`](super::runs) with its operands
+//! exchanged: vectors run across pixels, and weights are broadcast. So no lane is empty, and neither image is
+//! transposed.
 //!
 //! For each column of taps, a band of the input is copied to planes as wide as the output. The inputs of any tap are
 //! then contiguous across the ends of rows, like the outputs.
@@ -24,7 +25,7 @@ const PIXELS: usize = 256;
 const ROWS_PER_OVERLAP: usize = 2;
 const MAX_BAND_BYTES: usize = 512 << 10;
 
-pub(super) struct Route<'a> {
+pub(super) struct PlanarAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     entry: Entry<Convolve>,
@@ -34,8 +35,8 @@ pub(super) struct Route<'a> {
     plane: usize,
 }
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve the layer and is the faster.
+impl<'a> PlanarAlgorithm<'a> {
+    /// The algorithm, if it can serve the layer and is faster than transposing to NHWC and back.
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups) -> Option<Self> {
         /// In vector multiply-adds: the cost of copying or finishing a vector, and of transposing one.
         const COPY: usize = 4;

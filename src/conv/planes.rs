@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling with channels first, where rows are long enough to fill vectors.
+//! Depthwise convolution and pooling on NCHW images, whose rows are long enough to fill vectors.
 
 use core::ptr;
 
@@ -22,7 +22,7 @@ const STREAMED_BYTES: usize = 4 << 20;
 /// The outputs of a task.
 const TASK_BYTES: usize = 128 << 10;
 
-pub(super) struct Route<'a> {
+pub(super) struct PlanesAlgorithm<'a> {
     layer: &'a Layer<'a>,
     pieces: Option<Pieces>,
     operation: Operation,
@@ -35,7 +35,7 @@ pub(super) struct Route<'a> {
 }
 
 // SAFETY: the weights and the bias are only read, and each task gives the job its own scratch.
-unsafe impl Sync for Route<'_> {}
+unsafe impl Sync for PlanesAlgorithm<'_> {}
 
 /// The cost of the alternative: transposing to NHWC and back, with vectors across the channels. This cost and the two
 /// below are about cycles for each channel.
@@ -77,8 +77,8 @@ fn cost_of_squares(job: &Planes) -> f32 {
         / planes as f32
 }
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve a layer and is the faster one.
+impl<'a> PlanesAlgorithm<'a> {
+    /// The algorithm, if it can serve a layer and is faster than transposing to NHWC and back.
     pub fn new(layer: &'a Layer<'a>, fold: &Fold<'_>) -> Option<Self> {
         use Operation::*;
         let (x, y, slides @ [down, across]) = (&layer.x, &layer.sink.y, layer.slides);

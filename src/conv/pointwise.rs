@@ -1,6 +1,7 @@
-//! Pointwise convolution with channels first, as the transposed product: pixels are features, and filters are tokens.
+//! Pointwise (1 x 1) convolution on NCHW images, as the transposed product: pixels are features, and filters are
+//! tokens.
 //!
-//! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
+//! Neither image is transposed, only the filters. Each output is the same chain as in [`dense`](super::dense).
 
 use super::groups::{Groups, PANEL};
 use super::{Layer, copies, dense};
@@ -26,7 +27,7 @@ fn row_stride(weights: &PackedWeights) -> usize {
     staged_stride(weights.depth() * size_of::<f32>())
 }
 
-/// Whether this route can serve a layer, and is the faster one.
+/// Whether this algorithm can serve a layer, and is faster than transposing to NHWC and back.
 pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
     /// Transposing an element takes about as long as this many multiply-adds.
     const TRANSPOSE: u128 = 6;
@@ -41,7 +42,7 @@ pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
 }
 
 /// # Safety
-/// The layer must fit the filters of these groups, and [suit](suits) this route.
+/// The layer must fit the filters of these groups, and [suit](suits) this algorithm.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
     groups: &Groups,

@@ -7,9 +7,9 @@ use crate::{Element, Error, Operand, Result, TensorRef};
 /// Where the channels are among a tensor's dimensions. An image of one dimension has no H.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Channels {
-    /// N x C x H x W. An epilogue sees each image as a matrix of channels by pixels.
+    /// NCHW: N x C x H x W. An epilogue sees each image as a matrix of channels by pixels.
     First,
-    /// N x H x W x C. An epilogue sees each image as a matrix of pixels by channels.
+    /// NHWC: N x H x W x C. An epilogue sees each image as a matrix of pixels by channels.
     Last,
 }
 

@@ -35,7 +35,7 @@ pub(super) fn transform(taps: [[f32; 3]; 3]) -> [[f32; 4]; 4] {
     core::array::from_fn(|row| columns.map(|column| column[row] as f32))
 }
 
-struct Route<'a> {
+struct WinogradAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a [PackedWeights],
     schedule: &'a Schedule,
@@ -86,12 +86,13 @@ pub(super) unsafe fn run(
     let band = slab + 4 * tiles * filters * FLOAT;
     let bytes =
         band + if layer.x.has_contiguous_channels() { 0 } else { (2 * rows + 2) * (2 * cols + 2) * depth * FLOAT };
-    let route = Route { layer, groups, schedule, outputs, inputs, sums, offsets: [first_sum, slab, band] };
+    let algorithm =
+        WinogradAlgorithm { layer, groups, schedule, outputs, inputs, sums, offsets: [first_sum, slab, band] };
     // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
-    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
+    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { algorithm.run(block, scratch, held) })
 }
 
-impl Route<'_> {
+impl WinogradAlgorithm<'_> {
     unsafe fn run(&self, [filters, cols, rows, items]: [Range<usize>; 4], scratch: *mut u8, held: &mut Held) {
         let Layer { x, slides, sink, .. } = self.layer;
         let (image, group) = (items.start / self.groups.len(), items.start % self.groups.len());

@@ -10,7 +10,8 @@ const LARGE: usize = 128 * 3 * 5 * 7;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Standing {
     not_gemv: bool,
-    wrong_route: bool,
+    /// It has an extractor that the product does not repay, or lacks one that it does.
+    wrong_algorithm: bool,
     rank: core::cmp::Reverse<super::Rank>,
     repeated_gemv: bool,
     too_many_streams: bool,
@@ -30,7 +31,7 @@ impl Dispatcher {
         let (Some(best), Some(own)) = (best, own) else { return Reason::Outranked };
         if own.not_gemv != best.not_gemv {
             Reason::NotGemv
-        } else if own.wrong_route != best.wrong_route {
+        } else if own.wrong_algorithm != best.wrong_algorithm {
             if loser.extractor.is_some() { Reason::ExtractorNotRepaid } else { Reason::ExtractorRepaid }
         } else if own.rank != best.rank {
             Reason::Outranked
@@ -69,7 +70,7 @@ impl Dispatcher {
         leaders().chain(kept).map(move |(rank, choice)| {
             let standing = Standing {
                 not_gemv: gemv && choice.kernel.role() != Role::Gemv,
-                wrong_route: choice.extractor.is_some() != extract,
+                wrong_algorithm: choice.extractor.is_some() != extract,
                 rank: core::cmp::Reverse(rank),
                 repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
                 too_many_streams: !self.streams_from_memory(choice, query),

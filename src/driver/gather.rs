@@ -1,4 +1,4 @@
-//! Activations that lie in no matrix, such as the patches of a convolution. The call makes them as they are needed.
+//! Activations that lie in no matrix, such as the im2col rows of a convolution. The call makes them as they are needed.
 
 use core::ops::Range;
 

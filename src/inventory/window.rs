@@ -95,7 +95,7 @@ pub(crate) fn steps_within(distance: isize, step: usize, count: usize) -> usize 
     count.min(if step <= 2 { (distance + step - 1) >> (step - 1) } else { distance.div_ceil(step) })
 }
 
-/// Windows over images whose channels are contiguous. Its pointers are the input, the weights and the output.
+/// Windows over NHWC images, whose channels are contiguous. Its pointers are the input, the weights and the output.
 ///
 /// For each pixel and channel, the routine folds the taps that lie within the input, in row-major order. The input's
 /// pointer is that of its pixel (0, 0), though only the rectangle that the windows span need exist.
@@ -124,7 +124,7 @@ pub(crate) struct Sweep {
     pub post_ops: PostOps,
 }
 
-/// Windows over images whose rows are contiguous. Its pointers are the input, the weights and the output.
+/// Windows over NCHW images, whose rows are contiguous. Its pointers are the input, the weights and the output.
 ///
 /// It folds as a [`Sweep`] does, with padding that changes no result.
 #[derive(Clone, Copy, Debug)]

@@ -92,7 +92,7 @@ fn transposing_costs_less<T: Float>(weights: Shape, activations: Shape, output: 
     transposed + if is_large { transposed / 4 } else { 0 } < cost::<T>(weights, activations, output)
 }
 
-/// What the best route costs, with the passes that it needs.
+/// What the best algorithm for these operands costs, with the transposing passes that it needs.
 #[inline(always)]
 fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
     let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());

@@ -3,7 +3,7 @@
 use millstone::isa::Caches;
 use millstone::{Engine, Scratch};
 
-use crate::support::case::{Case, Kind, Op, Route};
+use crate::support::case::{Api, Case, Kind, Op};
 use crate::support::matrix::Lay;
 use crate::support::{FLOATS, Spawner, effort, engine, engines, report_skipped, sample};
 
@@ -26,7 +26,7 @@ fn staged_rows_may_be_too_long_for_one_window() {
 
 #[test]
 fn one_staged_row_may_exceed_scratch() {
-    let case = Case { route: Route::Matmul, activations: Lay::SCATTERED, ..Case::new(2, SCRATCH_F32S + 7, 1) };
+    let case = Case { api: Api::Matmul, activations: Lay::SCATTERED, ..Case::new(2, SCRATCH_F32S + 7, 1) };
     check_large("a staged row longer than scratch", case);
 }
 
@@ -50,7 +50,7 @@ fn extraction_and_staging_combine_over_several_segments() {
     for (weights, data) in sample(all) {
         let case = Case {
             data,
-            route: Route::Matmul,
+            api: Api::Matmul,
             weights,
             activations: Lay::SCATTERED,
             output: Lay::SCATTERED,

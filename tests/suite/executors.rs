@@ -8,7 +8,7 @@ use std::thread;
 
 use millstone::{Executor, Pool};
 
-use crate::support::case::{Case, Route, Values};
+use crate::support::case::{Api, Case, Values};
 use crate::support::{Spawner, engine, report_skipped, sample};
 
 /// Checks a product that is worth several threads. With beta 1, a task done twice or never shows.
@@ -25,9 +25,9 @@ fn check_on(executor: &dyn Executor) {
 fn beta_is_applied_once_by_any_number_of_workers() {
     let sweep = [64, 1, 2, 3, 5, 16, 33].into_iter().flat_map(|workers| [16, 24, 200].map(|m| (workers, m)));
     for (workers, m) in sample(sweep) {
-        for (route, k, n) in [(Route::Packed, 300, 60_000 / m), (Route::Matmul, 600_000 / m, 1)] {
+        for (api, k, n) in [(Api::Packed, 300, 60_000 / m), (Api::Matmul, 600_000 / m, 1)] {
             let spawner = Spawner::new(workers);
-            Case { route, beta: 1.0, ..Case::new(m, k, n) }.check(engine(), Some(&spawner));
+            Case { api, beta: 1.0, ..Case::new(m, k, n) }.check(engine(), Some(&spawner));
             assert!(workers == 1 || n == 1 || spawner.most_used() > 1);
         }
     }
@@ -36,8 +36,8 @@ fn beta_is_applied_once_by_any_number_of_workers() {
 #[test]
 fn small_products_stay_on_the_calling_thread() {
     let spawner = Spawner::new(8);
-    for route in [Route::Matmul, Route::Planned, Route::Packed] {
-        Case { route, ..Case::new(10, 10, 10) }.check(engine(), Some(&spawner));
+    for api in [Api::Matmul, Api::Planned, Api::Packed] {
+        Case { api, ..Case::new(10, 10, 10) }.check(engine(), Some(&spawner));
     }
     assert_eq!(spawner.most_used(), 1);
 }

@@ -12,7 +12,7 @@ use millstone::selftest::{self, Cause};
 use millstone::{DataType, Engine, Format};
 use proptest::prelude::*;
 
-use crate::support::case::{Case, Route};
+use crate::support::case::{Api, Case};
 use crate::support::matrix::{Lay, places};
 use crate::support::{Spawner, cases};
 
@@ -130,7 +130,7 @@ fn odd_rows_are_chosen_by_the_general_rules() {
     assert_eq!(Case::new(30, 9, 1).kernel(&ENGINE).name, "odd_15x1");
     assert_eq!(Case::new(30, 9, 70).kernel(&ENGINE).packing, PANELS);
     assert_eq!(
-        Case { route: Route::Matmul, weights: Lay::SCATTERED, ..Case::new(30, 9, 70) }.kernel(&ENGINE).packing,
+        Case { api: Api::Matmul, weights: Lay::SCATTERED, ..Case::new(30, 9, 70) }.kernel(&ENGINE).packing,
         PANELS
     );
 }

@@ -2,7 +2,7 @@
 
 use millstone::isa::Arch;
 
-use crate::support::case::{Case, Kind, Op, Route, Values};
+use crate::support::case::{Api, Case, Kind, Op, Values};
 use crate::support::matrix::{Lay, Place, places};
 use crate::support::{FLOATS, Forced, effort, engine, engines, float_kernels, sample, sample_at_least};
 
@@ -116,7 +116,7 @@ fn what_an_earlier_call_left_in_scratch_does_not_matter() {
     for forced in float_kernels() {
         for (junk, n) in [(NAN, 1), (1e-40, 7), (NAN, 7)] {
             let staged = |case| Case { activations: Lay::SCATTERED, output: Lay::SCATTERED, ..case };
-            let extracted = |case| Case { route: Route::Matmul, weights: Lay::SCATTERED, ..staged(case) };
+            let extracted = |case| Case { api: Api::Matmul, weights: Lay::SCATTERED, ..staged(case) };
             let dirt = Values { weights: &|_, _| junk, activations: &|_, _| junk, ..Values::ONES };
             for clean in [staged(forced.case(13, 33, n)), extracted(forced.case(13, 33, n))] {
                 extracted(forced.case(32, 40, 8)).run(engine(), None, dirt);
@@ -179,14 +179,14 @@ fn copies_and_extractors_stay_within_guard_pages() {
     let lays = [Lay::ROWS, Lay::COLUMNS, Lay::SCATTERED];
     let sweep = (1..=33).flat_map(|size| lays.into_iter().flat_map(move |lay| FLOATS.map(|data| (size, lay, data))));
     for (size, weights, data) in sample(sweep) {
-        for (place, route) in [Place::AfterGuard, Place::BeforeGuard]
+        for (place, api) in [Place::AfterGuard, Place::BeforeGuard]
             .into_iter()
-            .flat_map(|place| [(place, Route::Packed), (place, Route::Matmul)])
+            .flat_map(|place| [(place, Api::Packed), (place, Api::Matmul)])
         {
-            let (activations, output) = (Lay::COLUMNS, if route == Route::Packed { Lay::COLUMNS } else { Lay::ROWS });
+            let (activations, output) = (Lay::COLUMNS, if api == Api::Packed { Lay::COLUMNS } else { Lay::ROWS });
             let case = Case {
                 data,
-                route,
+                api,
                 weights,
                 activations,
                 output,

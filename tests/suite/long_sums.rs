@@ -3,7 +3,7 @@
 use itertools::iproduct;
 use millstone::{MatMut, MatRef, Precision, Product, Scratch, Shape};
 
-use crate::support::case::{Case, Kind, Op, Route, Values};
+use crate::support::case::{Api, Case, Kind, Op, Values};
 use crate::support::layer::{Layer, modes, weights};
 use crate::support::matrix::Lay;
 use crate::support::{FLOATS, Spawner, effort, engine, engines, report_skipped, sample};
@@ -63,10 +63,10 @@ fn an_infinity_in_any_section_stays_infinite() {
 #[test]
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn sections_keep_their_sums_apart_and_have_one_epilogue() {
-    let routes = [(Route::Packed, Lay::ROWS), (Route::Matmul, Lay::COLUMNS)];
-    for (data, (route, weights), beta) in sample(iproduct!(FLOATS, routes, [-1.0, 0.0])) {
+    let apis = [(Api::Packed, Lay::ROWS), (Api::Matmul, Lay::COLUMNS)];
+    for (data, (api, weights), beta) in sample(iproduct!(FLOATS, apis, [-1.0, 0.0])) {
         let steps = vec![Op::Add(Kind::PerColumn), Op::Relu];
-        let case = Case { data, route, weights, beta, steps, ..Case::new(19, 2 * SECTION + 1500, 9) };
+        let case = Case { data, api, weights, beta, steps, ..Case::new(19, 2 * SECTION + 1500, 9) };
         case.check(engine(), Some(&Spawner::new(3)));
     }
 }

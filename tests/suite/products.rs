@@ -1,11 +1,11 @@
-//! Seeded products of any shape, strides, route and epilogue, on each ISA level of the host.
+//! Seeded products of any shape, strides, API and epilogue, on each ISA level of the host.
 
 use millstone::isa::Caches;
 use millstone::{Engine, Executor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::case::{Case, Op, Route, Values};
+use crate::support::case::{Api, Case, Op, Values};
 use crate::support::{Spawner, cases, engines};
 
 /// Sizes as firmware and hypervisors report them: missing, absurd, or merely odd.
@@ -14,7 +14,7 @@ pub fn any_caches() -> impl Strategy<Value = Caches> {
     (size(), size(), size()).prop_map(|(l1, l2, l3)| Caches { l1, l2, l3 })
 }
 
-/// Up to `most`, and often one of the sizes that change the route.
+/// Up to `most`, and often one of the sizes that change the algorithm.
 pub fn size(most: usize) -> impl Strategy<Value = usize> {
     prop_oneof![1 => 0..=5usize, 1 => Just(1), 4 => 1..=most]
 }
@@ -71,7 +71,7 @@ proptest! {
     fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any(small_sizes())) {
         let small = Case { steps: vec![], ..case };
         let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
-        for engine in engines().iter().filter(|engine| small.route == Route::Packed || small.choice(engine).tier.is_none()) {
+        for engine in engines().iter().filter(|engine| small.api == Api::Packed || small.choice(engine).tier.is_none()) {
             let [found, expected] = [&small, &whole].map(|case| case.run(engine, None, Values::INEXACT));
             small.assert_same(&found, &expected, "the whole driver");
         }

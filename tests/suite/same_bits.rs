@@ -3,7 +3,7 @@
 use millstone::isa::Caches;
 use millstone::{DataType, Engine};
 
-use crate::support::case::{Case, Kind, Op, Route, Values};
+use crate::support::case::{Api, Case, Kind, Op, Values};
 use crate::support::matrix::Lay;
 use crate::support::{FLOATS, Spawner, engines, float_kernels, sample};
 
@@ -20,17 +20,16 @@ fn layers() -> impl Iterator<Item = (DataType, (usize, usize))> {
 
 #[test]
 fn threads_never_change_a_result() {
-    let routes = [
-        (Route::Packed, Lay::ROWS),
-        (Route::Matmul, Lay::ROWS),
-        (Route::Matmul, Lay::COLUMNS),
-        (Route::Planned, Lay::SCATTERED),
+    let apis = [
+        (Api::Packed, Lay::ROWS),
+        (Api::Matmul, Lay::ROWS),
+        (Api::Matmul, Lay::COLUMNS),
+        (Api::Planned, Lay::SCATTERED),
     ];
     let shapes = [(70, 1100, 29), (700, 1100, 1), (3, 2100, 300)];
-    for ((route, weights), (m, k, n)) in sample(routes.into_iter().flat_map(|route| shapes.map(|shape| (route, shape))))
-    {
+    for ((api, weights), (m, k, n)) in sample(apis.into_iter().flat_map(|api| shapes.map(|shape| (api, shape)))) {
         for engine in engines() {
-            let case = Case { route, weights, ..layer(DataType::F32, (m, k), n) };
+            let case = Case { api, weights, ..layer(DataType::F32, (m, k), n) };
             let alone = case.run(engine, None, Values::INEXACT);
             for spawner in sample([7, 2, 3]).map(Spawner::new) {
                 case.assert_same(&case.run(engine, Some(&spawner), Values::INEXACT), &alone, "with threads");

@@ -5,7 +5,7 @@ use millstone::inventory::Kernel;
 use millstone::isa::Feature;
 use millstone::{DataType, Format, Precision};
 
-use crate::support::case::{Case, Kind, Op, Route, Values};
+use crate::support::case::{Api, Case, Kind, Op, Values};
 use crate::support::layer::{Layer, weights};
 use crate::support::matrix::{Lay, Place};
 use crate::support::{Spawner, engine, report_skipped};
@@ -40,7 +40,7 @@ fn float_products_are_right_with_a_bias_any_strides_and_threads() {
     let backwards = Lay { direction: -1, ..Lay::ROWS.gapped(1) };
     let shallow = Case { steps, place: Place::BeforeGuard, ..Case::new(M, 70, 37) };
     let deep = Case { beta: 1.0, activations: backwards, output: backwards, ..Case::new(M, K, 37) };
-    let unpacked = Case { route: Route::Matmul, ..shallow.clone() };
+    let unpacked = Case { api: Api::Matmul, ..shallow.clone() };
     assert!(is_scalable(shallow.kernel(engine())) && is_scalable(deep.kernel(engine())));
     for case in [shallow, deep, unpacked] {
         case.check(engine(), Some(&Spawner::new(2)));

@@ -14,9 +14,9 @@ use crate::view::Input;
 
 /// Where the channels are among an image's dimensions: a `MILLSTONE_CHANNELS_*`. An image of one dimension has no H.
 pub type millstone_channels = u32;
-/// N x C x H x W.
+/// NCHW: N x C x H x W.
 pub const MILLSTONE_CHANNELS_FIRST: millstone_channels = 0;
-/// N x H x W x C.
+/// NHWC: N x H x W x C.
 pub const MILLSTONE_CHANNELS_LAST: millstone_channels = 1;
 
 /// How an image is padded: a `MILLSTONE_PAD_*`.

@@ -38,7 +38,7 @@ static void convolutions(void) {
              TENSOR(F32, x, 1, 1, 2), &(millstone_product_options){.steps = steps, .step_count = 1});
     EQUAL(y, -9, -9, -8, -8, -10, 0);
 
-    // Depthwise with channels last, a bias and a residual.
+    // Depthwise in NHWC, with a bias and a residual.
     const millstone_tensor pixels = TENSOR(F32, x, 1, 3, 2);
     steps[0].operand = VECTOR(F32, biases), steps[1] = (millstone_step){.kind = MILLSTONE_ADD, .operand = pixels};
     convolve(TENSOR(F32, x, 2, 1, 1), FILTERS(.groups = 2, .window.channels = MILLSTONE_CHANNELS_LAST), pixels,

@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use super::{Route, WORD};
+use super::{RunsAlgorithm, WORD};
 use crate::DataType;
 use crate::conv::copies::Grid;
 use crate::conv::image::Images;
@@ -12,7 +12,7 @@ use crate::conv::slide::Area;
 /// Shorter rows are transposed whole, since a transposition is fast only for many contiguous pixels together.
 const LONG_ROW: usize = 64;
 
-impl Route<'_> {
+impl RunsAlgorithm<'_> {
     /// The room for a block's input, padded or transposed. A last word may overhang it.
     pub(super) fn band_bytes(&self) -> usize {
         let pixel = self.block_groups * self.groups.spacing.channels * self.layer.x.data.size();

@@ -1,4 +1,4 @@
-//! Convolution by a routine that sums whole windows in registers, on CPUs that have one.
+//! Direct convolution by a routine that sums whole windows in registers, on CPUs that have one. It needs no im2col.
 //!
 //! It reads each window where it lies, as a few runs of taps. Pixels whose windows lose the same taps to the padding
 //! are a class, with runs of its own. Where classes would be too small, a band of the input is padded instead.
@@ -43,7 +43,7 @@ pub(super) fn routine(engine: &Engine, data: DataType) -> Option<Entry<Convolve>
     engine.optional_routine(Operation::Convolve, if data.is_byte() { DataType::U8 } else { DataType::F32 })
 }
 
-pub(super) struct Route<'a> {
+pub(super) struct RunsAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     terms: Option<&'a Terms>,
@@ -61,7 +61,7 @@ pub(super) struct Route<'a> {
     pads: bool,
 }
 
-impl Route<'_> {
+impl RunsAlgorithm<'_> {
     /// # Safety
     /// The layer must fit the filters, and any integers must be theirs and have been checked against it.
     pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, workers: &mut WorkerStates) -> Result<()> {

@@ -1,9 +1,9 @@
-//! Whether the route serves a layer, and its choice of blocks, classes and bands.
+//! Whether the algorithm serves a layer, and its choice of blocks, classes and bands.
 
 use core::ops::Range;
 
 use super::classes::{self, Axis, Costs};
-use super::{CACHED_BYTES, MAX_QUADS, MAX_TAPS, Route, WORD, WORK_PER_THREAD, routine};
+use super::{CACHED_BYTES, MAX_QUADS, MAX_TAPS, RunsAlgorithm, WORD, WORK_PER_THREAD, routine};
 use crate::conv::Layer;
 use crate::conv::filters::Terms;
 use crate::conv::groups::{Groups, PANEL};
@@ -28,8 +28,8 @@ const STREAMING_PIXELS: usize = 3;
 /// The products of vectors that are too few to repay any planning.
 const TINY: usize = 6000;
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve the layer and the driver would not be faster.
+impl<'a> RunsAlgorithm<'a> {
+    /// The algorithm, if it can serve the layer and a product on the driver would not be faster.
     #[inline]
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, terms: Option<&'a Terms>) -> Option<Self> {
         let (x, spacing, [down, across]) = (&layer.x, groups.spacing, layer.slides);

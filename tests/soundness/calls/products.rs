@@ -14,8 +14,8 @@ pub fn unpacked_products(dice: &mut Dice) -> Result<()> {
 }
 
 fn unpacked<T: Float + Value>(dice: &mut Dice) -> Result<()> {
-    let (route, [m, k, n]) = (dice.below(3), [(); 3].map(|()| dice.size()));
-    let batch: Vec<_> = (0..if route == 2 { dice.below(3) } else { 0 }).map(|_| dice.up_to(3)).collect();
+    let (api, [m, k, n]) = (dice.below(3), [(); 3].map(|()| dice.size()));
+    let batch: Vec<_> = (0..if api == 2 { dice.below(3) } else { 0 }).map(|_| dice.up_to(3)).collect();
     let mut broadcast =
         |matrix: [usize; 2]| Vec::from_iter(batch.iter().map(|&len| dice.pick(&[len, 1])).chain(matrix));
     let dims = [broadcast([n, k]), broadcast([k, m]), [&batch[..], &[n, m]].concat()];
@@ -24,7 +24,7 @@ fn unpacked<T: Float + Value>(dice: &mut Dice) -> Result<()> {
     let residual = operands.batch();
     let (steps, input) = (operands.steps(dice, &residual), dice.input_terms::<T>(n)?);
     let product = placed!(dice.product::<T>(&steps, &input), place);
-    c.written(|c| match route {
+    c.written(|c| match api {
         0 => product.matmul(a.matrix()?, b.matrix()?, c.matrix_mut()?),
         1 => {
             let plan = Plan::for_engine(dice.engine(), a.shape(), b.shape(), c.shape())?;

@@ -22,7 +22,7 @@ macro_rules! typed {
 
 /// The call that computes a case.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Route {
+pub enum Api {
     Matmul,
     Planned,
     Packed,
@@ -118,7 +118,7 @@ pub struct Case {
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    pub route: Route,
+    pub api: Api,
     pub weights: Lay,
     pub activations: Lay,
     pub output: Lay,
@@ -131,14 +131,14 @@ pub struct Case {
 impl Case {
     /// A plain f32 product on packed weights.
     pub fn new(m: usize, k: usize, n: usize) -> Self {
-        let (data, route, place) = (DataType::F32, Route::Packed, Place::Offset);
+        let (data, api, place) = (DataType::F32, Api::Packed, Place::Offset);
         let [weights, activations, output] = [Lay::ROWS; 3];
-        Self { data, m, k, n, route, weights, activations, output, place, alpha: 1.0, beta: 0.0, steps: vec![] }
+        Self { data, m, k, n, api, weights, activations, output, place, alpha: 1.0, beta: 0.0, steps: vec![] }
     }
 
     /// Any product of these sizes, which are m, k and n.
     pub fn any(sizes: impl Strategy<Value = (usize, usize, usize)>) -> impl Strategy<Value = Self> {
-        let call = (select(&FLOATS), select(&[Route::Matmul, Route::Planned, Route::Packed]));
+        let call = (select(&FLOATS), select(&[Api::Matmul, Api::Planned, Api::Packed]));
         let memory = (
             Lay::any_input(),
             Lay::any_input(),
@@ -150,12 +150,12 @@ impl Case {
             2 => (select(&[1.0, 1.0, 1.0, -0.3, 2.0, 0.0]), select(&[0.0, 0.0, 1.0, -0.7]), prop::collection::vec(Op::any(), 0..4)),
         ];
         (sizes, call, memory, epilogue).prop_map(
-            |((m, k, n), (data, route), (weights, activations, output, place), (alpha, beta, steps))| Self {
+            |((m, k, n), (data, api), (weights, activations, output, place), (alpha, beta, steps))| Self {
                 data,
                 m,
                 k,
                 n,
-                route,
+                api,
                 weights,
                 activations,
                 output,
@@ -178,7 +178,7 @@ impl Case {
 
     fn choice_as<T: Float + Number>(&self, engine: &Engine) -> millstone::Result<Choice> {
         let w = Matrix::<T>::new(self.m, self.k, self.weights, self.place, Values::ONES.weights);
-        if self.route == Route::Packed {
+        if self.api == Api::Packed {
             return engine.dispatcher().choose(&PackedWeights::for_engine(engine, w.view())?.query(
                 self.n,
                 T::TYPE,
@@ -230,17 +230,18 @@ impl Case {
         if let Some(executor) = executor {
             product = product.executor(executor);
         }
-        let outcome = match self.route {
-            Route::Matmul => product.engine(engine).matmul(x.view(), w.view().t(), y.view_mut()),
-            Route::Packed => PackedWeights::for_engine(engine, w.view())
-                .and_then(|packed| product.engine(engine).linear(x.view(), &packed, y.view_mut())),
-            Route::Planned => Plan::for_engine(engine, x.shape, w.shape.transposed(), y.shape).and_then(|plan| {
-                match self.alpha == 1.0 && self.beta == 0.0 && steps.is_empty() && executor.is_none() {
-                    true => plan.run(x.slice(), w.slice(), y.slice_mut()),
-                    false => product.planned(&plan, x.slice(), w.slice(), y.slice_mut()),
-                }
-            }),
-        };
+        let outcome =
+            match self.api {
+                Api::Matmul => product.engine(engine).matmul(x.view(), w.view().t(), y.view_mut()),
+                Api::Packed => PackedWeights::for_engine(engine, w.view())
+                    .and_then(|packed| product.engine(engine).linear(x.view(), &packed, y.view_mut())),
+                Api::Planned => Plan::for_engine(engine, x.shape, w.shape.transposed(), y.shape).and_then(|plan| {
+                    match self.alpha == 1.0 && self.beta == 0.0 && steps.is_empty() && executor.is_none() {
+                        true => plan.run(x.slice(), w.slice(), y.slice_mut()),
+                        false => product.planned(&plan, x.slice(), w.slice(), y.slice_mut()),
+                    }
+                }),
+            };
         outcome.unwrap_or_else(|error| panic!("{error}: {self:?}"));
         y.into_elements()
     }

@@ -14,7 +14,7 @@ use millstone::isa::{Host, IsaSet};
 use millstone::{DataType, Engine, Executor, Format};
 use proptest::test_runner::{Config, RngSeed};
 
-use self::case::{Case, Route};
+use self::case::{Api, Case};
 use self::matrix::Lay;
 use self::share::Share;
 
@@ -107,12 +107,12 @@ pub struct Forced {
 impl Forced {
     /// A product whose weights lie as the kernel reads them. Those of a few features may still go to another.
     pub fn case(&self, m: usize, k: usize, n: usize) -> Case {
-        let (route, weights) = match self.kernel.packing.order {
-            Order::Rows => (Route::Matmul, Lay::ROWS),
-            Order::Columns => (Route::Matmul, Lay::COLUMNS),
-            _ => (Route::Packed, Lay::ROWS),
+        let (api, weights) = match self.kernel.packing.order {
+            Order::Rows => (Api::Matmul, Lay::ROWS),
+            Order::Columns => (Api::Matmul, Lay::COLUMNS),
+            _ => (Api::Packed, Lay::ROWS),
         };
-        Case { data: self.kernel.accumulator, route, weights, ..Case::new(m, k, n) }
+        Case { data: self.kernel.accumulator, api, weights, ..Case::new(m, k, n) }
     }
 }
 

@@ -1,7 +1,8 @@
-//! The patches of an image as a product's tokens, gathered a few at a time just before a kernel reads them.
+//! im2col: each output pixel's window of the input, its *patch*, is copied to one row of a product's activations. The
+//! whole matrix never exists, since a few rows are gathered at a time, just before a kernel reads them.
 //!
-//! A patch runs through its taps in row-major order, and through the channels within each tap. With channels last, a
-//! row of taps is then one copy. Other images are first turned that way, a band of rows at a time.
+//! A patch runs through its taps in row-major order, and through the channels within each tap. In NHWC a row of taps is
+//! then one copy. Other images are first transposed to NHWC, a band of rows at a time.
 
 use core::ops::Range;
 
@@ -15,8 +16,8 @@ use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Strides};
 use crate::product::{TokenSums, byte_sum};
 
-/// The patches that are gathered together.
-const PATCH_BYTES: usize = 256 << 10;
+/// The part of the im2col matrix that is gathered at once.
+const IM2COL_BYTES: usize = 256 << 10;
 /// The input of a task, which should stay in the L2 cache beside its weights.
 const BAND_BYTES: usize = 256 << 10;
 /// Past this, patches are gathered straight from the image, whatever its strides.
@@ -28,7 +29,7 @@ const LEAST_TOKENS: usize = 28;
 /// Forms of bytes are padded to runs of this length.
 const BYTE_RUN: usize = 32;
 
-pub(super) struct Patches<'a> {
+pub(super) struct Im2col<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     form: Form,
@@ -41,8 +42,8 @@ pub(super) struct Patches<'a> {
     band: Option<usize>,
 }
 
-impl<'a> Patches<'a> {
-    /// With `sums_tokens`, it also keeps [each patch's sum](Patches::token_sums).
+impl<'a> Im2col<'a> {
+    /// With `sums_tokens`, it also keeps [each patch's sum](Im2col::token_sums).
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, kernel: &KernelSpec, sums_tokens: bool) -> Self {
         let (x, form, [down, across]) = (&layer.x, kernel.activations, layer.slides);
         let channels = groups.spacing.channels;
@@ -62,7 +63,7 @@ impl<'a> Patches<'a> {
 
         let row_bytes = form.bytes(groups.weights().depth().min(PACKED_SEGMENT));
         let stride = staged_stride(row_bytes);
-        let tokens = whole_tiles(PATCH_BYTES / stride).min(task_tokens);
+        let tokens = whole_tiles(IM2COL_BYTES / stride).min(task_tokens);
         let mut bytes = tokens * stride;
         let mut part = |is_needed: bool, size: usize| {
             let start = is_needed.then_some(bytes)?;
@@ -200,7 +201,7 @@ impl<'a> Patches<'a> {
     }
 }
 
-impl Gather for Patches<'_> {
+impl Gather for Im2col<'_> {
     fn capacity(&self) -> Capacity {
         self.capacity
     }
