@@ -172,10 +172,12 @@ impl<'a> Grouped<'a> {
         })
     }
 
-    /// Multiplies each route's input by its expert's weights, and by its own weight if it has one.
+    /// A mixture of experts: multiplies each [assignment](Routes)'s input by its expert's weights, and by its own
+    /// weight if it has one.
     ///
-    /// `x` has a row for each token or for each route, and so does each output. A token's row of an output is the sum
-    /// of its routes, added in the order of their experts; that takes contiguous rows of `f32`. Epilogues come last.
+    /// `x` has a row for each token or for each assignment, and so does each output. A token's row of an output is the
+    /// sum over its assignments, added in the order of their experts; that takes contiguous rows of `f32`. Epilogues
+    /// come last.
     ///
     /// ```
     /// use millstone::{Grouped, MatMut, MatRef, PackedWeights, Projection, Routes};

@@ -118,7 +118,7 @@ fn check_linear<X: Number>(options: Options, x: &Matrix<X>, weights: &[PackedWei
     calls
 }
 
-/// Checks an output with a row for each route, and one with a row for each token.
+/// Checks an output with a row for each expert assignment, and one with a row for each token.
 fn check_routed(
     options: Options,
     x: &Matrix<f32>,
@@ -129,7 +129,7 @@ fn check_routed(
 ) -> usize {
     let (m, k, tokens) = (experts[0].features(), experts[0].depth(), ids.len() / per_token);
     let factors: Vec<f32> =
-        (0..ids.len()).map(|route| if weighted { value(3, 0, route) as f32 } else { 1.0 }).collect();
+        (0..ids.len()).map(|assignment| if weighted { value(3, 0, assignment) as f32 } else { 1.0 }).collect();
     let products: Vec<Vec<f32>> = (experts.iter())
         .map(|expert| {
             let mut y = vec![0.0; x.shape.rows * m];
@@ -137,8 +137,10 @@ fn check_routed(
             y
         })
         .collect();
-    let row = |route: usize| if x.shape.rows == tokens { route / per_token } else { route };
-    let term = |route: usize, feature: usize| products[ids[route] as usize][row(route) * m + feature] * factors[route];
+    let row = |assignment: usize| if x.shape.rows == tokens { assignment / per_token } else { assignment };
+    let term = |assignment: usize, feature: usize| {
+        products[ids[assignment] as usize][row(assignment) * m + feature] * factors[assignment]
+    };
     let shifts: Vec<f32> = (0..ids.len()).map(|row| row as f32).collect();
     let steps = [ids.len(), tokens].map(|rows| [Step::Add(Operand::PerRow(&shifts[..rows]))]);
 
@@ -154,18 +156,18 @@ fn check_routed(
         assert_eq!(found as f32, term(index / m, index % m) + shifts[index / m], "k = {k}, output {index}");
     }
     for (index, found) in added.into_elements().unwrap().into_iter().enumerate() {
-        let mut routes: Vec<usize> = (0..per_token).map(|slot| index / m * per_token + slot).collect();
-        routes.sort_by_key(|&route| ids[route]);
-        let sum = routes.into_iter().fold(0.0, |sum, route| sum + term(route, index % m));
+        let mut assignments: Vec<usize> = (0..per_token).map(|slot| index / m * per_token + slot).collect();
+        assignments.sort_by_key(|&assignment| ids[assignment]);
+        let sum = assignments.into_iter().fold(0.0, |sum, assignment| sum + term(assignment, index % m));
         assert_eq!(found as f32, sum + shifts[index / m], "k = {k}, sum {index}");
     }
     calls
 }
 
-fn ids(routes: usize, experts: usize) -> Vec<u32> {
+fn ids(assignments: usize, experts: usize) -> Vec<u32> {
     // The lesser of two draws favours the first experts, so their numbers of tokens differ widely.
-    (0..routes)
-        .map(|route| (hash(4, route, 0) % experts as u64).min(hash(5, route, 0) % experts as u64) as u32)
+    (0..assignments)
+        .map(|assignment| (hash(4, assignment, 0) % experts as u64).min(hash(5, assignment, 0) % experts as u64) as u32)
         .collect()
 }
 
@@ -189,16 +191,16 @@ proptest! {
 
     #[test]
     #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-    fn routes_have_the_bits_of_separate_calls(
+    fn expert_assignments_have_the_bits_of_separate_calls(
         options in Options::any(),
         (format, m, k, experts) in (any_format(), 1..150usize, select(&[BLOCK, 5 * BLOCK]), 1..5usize),
         (tokens, per_token) in (prop_oneof![Just(1), 0..25usize], 1..4usize),
-        (input, by_route, weighted) in (Lay::any_input(), any::<bool>(), any::<bool>()),
+        (input, by_assignment, weighted) in (Lay::any_input(), any::<bool>(), any::<bool>()),
     ) {
         // Hardware sums of bf16 may vary with the number of tokens.
         let options = if format == Format::Bf16 { Options { precision: Precision::Exact, ..options } } else { options };
         let weights: Vec<_> = (0..experts).map(|expert| packed(format, m, k, m + expert * SAME_KIND)).collect();
-        let x = matrix(if by_route { tokens * per_token } else { tokens }, k, input);
+        let x = matrix(if by_assignment { tokens * per_token } else { tokens }, k, input);
         check_routed(options, &x, &weights, &ids(tokens * per_token, experts), per_token, weighted);
     }
 }

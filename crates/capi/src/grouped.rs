@@ -34,7 +34,7 @@ pub struct millstone_group_options {
     precision: millstone_precision,
     /// As in `millstone_product_options`.
     f16_sums: u32,
-    /// For `millstone_routed`: an F32 factor for each route, with no gaps; if absent, 1.
+    /// For `millstone_routed`: an F32 factor for each expert assignment, with no gaps; if absent, 1.
     route_weights: millstone_tensor,
     /// Zeros.
     reserved: [usize; 8],
@@ -132,10 +132,11 @@ pub unsafe extern "C" fn millstone_grouped(
     guard(|| unsafe { run_group(context, &x, None, (projections, count), options) })
 }
 
-/// A mixture of experts. `experts` is I32 with no gaps: a row of indices for each token, each of which makes a route.
+/// A mixture of experts (MoE). `experts` is I32 with no gaps: a row of indices for each token. Each index makes an
+/// expert assignment, or route.
 ///
-/// `x` has a row for each token or for each route, and so does each output. A token's row of an output is the sum of
-/// its routes, which takes contiguous rows of F32.
+/// `x` has a row for each token or for each assignment, and so does each output. A token's row of an output is the sum
+/// over its assignments, which takes contiguous rows of F32.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn millstone_routed(
     context: *const millstone_context,

@@ -1,11 +1,13 @@
-//! Tokens routed to experts. A task is a band of features of one expert, or of all in turn if their results add up,
-//! so that no two threads ever add to one output.
+//! A mixture of experts (MoE), whose unit of work is an expert assignment: a token and one of its experts.
+//!
+//! A task is a band of features of one expert, or of all in turn if their results add up, so that no two threads ever
+//! add to one output.
 
 use core::ops::Range;
 use core::ptr;
 
 use super::input::{Input, Rows};
-use super::routes::{Routes, Sorted};
+use super::routes::{Routes, SortedAssignments};
 use super::{MAX_WORKER_BYTES, Member};
 use crate::buffer::CACHE_LINE;
 use crate::driver::blocking::{Blocking, Needs};
@@ -18,7 +20,7 @@ use crate::{DataType, Engine, Error, Executor, Result};
 const MAX_GATHERED_BYTES: usize = 2 << 20;
 const MAX_STAGED_BYTES: usize = 1 << 20;
 const _: () = assert!(
-    MAX_WORKER_BYTES + MAX_GATHERED_BYTES + MAX_STAGED_BYTES + Sorted::bytes(Routes::MAX)
+    MAX_WORKER_BYTES + MAX_GATHERED_BYTES + MAX_STAGED_BYTES + SortedAssignments::bytes(Routes::MAX)
         <= Scratch::MAX_BYTES_PER_THREAD
 );
 
@@ -42,11 +44,12 @@ pub(crate) struct Part {
     tasks: Range<usize>,
 }
 
-/// Computes each member's routes. `parts` is room for one each.
+/// Computes each member's product for every expert assignment. `parts` is room for one each.
 ///
 /// # Safety
-/// As for [`run`](super::run), but the rows of the source and of each output are either the tokens or the routes, and
-/// each route's expert must have the member's geometry. Outputs with fewer rows than routes must be contiguous `f32`.
+/// As for [`run`](super::run), but the rows of the source and of each output are either the tokens or the assignments,
+/// and each assigned expert must have the member's geometry. Outputs with fewer rows than assignments must be
+/// contiguous `f32`.
 pub(crate) unsafe fn run_routed(
     engine: &Engine,
     source: &Unstaged,
@@ -64,10 +67,10 @@ pub(crate) unsafe fn run_routed(
         return Ok(());
     }
     let (bytes, sorted_bytes) =
-        (MAX_WORKER_BYTES + MAX_GATHERED_BYTES, Sorted::bytes(count).next_multiple_of(CACHE_LINE));
-    let shared = scratch.workers().shared(1, bytes, Sorted::bytes(Routes::MAX) + MAX_STAGED_BYTES)?;
+        (MAX_WORKER_BYTES + MAX_GATHERED_BYTES, SortedAssignments::bytes(count).next_multiple_of(CACHE_LINE));
+    let shared = scratch.workers().shared(1, bytes, SortedAssignments::bytes(Routes::MAX) + MAX_STAGED_BYTES)?;
     // SAFETY: the shared scratch starts with room for them, and no later call asks for more than `bytes`.
-    let sorted = unsafe { Sorted::new(&routes, shared.at(0)) };
+    let sorted = unsafe { SortedAssignments::new(&routes, shared.at(0)) };
     let classes = (0..sorted.experts()).fold(0u32, |classes, expert| classes | 1 << class(sorted.of(expert).len()));
 
     let (mut input, mut threads) = (Input::new(*source), 1);
@@ -81,7 +84,7 @@ pub(crate) unsafe fn run_routed(
         }
     }
     if input.bytes_within(MAX_STAGED_BYTES).is_some() {
-        // SAFETY: the shared scratch has room for the rows after the routes.
+        // SAFETY: the shared scratch has room for the rows after the sorted assignments.
         unsafe { input.stage(engine, shared, sorted_bytes) };
     }
 
@@ -113,12 +116,12 @@ pub(crate) unsafe fn run_routed(
 struct Group<'a> {
     engine: &'a Engine,
     routes: Routes<'a>,
-    sorted: Sorted<'a>,
+    sorted: SortedAssignments<'a>,
     input: Input,
 }
 
 impl Group<'_> {
-    /// Whether a token's routes share a row of the output.
+    /// Whether a token's assignments share a row of the output.
     fn adds_up(&self, member: &Member<'_>) -> bool {
         member.geometry.n < self.routes.experts.len()
     }
@@ -143,29 +146,29 @@ impl Group<'_> {
         }
     }
 
-    /// Computes some features of one expert's routes. `output` is at the first of them.
+    /// Computes some features of one expert's assignments. `output` is at the first of those features.
     unsafe fn run_expert(
         &self,
         member: &Member<'_>,
         part: &Part,
-        routes: &[u32],
+        assignments: &[u32],
         features: &Range<usize>,
         output: *mut u8,
         scratch: *mut u8,
     ) {
-        let mut schedule = part.schedules[class(routes.len())].clone().expect("each class in use has a schedule");
+        let mut schedule = part.schedules[class(assignments.len())].clone().expect("each class in use has a schedule");
         let form = schedule.choice.kernel.activations;
-        let expert = &member.experts[self.routes.experts[routes[0] as usize] as usize];
+        let expert = &member.experts[self.routes.experts[assignments[0] as usize] as usize];
         let weights = expert.as_read(member.geometry.activation_type);
         let weights = weights.origin().wrapping_offset(member.geometry.weights.offset(features.start, 0));
-        let passes = routes.len().div_ceil(MAX_GATHERED_BYTES / Rows::stride(form, self.input.source.depth));
-        for routes in routes.chunks(routes.len().div_ceil(passes)) {
+        let passes = assignments.len().div_ceil(MAX_GATHERED_BYTES / Rows::stride(form, self.input.source.depth));
+        for assignments in assignments.chunks(assignments.len().div_ceil(passes)) {
             // SAFETY: the rows fit the scratch after the worker's.
-            let rows = unsafe { self.gather(form, routes, scratch.add(MAX_WORKER_BYTES)) };
-            (schedule.geometry.m, schedule.geometry.n) = (features.len(), routes.len());
+            let rows = unsafe { self.gather(form, assignments, scratch.add(MAX_WORKER_BYTES)) };
+            (schedule.geometry.m, schedule.geometry.n) = (features.len(), assignments.len());
             rows.feed(&mut schedule.geometry);
             let operands = Operands { weights, activations: rows.origin, output };
-            let call = Scatter { group: self, member, routes, first_feature: features.start, operands };
+            let call = Scatter { group: self, member, assignments, first_feature: features.start, operands };
             let blocking = Blocking::new(&schedule, Needs::of(&call), 1);
             assert!(blocking.scratch.bytes <= MAX_WORKER_BYTES);
             let mut worker = Worker::new(self.engine, &schedule, &blocking, &call, scratch);
@@ -174,23 +177,23 @@ impl Group<'_> {
         }
     }
 
-    /// The activations of these routes, which are copied to `room` if need be.
-    unsafe fn gather(&self, form: Form, routes: &[u32], room: *mut u8) -> Rows {
+    /// The activations of these assignments, which are copied to `room` if need be.
+    unsafe fn gather(&self, form: Form, assignments: &[u32], room: *mut u8) -> Rows {
         let (source, ready) = (self.input.source, self.input.rows(form));
-        let routes_per_row = if source.tokens < self.routes.experts.len() { self.routes.per_token } else { 1 };
-        let row = |route: u32| route as usize / routes_per_row;
-        if let (Some(ready), &[route]) = (ready, routes) {
-            return Rows { origin: ready.row(row(route)), ..ready };
+        let assignments_per_row = if source.tokens < self.routes.experts.len() { self.routes.per_token } else { 1 };
+        let row = |assignment: u32| assignment as usize / assignments_per_row;
+        if let (Some(ready), &[assignment]) = (ready, assignments) {
+            return Rows { origin: ready.row(row(assignment)), ..ready };
         }
         let stride = Rows::stride(form, source.depth);
-        for (index, &route) in routes.iter().enumerate().filter(|_| source.depth > 0) {
-            // SAFETY: the source has this row, and the caller has room for one for each route.
+        for (index, &assignment) in assignments.iter().enumerate().filter(|_| source.depth > 0) {
+            // SAFETY: the source has this row, and the caller has room for one for each assignment.
             unsafe {
                 let to = room.add(index * stride);
                 if let Some(ready) = ready {
-                    to.copy_from_nonoverlapping(ready.row(row(route)), form.bytes(source.depth));
+                    to.copy_from_nonoverlapping(ready.row(row(assignment)), form.bytes(source.depth));
                 } else {
-                    let origin = source.origin.offset(source.strides.offset(row(route), 0));
+                    let origin = source.origin.offset(source.strides.offset(row(assignment), 0));
                     Unstaged { origin, tokens: 1, ..source }.stage(self.engine, form, to, stride);
                 }
             }
@@ -199,11 +202,11 @@ impl Group<'_> {
     }
 }
 
-/// One expert's product, whose rows of sums go to those of its routes.
+/// One expert's product, whose rows of sums are scattered to the output rows of its assignments.
 struct Scatter<'a> {
     group: &'a Group<'a>,
     member: &'a Member<'a>,
-    routes: &'a [u32],
+    assignments: &'a [u32],
     first_feature: usize,
     operands: Operands,
 }
@@ -232,10 +235,11 @@ impl Call for Scatter<'_> {
         let features = self.first_feature + block.features.start..self.first_feature + block.features.end;
         let row = Strides { row: 0, col: size_of::<f32>() as isize };
         let pass = Pass { rows: 1, cols: features.len(), input: row, output: row, ..Pass::default() };
-        for (index, &route) in self.routes[block.tokens.clone()].iter().enumerate() {
-            let (route, weight) = (route as usize, routes.weights.map(|weights| &weights[route as usize]));
-            let target = if adds_up { route / routes.per_token } else { route };
-            // SAFETY: the block has this row, and the output has the route's.
+        for (index, &assignment) in self.assignments[block.tokens.clone()].iter().enumerate() {
+            let (assignment, weight) =
+                (assignment as usize, routes.weights.map(|weights| &weights[assignment as usize]));
+            let target = if adds_up { assignment / routes.per_token } else { assignment };
+            // SAFETY: the block has this row, and the output has the assignment's.
             unsafe {
                 let sums = block.sums.offset(index as isize * block.sum_stride);
                 let output = self.operands.output.offset(strides.offset(target, block.features.start));

@@ -1,10 +1,11 @@
-//! Routes from tokens to experts.
+//! The assignments of tokens to experts.
 
 use core::slice;
 
 use crate::{Error, Result};
 
-/// Which experts each token goes to. A token and one of its experts make a route.
+/// Which experts each token goes to, in a mixture of experts (MoE). A token and one of its experts make an *expert
+/// assignment*, which error messages call a route.
 #[derive(Clone, Copy, Debug)]
 pub struct Routes<'a> {
     pub(crate) experts: &'a [u32],
@@ -13,7 +14,7 @@ pub struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
-    /// The most routes of one call.
+    /// The most assignments of one call.
     pub const MAX: usize = 1 << 17;
 
     /// The indices of each token's `per_token` experts, token after token.
@@ -21,39 +22,43 @@ impl<'a> Routes<'a> {
         Self { experts, per_token, weights: None }
     }
 
-    /// Multiplies each route's product by its weight.
+    /// Multiplies each assignment's product by its weight.
     pub fn weights(self, weights: &'a [f32]) -> Self {
         Self { weights: Some(weights), ..self }
     }
 
     /// Checks them, and counts their tokens.
     pub(crate) fn tokens(&self) -> Result<usize> {
-        let routes = self.experts.len();
-        if self.per_token == 0 || !routes.is_multiple_of(self.per_token) {
+        let assignments = self.experts.len();
+        if self.per_token == 0 || !assignments.is_multiple_of(self.per_token) {
             return Err(Error::InvalidArgument("each token has the same number of experts, at least one"));
         }
-        if routes > Self::MAX {
+        if assignments > Self::MAX {
             return Err(Error::InvalidArgument("one call takes at most `Routes::MAX` routes"));
         }
-        Error::check_size("routing weights, one for each route", routes, self.weights.map_or(routes, <[f32]>::len))?;
-        Ok(routes / self.per_token)
+        Error::check_size(
+            "routing weights, one for each route",
+            assignments,
+            self.weights.map_or(assignments, <[f32]>::len),
+        )?;
+        Ok(assignments / self.per_token)
     }
 }
 
-/// Routes by their indices, expert after expert.
-pub(super) struct Sorted<'a> {
+/// The indices of all assignments, sorted by expert, so that each expert's tokens make one product.
+pub(super) struct SortedAssignments<'a> {
     order: &'a [u32],
-    /// Where the routes of each expert that has any end.
+    /// Where the assignments of each expert that has any end.
     ends: &'a [u32],
 }
 
-impl<'a> Sorted<'a> {
-    pub const fn bytes(routes: usize) -> usize {
-        2 * routes * size_of::<u32>()
+impl<'a> SortedAssignments<'a> {
+    pub const fn bytes(assignments: usize) -> usize {
+        2 * assignments * size_of::<u32>()
     }
 
     /// # Safety
-    /// `memory` must have [`Sorted::bytes`], which nothing else may write while this lives.
+    /// `memory` must have [`SortedAssignments::bytes`], which nothing else may write while this lives.
     pub unsafe fn new(routes: &Routes<'_>, memory: *mut u32) -> Self {
         let len = routes.experts.len();
         // SAFETY: the caller vouches for the memory, which is written before it is borrowed.
@@ -61,8 +66,8 @@ impl<'a> Sorted<'a> {
             (0..2 * len).for_each(|index| memory.add(index).write(index as u32));
             slice::from_raw_parts_mut(memory, 2 * len).split_at_mut(len)
         };
-        let expert = |route: u32| routes.experts[route as usize];
-        order.sort_unstable_by_key(|&route| (expert(route), route));
+        let expert = |assignment: u32| routes.experts[assignment as usize];
+        order.sort_unstable_by_key(|&assignment| (expert(assignment), assignment));
         let (mut experts, mut end) = (0, 0);
         for run in order.chunk_by(|&a, &b| expert(a) == expert(b)) {
             end += run.len() as u32;
@@ -72,12 +77,12 @@ impl<'a> Sorted<'a> {
         Self { order, ends: &ends[..experts] }
     }
 
-    /// The number of experts that have routes.
+    /// The number of experts that have assignments.
     pub fn experts(&self) -> usize {
         self.ends.len()
     }
 
-    /// The routes of one of those.
+    /// The assignments of one of those.
     pub fn of(&self, index: usize) -> &'a [u32] {
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.order[start as usize..self.ends[index] as usize]

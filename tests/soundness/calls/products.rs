@@ -84,13 +84,13 @@ pub fn grouped_products(dice: &mut Dice) -> Result<()> {
         false => weights::packed(&mut Dice::new(&recipe), m, k),
     };
     let experts = (0..if per_token.is_some() { 3 } else { 1 }).map(expert).collect::<Result<Vec<_>>>()?;
-    let (m, k, routes) = (experts[0].features(), experts[0].depth(), count(&[tokens, per_token.unwrap_or(1)])?);
+    let (m, k, assignments) = (experts[0].features(), experts[0].depth(), count(&[tokens, per_token.unwrap_or(1)])?);
     let last = dice.about(experts.len() - 1) as u32;
-    let chosen: Vec<_> = dice.values::<u8>(routes)?.iter().map(|&byte| u32::from(byte % 4).min(last)).collect();
-    let [x_rows, y_rows, z_rows] = [(); 3].map(|()| dice.pick(&[tokens, routes]));
+    let chosen: Vec<_> = dice.values::<u8>(assignments)?.iter().map(|&byte| u32::from(byte % 4).min(last)).collect();
+    let [x_rows, y_rows, z_rows] = [(); 3].map(|()| dice.pick(&[tokens, assignments]));
 
-    let (x, factors) = (dice.input::<f32>(&[x_rows, k])?, dice.values(routes)?);
-    let (mut y, mut z) = (dice.output::<f32>(&[y_rows, m])?, dice.output::<f16>(&[z_rows.max(routes), m])?);
+    let (x, factors) = (dice.input::<f32>(&[x_rows, k])?, dice.values(assignments)?);
+    let (mut y, mut z) = (dice.output::<f32>(&[y_rows, m])?, dice.output::<f16>(&[z_rows.max(assignments), m])?);
     let (operands, mut place) = (Operands::new(dice, &[y_rows, m]), dice.place());
     let (steps, group) = (operands.steps(dice, &None), placed!(Grouped::new().precision(dice.precision()), place));
     y.written(|y| {

@@ -11,7 +11,7 @@ use crate::tensors::{Output, Tensors};
 pub struct Call {
     x: String,
     weights: String,
-    /// A row for each route.
+    /// A row for each expert assignment.
     bias: Option<String>,
     experts: Vec<u32>,
     per_token: usize,
