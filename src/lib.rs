@@ -13,7 +13,7 @@
 //! - [`Product`] adds alpha, beta, an [epilogue](Step), [threads](Executor), batches and [`PackedWeights`].
 //! - [`PackedWeights`] also holds 16-bit, 8-bit and block-quantised [formats](Format), in two [precisions](Precision).
 //! - [`Routines`] has what lies between products: activations, conversions, softmax, norms and rotary embedding.
-//! - [`Attention`] takes queries against a cache, and [`Grouped`] runs several projections or experts in one call.
+//! - [`Attention`] is flash attention on a KV cache, with GQA. [`Grouped`] runs several projections or experts in one call.
 //! - [`Filters`] are packed for [convolution](Product::convolve), and [`Pooling`] shares their [`Window`].
 //! - [`Plan`] settles dispatch once for products that repeat.
 //! - [`isa`], [`inventory`] and [`dispatch`] say which kernel runs and why, for this CPU or any other.

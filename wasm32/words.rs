@@ -4,7 +4,7 @@ use core::arch::wasm32::*;
 
 use super::halves;
 use super::vector::{F32x4, binary};
-use crate::generic::attention::cache::LoadHalves;
+use crate::generic::attention::kv_cache::LoadHalves;
 use crate::generic::words::{SplitQuads, Words};
 
 #[derive(Clone, Copy)]

@@ -12,7 +12,7 @@ pub(super) const ROWS: Rows = attention_rows! {
 };
 
 #[cfg(target_arch = "aarch64")]
-impl crate::generic::attention::cache::LoadHalves for super::words::I32x4<false> {
+impl crate::generic::attention::kv_cache::LoadHalves for super::words::I32x4<false> {
     #[inline(always)]
     unsafe fn load_halves(from: *const u16) -> Self {
         use core::arch::aarch64::*;

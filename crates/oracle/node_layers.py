@@ -22,7 +22,7 @@ def attention(node: Node) -> list[Json]:
     q, y = (by_head(array, "q_num_heads") for array in (inputs[0], node.outputs[0]))
     k, v = (by_head(inputs[index], "kv_num_heads") for index in (1, 2))
     past = inputs[4].shape[2] if 4 in inputs else 0
-    if 4 in inputs:  # the caller owns the cache, and appends to it
+    if 4 in inputs:  # the caller owns the KV cache, and appends to it
         k, v = np.concatenate([inputs[4], k], axis=2), np.concatenate([inputs[5], v], axis=2)
     mask = np.array(inputs[3], ndmin=4) if 3 in inputs else None
     options = {"causal": bool(causal), "window": None if left < 0 else left + 1, "scale": given.get("scale")}

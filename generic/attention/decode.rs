@@ -1,4 +1,5 @@
-//! A few queries against a long cache. Vectors run along the head, and each row of the cache is read from memory once.
+//! Decoding: a few queries against a long KV cache. Vectors run along the head, and each key and value is read from
+//! memory once.
 //!
 //! A score is summed in 16 lanes, however many registers that takes, so all instruction sets give the same bits.
 
@@ -6,7 +7,7 @@ use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::cache::{Cached, LoadHalves};
+use super::kv_cache::{KvElement, LoadHalves};
 use super::prefetch::Prefetcher;
 use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
 use crate::generic::math::{Math, exp2_nonpositive};
@@ -29,10 +30,10 @@ struct Row {
     decay: [f32; LANES],
 }
 
-/// The routine for a cache of `T`, whose tiles have up to `QUERIES` queries.
+/// The routine for a KV cache of `T`, whose register tiles have up to `QUERIES` queries.
 pub(crate) struct Decode<W, T, const QUERIES: usize>(PhantomData<(W, T)>);
 
-impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
     type Job = Attend;
 
     #[inline(always)]
@@ -67,7 +68,7 @@ macro_rules! by_queries {
     )*};
 }
 
-impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Decode<W, T, QUERIES> {
     #[inline(always)]
     unsafe fn block(job: &Attend, keys: *const T, values: *const T, state: *mut f32) {
         const { assert!(QUERIES <= 4) };
@@ -224,7 +225,7 @@ unsafe fn start(job: &Attend, state: *mut f32) {
     }
 }
 
-/// Turns one query's quads into weights.
+/// One query's step of the online softmax: it makes weights of its quads, and updates its greatest score and total.
 #[inline(always)]
 unsafe fn weigh<V: Math>(job: &Attend, query: usize, row: *mut Row, state: *mut f32) {
     let (vectors, parts) = (job.keys.div_ceil(V::LANES), LANES / V::LANES);

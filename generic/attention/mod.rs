@@ -1,4 +1,5 @@
-//! Attention, a block of keys at a time, with a softmax that is rescaled as greater scores turn up.
+//! Flash attention: keys are taken a block at a time, so the matrix of scores never exists. The softmax is an online
+//! softmax, which keeps each query's greatest score so far and rescales its sums whenever that rises.
 //!
 //! A hidden key has a score of minus infinity and a weight of exactly 0, so it changes no bit whether it is skipped or
 //! not. That leaves each instruction set free to choose its own tiles.
@@ -10,9 +11,9 @@
 #[macro_use]
 mod declare;
 
-pub(crate) mod cache;
 pub(crate) mod decode;
 mod fold;
+pub(crate) mod kv_cache;
 pub(crate) mod portable;
 mod prefetch;
 pub(crate) mod prefill;

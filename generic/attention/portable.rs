@@ -1,6 +1,6 @@
 //! The portable rows of attention.
 
-use super::cache::LoadHalves;
+use super::kv_cache::LoadHalves;
 use crate::generic::portable::Lanes;
 use crate::generic::portable_words::PortableWords;
 use crate::generic::words::Words;

@@ -1,5 +1,5 @@
-//! Many queries. Vectors run across them, so the softmax needs no shuffles, and keys and values are broadcast from
-//! where they lie.
+//! Prefill: many queries. Vectors run across them, so the softmax needs no shuffles, and keys and values are broadcast
+//! from where they lie.
 
 use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
@@ -245,7 +245,8 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
         }
     }
 
-    /// Turns scores into weights, and returns the factors of the sums so far.
+    /// One step of the online softmax: it replaces scores by weights, and returns the factors that rescale the sums so
+    /// far.
     #[inline(always)]
     unsafe fn weigh(&self) -> [V; N] {
         // SAFETY: the loops stay within the strip's keys, whose scores are written.

@@ -1,5 +1,5 @@
-//! A few queries for each head of the cache. The keys are cut into pieces at places that depend on the sizes alone, so
-//! threads can share a head without changing a bit.
+//! Decoding: a few queries for each head of the KV cache. The keys are cut into pieces (split-KV) at places that depend
+//! on the sizes alone, so threads can share a head without changing a bit.
 
 use core::ops::Range;
 
@@ -38,7 +38,7 @@ struct Layout {
     states: usize,
     totals: usize,
     bias: usize,
-    /// Present if the routine cannot read the cache where it lies.
+    /// Present if the routine cannot read the KV cache in place.
     staged: Option<[usize; 2]>,
     bytes: usize,
 }
@@ -50,7 +50,7 @@ impl Layout {
         let piece = span.div_ceil(Attend::LANES).max(SHORTEST_PIECE).next_multiple_of(Attend::KEYS);
         let (pieces, sizes) =
             (span.div_ceil(piece).max(1), problem.sizes().map(|size| size.next_multiple_of(Attend::LANES)));
-        let contiguous = [&problem.keys, &problem.values].iter().all(|cache| cache.head(0, 0).has_contiguous_rows());
+        let contiguous = [&problem.keys, &problem.values].iter().all(|kv| kv.head(0, 0).has_contiguous_rows());
         let (state, mut parts) = (problem.rows * (Attend::HEADER + sizes[1]), Parts::default());
         Self {
             keys,

@@ -1,4 +1,4 @@
-//! Scaled dot-product attention.
+//! Scaled dot-product attention, computed as flash attention: a block of keys at a time, with an online softmax.
 
 mod decode;
 mod mask;
@@ -17,13 +17,13 @@ use crate::{Element, Result, Scratch, TensorMut, TensorRef};
 
 /// The options of one call: `output = softmax(scale * queries * keysᵀ + mask) * values`.
 ///
-/// Tensors are `[batch, heads, length, head size]`, with any strides, so any layout of a cache is a view. Leading
+/// Tensors are `[batch, heads, length, head size]`, with any strides, so any layout of a KV cache is a view. Leading
 /// dimensions of 1 may be left out.
 ///
 /// ```
 /// use millstone::{Attention, TensorMut, TensorRef, f16};
 ///
-/// // Two query heads share one head of a cache, which has room for 8 tokens and holds 3.
+/// // GQA: two query heads share one head of a KV cache, which has room for 8 tokens and holds 3.
 /// let (queries, mut output) = ([0.5f32; 2 * 4], [0.0f32; 2 * 4]);
 /// let (keys, values) = ([f16::ONE; 8 * 4], [f16::from_f32(2.0); 8 * 4]);
 /// Attention::new().causal().run(
@@ -104,8 +104,8 @@ impl<'a> Attention<'a> {
 
     /// Attends. Each type is `f32`, `f16` or `bf16`, and the arithmetic is `f32`.
     ///
-    /// With `g` query heads for each head of the keys and values, query head `h` uses their head `h / g`. The output
-    /// has the queries' dimensions, but the values' head size.
+    /// In grouped-query attention (GQA), with `g` query heads for each KV head, query head `h` uses KV head `h / g`.
+    /// The output has the queries' dimensions, but the values' head size.
     pub fn run<Q: Element, C: Element, O: Element>(
         self,
         queries: TensorRef<'_, Q>,

@@ -1,4 +1,4 @@
-//! Many queries: each task is a block of those that share a head of the cache.
+//! Prefill: many queries. Each task is a block of the queries of one KV head, from all query heads of its GQA group.
 
 use super::Parts;
 use super::problem::Problem;
@@ -42,7 +42,7 @@ impl Layout {
             rows: parts.add(block * key_size.max(value_size).max(Attend::KEYS)),
             bias: parts.add(if problem.mask.is_some() { Attend::KEYS * Attend::QUERIES } else { 0 }),
             staged: [&problem.keys, &problem.values]
-                .map(|cache| (!in_place).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
+                .map(|kv| (!in_place).then(|| parts.add(Attend::KEYS * kv.dims[3]))),
             totals: [(Sums::PrefillWeights, Attend::HEADER_ROWS * Attend::QUERIES), (Sums::PrefillValues, state)]
                 .map(|(sums, end)| (sums, parts.add(sums.total_floats(end, problem.keys.dims[2])))),
             bytes: parts.bytes(),
@@ -59,11 +59,11 @@ pub(super) unsafe fn run(
 ) -> Result<()> {
     let threads = problem.useful_threads(executor);
     let wanted = if threads > 1 { (threads * TASKS_PER_THREAD).div_ceil(problem.heads) } else { 1 };
-    let (caches, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
+    let (kv_cache, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
     // Rows that lie far apart share few cache sets, so a copy pays if there are many and several strips will read it.
-    let in_place = caches.iter().all(|cache| {
-        let rows = cache.head(0, 0);
-        let close = rows.strides.row.unsigned_abs() <= cache.dims[3] * size_of::<f32>();
+    let in_place = kv_cache.iter().all(|kv| {
+        let rows = kv.head(0, 0);
+        let close = rows.strides.row.unsigned_abs() <= kv.dims[3] * size_of::<f32>();
         rows.data == DataType::F32 && rows.has_contiguous_rows() && (close || short || problem.rows <= STRIP)
     });
     // Several strips share the cost of fetching a block of keys, but one keeps its gathered queries in the L1 cache.

@@ -20,11 +20,11 @@ pub(super) struct Problem<'a> {
     pub values: Heads,
     pub output: Heads,
     pub mask: Option<Heads>,
-    /// The heads of the cache, over the whole batch.
+    /// The heads of the KV cache, over the whole batch.
     pub heads: usize,
     /// The queries of each, over all its query heads.
     pub rows: usize,
-    /// The query heads for each head of the cache.
+    /// The size of a GQA group: the query heads for each KV head.
     pub group: usize,
     scale: f32,
     cap: f32,
@@ -86,7 +86,7 @@ impl<'a> Problem<'a> {
 
     /// How many of the executor's threads would each get enough work to repay waking them.
     pub fn useful_threads(&self, executor: Option<&dyn Executor>) -> usize {
-        /// With fewer queries than this, reading the cache takes longer than the arithmetic.
+        /// With fewer queries than this, reading the KV cache takes longer than the arithmetic.
         const READ_BOUND_ROWS: usize = 4;
         let keys = self.seen_by(&(0..self.queries.dims[2])).len();
         let factors = [self.heads, self.rows.max(READ_BOUND_ROWS), keys, self.sizes().iter().sum()];

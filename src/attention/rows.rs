@@ -148,11 +148,11 @@ impl Heads {
     }
 }
 
-/// Some of the queries that share a head of the cache. They are numbered token by token, and then by query head, so
-/// that neighbours see about the same keys.
+/// Some of the queries of one KV head, from all query heads of its GQA group. They are numbered token by token, and
+/// then by query head, so that neighbours see about the same keys.
 pub(super) struct Queries {
     pub item: usize,
-    /// Of the cache.
+    /// The KV head.
     pub head: usize,
     pub group: usize,
     pub rows: Range<usize>,

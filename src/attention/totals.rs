@@ -1,7 +1,8 @@
 //! The second level of attention's sums, which keeps their error from growing with the number of keys.
 //!
 //! The routines add up weights and weighted values in `f32`. After each section of keys those sums are moved to totals
-//! in `f64`, and start again from zero. Like the sums, the totals are rescaled when a greater score has turned up.
+//! in `f64`, and start again from zero. The online softmax rescales the totals, like the sums, when the greatest score
+//! rises.
 //!
 //! A section in which a query sees no key changes none of its bits, so it does not matter which queries share a task.
 

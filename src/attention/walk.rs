@@ -1,4 +1,4 @@
-//! The walk over blocks of keys, which prefill and decoding share.
+//! Flash attention's loop over blocks of keys, which prefill and decoding share.
 
 use core::ops::Range;
 use core::ptr;
@@ -34,7 +34,7 @@ impl Walk<'_> {
     /// The job must be that of these queries, the keys must exist, and all scratch must be as large as the job needs.
     pub unsafe fn run(&self, job: &mut Attend, queries: &Queries, keys: Range<usize>, origin: usize, state: *mut f32) {
         let problem = self.problem;
-        let cache = [&problem.keys, &problem.values].map(|cache| cache.head(queries.item, queries.head));
+        let kv = [&problem.keys, &problem.values].map(|kv| kv.head(queries.item, queries.head));
         job.phase = Phase::Start;
         // SAFETY: each block lies within the keys.
         unsafe {
@@ -52,13 +52,13 @@ impl Walk<'_> {
                 let mut block = start..keys.end.min((start | (self.block - 1)) + 1);
                 start = block.end;
                 if self.prefetches {
-                    job.prefetch = self.rows_to_prefetch(cache, &block);
+                    job.prefetch = self.rows_to_prefetch(kv, &block);
                 }
                 if let Some(mask) = &problem.mask {
                     block = self.apply(mask, job, queries, block);
                 }
                 if !block.is_empty() {
-                    self.take_in(job, cache, queries.tokens.start, block, state);
+                    self.take_in(job, kv, queries.tokens.start, block, state);
                 }
             }
             for (totals, section) in self.totals.iter().flatten().zip(sections) {
@@ -82,20 +82,20 @@ impl Walk<'_> {
 
     /// What to prefetch, which is what is read soonest after a block's keys: its values, and then the next block's
     /// keys.
-    fn rows_to_prefetch(&self, cache: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
+    fn rows_to_prefetch(&self, kv: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
         let rows = |side: usize, first: usize| {
             let rows = self.block.min(self.problem.keys.dims[2] - first);
-            cache[side].from(first, 0).rows_to_prefetch(rows, self.problem.sizes()[side])
+            kv[side].from(first, 0).rows_to_prefetch(rows, self.problem.sizes()[side])
         };
         // Staged values have been read before the job starts.
         [rows(1, if self.staged[1].is_some() { block.end } else { block.start }), rows(0, block.end)]
     }
 
-    unsafe fn take_in(&self, job: &mut Attend, cache: [Matrix; 2], token: usize, block: Range<usize>, state: *mut f32) {
+    unsafe fn take_in(&self, job: &mut Attend, kv: [Matrix; 2], token: usize, block: Range<usize>, state: *mut f32) {
         /// Further than any key of a block is from any query of a job.
         const FAR: i128 = (Attend::QUERIES + Attend::KEYS) as i128;
         let [keys, values] = [0, 1].map(|side| {
-            let rows = cache[side].from(block.start, 0);
+            let rows = kv[side].from(block.start, 0);
             let Some(staged) = self.staged[side] else { return rows };
             // SAFETY: scratch has room for a block.
             unsafe { rows.copy_to(self.problem.engine, staged, block.len(), self.problem.sizes()[side]) };

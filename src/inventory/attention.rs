@@ -32,8 +32,9 @@ pub(crate) struct NextRows {
 
 /// One call of an attention routine, whose pointers are a block of keys, their values, and the state of some queries.
 ///
-/// A query's state is its greatest score so far, the total of its weights, and its weighted sum of values. Keys and
-/// values are contiguous rows of the routine's type. All else is `f32`, laid out by the operation:
+/// A query's state is that of an online softmax: its greatest score so far, the total of its weights, and its weighted
+/// sum of values. Keys and values are contiguous rows of the routine's type. All else is `f32`, laid out by the
+/// operation:
 ///
 /// | | [`Prefill`](super::Operation::Prefill) | [`Decode`](super::Operation::Decode) |
 /// | --- | --- | --- |

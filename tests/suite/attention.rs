@@ -108,7 +108,7 @@ struct Case {
     tokens: usize,
     length: usize,
     sizes: [usize; 2],
-    /// Of the queries and the output, and of the cache.
+    /// Of the queries and the output, and of the KV cache.
     types: [DataType; 2],
     orders: [Order; 4],
     causal: bool,
@@ -303,7 +303,7 @@ proptest! {
 }
 
 #[test]
-fn threads_share_one_head_of_a_long_cache() {
+fn threads_share_one_head_of_a_long_kv_cache() {
     for (group, window) in [(1, None), (3, Some(4500))] {
         let case = Case { causal: true, window, spoilt: window.map(|_| 2), ..Case::new(1, group, 1, 5003, 32) };
         let threads = Spawner::new(4);
@@ -340,7 +340,7 @@ fn the_largest_heads_fit_in_scratch() {
         let types = [DataType::F16; 2];
         Case { types, mask, ..Case::new(1, 1, tokens, length, Attention::MAX_HEAD_SIZE) }.check();
     }
-    // A longer cache needs room for totals too, even if no query sees its keys.
+    // A longer KV cache needs room for totals too, even if no query sees its keys.
     let (size, mut scratch) = (Attention::MAX_HEAD_SIZE, Scratch::new());
     let ones = |rows| TensorRef::strided(&[f16::ONE], &[rows, size], &[0, 0]).unwrap();
     let mut output = vec![f16::ONE; 240 * size];

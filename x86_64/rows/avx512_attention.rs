@@ -17,7 +17,7 @@ pub(super) const ROWS: &[Rows] = &[attention_rows! {
 }];
 
 #[cfg(target_arch = "x86_64")]
-impl crate::generic::attention::cache::LoadHalves for I32x16<false> {
+impl crate::generic::attention::kv_cache::LoadHalves for I32x16<false> {
     #[inline(always)]
     unsafe fn load_halves(from: *const u16) -> Self {
         use core::arch::x86_64::*;

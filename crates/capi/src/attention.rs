@@ -60,7 +60,7 @@ impl millstone_attention_options {
 /// `output = softmax(scale * queries * transpose(keys) + mask) * values`.
 ///
 /// Tensors are batch x heads x length x head size, and leading dimensions of 1 may be left out. Each is F32, F16 or
-/// BF16, and the keys have the values' type. Several query heads may share one head of the keys and values.
+/// BF16, and the keys have the values' type. Several query heads may share one head of the KV cache (GQA).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn millstone_attention(
     context: *const millstone_context,

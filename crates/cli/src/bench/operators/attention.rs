@@ -1,4 +1,4 @@
-//! Attention, for a prompt and for one token, on an f16 cache.
+//! Attention, for a prompt and for one token, on an f16 KV cache.
 
 use std::rc::Rc;
 

@@ -1,4 +1,4 @@
-//! The types of a cache, which are widened as they are loaded.
+//! The element types of a KV cache, which are widened to `f32` as they are loaded.
 
 use half::{bf16, f16};
 
@@ -11,12 +11,12 @@ pub(crate) trait LoadHalves: Words {
     unsafe fn load_halves(from: *const u16) -> Self;
 }
 
-pub(crate) trait Cached: Copy {
+pub(crate) trait KvElement: Copy {
     /// A vector of elements.
     unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats;
 }
 
-impl Cached for f32 {
+impl KvElement for f32 {
     #[inline(always)]
     unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
@@ -24,7 +24,7 @@ impl Cached for f32 {
     }
 }
 
-impl Cached for f16 {
+impl KvElement for f16 {
     #[inline(always)]
     unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
@@ -32,7 +32,7 @@ impl Cached for f16 {
     }
 }
 
-impl Cached for bf16 {
+impl KvElement for bf16 {
     #[inline(always)]
     unsafe fn load<W: LoadHalves>(from: *const Self) -> W::Floats {
         // SAFETY: the caller has a vector of elements there.
