@@ -8,7 +8,7 @@ use crate::isa::Cpu;
 pub struct Tier {
     /// Its name, unique in the inventory.
     pub name: &'static str,
-    /// Tiers are asked from the highest precedence down. The built-in ones are at 0 or below.
+    /// Tiers are asked from the highest precedence down, and by name among equals. The built-in ones are at 1 or below.
     pub precedence: i32,
     /// Names a kernel. With `None`, or a kernel that is not suitable, the tier defers to the next.
     /// Answers are remembered, so they must depend on the arguments alone.
