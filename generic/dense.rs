@@ -1,4 +1,4 @@
-//! Float kernels whose vectors run across output features: each sum is one chain of multiply-adds.
+//! Float GEMM microkernels whose vectors run across output features: each accumulator is one chain of multiply-adds.
 //!
 //! Activations are broadcast straight from the caller's rows, so they are never packed.
 

@@ -1,4 +1,5 @@
-//! What all generic kernels share: the two loops over a job's tiles, and a tile's way back to memory.
+//! What all generic microkernels share: the two loops over a job's register tiles, and the storing of a tile's
+//! accumulators.
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
@@ -29,7 +30,7 @@ pub(crate) struct Place {
     pub gap: usize,
 }
 
-/// The arithmetic of one tile.
+/// The arithmetic of one register tile.
 pub(crate) trait Microkernel {
     type Sum;
     const FEATURES: usize;

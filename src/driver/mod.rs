@@ -1,4 +1,5 @@
-//! The one loop nest, for every type and ISA. It owns cache blocking, edges, scratch and the split into tasks.
+//! The one GEMM loop nest around the microkernels, for every type and ISA. It owns cache blocking, edges, scratch and
+//! the split into tasks.
 //!
 //! ```text
 //! for each task: a batch item, a block of tokens and a block of features       tasks.rs, blocking.rs

@@ -1,4 +1,4 @@
-//! Product kernels, and their contract.
+//! The microkernels of products, and their contract.
 
 use core::fmt;
 
@@ -8,7 +8,7 @@ use crate::isa::IsaSet;
 use crate::types::named_enum;
 use crate::{DataType, Error, Result};
 
-/// A product kernel.
+/// A GEMM or GEMV microkernel.
 pub type Kernel = Row<KernelSpec>;
 
 /// Gives the code for jobs made of the given tiles, which are no larger than the row's own.
@@ -106,7 +106,7 @@ impl Upcoming {
     }
 }
 
-/// The block of outputs that a kernel keeps in registers.
+/// A register tile: the block of outputs whose accumulators a microkernel keeps in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
     /// Its extent along m.
