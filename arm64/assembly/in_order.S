@@ -146,7 +146,8 @@ accumulate   .req w12
     block 0, 1, 2, 0, 2, 2,  \p, \q, 0,   1,   "[weights, 96]",  "[weights, 104]"
     block 3, 4, 5, 0, 2, 2,  \p, \q, first="add along, along, 8", second="prfm pldl1keep, [weights, WEIGHTS_PREFETCH]"
     block 0, 1, 2, 0, 3, \r, \p, \q, first="add prefetch, along, ROWS_PREFETCH", second="add weights, weights, 128"
-    block 3, 4, 5, 0, 3, \r, \p, \q, first="sub count, count, 2", second="prfm pldl1keep, [weights, WEIGHTS_PREFETCH - 64]"
+    block 3, 4, 5, 0, 3, \r, \p, \q, first="sub count, count, 2", \
+        second="prfm pldl1keep, [weights, WEIGHTS_PREFETCH - 64]"
     block 0, 1, 2, 1, 0, \s, \p, \q, first="cmp count, 4", second="prfm pldl1keep, [\fetch0, prefetch]"
     block 3, 4, 5, 1, 0, \s, \p, \q, 1, \
         first="prfm pldl1keep, [\fetch1, prefetch]", second="prfm pldl1keep, [\fetch2, prefetch]"

@@ -166,7 +166,7 @@ LOCAL(any_length)\@:
   .endif
 .endm
 
-// Turns the parts from weights to sums. It leaves the bias in z0 to z3 and its bounds in z4 and z5, and for
+// Switches the parts from weights to sums. It leaves the bias in z0 to z3 and its bounds in z4 and z5, and for
 // `store_token` sets `other` to the bias's address, `count` to whether to accumulate, `spare` to the stride in words.
 .macro begin_stores biased
     ldr count, [job, JOB_FEATURES]

@@ -74,7 +74,7 @@ pub(super) unsafe fn run(
     let [mut rows, mut cols] = pixels;
 
     let filters = even(groups.filters, FILTERS).next_multiple_of(PANELS.panel_width());
-    // Groups may share cache lines, so all take their turn on some pixels.
+    // Groups may share cache lines, so every group runs on a block of pixels before the next block starts.
     let mut blocks =
         Blocks([(groups.filters, filters), (groups.count, 1), (width, cols), (height, rows), (sizes.images, 1)]);
     let scheduler =

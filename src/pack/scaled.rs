@@ -122,7 +122,7 @@ impl NBits<'_> {
     }
 }
 
-/// Turns a word of quants in depth order into one of quads, by transposing it as a matrix of fields.
+/// Transposes a word of quants, as a matrix of fields, from depth order into quads.
 #[inline(always)]
 fn into_quads<const BITS: usize>(word: [u8; 4]) -> u32 {
     let swap = |word: u32, mask: u32, distance: u32| {

@@ -192,7 +192,7 @@ fn requantising_rounds_once_with_ties_to_even() {
     for (scale, sums, expected) in [(0.25, &[5i8][..], &[1.0][..]), (0.5, &[1, 3, 5, -1], &[0.0, 2.0, 2.0, 0.0])] {
         let column: Vec<_> = sums.iter().copied().cycle().take(M).collect();
         let packed = PackedWeights::new(MatRef::row_major(&column, M, 1).unwrap()).unwrap();
-        // An odd zero point is added after the rounding, so it does not turn the ties.
+        // An odd zero point is added after the rounding, so it does not change which way ties round.
         for (y, zero_point) in [(I8, 0), (U8, 7)] {
             let layer = Layer { scales: vec![scale], output: (1.0, zero_point), ..plain(&packed, Exact).types(U8, y) };
             let is_right = |_, feature: usize, found| found == expected[feature % sums.len()] + f64::from(zero_point);
