@@ -201,7 +201,7 @@ typedef struct {
     millstone_precision precision;
     // As in `millstone_product_options`.
     uint32_t f16_sums;
-    // For `millstone_routed`: an F32 factor for each route, with no gaps; if absent, 1.
+    // For `millstone_routed`: an F32 factor for each expert assignment, with no gaps; if absent, 1.
     millstone_tensor route_weights;
     // Zeros.
     size_t reserved[8];
@@ -219,14 +219,14 @@ typedef struct {
     size_t reserved[8];
 } millstone_norm_options;
 
-// Which elements of a head turn together: a `MILLSTONE_PAIR_*`.
+// Which elements of a head rotate together: a `MILLSTONE_PAIR_*`.
 typedef uint32_t millstone_pairing;
 
 // The options of `millstone_rotary`.
 typedef struct {
-    // Which elements turn together.
+    // Which elements rotate together.
     millstone_pairing pairing;
-    // The heads in a row, which all turn by the same angles; 0 for 1.
+    // The heads in a row, which all rotate by the same angles; 0 for 1.
     size_t heads;
     // SIZE: the row of the tables that each token takes. If absent, each takes its own.
     millstone_tensor positions;
@@ -515,10 +515,10 @@ typedef struct {
 // Each with its neighbour, as in GPT-J and Llama's GGUF files.
 #define MILLSTONE_PAIR_ADJACENT 1
 
-// N x C x H x W.
+// NCHW: N x C x H x W.
 #define MILLSTONE_CHANNELS_FIRST 0
 
-// N x H x W x C.
+// NHWC: N x H x W x C.
 #define MILLSTONE_CHANNELS_LAST 1
 
 // By the window's `before` and `after`.
@@ -663,10 +663,11 @@ millstone_status millstone_grouped(const millstone_context *context,
                                    size_t count,
                                    const millstone_group_options *options);
 
-// A mixture of experts. `experts` is I32 with no gaps: a row of indices for each token, each of which makes a route.
+// A mixture of experts (MoE). `experts` is I32 with no gaps: a row of indices for each token. Each index makes an
+// expert assignment, or route.
 //
-// `x` has a row for each token or for each route, and so does each output. A token's row of an output is the sum of
-// its routes, which takes contiguous rows of F32.
+// `x` has a row for each token or for each assignment, and so does each output. A token's row of an output is the sum
+// over its assignments, which takes contiguous rows of F32.
 millstone_status millstone_routed(const millstone_context *context,
                                   millstone_tensor x,
                                   millstone_tensor experts,
@@ -701,7 +702,7 @@ millstone_status millstone_rms_norm(const millstone_context *context,
                                     millstone_tensor y,
                                     const millstone_norm_options *options);
 
-// Turns each pair `(a, b)` of each token's row into `(a cos - b sin, b cos + a sin)`.
+// Rotates each pair `(a, b)` of each token's row to `(a cos - b sin, b cos + a sin)`.
 //
 // The tables are F32, with contiguous rows and a column for each pair. The rest of a head keeps its values.
 millstone_status millstone_rotary(const millstone_context *context,
@@ -748,7 +749,7 @@ millstone_status millstone_quantize_dynamic(const millstone_context *context,
 // `output = softmax(scale * queries * transpose(keys) + mask) * values`.
 //
 // Tensors are batch x heads x length x head size, and leading dimensions of 1 may be left out. Each is F32, F16 or
-// BF16, and the keys have the values' type. Several query heads may share one head of the keys and values.
+// BF16, and the keys have the values' type. Several query heads may share one head of the KV cache (GQA).
 millstone_status millstone_attention(const millstone_context *context,
                                      millstone_tensor queries,
                                      millstone_tensor keys,
