@@ -1,4 +1,4 @@
-//! Dense convolution whose sums stay in registers through a whole window, which is read where it lies.
+//! Direct convolution, whose accumulators stay in registers through a whole window, which is read in place.
 //!
 //! Vectors run across filters, as in a product's kernels. But each pixel of a tile has its own address, so tiles pass
 //! the ends of rows, and one call serves many narrow groups.
@@ -142,11 +142,11 @@ unsafe fn cover(
             let mut part = Part { job, pixels: ptr::null()..ptr::null(), first_filter, filters, strips, strides };
             while first < count {
                 let (mut pixels, height) = next_tiles(vectors, count - first);
-                if job.upcoming.share > 0 {
-                    // One tile at a time, so that the requests are spread over the work.
+                if job.prefetch.share > 0 {
+                    // One tile at a time, so that the prefetches are spread over the work.
                     pixels = pixels.min(height);
-                    let upcoming = job.upcoming.from(first_filter / Block::PANEL, done + first);
-                    tile::preview(upcoming, pixels, taken.div_ceil(Block::PANEL));
+                    let prefetch = job.prefetch.from(first_filter / Block::PANEL, done + first);
+                    tile::prefetch_next_panels(prefetch, pixels, taken.div_ceil(Block::PANEL));
                 }
                 let start = table.as_ptr().wrapping_add(first).cast::<Pixel>();
                 part.pixels = start..start.wrapping_add(pixels);
@@ -221,7 +221,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                         let sums = D::dot(W::from_bits(tile[pixel][vector]), loaded[vector], broadcast[pixel]);
                         tile[pixel][vector] = sums.settled().bits_as_floats();
                     });
-                    // Hidden, or the compiler would give each address a counter of its own.
+                    // Behind a compiler barrier, or the compiler would give each address a counter of its own.
                     (word, line) =
                         (opaque(word.wrapping_add(step) as usize) as isize, line.wrapping_offset(job.panels.col));
                     if line == end {
@@ -233,7 +233,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
         }
     }
 
-    /// Ends the sums of a strip that starts at this filter, and stores them.
+    /// Applies the bias and clamp to the sums of a strip that starts at this filter, and stores them.
     #[inline(always)]
     unsafe fn store(part: &Part, mut tile: [[W::Floats; VECTORS]; PIXELS], pixels: &[Pixel; PIXELS], filter: usize) {
         let last = part.filters - (VECTORS - 1) * W::LANES;

@@ -1,4 +1,4 @@
-//! Float kernels whose vectors run across output features: each sum is one chain of multiply-adds.
+//! Float GEMM microkernels whose vectors run across output features: each accumulator is one chain of multiply-adds.
 //!
 //! Activations are broadcast straight from the caller's rows, so they are never packed.
 
@@ -136,7 +136,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         weights: *const u8,
         activations: *const u8,
         sums: *mut u8,
-        Place { fresh, feature, gap }: Place,
+        Place { should_prefetch, feature, gap }: Place,
     ) {
         // SAFETY: the loops stay within the tile and the job's depth, which is at least 1.
         unsafe {
@@ -154,11 +154,11 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
             let by_steps = V::BY_LANE && S::DEPTH_BYTES == 0 && job.activation_step != size_of::<V::Scalar>() as isize;
             let rest = if by_steps { job.depth } else { job.depth % unroll };
             let whole = job.depth - rest;
-            let asks_ahead = fresh && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
+            let prefetches = should_prefetch && (S::DEPTH_BYTES > 0 || !Self::ONE_ACROSS && job.upcoming.share > 0);
             // A copy stays in registers, where the job would be read again after each sum has settled.
             let (copy, mut depth) = (&{ *job }, 0);
             while depth < whole {
-                if asks_ahead {
+                if prefetches {
                     Self::prefetch(job, weights, feature, depth);
                 }
                 if V::BY_LANE {
@@ -168,7 +168,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
                         Self::step(copy, &mut tile, weights, &rows, depth + step, None);
                     }
                 }
-                // Hidden on x86, or each token would get a pointer of its own to move. Columns would need a multiplication.
+                // Behind a compiler barrier on x86, or each token would get a pointer of its own to move. Columns go
+                // without, since their addresses would then need a multiplication.
                 depth = if S::DEPTH_BYTES > 0 && !V::BY_LANE { tile::opaque(depth + unroll) } else { depth + unroll };
                 core::hint::assert_unchecked(depth.is_multiple_of(unroll));
             }
@@ -184,7 +185,7 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
 }
 
 impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize> Dense<S, VECTORS, TOKENS> {
-    /// The depths that one turn of the loop takes: just enough for its own instructions not to count.
+    /// The depths that one iteration of the loop takes: just enough to make the loop's own overhead negligible.
     const UNROLL: usize = match VECTORS * TOKENS * size_of::<V>() / CACHE_LINE {
         _ if V::BY_LANE => V::LANES,
         // On columns, a second depth takes more pointers than there are registers.
@@ -194,7 +195,8 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
         _ => 2,
     };
 
-    /// Asks for the weights that lie as far ahead as one turn of the loop takes.
+    /// Prefetches as many weights as one iteration of the loop reads: further down the panels, or for unpacked columns,
+    /// in the next band of depths.
     #[inline(always)]
     fn prefetch(job: &Job, weights: *const u8, feature: usize, depth: usize) {
         if S::DEPTH_BYTES > 0 {

@@ -1,4 +1,5 @@
-//! What all generic kernels share: the two loops over a job's tiles, and a tile's way back to memory.
+//! What all generic microkernels share: the two loops over a job's register tiles, and the storing of a tile's
+//! accumulators.
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
@@ -14,22 +15,22 @@ const FEW_TOKENS: usize = 3;
 /// Under this depth, a tile's time goes to storing its sums.
 const SHALLOW: usize = 16;
 
-/// A job of fewer asks for none ahead. Most requests would pass their end, and each of a page that is not mapped walks
-/// the page tables.
+/// A job with fewer weights than this does not prefetch them, unless it accumulates. Most of its prefetches would land
+/// past their end, and each that meets an unmapped page walks the page tables.
 const FEW_WEIGHTS: usize = 1 << 14;
 
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    /// Whether it should ask for weights ahead. Rows of tiles after the first find theirs in the L2 cache, unasked.
-    pub fresh: bool,
+    /// Whether the tile should prefetch its weights. Rows of tiles after the first find theirs in the L2 cache already.
+    pub should_prefetch: bool,
     /// Its first feature.
     pub feature: usize,
     /// The features between one of its panels and the next. Only tiles that [spread](Microkernel::SPREADS) have any.
     pub gap: usize,
 }
 
-/// The arithmetic of one tile.
+/// The arithmetic of one register tile.
 pub(crate) trait Microkernel {
     type Sum;
     const FEATURES: usize;
@@ -70,18 +71,22 @@ impl<K: Microkernel> Body for Tiled<K> {
         loop {
             let (mut feature, mut weights) = (0, weights);
             loop {
-                let job = afresh(job);
-                let fresh =
+                let job = behind_barrier(job);
+                let should_prefetch =
                     (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= FEW_WEIGHTS || job.accumulate);
                 let (first_row, first_sum) =
-                    (unforeseen(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
+                    (compiler_barrier(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {
-                    preview(job.upcoming.from(feature / K::FEATURES * K::PANELS, token), K::TOKENS, K::PANELS);
+                    prefetch_next_panels(
+                        job.upcoming.from(feature / K::FEATURES * K::PANELS, token),
+                        K::TOKENS,
+                        K::PANELS,
+                    );
                 }
                 // SAFETY: a job is made of whole tiles, and has at least one, of some depth.
                 unsafe {
                     core::hint::assert_unchecked(job.depth > 0);
-                    K::tile(job, weights, first_row, first_sum, Place { fresh, feature, gap });
+                    K::tile(job, weights, first_row, first_sum, Place { should_prefetch, feature, gap });
                 }
                 feature += if spreads { width } else { K::FEATURES };
                 if K::ONE_ACROSS || if spreads { feature > gap } else { feature >= job.features } {
@@ -89,7 +94,7 @@ impl<K: Microkernel> Body for Tiled<K> {
                 }
                 weights = weights.wrapping_offset(if spreads { panel_stride } else { K::tile_stride(job) });
             }
-            let job = afresh(job);
+            let job = behind_barrier(job);
             token += K::TOKENS;
             if token == job.tokens {
                 break;
@@ -106,20 +111,20 @@ pub(crate) const fn spreads<V: Vector>(vectors: usize, tokens: usize) -> bool {
     tokens <= FEW_TOKENS && bytes > CACHE_LINE && bytes.is_multiple_of(CACHE_LINE) && !V::EMULATED
 }
 
-/// Asks for a tile's share of the upcoming panels.
+/// Prefetches a tile's share of the next job's panels into the L2 cache.
 #[inline(always)]
-pub(crate) fn preview(upcoming: Upcoming, tokens: usize, panels: usize) {
+pub(crate) fn prefetch_next_panels(hint: Upcoming, tokens: usize, panels: usize) {
     let mut offset = 0;
-    while offset < tokens * upcoming.share {
+    while offset < tokens * hint.share {
         for panel in 0..panels {
-            prefetch_far(upcoming.from(panel, 0).address.wrapping_add(offset));
+            prefetch_far(hint.from(panel, 0).address.wrapping_add(offset));
         }
-        // Hidden, since unrolling would only add code.
+        // Behind a compiler barrier, since unrolling this loop would only add code.
         offset = opaque(offset + CACHE_LINE);
     }
 }
 
-/// Asks for a line to be brought to the L2 cache.
+/// Prefetches a line into the L2 cache.
 #[inline(always)]
 #[allow(unused_variables, reason = "other architectures have no such hint")]
 pub(super) fn prefetch_far(address: usize) {
@@ -148,7 +153,8 @@ macro_rules! for_each_sum {
 }
 pub(super) use for_each_sum;
 
-/// The same number, which the compiler can no longer reason about. It emits no code.
+/// A compiler barrier for a number: it returns the same value, which the optimiser can no longer reason about. It emits
+/// no code, and being pure it may still be moved or merged.
 #[inline(always)]
 #[allow(unused_mut, reason = "other architectures leave the number as it is")]
 pub(crate) fn opaque(mut value: usize) -> usize {
@@ -160,10 +166,11 @@ pub(crate) fn opaque(mut value: usize) -> usize {
     value
 }
 
-/// The same address, which the compiler can neither reason about nor know before it gets here. It emits no code.
+/// A compiler barrier for a pointer: it returns the same address, which the optimiser can neither reason about nor
+/// compute before it gets here. So unlike [`opaque`], it also stops hoisting out of loops. It emits no code.
 #[inline(always)]
 #[allow(unused_mut, reason = "other architectures leave the address as it is")]
-pub(crate) fn unforeseen<T>(pointer: *const T) -> *const T {
+pub(crate) fn compiler_barrier<T>(pointer: *const T) -> *const T {
     let mut address = pointer.addr();
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: it is empty.
@@ -173,12 +180,12 @@ pub(crate) fn unforeseen<T>(pointer: *const T) -> *const T {
     pointer.with_addr(address)
 }
 
-/// The same job, whose fields must be read again. Otherwise compilers work out beforehand all that any tile might
-/// need, and spill it, which takes longer than a shallow tile does.
+/// The same job behind a compiler barrier, so that its fields must be loaded again. Otherwise compilers hoist out of
+/// the loops all that any tile might need, and spill it, which takes longer than a shallow tile does.
 #[inline(always)]
-fn afresh(job: &Job) -> &Job {
+fn behind_barrier(job: &Job) -> &Job {
     // SAFETY: the address is the same.
-    unsafe { &*unforeseen(job) }
+    unsafe { &*compiler_barrier(job) }
 }
 
 /// The length of a loop that must stay one. WebAssembly has no assembly to hide it in, so there it goes through memory.
@@ -187,7 +194,7 @@ pub(crate) fn rolled<V: Vector>(length: usize) -> usize {
     if V::LOADS_FIRST { core::hint::black_box(length) } else { opaque(length) }
 }
 
-/// Each token's activations. Their addresses are hidden from the compiler, which would otherwise derive each from the
+/// Each token's activations. Their addresses are behind a compiler barrier, or the compiler would derive each from the
 /// one before with an addition inside the depth loop.
 #[inline(always)]
 pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*const u8; TOKENS] {
@@ -198,39 +205,43 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
     rows
 }
 
-/// How far ahead of a panel's current line to ask for weights, when `panels` that lie `stride` apart are read side by side.
+/// The prefetch distance in bytes from a panel's current line, when `panels` that lie `stride` apart are read side by
+/// side.
 #[inline(always)]
-pub(crate) fn lookahead(stride: isize, panels: usize) -> usize {
-    /// What memory delivers in its latency, with room for the bursts in which kernels ask.
-    const AHEAD: usize = 8192;
+pub(crate) fn prefetch_distance(stride: isize, panels: usize) -> usize {
+    /// The bytes that memory delivers during its own latency, with a margin since kernels prefetch in bursts.
+    const DISTANCE: usize = 8192;
     /// What the L1 cache can hold beside the tile that is being read.
     const MOST: usize = 20 << 10;
     // A short panel runs into its neighbour, which is here already. The same place in the next tile is not.
     match stride.unsigned_abs().wrapping_mul(panels) {
-        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < AHEAD / 2),
-        _ => AHEAD / panels,
+        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < DISTANCE / 2),
+        _ => DISTANCE / panels,
     }
 }
 
-/// Asks for what lies ahead of `lines` lines, from `first` on, in each of a tile's panels.
+/// Prefetches `lines` lines in each of a tile's panels, at the [prefetch distance](prefetch_distance) from `first`.
 #[inline(always)]
 pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, panels: usize) {
     // Hardware keeps up with eight streams by itself. Arm cores also do with one, where hints would take a GEMM's slots.
     for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
         for line in 0..lines {
             let first = first.wrapping_offset(panel as isize * job.weight_stride);
-            V::prefetch(first.wrapping_add(line * CACHE_LINE).wrapping_add(lookahead(job.weight_stride, panels)));
+            V::prefetch(
+                first.wrapping_add(line * CACHE_LINE).wrapping_add(prefetch_distance(job.weight_stride, panels)),
+            );
         }
     }
 }
 
-/// Asks for a tile's sums before it starts, so that storing them does not wait on memory. A shallow one gains nothing.
+/// Prefetches the memory of a tile's sums before it starts, so that storing them does not stall. A shallow tile ends
+/// too soon to gain.
 #[inline(always)]
 pub(crate) fn prefetch_sums<V: Vector, const VECTORS: usize, const TOKENS: usize>(job: &Job, sums: *mut u8) {
     if job.depth < SHALLOW {
         return;
     }
-    let (bytes, mut row) = (VECTORS * size_of::<V>(), unforeseen(sums));
+    let (bytes, mut row) = (VECTORS * size_of::<V>(), compiler_barrier(sums));
     for _ in 0..TOKENS {
         for line in 0..bytes.div_ceil(CACHE_LINE) {
             // By last bytes: where a row is not aligned, the tile before has brought in its first line.
@@ -338,7 +349,7 @@ impl Edge {
         sums: *mut u8,
         gap: usize,
     ) {
-        let (job, masked) = (afresh(job), matches!(self, Self::Partial) && V::MASKS);
+        let (job, masked) = (behind_barrier(job), matches!(self, Self::Partial) && V::MASKS);
         let stride = job.sum_stride;
         // SAFETY: each arm touches only the tile's lanes.
         unsafe {
@@ -349,7 +360,7 @@ impl Edge {
             let (edge, lanes) = (if masked { self } else { Self::Overlapping }, last_lanes::<V, VECTORS>(job));
             let last = edge.start::<V, VECTORS>(job, VECTORS - 1);
             if job.accumulate {
-                let sums = unforeseen(sums);
+                let sums = compiler_barrier(sums);
                 for token in 0..TOKENS {
                     let row = sums.offset(token as isize * stride).cast::<V::Scalar>();
                     for vector in 0..VECTORS {

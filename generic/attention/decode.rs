@@ -1,4 +1,5 @@
-//! A few queries against a long cache. Vectors run along the head, and each row of the cache is read from memory once.
+//! Decoding: a few queries against a long KV cache. Vectors run along the head, and each key and value is read from
+//! memory once.
 //!
 //! A score is summed in 16 lanes, however many registers that takes, so all instruction sets give the same bits.
 
@@ -6,8 +7,8 @@ use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::ahead::Ahead;
-use super::cache::{Cached, LoadHalves};
+use super::kv_cache::{KvElement, LoadHalves};
+use super::prefetch::Prefetcher;
 use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
 use crate::generic::math::{Math, exp2_nonpositive};
 use crate::generic::target::Body;
@@ -29,10 +30,10 @@ struct Row {
     decay: [f32; LANES],
 }
 
-/// The routine for a cache of `T`, whose tiles have up to `QUERIES` queries.
+/// The routine for a KV cache of `T`, whose register tiles have up to `QUERIES` queries.
 pub(crate) struct Decode<W, T, const QUERIES: usize>(PhantomData<(W, T)>);
 
-impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
     type Job = Attend;
 
     #[inline(always)]
@@ -67,7 +68,7 @@ macro_rules! by_queries {
     )*};
 }
 
-impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode<W, T, QUERIES> {
+impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Decode<W, T, QUERIES> {
     #[inline(always)]
     unsafe fn block(job: &Attend, keys: *const T, values: *const T, state: *mut f32) {
         const { assert!(QUERIES <= 4) };
@@ -75,7 +76,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         let rows = rows.as_mut_ptr().cast::<Row>();
         let passes = job.queries.div_ceil(QUERIES);
         let (next_values, next_keys) =
-            (&mut Ahead::new(job.upcoming[0], passes), &mut Ahead::new(job.upcoming[1], passes));
+            (&mut Prefetcher::new(job.prefetch[0], passes), &mut Prefetcher::new(job.prefetch[1], passes));
         // SAFETY: each query has a row and a state, and each step reads only what the one before wrote.
         unsafe {
             by_queries!(job, first, N => Self::score::<N>(job, keys, job.query_data.add(first * job.key_size), rows.add(first), next_values));
@@ -102,7 +103,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         keys: *const T,
         queries: *const f32,
         rows: *mut Row,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         let (parts, tile_keys) = (LANES / V::LANES, V::LANES / WIDTH);
         let (mut next, mut left) = (keys, job.keys);
@@ -119,7 +120,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
                 let mut sums = [[V::zero(); WIDTH]; N];
                 core::hint::assert_unchecked(job.key_size >= LANES);
                 for step in 0..job.key_size / LANES {
-                    ahead.step::<V>(WIDTH * V::LANES * size_of::<T>());
+                    prefetcher.step::<V>(WIDTH * V::LANES * size_of::<T>());
                     for index in 0..WIDTH {
                         let depth = step * LANES + index % parts * V::LANES;
                         let from = sources[index / parts].add(depth);
@@ -146,21 +147,21 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         values: *const T,
         rows: *const Row,
         state: *mut f32,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         let mut first = 0;
         // SAFETY: each tile lies within the values' size, which is a multiple of 16.
         unsafe {
             while first + WIDTH * V::LANES <= job.value_size {
-                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, prefetcher);
                 first += WIDTH * V::LANES;
             }
             if const { WIDTH * V::LANES > LANES } && first + 2 * V::LANES <= job.value_size {
-                Self::sum::<N, 2, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, 2, false>(job, values, first, rows, state, prefetcher);
                 first += 2 * V::LANES;
             }
             if const { V::LANES == LANES } && first < job.value_size {
-                Self::sum::<N, 1, false>(job, values, first, rows, state, ahead);
+                Self::sum::<N, 1, false>(job, values, first, rows, state, prefetcher);
             }
         }
     }
@@ -173,7 +174,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
         first: usize,
         rows: *const Row,
         state: *mut f32,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
         // SAFETY: the caller's tile lies within the values' size.
         unsafe {
@@ -187,7 +188,7 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: Cached, const QUERIES: usize> Decode
             }
             let mut values = values.add(first);
             for key in 0..job.keys {
-                ahead.step::<V>(VECTORS * V::LANES * size_of::<T>());
+                prefetcher.step::<V>(VECTORS * V::LANES * size_of::<T>());
                 let mut weights = [V::zero(); N];
                 for vector in 0..VECTORS {
                     let value = T::load::<W>(values.add(vector * V::LANES));
@@ -224,7 +225,7 @@ unsafe fn start(job: &Attend, state: *mut f32) {
     }
 }
 
-/// Turns one query's quads into weights.
+/// One query's step of the online softmax: it makes weights of its quads, and updates its greatest score and total.
 #[inline(always)]
 unsafe fn weigh<V: Math>(job: &Attend, query: usize, row: *mut Row, state: *mut f32) {
     let (vectors, parts) = (job.keys.div_ceil(V::LANES), LANES / V::LANES);

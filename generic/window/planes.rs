@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling, with vectors along the rows of each channel's plane.
+//! Depthwise convolution and pooling in NCHW, with vectors along the rows of each channel's plane.
 //!
 //! A plane is first copied into scratch with its padding, so that any tap of any window is one plain load.
 
@@ -124,10 +124,10 @@ impl<V: Interleave, F: Fold> Body for AlongRows<V, F> {
                     2 if !V::EMULATED => Self::stage::<2>(staged, plane),
                     _ => staged.deal_out(plane),
                 }
-                let has_bias = F::WEIGHTED && !job.ending.bias.is_null();
+                let has_bias = F::WEIGHTED && !job.post_ops.bias.is_null();
                 let channel = Channel {
                     weights: weights.cast::<f32>().wrapping_add(index),
-                    bias: V::splat(if has_bias { job.ending.bias.add(index).read() } else { 0.0 }),
+                    bias: V::splat(if has_bias { job.post_ops.bias.add(index).read() } else { 0.0 }),
                     output: output.offset(job.output.offset(index, 0)).cast(),
                 };
                 match down.stride {
@@ -217,7 +217,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
             for tile in 0..height.div_ceil(VECTORS) {
                 let (top, mut col) = ((tile * VECTORS).min(height - VECTORS), 0);
                 while col < width {
-                    // Hidden, or the compiler would work out every load's address before each row of tiles.
+                    // Without a compiler barrier, every load's address would be worked out before each row of tiles.
                     let mut input = staged.origin.add(top * STRIDE * staged.row + col).map_addr(opaque);
                     let mut tile = [V::splat(F::NEUTRAL); VECTORS];
                     macro_rules! rows {
@@ -319,7 +319,7 @@ impl<V: Interleave, F: Fold> AlongRows<V, F> {
                         .mul(V::splat(rows.add(top + index * steps[0]).read())),
                     false => channel.bias,
                 };
-                values[index] = F::finish(tile[index], &job.ending, operand);
+                values[index] = F::finish(tile[index], &job.post_ops, operand);
             }
             if V::MASKS || lanes == V::LANES {
                 for index in 0..COUNT {

@@ -1,6 +1,6 @@
 //! The parts of a sweep: strips of the output's columns, and the tiles that go down them.
 
-#![allow(unused_assignments, reason = "the last turn of an unrolled loop steps its pointers too")]
+#![allow(unused_assignments, reason = "the last iteration of an unrolled loop steps its pointers too")]
 
 use core::marker::PhantomData;
 use core::ops::Range;
@@ -105,7 +105,8 @@ pub(super) fn counted<F: Fold>(slide: &Slide, output: usize) -> f32 {
     (taps.end - taps.start) as isize as f32
 }
 
-/// A pointer that is some steps further on. Hidden, or the compiler would work out each address of a tile beforehand.
+/// A pointer that is some steps further on. It is behind a compiler barrier, or the compiler would work out each
+/// address of a tile beforehand.
 #[inline(always)]
 pub(super) fn stepped(pointer: *const f32, steps: usize, stride: isize) -> *const f32 {
     pointer.wrapping_byte_offset((steps as isize).wrapping_mul(stride)).map_addr(opaque)
@@ -270,7 +271,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
         unsafe {
             let (mut operands, mut output) = ([V::zero(); VECTORS], place.output.add(channel));
             for vector in 0..VECTORS {
-                operands[vector] = F::bias(&job.ending, channel + vector * V::LANES, self.lanes);
+                operands[vector] = F::bias(&job.post_ops, channel + vector * V::LANES, self.lanes);
             }
             unrolled!(for V, pixel in 0..CHAINS, of at most [0 1 2 3 4 5 6 7] => {
                 if pixel > 0 && pixel == strip.pixels {
@@ -280,7 +281,7 @@ impl<V: Math, I: Input<Floats = V>, F: Fold, const VECTORS: usize> Tile<I, F, VE
                     operands = [V::splat(place.counted_rows).mul(V::splat(strip.counted[pixel])); VECTORS];
                 }
                 for vector in 0..VECTORS {
-                    let value = F::finish(self.pixels[pixel][vector], &job.ending, operands[vector]);
+                    let value = F::finish(self.pixels[pixel][vector], &job.post_ops, operands[vector]);
                     value.store_first(output.add(vector * V::LANES), self.lanes);
                 }
                 output = stepped(output, 1, job.output.col).cast_mut();

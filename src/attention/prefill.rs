@@ -1,11 +1,11 @@
-//! Many queries: each task is a block of those that share a head of the cache.
+//! Prefill: many queries. Each task is a block of the queries of one KV head, from all query heads of its GQA group.
 
 use super::Parts;
 use super::problem::Problem;
 use super::rows::{Matrix, Queries};
 use super::totals::{Sums, Totals};
 use super::walk::Walk;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Attend, Operation};
 use crate::{DataType, Executor, Result};
 
@@ -42,7 +42,7 @@ impl Layout {
             rows: parts.add(block * key_size.max(value_size).max(Attend::KEYS)),
             bias: parts.add(if problem.mask.is_some() { Attend::KEYS * Attend::QUERIES } else { 0 }),
             staged: [&problem.keys, &problem.values]
-                .map(|cache| (!in_place).then(|| parts.add(Attend::KEYS * cache.dims[3]))),
+                .map(|kv| (!in_place).then(|| parts.add(Attend::KEYS * kv.dims[3]))),
             totals: [(Sums::PrefillWeights, Attend::HEADER_ROWS * Attend::QUERIES), (Sums::PrefillValues, state)]
                 .map(|(sums, end)| (sums, parts.add(sums.total_floats(end, problem.keys.dims[2])))),
             bytes: parts.bytes(),
@@ -52,14 +52,18 @@ impl Layout {
 
 /// # Safety
 /// The problem's tensors must be valid, and its output writable.
-pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+pub(super) unsafe fn run(
+    problem: &Problem<'_>,
+    executor: Option<&dyn Executor>,
+    workers: &mut WorkerStates,
+) -> Result<()> {
     let threads = problem.useful_threads(executor);
     let wanted = if threads > 1 { (threads * TASKS_PER_THREAD).div_ceil(problem.heads) } else { 1 };
-    let (caches, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
+    let (kv_cache, short) = ([&problem.keys, &problem.values], problem.keys.dims[2] <= SHORT);
     // Rows that lie far apart share few cache sets, so a copy pays if there are many and several strips will read it.
-    let in_place = caches.iter().all(|cache| {
-        let rows = cache.head(0, 0);
-        let close = rows.strides.row.unsigned_abs() <= cache.dims[3] * size_of::<f32>();
+    let in_place = kv_cache.iter().all(|kv| {
+        let rows = kv.head(0, 0);
+        let close = rows.strides.row.unsigned_abs() <= kv.dims[3] * size_of::<f32>();
         rows.data == DataType::F32 && rows.has_contiguous_rows() && (close || short || problem.rows <= STRIP)
     });
     // Several strips share the cost of fetching a block of keys, but one keeps its gathered queries in the L1 cache.
@@ -69,7 +73,7 @@ pub(super) unsafe fn run(problem: &Problem<'_>, executor: Option<&dyn Executor>,
     let (blocks, layout) = (problem.rows.div_ceil(block), Layout::new(problem, block, in_place));
     let tasks = problem.heads * blocks;
 
-    seats.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
+    workers.run(executor, threads.min(tasks), tasks, layout.bytes, &|scratch, claimed| {
         let at = |offset: usize| scratch.cast::<f32>().wrapping_add(offset);
         let walk = Walk {
             problem,

@@ -1,6 +1,7 @@
 //! Depthwise convolution and pooling: windows over each channel on its own, a block at a time.
 //!
-//! The routines want channels last, and most of them `f32`s. Any other image passes through slabs in scratch that are.
+//! The routines want NHWC images, and most of them `f32`s. Any other image is copied, a block at a time, to a slab in
+//! scratch that has that layout and type.
 
 use core::ops::Range;
 use core::ptr;
@@ -9,11 +10,11 @@ use super::image::Images;
 use super::pieces::Pieces;
 use super::sink::Block;
 use super::slide::{Area, Slide};
-use super::tasks::{Blocks, Crew, even};
+use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, planes, sweeps};
 use crate::buffer::CACHE_LINE;
-use crate::driver::Seats;
-use crate::inventory::{Ending, Operation, Pass, Strides, Sweep};
+use crate::driver::WorkerStates;
+use crate::inventory::{Operation, Pass, PostOps, Strides, Sweep};
 use crate::isa::Feature;
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, Result};
@@ -30,9 +31,10 @@ const LARGE_IMAGE_BYTES: usize = 2 << 20;
 const STREAMED_ROWS: usize = 4;
 /// The slab and the sums of a block of bytes, which stay in the L2 cache.
 const WIDENED_BYTES: usize = 128 << 10;
-/// Each slab of a block that is turned stays in the nearest cache, unless it would have so few rows as to be mostly overlap.
-const TURNED_BYTES: usize = 16 << 10;
-const TURNED_ROWS: usize = 8;
+/// The size of each slab of a block that is transposed from NCHW. It stays in the L1 cache, unless it would then have
+/// so few rows that most of them overlap the next block's.
+const TRANSPOSED_BYTES: usize = 16 << 10;
+const TRANSPOSED_ROWS: usize = 8;
 /// With few registers, a byte that more windows read is better widened once, in a slab.
 const MOST_READS: usize = 9;
 const MAX_SLAB_BYTES: usize = 5 << 20;
@@ -108,14 +110,15 @@ pub(super) unsafe fn run(
     layer: &Layer<'_>,
     fold: Fold<'_>,
     executor: Option<&dyn Executor>,
-    seats: &mut Seats,
+    workers: &mut WorkerStates,
 ) -> Result<()> {
     let (sizes, taps) = (layer.sink.y.sizes, layer.slides.map(|slide| slide.taps.min(slide.input)));
     let work = taps[0].saturating_mul(taps[1]).saturating_add(OUTPUT_TAPS);
-    let crew = |channels| Crew::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
-    if let Some(route) = planes::Route::new(layer, &fold) {
+    let scheduler_for =
+        |channels| Scheduler::new(executor, &[sizes.images, channels, sizes.area(), work], TAPS_PER_THREAD);
+    if let Some(algorithm) = planes::PlanesAlgorithm::new(layer, &fold) {
         // SAFETY: the caller's promises are the same.
-        return unsafe { route.run(crew(sizes.channels), seats) };
+        return unsafe { algorithm.run(scheduler_for(sizes.channels), workers) };
     }
 
     let multiplier = if sizes.channels > layer.x.sizes.channels { sizes.channels / layer.x.sizes.channels } else { 1 };
@@ -130,16 +133,17 @@ pub(super) unsafe fn run(
     }
     let mut this =
         Channelwise { layer, fold: &fold, multiplier, takes_bytes, is_flat, pieces: fold.pieces(layer), extent };
-    let crew = crew(sizes.channels.next_multiple_of(LINE));
-    this.shrink(crew)?;
+    let scheduler = scheduler_for(sizes.channels.next_multiple_of(LINE));
+    this.shrink(scheduler)?;
     let sum_bytes = this.sum_bytes();
-    crew.run(seats, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
+    scheduler.run(workers, this.blocks(), sum_bytes + this.slab_bytes(), |block, scratch, (): &mut ()| {
         // SAFETY: the block and the scratch are this thread's alone.
         unsafe { this.run(block, scratch, scratch.wrapping_add(sum_bytes)) }
     })
 }
 
-/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which route is the faster.
+/// Whether the routines have 32 registers of a cache line each, with masks. It changes only which algorithm is the
+/// faster, and never a result.
 pub(super) fn has_wide_vectors(layer: &Layer<'_>) -> bool {
     layer.sink.finisher.engine.host().cpu().isa.contains(Feature::Avx512f)
 }
@@ -168,9 +172,9 @@ impl Extent {
             }
             (false, false) => {
                 let cols = even(sizes.pixels[1], COLS);
-                let pixels @ [rows, _] = pixels(TURNED_ROWS.max(TURNED_BYTES / FLOAT / LINE / cols), cols);
+                let pixels @ [rows, _] = pixels(TRANSPOSED_ROWS.max(TRANSPOSED_BYTES / FLOAT / LINE / cols), cols);
                 let area = down.longest_reach(rows).saturating_mul(across.longest_reach(cols)).max(rows * cols);
-                Self { pixels, channels: channels(TURNED_BYTES / FLOAT / area) }
+                Self { pixels, channels: channels(TRANSPOSED_BYTES / FLOAT / area) }
             }
         }
     }
@@ -178,10 +182,10 @@ impl Extent {
 
 impl Channelwise<'_> {
     /// Until a block fits in scratch, and there are enough for the threads.
-    fn shrink(&mut self, crew: Crew<'_>) -> Result<()> {
+    fn shrink(&mut self, scheduler: Scheduler<'_>) -> Result<()> {
         loop {
             let is_too_large = self.slab_bytes() > MAX_SLAB_BYTES || self.sum_bytes() > MAX_SUM_BYTES;
-            let is_wanted = is_too_large || crew.wants_more(&self.blocks());
+            let is_wanted = is_too_large || scheduler.wants_more(&self.blocks());
             match &mut self.extent {
                 _ if !is_wanted => return Ok(()),
                 // Threads that shared pixels would each fetch the other's lines.
@@ -201,27 +205,28 @@ impl Channelwise<'_> {
         self.takes_bytes && block >= LINE && !(1..LINE).contains(&(all % block))
     }
 
-    /// Whether the input is brought to `f32`s with channels last.
+    /// Whether the input is first copied to a slab of NHWC `f32`s.
     fn needs_slab(&self) -> bool {
         let (x, has_taps) = (&self.layer.x, self.layer.slides[0].taps > 0);
         let is_scattered = self.extent.channels > 1 && (self.multiplier > 1 || !x.has_contiguous_channels());
         has_taps && !self.reads_bytes() && (x.data != DataType::F32 || is_scattered)
     }
 
-    /// Whether the input is bytes that are turned first.
-    fn turns_bytes(&self) -> bool {
+    /// Whether the input is 8-bit and not NHWC, so that its bytes are transposed to NHWC first.
+    fn transposes_bytes(&self) -> bool {
         let x = &self.layer.x;
         x.data.is_byte() && !x.has_contiguous_channels() && self.multiplier == 1 && self.layer.slides[0].taps > 0
     }
 
-    /// Whether a slab takes even the columns that no window reads, since short rows are turned faster all together.
+    /// Whether a slab takes even the columns that no window reads. Whole rows are one contiguous run, which is
+    /// transposed faster than many short ones.
     fn takes_whole_rows(&self) -> bool {
         let across = self.layer.slides[1];
         !self.layer.x.has_contiguous_channels() && across.input < 2 * LINE && self.extent.pixels[1] == across.output
     }
 
     fn slab_bytes(&self) -> usize {
-        let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.turns_bytes());
+        let size = FLOAT * usize::from(self.needs_slab()) + usize::from(self.transposes_bytes());
         if size == 0 {
             return 0;
         }
@@ -265,8 +270,8 @@ impl Channelwise<'_> {
             self.sweep(&x, &y, &channels, &area, totals.cast());
             let integers = if let Fold::Weighted { integers, .. } = *self.fold { integers } else { None };
             // A bias and a clamp must wait for all pieces.
-            let is_ended = self.pieces.is_none();
-            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
+            let post_ops_done = self.pieces.is_none();
+            sink.finish(&Block { post_ops_done, ..Block::after_post_ops(image, channels, &y, &area, integers) }, &area);
         }
     }
 
@@ -276,7 +281,7 @@ impl Channelwise<'_> {
         if self.reads_bytes() {
             // SAFETY: the caller has room for the band of any task.
             return unsafe {
-                layer.input_of(image, channels.clone(), area, self.turns_bytes().then_some(memory), true)
+                layer.input_of(image, channels.clone(), area, self.transposes_bytes().then_some(memory), true)
             };
         }
         if !self.needs_slab() {
@@ -292,12 +297,12 @@ impl Channelwise<'_> {
         let quantization = [1.0, layer.zero_point as f32];
         for offset in 0..multiplier.min(channels.len()) {
             let mut x = layer.x.from(image, (channels.start + offset) / multiplier);
-            if self.turns_bytes() {
+            if self.transposes_bytes() {
                 let floats = reach[0].len() * reach[1].len() * channels.len() * FLOAT;
-                let turned = x.slab(memory.wrapping_add(floats), x.data, &reach, channels.len());
+                let transposed = x.slab(memory.wrapping_add(floats), x.data, &reach, channels.len());
                 // SAFETY: the reach lies within the image, and its bytes have room after its floats.
-                unsafe { x.copy_to(engine, &turned, &reach) };
-                x = turned;
+                unsafe { x.copy_to(engine, &transposed, &reach) };
+                x = transposed;
             }
             let output = Strides { col: (multiplier * FLOAT) as isize, ..slab.by_pixel() };
             let ((runs, rows), cols) = (x.runs(&reach), (channels.len() - offset).div_ceil(multiplier));
@@ -330,7 +335,7 @@ impl Channelwise<'_> {
             input: x.pixel_strides,
             output: y.pixel_strides,
             weights: Strides::default(),
-            ending: self.layer.sink.ending(channels.start),
+            post_ops: self.layer.sink.post_ops(channels.start),
         };
         let (operation, weights) = match self.fold {
             &Fold::Weighted { weights, stride, .. } => {
@@ -359,7 +364,7 @@ impl Channelwise<'_> {
         // SAFETY: the area lies within the output, and the caller has room for its totals.
         unsafe {
             pieces.run(slides, counted, (&y.cropped(area, channels.len()), totals), &|piece| {
-                let job = Sweep { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
+                let job = Sweep { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
                 sweep(
                     &job,
                     x.at(0, 0, piece.first_input),

@@ -1,11 +1,12 @@
-//! Convolution as a batch of products, one for each image and group: pixels are tokens, and filters are weights.
+//! Convolution as a batch of GEMMs, one for each image and group: pixels are tokens, and filters are weights. The
+//! activations come from [im2col](super::im2col), or are the image itself if the layer is 1 x 1 on NHWC `f32`s.
 
 use super::Layer;
 use super::filters::Terms;
 use super::groups::Groups;
-use super::patches::Patches;
+use super::im2col::Im2col;
 use super::sink::Block;
-use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Seats, Sums};
+use crate::driver::{self, Call, Gather, Geometry, Operands, Schedule, Sums, WorkerStates};
 use crate::inventory::{Bias, Form, Strides};
 use crate::product::Integers;
 use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, Result, Scratch};
@@ -13,11 +14,11 @@ use crate::{DataType, Error, Executor, PackedWeights, Precision, Quantization, R
 struct Dense<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
-    /// Absent if the image is a matrix of patches already.
-    patches: Option<Patches<'a>>,
+    /// Absent if the image is its own im2col matrix already.
+    im2col: Option<Im2col<'a>>,
     integers: Option<Integers<'a>>,
-    /// Whether the kernel applies the sink's lead.
-    kernel_ends: bool,
+    /// Whether the kernel applies the sink's bias and clamp, in registers.
+    kernel_applies_bias: bool,
 }
 
 // SAFETY: only the token sums of `integers` are not `Sync`, and each block gets its own.
@@ -43,14 +44,14 @@ pub(super) fn geometry(weights: &PackedWeights) -> Geometry {
     }
 }
 
-/// The schedule of a route that calls kernels itself, and so cannot serve one that needs an extractor.
+/// The schedule of an algorithm that calls kernels itself, and so cannot use one that needs an extractor.
 pub(super) fn plain_schedule<'a>(
     layer: &Layer<'_>,
     geometry: &Geometry,
     scratch: &'a mut Scratch,
-) -> Result<(&'a Schedule, &'a mut Seats)> {
-    let (schedule, seats) = scratch.schedule(layer.sink.finisher.engine, geometry)?;
-    if schedule.choice.extractor.is_none() { Ok((schedule, seats)) } else { Err(Error::NoKernel(geometry.query())) }
+) -> Result<(&'a Schedule, &'a mut WorkerStates)> {
+    let (schedule, workers) = scratch.schedule(layer.sink.finisher.engine, geometry)?;
+    if schedule.choice.extractor.is_none() { Ok((schedule, workers)) } else { Err(Error::NoKernel(geometry.query())) }
 }
 
 /// # Safety
@@ -74,21 +75,21 @@ pub(super) unsafe fn run(
         output: y.by_pixel(),
         ..geometry(weights)
     };
-    let (schedule, seats) = scratch.schedule(finisher.engine, &geometry)?;
+    let (schedule, workers) = scratch.schedule(finisher.engine, &geometry)?;
     let kernel = schedule.choice.kernel;
     let sums_tokens = terms.is_some_and(|terms| !terms.weights.zero_points.is_empty());
-    let patches = (!is_matrix).then(|| Patches::new(layer, groups, kernel, sums_tokens));
+    let im2col = (!is_matrix).then(|| Im2col::new(layer, groups, kernel, sums_tokens));
     let input = finisher.input.unwrap_or(Quantization::NONE);
     let integers = terms.map(|terms| terms.integers(input, kernel.activations.shift(x.data)));
-    let kernel_ends = schedule.takes_bias() && layer.sink.lead.bias.is_some();
+    let kernel_applies_bias = schedule.takes_bias() && layer.sink.bias_clamp.bias.is_some();
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
     unsafe {
         driver::run(
             finisher.engine,
             schedule,
-            &Dense { layer, groups, patches, integers, kernel_ends },
+            &Dense { layer, groups, im2col, integers, kernel_applies_bias },
             executor,
-            seats,
+            workers,
         )
     }
 }
@@ -117,11 +118,11 @@ impl Call for Dense<'_> {
 
     fn bias(&self, item: usize) -> Bias {
         let first = item % self.groups.count * self.groups.filters;
-        if self.kernel_ends { self.layer.sink.lead.for_kernels(first) } else { Bias::default() }
+        if self.kernel_applies_bias { self.layer.sink.bias_clamp.for_kernels(first) } else { Bias::default() }
     }
 
     fn gather(&self) -> Option<&dyn Gather> {
-        self.patches.as_ref().map(|patches| patches as _)
+        self.im2col.as_ref().map(|im2col| im2col as _)
     }
 
     unsafe fn finish(&self, block: &Sums) {
@@ -129,12 +130,13 @@ impl Call for Dense<'_> {
         let first = group * self.groups.filters;
         let channels = first + block.features.start..first + block.features.end;
         let mut integers = self.integers;
-        if let (Some(integers), Some(patches)) = (&mut integers, &self.patches) {
-            integers.token_sums = patches.token_sums(block.workspace);
+        if let (Some(integers), Some(im2col)) = (&mut integers, &self.im2col) {
+            integers.token_sums = im2col.token_sums(block.workspace);
         }
         let width = self.layer.slides[1].output as isize;
         let strides = Strides { row: block.sum_stride.wrapping_mul(width), col: block.sum_stride };
-        let sums = Block { image, channels, sums: block.sums, strides, integers, is_ended: self.kernel_ends };
+        let sums =
+            Block { image, channels, sums: block.sums, strides, integers, post_ops_done: self.kernel_applies_bias };
         // SAFETY: the driver vouches for the block.
         unsafe { self.layer.sink.finish_pixels(sums, block.tokens.clone()) }
     }

@@ -1,5 +1,6 @@
-//! Shallow or few filters with channels first, on the routine of [`runs`](super::runs) with its sides exchanged:
-//! vectors run across pixels, and weights are broadcast. So no lane is empty, and neither image is turned.
+//! Direct NCHW convolution for shallow or few filters, on the routine of [`runs`](super::runs) with its operands
+//! exchanged: vectors run across pixels, and weights are broadcast. So no lane is empty, and neither image is
+//! transposed.
 //!
 //! For each column of taps, a band of the input is copied to planes as wide as the output. The inputs of any tap are
 //! then contiguous across the ends of rows, like the outputs.
@@ -9,10 +10,10 @@ use core::mem::MaybeUninit;
 use super::groups::{Groups, PANEL};
 use super::runs::{self, MAX_TAPS};
 use super::slide::Area;
-use super::tasks::{Blocks, Crew, even};
+use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, copies};
 use crate::buffer::CACHE_LINE;
-use crate::driver::{Seats, Sums, staged_stride};
+use crate::driver::{Sums, WorkerStates, staged_stride};
 use crate::inventory::{Bias, Convolve, Entry, Order, PACKED_SEGMENT, Pass, Run, Strides, Upcoming};
 use crate::{DataType, Executor, Result};
 
@@ -24,7 +25,7 @@ const PIXELS: usize = 256;
 const ROWS_PER_OVERLAP: usize = 2;
 const MAX_BAND_BYTES: usize = 512 << 10;
 
-pub(super) struct Route<'a> {
+pub(super) struct PlanarAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     entry: Entry<Convolve>,
@@ -34,12 +35,12 @@ pub(super) struct Route<'a> {
     plane: usize,
 }
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve the layer and is the faster.
+impl<'a> PlanarAlgorithm<'a> {
+    /// The algorithm, if it can serve the layer and is faster than transposing to NHWC and back.
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups) -> Option<Self> {
-        /// In products of vectors: copying or finishing a vector, and turning one.
+        /// In vector multiply-adds: the cost of copying or finishing a vector, and of transposing one.
         const COPY: usize = 4;
-        const TURN: usize = 12;
+        const TRANSPOSE: usize = 12;
         let (x, y, [down, across], depth) = (&layer.x, &layer.sink.y, layer.slides, groups.weights().depth());
         let is_planar = x.pixel_strides.col == FLOAT as isize && y.has_contiguous_pixels() && layer.sink.is_whole();
         let serves = is_planar
@@ -62,9 +63,9 @@ impl<'a> Route<'a> {
         let own = (rows * cols).div_ceil(PANEL) * groups.filters * (depth + depth / 8 + COPY) + copying;
         // Tiles of one vector wait for their loads.
         let products = (groups.filters.div_ceil(PANEL) * depth).max(depth + depth / 4);
-        let turned = rows * cols * (products + groups.filters.div_ceil(PANEL) * TURN);
+        let transposed = rows * cols * (products + groups.filters.div_ceil(PANEL) * TRANSPOSE);
         // A last vector may overhang its plane.
-        (own < turned).then(|| Self {
+        (own < transposed).then(|| Self {
             layer,
             groups,
             entry,
@@ -75,17 +76,17 @@ impl<'a> Route<'a> {
 
     /// # Safety
     /// The layer must fit the filters.
-    pub unsafe fn run(&self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
+    pub unsafe fn run(&self, executor: Option<&dyn Executor>, workers: &mut WorkerStates) -> Result<()> {
         let (sizes, groups, [rows, cols]) = (self.layer.sink.y.sizes, self.groups, self.pixels);
         let work = [sizes.images, sizes.area(), sizes.channels, groups.weights().depth()];
-        let crew = Crew::new(executor, &work, runs::WORK_PER_THREAD);
+        let scheduler = Scheduler::new(executor, &work, runs::WORK_PER_THREAD);
         let mut blocks =
             Blocks([(sizes.pixels[1], cols), (sizes.pixels[0], rows), (groups.count, 1), (sizes.images, 1)]);
-        while crew.wants_more(&blocks) && blocks.0[1].1 > 1 && blocks.0[1].1 * cols > PIXELS / 2 {
+        while scheduler.wants_more(&blocks) && blocks.0[1].1 > 1 && blocks.0[1].1 * cols > PIXELS / 2 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
         let bytes = self.layer.slides[1].taps * groups.spacing.channels * self.plane;
-        crew.run(seats, blocks, bytes, |block, band, (): &mut ()| {
+        scheduler.run(workers, blocks, bytes, |block, band, (): &mut ()| {
             let [cols, rows, groups, images] = block;
             let area = [rows, cols];
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for the planes of any.
@@ -149,7 +150,7 @@ impl<'a> Route<'a> {
             group_stride: 0,
             accumulate: false,
             bias: Bias::default(),
-            upcoming: Upcoming::default(),
+            prefetch: Upcoming::default(),
         };
         // Whole panels, and whole tiles.
         let together = 3 * PANEL;

@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling with channels first, where rows are long enough to fill vectors.
+//! Depthwise convolution and pooling on NCHW images, whose rows are long enough to fill vectors.
 
 use core::ptr;
 
@@ -6,9 +6,9 @@ use super::Layer;
 use super::channelwise::{Fold, LINE, has_wide_vectors};
 use super::image::Sizes;
 use super::pieces::Pieces;
-use super::tasks::{Blocks, Crew, even};
-use crate::driver::{Seats, Sums};
-use crate::inventory::{Ending, Operation, Planes, Strides};
+use super::tasks::{Blocks, Scheduler, even};
+use crate::driver::{Sums, WorkerStates};
+use crate::inventory::{Operation, Planes, PostOps, Strides};
 use crate::{DataType, Result};
 
 const FLOAT: usize = size_of::<f32>();
@@ -22,7 +22,7 @@ const STREAMED_BYTES: usize = 4 << 20;
 /// The outputs of a task.
 const TASK_BYTES: usize = 128 << 10;
 
-pub(super) struct Route<'a> {
+pub(super) struct PlanesAlgorithm<'a> {
     layer: &'a Layer<'a>,
     pieces: Option<Pieces>,
     operation: Operation,
@@ -35,15 +35,16 @@ pub(super) struct Route<'a> {
 }
 
 // SAFETY: the weights and the bias are only read, and each task gives the job its own scratch.
-unsafe impl Sync for Route<'_> {}
+unsafe impl Sync for PlanesAlgorithm<'_> {}
 
-/// Costs are about cycles for each channel.
-fn cost_of_turning(layer: &Layer<'_>) -> f32 {
-    const TURN: f32 = 4.8;
+/// The cost of the alternative: transposing to NHWC and back, with vectors across the channels. This cost and the two
+/// below are about cycles for each channel.
+fn cost_of_transposing(layer: &Layer<'_>) -> f32 {
+    const TRANSPOSE: f32 = 4.8;
     const TAP: f32 = 0.6;
     let ([down, across], channels) = (layer.slides, layer.x.sizes.channels);
     let [inputs, outputs] = [layer.x.sizes, layer.sink.y.sizes].map(|sizes| sizes.area() as f32);
-    let vector = TURN * (inputs + outputs)
+    let vector = TRANSPOSE * (inputs + outputs)
         + TAP * down.taps.min(down.input) as f32 * across.taps.min(across.input) as f32 * outputs;
     vector * channels.div_ceil(LINE) as f32 / channels as f32
 }
@@ -76,8 +77,8 @@ fn cost_of_squares(job: &Planes) -> f32 {
         / planes as f32
 }
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve a layer and is the faster one.
+impl<'a> PlanesAlgorithm<'a> {
+    /// The algorithm, if it can serve a layer and is faster than transposing to NHWC and back.
     pub fn new(layer: &'a Layer<'a>, fold: &Fold<'_>) -> Option<Self> {
         use Operation::*;
         let (x, y, slides @ [down, across]) = (&layer.x, &layer.sink.y, layer.slides);
@@ -98,7 +99,7 @@ impl<'a> Route<'a> {
             input: Strides { row: x.channel_stride, col: x.pixel_strides.row },
             output: Strides { row: y.channel_stride, col: y.pixel_strides.row },
             weight_stride: 0,
-            ending: Ending::NONE,
+            post_ops: PostOps::NONE,
             scratch: ptr::null_mut(),
         };
         let (operation, weights) = match *fold {
@@ -125,7 +126,7 @@ impl<'a> Route<'a> {
             });
         }
         let picks = has_wide_vectors(layer) && job.has_small_squares(operation == DepthwisePlanes);
-        if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_turning(layer) {
+        if (if picks { cost_of_squares(&job) } else { cost_of_staging(&job) }) > cost_of_transposing(layer) {
             return None;
         }
         let rows = if picks {
@@ -150,43 +151,49 @@ impl<'a> Route<'a> {
 
     /// # Safety
     /// As for [`channelwise::run`](super::channelwise::run).
-    pub unsafe fn run(&self, crew: Crew<'_>, seats: &mut Seats) -> Result<()> {
+    pub unsafe fn run(&self, scheduler: Scheduler<'_>, workers: &mut WorkerStates) -> Result<()> {
         let sizes @ Sizes { pixels: [height, width], .. } = self.layer.sink.y.sizes;
         let channels = even(sizes.channels, TASK_BYTES / (self.rows * width * FLOAT));
         let mut blocks = Blocks([(height, self.rows), (sizes.channels, channels), (sizes.images, 1)]);
-        while crew.wants_more(&blocks) && blocks.0[1].1 > 1 {
+        while scheduler.wants_more(&blocks) && blocks.0[1].1 > 1 {
             blocks.0[1].1 = blocks.0[1].1.div_ceil(2);
         }
         let total_bytes = self.pieces.map_or(0, |_| Pieces::scratch_bytes(self.rows * width * channels));
-        crew.run(seats, blocks, total_bytes + self.scratch_bytes, |[rows, channels, images], totals, (): &mut ()| {
-            let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
-            (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
-            (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
-            job.ending = sink.ending(channels.start);
-            let input = |pixel| x.at(images.start, channels.start, pixel);
-            let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
-            let routine = sink.finisher.engine.routine(operation, DataType::F32);
-            let (weights, pixels) =
-                (weights.wrapping_add(channels.start * FLOAT), rows.start * width..rows.end * width);
-            // SAFETY: the block lies within the output, and is this thread's alone, as is the scratch.
-            unsafe {
-                if let Some(pieces) = pieces {
-                    let y = sink.y.from(images.start, channels.start).cropped(&[rows, 0..width], channels.len());
-                    let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
-                    // A piece needs no more scratch than its window.
-                    pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
-                        let job = Planes { slides: piece.slides, counted: piece.slides, ending: Ending::NONE, ..job };
-                        let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
-                        routine(&job, input(piece.first_input), weights, output);
-                    });
-                } else {
-                    routine(&job, input([0, 0]), weights, output);
+        scheduler.run(
+            workers,
+            blocks,
+            total_bytes + self.scratch_bytes,
+            |[rows, channels, images], totals, (): &mut ()| {
+                let Self { layer: Layer { x, sink, .. }, pieces, operation, weights, mut job, .. } = *self;
+                (job.slides[0], job.counted[0]) = (job.slides[0].part(&rows), job.counted[0].part(&rows));
+                (job.channels, job.scratch) = (channels.len(), totals.wrapping_add(total_bytes));
+                job.post_ops = sink.post_ops(channels.start);
+                let input = |pixel| x.at(images.start, channels.start, pixel);
+                let output = sink.y.at(images.start, channels.start, [rows.start, 0]);
+                let routine = sink.finisher.engine.routine(operation, DataType::F32);
+                let (weights, pixels) =
+                    (weights.wrapping_add(channels.start * FLOAT), rows.start * width..rows.end * width);
+                // SAFETY: the block lies within the output, and is this thread's alone, as is the scratch.
+                unsafe {
+                    if let Some(pieces) = pieces {
+                        let y = sink.y.from(images.start, channels.start).cropped(&[rows, 0..width], channels.len());
+                        let counted = (operation == Operation::AveragePoolPlanes).then_some(job.counted);
+                        // A piece needs no more scratch than its window.
+                        pieces.run(job.slides, counted, (&y, totals.cast()), &|piece| {
+                            let job =
+                                Planes { slides: piece.slides, counted: piece.slides, post_ops: PostOps::NONE, ..job };
+                            let weights = weights.wrapping_offset(piece.first_tap as isize * job.weight_stride);
+                            routine(&job, input(piece.first_input), weights, output);
+                        });
+                    } else {
+                        routine(&job, input([0, 0]), weights, output);
+                    }
+                    sink.finish_by_channel(
+                        &Sums::new(images.start, channels, pixels, (output, job.output.row), output),
+                        pieces.is_none(),
+                    );
                 }
-                sink.finish_by_channel(
-                    &Sums::new(images.start, channels, pixels, (output, job.output.row), output),
-                    pieces.is_none(),
-                );
-            }
-        })
+            },
+        )
     }
 }

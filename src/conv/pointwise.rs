@@ -1,6 +1,7 @@
-//! Pointwise convolution with channels first, as the transposed product: pixels are features, and filters are tokens.
+//! Pointwise (1 x 1) convolution on NCHW images, as the transposed product: pixels are features, and filters are
+//! tokens.
 //!
-//! Neither image is turned, only the filters. Each output is the same chain as in [`dense`](super::dense).
+//! Neither image is transposed, only the filters. Each output is the same chain as in [`dense`](super::dense).
 
 use super::groups::{Groups, PANEL};
 use super::{Layer, copies, dense};
@@ -26,22 +27,22 @@ fn row_stride(weights: &PackedWeights) -> usize {
     staged_stride(weights.depth() * size_of::<f32>())
 }
 
-/// Whether this route can serve a layer, and is the faster one.
+/// Whether this algorithm can serve a layer, and is faster than transposing to NHWC and back.
 pub(super) fn suits(layer: &Layer<'_>, groups: &Groups) -> bool {
-    /// Turning an element takes about as long as this many multiply-adds.
-    const TURN: u128 = 6;
+    /// Transposing an element takes about as long as this many multiply-adds.
+    const TRANSPOSE: u128 = 6;
     let (x, y, weights) = (&layer.x, &layer.sink.y, groups.weights());
     let serves = layer.is_pointwise() && weights.layout() == PANELS && layer.sink.is_whole();
     let fits = row_stride(weights) <= MAX_FILTER_BYTES / KernelSpec::MAX_TILE_SIDE;
     serves && fits && x.has_contiguous_pixels() && y.has_contiguous_pixels() && {
         let [m, k, n] = [groups.filters, weights.depth(), y.sizes.area()].map(|size| size as u128);
         let padded = |size: u128| size.next_multiple_of(PANEL as u128);
-        (padded(n) + TURN) * m * k <= n * (padded(m) * k + TURN * (m + k))
+        (padded(n) + TRANSPOSE) * m * k <= n * (padded(m) * k + TRANSPOSE * (m + k))
     }
 }
 
 /// # Safety
-/// The layer must fit the filters of these groups, and [suit](suits) this route.
+/// The layer must fit the filters of these groups, and [suit](suits) this algorithm.
 pub(super) unsafe fn run(
     layer: &Layer<'_>,
     groups: &Groups,
@@ -58,11 +59,11 @@ pub(super) unsafe fn run(
         output: y.by_pixel().transposed(),
         ..dense::geometry(weights)
     };
-    let (schedule, seats) = scratch.schedule(engine, &geometry)?;
+    let (schedule, workers) = scratch.schedule(engine, &geometry)?;
     let (stride, tile) = (row_stride(weights), schedule.choice.kernel.tile.tokens);
     let filters = (MAX_FILTER_BYTES / stride / tile * tile).min(geometry.n.next_multiple_of(tile));
     // SAFETY: the schedule is the engine's, and each item's operands are the geometry's.
-    unsafe { driver::run(engine, schedule, &Pointwise { layer, groups, stride, filters }, executor, seats) }
+    unsafe { driver::run(engine, schedule, &Pointwise { layer, groups, stride, filters }, executor, workers) }
 }
 
 impl Call for Pointwise<'_> {
@@ -112,7 +113,7 @@ impl Gather for Pointwise<'_> {
         }
     }
 
-    /// Turns all of a task's filters from panels into rows, once for all its pixels.
+    /// Transposes all of a task's filters from panels into rows, once for all its pixels.
     unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize) {
         const SIZE: isize = size_of::<f32>() as isize;
         assert!(wanted.task.len() <= self.filters);

@@ -8,10 +8,10 @@ use core::ptr;
 
 use super::groups::PANEL;
 use super::sink::Block;
-use super::tasks::{Blocks, Crew, Held, even};
+use super::tasks::{Blocks, Held, Scheduler, even};
 use super::{Layer, dense};
 use crate::driver::{Geometry, Operands, Schedule, staged_stride};
-use crate::inventory::{Ending, Form, Job, Operation, Strides, Winograd};
+use crate::inventory::{Form, Job, Operation, PostOps, Strides, Winograd};
 use crate::{DataType, Executor, PackedWeights, Result, Scratch};
 
 pub(super) const MATRICES: usize = 16;
@@ -35,7 +35,7 @@ pub(super) fn transform(taps: [[f32; 3]; 3]) -> [[f32; 4]; 4] {
     core::array::from_fn(|row| columns.map(|column| column[row] as f32))
 }
 
-struct Route<'a> {
+struct WinogradAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a [PackedWeights],
     schedule: &'a Schedule,
@@ -62,8 +62,8 @@ pub(super) unsafe fn run(
     let cols = even(width, most);
     let (rows, filters) = (even(height, most / cols), even(outputs, FILTERS).next_multiple_of(PANEL));
     let mut blocks = Blocks([(outputs, filters), (width, cols), (height, rows), (sizes.images * groups.len(), 1)]);
-    let crew = Crew::new(executor, &[sizes.images, height, width, depth, sizes.channels], WORK_PER_THREAD);
-    while crew.wants_more(&blocks) && blocks.0[2].1 * cols > TILES / 2 && blocks.0[2].1 > 1 {
+    let scheduler = Scheduler::new(executor, &[sizes.images, height, width, depth, sizes.channels], WORK_PER_THREAD);
+    while scheduler.wants_more(&blocks) && blocks.0[2].1 * cols > TILES / 2 && blocks.0[2].1 > 1 {
         blocks.0[2].1 = blocks.0[2].1.div_ceil(2);
     }
     let (rows, tiles) = (blocks.0[2].1, blocks.0[2].1 * cols);
@@ -80,18 +80,19 @@ pub(super) unsafe fn run(
         output: Strides { row: sums.col, col: FLOAT as isize },
         ..dense::geometry(&groups[0])
     };
-    let (schedule, seats) = dense::plain_schedule(layer, &geometry, scratch)?;
+    let (schedule, workers) = dense::plain_schedule(layer, &geometry, scratch)?;
     let first_sum = MATRICES * inputs.row as usize;
     let slab = first_sum + MATRICES * sums.row as usize;
     let band = slab + 4 * tiles * filters * FLOAT;
     let bytes =
         band + if layer.x.has_contiguous_channels() { 0 } else { (2 * rows + 2) * (2 * cols + 2) * depth * FLOAT };
-    let route = Route { layer, groups, schedule, outputs, inputs, sums, offsets: [first_sum, slab, band] };
+    let algorithm =
+        WinogradAlgorithm { layer, groups, schedule, outputs, inputs, sums, offsets: [first_sum, slab, band] };
     // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
-    crew.run(seats, blocks, bytes, |block, scratch, held| unsafe { route.run(block, scratch, held) })
+    scheduler.run(workers, blocks, bytes, |block, scratch, held| unsafe { algorithm.run(block, scratch, held) })
 }
 
-impl Route<'_> {
+impl WinogradAlgorithm<'_> {
     unsafe fn run(&self, [filters, cols, rows, items]: [Range<usize>; 4], scratch: *mut u8, held: &mut Held) {
         let Layer { x, slides, sink, .. } = self.layer;
         let (image, group) = (items.start / self.groups.len(), items.start % self.groups.len());
@@ -108,8 +109,8 @@ impl Route<'_> {
             // SAFETY: the tiles read only their reach, which lies within the image.
             unsafe {
                 let x = self.layer.input_of(image, group * depth..(group + 1) * depth, &area, band, true);
-                let (image, matrices, ending) = (x.pixel_strides, self.inputs, Ending::NONE);
-                let job = Winograd { tiles, corner, size, channels: depth, image, matrices, ending };
+                let (image, matrices, post_ops) = (x.pixel_strides, self.inputs, PostOps::NONE);
+                let job = Winograd { tiles, corner, size, channels: depth, image, matrices, post_ops };
                 engine.routine(Operation::WinogradInput, DataType::F32)(&job, x.at(0, 0, [0, 0]), ptr::null(), scratch);
             }
         }
@@ -123,7 +124,7 @@ impl Route<'_> {
             channels: channels.len(),
             image: y.pixel_strides,
             matrices: self.sums,
-            ending: sink.ending(channels.start),
+            post_ops: sink.post_ops(channels.start),
         };
         let panels = |matrix: usize, filter: usize| {
             let filter = matrix * (weights.features() / MATRICES) + filter;
@@ -146,7 +147,7 @@ impl Route<'_> {
                 self.schedule.multiply(job, operands);
             }
             engine.routine(Operation::WinogradOutput, DataType::F32)(&job, sums, ptr::null(), y.at(0, 0, [0, 0]));
-            sink.finish(&Block::ended(image, channels, &y, &area, None), &area);
+            sink.finish(&Block::after_post_ops(image, channels, &y, &area, None), &area);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The one loop nest, for every type and ISA. It owns cache blocking, edges, scratch and the split into tasks.
+//! The one GEMM loop nest around the microkernels, for every type and ISA. It owns cache blocking, edges, scratch and
+//! the split into tasks.
 //!
 //! ```text
 //! for each task: a batch item, a block of tokens and a block of features       tasks.rs, blocking.rs
@@ -33,7 +34,7 @@ pub(crate) use sections::SECTION_DEPTH;
 pub(crate) use sections::section_depth;
 pub(crate) use small::{Shortcuts, Small};
 pub(crate) use stage::Unstaged;
-pub(crate) use tasks::Seats;
+pub(crate) use tasks::WorkerStates;
 
 use self::blocking::{Blocking, Needs};
 use self::calls::KernelCall;
@@ -120,7 +121,7 @@ pub(crate) unsafe fn run(
     schedule: &Schedule,
     call: &dyn Call,
     executor: Option<&dyn Executor>,
-    seats: &mut Seats,
+    workers: &mut WorkerStates,
 ) -> Result<()> {
     let (Geometry { m, n, .. }, items) = (schedule.geometry, call.items());
     if m == 0 || n == 0 || items == 0 {
@@ -137,7 +138,7 @@ pub(crate) unsafe fn run(
         }
     };
     let tasks = items * blocking.tasks_per_item();
-    seats.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
+    workers.run(executor, threads.min(tasks), tasks, blocking.scratch.bytes, &|scratch, claimed| {
         let mut worker = Worker::new(engine, schedule, blocking, call, scratch);
         // SAFETY: the scratch is this worker's alone, and each task is claimed once.
         claimed.for_each(|task| unsafe { worker.run(task) });
@@ -146,7 +147,7 @@ pub(crate) unsafe fn run(
 
 /// For callers whose own blocks suit the caches, and need no staging and no extractor.
 impl Schedule {
-    /// The whole geometry as one job, which brings the weights at `next` near.
+    /// The whole geometry as one job, which prefetches the weights at `next`.
     pub(crate) fn job(&self, next: *const u8) -> Job {
         let Geometry { m, k, n, layout, block, weights, activations, output, .. } = self.geometry;
         let weight_stride = layout.kernel_stride(weights);
@@ -164,7 +165,7 @@ impl Schedule {
             upcoming: Upcoming {
                 address: next.addr(),
                 panel_stride: weight_stride,
-                share: blocking::upcoming_share(self, n),
+                share: blocking::prefetch_share(self, n),
             },
         }
     }

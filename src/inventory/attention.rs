@@ -32,8 +32,9 @@ pub(crate) struct NextRows {
 
 /// One call of an attention routine, whose pointers are a block of keys, their values, and the state of some queries.
 ///
-/// A query's state is its greatest score so far, the total of its weights, and its weighted sum of values. Keys and
-/// values are contiguous rows of the routine's type. All else is `f32`, laid out by the operation:
+/// A query's state is that of an online softmax: its greatest score so far, the total of its weights, and its weighted
+/// sum of values. Keys and values are contiguous rows of the routine's type. All else is `f32`, laid out by the
+/// operation:
 ///
 /// | | [`Prefill`](super::Operation::Prefill) | [`Decode`](super::Operation::Decode) |
 /// | --- | --- | --- |
@@ -63,8 +64,8 @@ pub(crate) struct Attend {
     pub key_stride: isize,
     /// Bytes from one value to the next.
     pub value_stride: isize,
-    /// What to ask for while scoring keys, and while summing values.
-    pub upcoming: [NextRows; 2],
+    /// What to prefetch while scoring keys, and while summing values.
+    pub prefetch: [NextRows; 2],
     /// The queries. Prefill scales them where they lie as it starts.
     pub query_data: *mut f32,
     /// A whole number for each query, in rising order.

@@ -1,4 +1,4 @@
-//! Product kernels, and their contract.
+//! The microkernels of products, and their contract.
 
 use core::fmt;
 
@@ -8,7 +8,7 @@ use crate::isa::IsaSet;
 use crate::types::named_enum;
 use crate::{DataType, Error, Result};
 
-/// A product kernel.
+/// A GEMM or GEMV microkernel.
 pub type Kernel = Row<KernelSpec>;
 
 /// Gives the code for jobs made of the given tiles, which are no larger than the row's own.
@@ -50,13 +50,14 @@ pub struct Job {
     pub activation_step: isize,
     /// Given only to kernels that [take one](KernelSpec::takes_bias), and never with `accumulate`.
     pub bias: Bias,
-    /// A hint, which a kernel is free to ignore.
+    /// The weights to prefetch. It is a hint, which a kernel is free to ignore.
     pub upcoming: Upcoming,
 }
 
-/// A value to add to each feature's sums, and bounds to hold them within after that. NaN stays NaN.
+/// A fused bias and clamp: a value to add to each feature's sums, and bounds to hold them within after that. NaN stays
+/// NaN.
 ///
-/// It is the one part of an epilogue that a kernel may do itself. On a shallow layer, a pass of its own would take a
+/// They are the only post-ops that a kernel may apply itself. On a shallow layer, a pass of their own would take a
 /// sixth of the time.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -80,11 +81,11 @@ impl Bias {
     }
 }
 
-/// The panels that the next job will read, for this one to bring near while it computes. Otherwise that job's first
-/// tokens would wait for memory, and its later ones leave memory idle.
+/// A prefetch hint: the panels that the next job will read, for this one to prefetch while it computes. Otherwise that
+/// job's first tokens would wait for memory, and its later ones leave memory idle.
 ///
-/// Each tile asks for its own tokens' share of as many panels as it has. Of columns, each feature counts as a panel, and
-/// the first tokens' tiles ask for all the depths. The addresses are never read.
+/// Each tile prefetches its own tokens' share of as many panels as it has. Of columns, each feature counts as a panel,
+/// and the first tokens' tiles prefetch all the depths. The addresses are never read.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Upcoming {
@@ -92,7 +93,7 @@ pub struct Upcoming {
     pub address: usize,
     /// From one panel to the next.
     pub panel_stride: isize,
-    /// Each token's share of a panel, in bytes; 0 if there is nothing to ask for.
+    /// Each token's share of a panel, in bytes; 0 if there is nothing to prefetch.
     pub share: usize,
 }
 
@@ -105,7 +106,7 @@ impl Upcoming {
     }
 }
 
-/// The block of outputs that a kernel keeps in registers.
+/// A register tile: the block of outputs whose accumulators a microkernel keeps in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
     /// Its extent along m.

@@ -14,8 +14,8 @@ pub use plan::Plan;
 pub use rounded::RoundedActivations;
 
 use self::batch::Batch;
+pub(crate) use self::epilogue::BiasClamp;
 use self::epilogue::Epilogue;
-pub(crate) use self::epilogue::Lead;
 pub(crate) use self::finisher::Finisher;
 pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
 use self::request::{Orientation, Request};
@@ -97,7 +97,7 @@ impl<'a, T: Float> Product<'a, T> {
         self
     }
 
-    /// Applies these steps in order, after alpha and beta, while the sums are still in cache.
+    /// Applies these steps (post-ops) in order, after alpha and beta, while the sums are still in cache.
     #[inline]
     pub fn epilogue(mut self, steps: &'a [Step<'a, T>]) -> Self {
         self.epilogue.steps = steps;
@@ -311,7 +311,7 @@ impl<'a, T: Float> Product<'a, T> {
     ) -> Result<()> {
         let Self { mut epilogue, input, integer_weights, context, .. } = self;
         let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
-        epilogue.check(geometry.output_type, orientation.turn(geometry.n, geometry.m), batch)?;
+        epilogue.check(geometry.output_type, orientation.swap_if_transposed(geometry.n, geometry.m), batch)?;
         if input.is_some() && !geometry.activation_type.is_byte() {
             return Err(Error::InvalidArgument("`input_quantization` is for i8 and u8 activations"));
         }
@@ -327,8 +327,8 @@ impl<'a, T: Float> Product<'a, T> {
             return Ok(());
         }
         Scratch::with(scratch, |scratch| {
-            let (schedule, seats) = match planned {
-                Some(schedule) => (schedule, scratch.seats()),
+            let (schedule, workers) = match planned {
+                Some(schedule) => (schedule, scratch.workers()),
                 None => scratch.schedule(engine, &geometry)?,
             };
             let form = schedule.choice.kernel.activations;
@@ -355,7 +355,7 @@ impl<'a, T: Float> Product<'a, T> {
             let mut bias = Bias::default();
             if schedule.takes_bias() && !accumulates {
                 let mut rest = epilogue;
-                bias = rest.take_lead(orientation == Orientation::RowsAreTokens).for_kernels(0);
+                bias = rest.take_bias_clamp(orientation == Orientation::RowsAreTokens).for_kernels(0);
                 epilogue = if bias.values.is_null() { epilogue } else { rest };
             }
             let request = Request {
@@ -370,7 +370,7 @@ impl<'a, T: Float> Product<'a, T> {
                 bias,
             };
             // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
-            unsafe { driver::run(engine, schedule, &request, executor, seats) }
+            unsafe { driver::run(engine, schedule, &request, executor, workers) }
         })
     }
 }

@@ -36,16 +36,22 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> Microkerne
     const TOKENS: usize = TOKENS;
 
     #[inline(always)]
-    unsafe fn tile(job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8, Place { fresh, .. }: Place) {
+    unsafe fn tile(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+        Place { should_prefetch, .. }: Place,
+    ) {
         const { assert!(!W::BY_LANE || VECTORS <= 4) };
         // SAFETY: weights and activations are both padded to whole groups.
         unsafe {
             tile::prefetch_sums::<W::Floats, VECTORS, TOKENS>(job, sums);
             let (readers, rows) = (Reader::of_tile(job, weights), tile::rows(job, activations));
             let tile = if const { E::ENCODING.is_two_level() } {
-                Self::two_level(job, &readers, &rows, fresh)
+                Self::two_level(job, &readers, &rows, should_prefetch)
             } else {
-                Self::one_level(job, &readers, &rows, fresh)
+                Self::one_level(job, &readers, &rows, should_prefetch)
             };
             Edge::Padded.store(job, tile, sums);
         }
@@ -93,9 +99,9 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
     };
     /// The quads that are loaded together. A short chain is run whole, so that its partial sums need no registers.
     const HELD: usize = if Self::CHAIN == 2 { 2 } else { 1 };
-    /// The quads that one turn of a group's loop takes: all, unless that [spills](Vector::LOADS_FIRST). Then it is
+    /// The quads that one iteration of a group's loop takes: all, unless that [spills](Vector::LOADS_FIRST). Then it is
     /// those that share a word, or a chain that ends within the group.
-    const TURN: usize = {
+    const UNROLL: usize = {
         let least = match E::ENCODING.quants {
             _ if !W::Floats::LOADS_FIRST => Self::QUADS,
             Quants::Bits(8) | Quants::Signed | Quants::Bytes(_) => 1,

@@ -1,4 +1,4 @@
-//! Convolution by a routine that sums whole windows in registers, on CPUs that have one.
+//! Direct convolution by a routine that sums whole windows in registers, on CPUs that have one. It needs no im2col.
 //!
 //! It reads each window where it lies, as a few runs of taps. Pixels whose windows lose the same taps to the padding
 //! are a class, with runs of its own. Where classes would be too small, a band of the input is padded instead.
@@ -19,7 +19,7 @@ use super::sink::Block;
 use super::slide::Area;
 use super::tasks::Held;
 use crate::buffer::CACHE_LINE;
-use crate::driver::Seats;
+use crate::driver::WorkerStates;
 use crate::inventory::{Bias, Convolve, Entry, Form, Operation, PACKED_SEGMENT, Run, Strides, Upcoming};
 use crate::{DataType, Engine, Executor, Quantization, Result};
 
@@ -31,9 +31,10 @@ const MAX_QUADS: usize = 1 << 13;
 /// Each has a run at most, and each further block of 8-bit weights another.
 pub(super) const MAX_TAPS: usize = 121;
 const MAX_RUNS: usize = MAX_TAPS + MAX_QUADS / BLOCK_WORDS;
-/// Weights that stay in the L2 cache beside the images. Far more are asked for ahead, if the pixels leave time for that.
+/// The bytes of weights that stay in the L2 cache beside the images. Weights of over twice this size are prefetched.
 const CACHED_BYTES: usize = 512 << 10;
-const PREVIEWING_PIXELS: usize = 16;
+/// A block with fewer pixels leaves no time to prefetch the next weights.
+const PREFETCHING_PIXELS: usize = 16;
 /// The products of words that take a few microseconds.
 pub(super) const WORK_PER_THREAD: usize = 1 << 17;
 
@@ -42,7 +43,7 @@ pub(super) fn routine(engine: &Engine, data: DataType) -> Option<Entry<Convolve>
     engine.optional_routine(Operation::Convolve, if data.is_byte() { DataType::U8 } else { DataType::F32 })
 }
 
-pub(super) struct Route<'a> {
+pub(super) struct RunsAlgorithm<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     terms: Option<&'a Terms>,
@@ -55,18 +56,18 @@ pub(super) struct Route<'a> {
     filters: usize,
     block_groups: usize,
     pixels: [usize; 2],
-    /// Whether a block's input is turned to channels last, and whether it is then copied to a padded band.
-    turns: bool,
+    /// Whether a block's input is transposed to NHWC, and whether it is then copied to a padded band.
+    transposes: bool,
     pads: bool,
 }
 
-impl Route<'_> {
+impl RunsAlgorithm<'_> {
     /// # Safety
     /// The layer must fit the filters, and any integers must be theirs and have been checked against it.
-    pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, seats: &mut Seats) -> Result<()> {
-        let crew = self.share(executor);
+    pub unsafe fn run(&mut self, executor: Option<&dyn Executor>, workers: &mut WorkerStates) -> Result<()> {
+        let scheduler = self.share(executor);
         let [sums, band] = [self.slab_bytes(), self.band_bytes()].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
-        crew.run(seats, self.blocks(), sums + 2 * band, |block, scratch, held| {
+        scheduler.run(workers, self.blocks(), sums + 2 * band, |block, scratch, held| {
             // SAFETY: each block is one thread's alone, as is the scratch, which has room for any.
             unsafe { self.run_block(block, [scratch, scratch.add(sums), scratch.add(sums + band)], held) }
         })
@@ -99,28 +100,32 @@ impl Route<'_> {
                 groups: groups.len(),
                 group_stride: x.channel_stride.wrapping_mul(inputs as isize),
                 accumulate: false,
-                bias: if self.segment < self.words { Bias::default() } else { sink.lead.for_kernels(channels.start) },
-                upcoming: Upcoming::default(),
+                bias: if self.segment < self.words {
+                    Bias::default()
+                } else {
+                    sink.bias_clamp.for_kernels(channels.start)
+                },
+                prefetch: Upcoming::default(),
             };
             let (panels, mut start) = (self.groups.origin(groups.start, filters.start), 0);
             let pixels = area[0].len() * area[1].len();
             while start < self.words {
                 let end = self.words.min(start + self.segment);
-                if weights.bytes() > 2 * CACHED_BYTES && pixels >= PREVIEWING_PIXELS {
+                if weights.bytes() > 2 * CACHED_BYTES && pixels >= PREFETCHING_PIXELS {
                     let next = match end < self.words {
                         true => panels.wrapping_add(end * CACHE_LINE),
                         false => self.groups.origin(groups.start, filters.end.next_multiple_of(PANEL)),
                     };
                     let share = (self.segment * CACHE_LINE).div_ceil(pixels);
-                    job.upcoming = Upcoming { address: next.addr(), panel_stride: job.panels.row, share };
+                    job.prefetch = Upcoming { address: next.addr(), panel_stride: job.panels.row, share };
                 }
                 self.add_segment(&mut job, (panels, start..end), (&x, corner), &y, &area);
                 (start, job.accumulate) = (end, true);
             }
             let input = sink.finisher.input.unwrap_or(Quantization::NONE);
             let integers = self.terms.map(|terms| terms.integers(input, Form::U8Quads.shift(x.data)));
-            let is_ended = !job.bias.values.is_null();
-            sink.finish(&Block { is_ended, ..Block::ended(image, channels, &y, &area, integers) }, &area);
+            let post_ops_done = !job.bias.values.is_null();
+            sink.finish(&Block { post_ops_done, ..Block::after_post_ops(image, channels, &y, &area, integers) }, &area);
         }
     }
 
@@ -148,7 +153,7 @@ impl Route<'_> {
                 if !runs.is_empty() || !job.accumulate {
                     // SAFETY: a class reads only taps that lie within the image, or within the padded band.
                     unsafe { (self.entry)(job, window, panels, y.at(0, 0, [rows.start, cols.start])) };
-                    job.upcoming = job.upcoming.from(0, job.pixels);
+                    job.prefetch = job.prefetch.from(0, job.pixels);
                 }
             }
         }

@@ -1,13 +1,13 @@
-//! Whether the route serves a layer, and its choice of blocks, classes and bands.
+//! Whether the algorithm serves a layer, and its choice of blocks, classes and bands.
 
 use core::ops::Range;
 
 use super::classes::{self, Axis, Costs};
-use super::{CACHED_BYTES, MAX_QUADS, MAX_TAPS, Route, WORD, WORK_PER_THREAD, routine};
+use super::{CACHED_BYTES, MAX_QUADS, MAX_TAPS, RunsAlgorithm, WORD, WORK_PER_THREAD, routine};
 use crate::conv::Layer;
 use crate::conv::filters::Terms;
 use crate::conv::groups::{Groups, PANEL};
-use crate::conv::tasks::{Blocks, Crew, even, halve};
+use crate::conv::tasks::{Blocks, Scheduler, even, halve};
 use crate::driver::SECTION_DEPTH;
 use crate::inventory::{Form, Order, PACKED_SEGMENT};
 use crate::{DataType, Executor};
@@ -28,8 +28,8 @@ const STREAMING_PIXELS: usize = 3;
 /// The products of vectors that are too few to repay any planning.
 const TINY: usize = 6000;
 
-impl<'a> Route<'a> {
-    /// The route, if it can serve the layer and the driver would not be faster.
+impl<'a> RunsAlgorithm<'a> {
+    /// The algorithm, if it can serve the layer and a product on the driver would not be faster.
     #[inline]
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, terms: Option<&'a Terms>) -> Option<Self> {
         let (x, spacing, [down, across]) = (&layer.x, groups.spacing, layer.slides);
@@ -63,7 +63,7 @@ impl<'a> Route<'a> {
             filters,
             block_groups,
             pixels,
-            turns: false,
+            transposes: false,
             pads,
         };
         let vectors = groups.count * groups.filters.div_ceil(PANEL);
@@ -72,7 +72,7 @@ impl<'a> Route<'a> {
             this.skip_padding();
         }
         this.pads |= this.axes.iter().any(|axis| axis.is_padded);
-        this.turns = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
+        this.transposes = !x.has_contiguous_channels() && (this.pads || !this.reads_planes());
         while this.band_bytes() > MAX_BAND_BYTES || this.slab_bytes() > MAX_SLAB_BYTES {
             match this.block_groups {
                 1 => halve(&mut this.pixels)?,
@@ -87,9 +87,10 @@ impl<'a> Route<'a> {
         const ROWS_PER_OVERLAP: usize = 4;
         let (Layer { x, sink, slides: [down, across], .. }, groups) = (self.layer, self.groups);
         let cached = CACHED_BYTES / WORD / self.segment;
-        // The fewer the channels, the more pixels are finished together, and turning them wants many.
-        let is_turned = !sink.y.has_contiguous_channels() && sink.y.sizes.area() > PIXELS.start;
-        let most = (cached / 2).clamp(STRIP, if is_turned { STRIP } else { MAX_CHANNELS }).min(cached);
+        // An NCHW output is transposed as it is finished, which is fast only for many pixels together. The fewer
+        // channels a block has, the more pixels' sums fit in the L1 cache.
+        let is_transposed = !sink.y.has_contiguous_channels() && sink.y.sizes.area() > PIXELS.start;
+        let most = (cached / 2).clamp(STRIP, if is_transposed { STRIP } else { MAX_CHANNELS }).min(cached);
         let whole = if most < STRIP { PANEL } else { STRIP };
         self.filters = even(groups.filters, most / whole * whole).next_multiple_of(whole).min(groups.filters);
         let is_narrow = groups.filters <= STRIP.min(self.filters);
@@ -151,15 +152,15 @@ impl<'a> Route<'a> {
         x.data == DataType::F32 && (is_read_once || channels * down.taps <= LINES && channels <= WAYS * sets)
     }
 
-    /// The threads that the layer repays. It cuts blocks until there are enough for them.
-    pub(super) fn share<'e>(&mut self, executor: Option<&'e dyn Executor>) -> Crew<'e> {
+    /// A scheduler with the threads that the layer repays. It cuts blocks until there are enough for them.
+    pub(super) fn share<'e>(&mut self, executor: Option<&'e dyn Executor>) -> Scheduler<'e> {
         /// Finishing and storing a sum take as long as multiplying this many words for it.
         const FINISH: usize = 6;
         let (sizes, groups) = (self.layer.sink.y.sizes, self.groups);
         let work =
             [sizes.images, sizes.area(), groups.count, groups.filters.next_multiple_of(PANEL), self.words + FINISH];
-        let crew = Crew::new(executor, &work, WORK_PER_THREAD);
-        while crew.wants_more(&self.blocks()) {
+        let scheduler = Scheduler::new(executor, &work, WORK_PER_THREAD);
+        while scheduler.wants_more(&self.blocks()) {
             // Threads that share pixels each read only their own weights.
             let has_many_pixels = self.pixels[0] * self.pixels[1] > PIXELS.start.max(self.filters * self.block_groups);
             match (self.block_groups, self.filters) {
@@ -169,7 +170,7 @@ impl<'a> Route<'a> {
                 _ => break,
             }
         }
-        crew
+        scheduler
     }
 
     /// The room for a block's sums.

@@ -1,7 +1,8 @@
-//! The patches of an image as a product's tokens, gathered a few at a time just before a kernel reads them.
+//! im2col: each output pixel's window of the input, its *patch*, is copied to one row of a product's activations. The
+//! whole matrix never exists, since a few rows are gathered at a time, just before a kernel reads them.
 //!
-//! A patch runs through its taps in row-major order, and through the channels within each tap. With channels last, a
-//! row of taps is then one copy. Other images are first turned that way, a band of rows at a time.
+//! A patch runs through its taps in row-major order, and through the channels within each tap. In NHWC a row of taps is
+//! then one copy. Other images are first transposed to NHWC, a band of rows at a time.
 
 use core::ops::Range;
 
@@ -15,20 +16,20 @@ use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Strides};
 use crate::product::{TokenSums, byte_sum};
 
-/// The patches that are gathered together.
-const PATCH_BYTES: usize = 256 << 10;
+/// The part of the im2col matrix that is gathered at once.
+const IM2COL_BYTES: usize = 256 << 10;
 /// The input of a task, which should stay in the L2 cache beside its weights.
 const BAND_BYTES: usize = 256 << 10;
 /// Past this, patches are gathered straight from the image, whatever its strides.
 const MAX_BAND_BYTES: usize = 2 << 20;
-/// Each task reads its weights afresh, which takes a few hundred tokens to repay.
+/// The pixels of a task. Each task reads all its weights again, which takes a few hundred pixels to repay.
 const TASK_TOKENS: Range<usize> = 256..4096;
-/// Fewer pixels than this would be turned one element at a time.
+/// The fewest pixels in a task. Fewer would be transposed one element at a time, and not in vectors.
 const LEAST_TOKENS: usize = 28;
 /// Forms of bytes are padded to runs of this length.
 const BYTE_RUN: usize = 32;
 
-pub(super) struct Patches<'a> {
+pub(super) struct Im2col<'a> {
     layer: &'a Layer<'a>,
     groups: &'a Groups,
     form: Form,
@@ -41,8 +42,8 @@ pub(super) struct Patches<'a> {
     band: Option<usize>,
 }
 
-impl<'a> Patches<'a> {
-    /// With `sums_tokens`, it also keeps [each patch's sum](Patches::token_sums).
+impl<'a> Im2col<'a> {
+    /// With `sums_tokens`, it also keeps [each patch's sum](Im2col::token_sums).
     pub fn new(layer: &'a Layer<'a>, groups: &'a Groups, kernel: &KernelSpec, sums_tokens: bool) -> Self {
         let (x, form, [down, across]) = (&layer.x, kernel.activations, layer.slides);
         let channels = groups.spacing.channels;
@@ -62,7 +63,7 @@ impl<'a> Patches<'a> {
 
         let row_bytes = form.bytes(groups.weights().depth().min(PACKED_SEGMENT));
         let stride = staged_stride(row_bytes);
-        let tokens = whole_tiles(PATCH_BYTES / stride).min(task_tokens);
+        let tokens = whole_tiles(IM2COL_BYTES / stride).min(task_tokens);
         let mut bytes = tokens * stride;
         let mut part = |is_needed: bool, size: usize| {
             let start = is_needed.then_some(bytes)?;
@@ -73,7 +74,8 @@ impl<'a> Patches<'a> {
         let token_sums = part(sums_tokens, task_tokens * size_of::<i32>());
         let band_bytes = band_bytes(task_tokens);
         let band = part(!x.has_contiguous_channels() && band_bytes <= MAX_BAND_BYTES, band_bytes);
-        // The fewer the features, the more pixels are finished together, and turning them wants many.
+        // An NCHW output is transposed as it is finished, which is fast only for many pixels together. The fewer
+        // features a task has, the more pixels' sums fit in the L1 cache.
         let task_features = match (layer.sink.y.has_contiguous_channels(), layer.is_pointwise()) {
             (true, _) => usize::MAX,
             (false, true) => 64,
@@ -199,7 +201,7 @@ impl<'a> Patches<'a> {
     }
 }
 
-impl Gather for Patches<'_> {
+impl Gather for Im2col<'_> {
     fn capacity(&self) -> Capacity {
         self.capacity
     }
