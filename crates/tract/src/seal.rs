@@ -26,7 +26,8 @@ pub fn seal(source: TypedModel, output_names: &[String]) -> TractResult<TypedMod
         if inputs.iter().any(|&input| model.outlet_fact(input).is_ok_and(holds_lengths)) {
             return copy(model, &TypedNode { op: Box::new(Sealed(node.op.clone())), ..node.clone() }, inputs);
         }
-        let (optimised, inputs) = optimise_alone(model, node, inputs).with_context(|| format!("node `{}`", node.name))?;
+        let (optimised, inputs) =
+            optimise_alone(model, node, inputs).with_context(|| format!("node `{}`", node.name))?;
         replay(&optimised, &inputs, |node, inputs| copy(model, node, inputs))
     })?;
     for (mut output, name) in outputs.into_iter().zip(output_names) {
@@ -58,7 +59,11 @@ fn copy(model: &mut TypedModel, node: &TypedNode, inputs: &[OutletId]) -> TractR
 }
 
 /// An optimised model of this one node, and the values of `model` that are its inputs.
-fn optimise_alone(model: &TypedModel, node: &TypedNode, inputs: &[OutletId]) -> TractResult<(TypedModel, TVec<OutletId>)> {
+fn optimise_alone(
+    model: &TypedModel,
+    node: &TypedNode,
+    inputs: &[OutletId],
+) -> TractResult<(TypedModel, TVec<OutletId>)> {
     let mut alone = TypedModel { symbols: model.symbols.clone(), ..TypedModel::default() };
     let (mut own, mut varying) = (TVec::new(), TVec::new());
     for (slot, &input) in inputs.iter().enumerate() {

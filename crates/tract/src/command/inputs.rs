@@ -22,7 +22,8 @@ pub fn complete(model: &Model, dims: &[(String, usize)], given: &Named) -> Tract
         };
         Ok(tensor.cast_to_dt(input.datum_type)?.into_owned().into_tvalue())
     };
-    let named = |input: &Input| Ok((input.name.clone(), tensor(input).with_context(|| format!("input `{}`", input.name))?));
+    let named =
+        |input: &Input| Ok((input.name.clone(), tensor(input).with_context(|| format!("input `{}`", input.name))?));
     model.inputs().iter().map(named).collect()
 }
 

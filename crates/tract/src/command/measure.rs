@@ -55,7 +55,13 @@ impl Session {
     }
 
     /// Plain tract, on symbolic shapes if it can and is let.
-    pub fn on_tract(path: &Path, names: &[String], inputs: &[TValue], threads: usize, is_fixed: bool) -> TractResult<Self> {
+    pub fn on_tract(
+        path: &Path,
+        names: &[String],
+        inputs: &[TValue],
+        threads: usize,
+        is_fixed: bool,
+    ) -> TractResult<Self> {
         // Exporters name the outputs' dimensions freely, and tract refuses names that it cannot prove.
         let onnx = Onnx { provider: millstone_tract::onnx().provider, ..tract_onnx::onnx() };
         let mut model = onnx.with_ignore_output_shapes(true).with_ignore_value_info(true).model_for_path(path)?;
@@ -67,7 +73,8 @@ impl Session {
             std::mem::take(&mut model).into_typed()
         });
         drop(model);
-        let options = RunOptions { executor: (threads > 1).then(|| Executor::multithread(threads)), ..RunOptions::default() };
+        let options =
+            RunOptions { executor: (threads > 1).then(|| Executor::multithread(threads)), ..RunOptions::default() };
         let state = typed?.into_optimized()?.into_runnable_with_options(&options)?.spawn()?;
         Ok(Self { state, names: names.to_vec(), fixed: Vec::new() })
     }

@@ -84,7 +84,9 @@ fn read_one(file: &mut NpzReader<File>, name: &str) -> TractResult<Tensor> {
         }
     });
     let halves: Result<ArrayD<Bounded<Half>>, _> = file.by_name(name);
-    let halves = halves.ok().with_context(|| format!("`{name}` is not a whole array of up to {MAX_ELEMENTS} booleans, integers or floats"))?;
+    let halves = halves.ok().with_context(|| {
+        format!("`{name}` is not a whole array of up to {MAX_ELEMENTS} booleans, integers or floats")
+    })?;
     Ok(halves.mapv(|Bounded(Half(bits))| f16::from_bits(bits)).into())
 }
 
@@ -93,7 +95,10 @@ pub fn write(path: &Path, tensors: &Named) -> TractResult<()> {
         let mut file = NpzWriter::new(File::create(path)?);
         // A model may list one output twice.
         let mut names = HashSet::new();
-        tensors.iter().filter(|(name, _)| names.insert(name)).try_for_each(|(name, tensor)| write_one(&mut file, name, tensor))?;
+        tensors
+            .iter()
+            .filter(|(name, _)| names.insert(name))
+            .try_for_each(|(name, tensor)| write_one(&mut file, name, tensor))?;
         TractResult::Ok(file.finish().map(drop)?)
     };
     write_all().with_context(|| format!("cannot write {}", path.display()))

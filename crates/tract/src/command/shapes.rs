@@ -27,7 +27,10 @@ impl Lengths {
     pub fn settle(model: &Model, dims: &[(String, usize)], given: &Named) -> TractResult<Self> {
         let inputs = model.inputs();
         if let Some((name, _)) = given.iter().find(|(name, _)| inputs.iter().all(|input| input.name != *name)) {
-            bail!("the model has no input `{name}`; it has {:?}", Vec::from_iter(inputs.iter().map(|input| &input.name)));
+            bail!(
+                "the model has no input `{name}`; it has {:?}",
+                Vec::from_iter(inputs.iter().map(|input| &input.name))
+            );
         }
         let mut by_name: BTreeMap<_, _> = dims.iter().cloned().collect();
         for (input, tensor) in inputs.iter().filter_map(|input| Some((input, find(given, &input.name)?))) {
@@ -41,7 +44,9 @@ impl Lengths {
         let (sums, plain): (Vec<_>, Vec<_>) = inputs
             .iter()
             .flat_map(names)
-            .map(|(axis, name)| (axis, name, parse_onnx_dim(&scope, name).ok().filter(|len| !matches!(len, TDim::Sym(_)))))
+            .map(|(axis, name)| {
+                (axis, name, parse_onnx_dim(&scope, name).ok().filter(|len| !matches!(len, TDim::Sym(_))))
+            })
             .partition(|(_, _, sum)| sum.is_some());
         for (axis, name, sum) in plain.into_iter().chain(sums) {
             let default = |name: &str| model.implied_length(name).unwrap_or(if axis == 0 { 1 } else { DEFAULT_LENGTH });
@@ -78,7 +83,8 @@ impl Lengths {
     /// Refuses a given tensor that goes against a chosen length.
     pub fn check(&self, input: &Input, shape: &[usize]) -> TractResult<()> {
         for (name, chosen) in &self.chosen {
-            let differs = |(axis, own): (usize, &String)| own == name && shape.get(axis).is_some_and(|len| len != chosen);
+            let differs =
+                |(axis, own): (usize, &String)| own == name && shape.get(axis).is_some_and(|len| len != chosen);
             ensure!(!names(input).any(differs), "its shape is {shape:?}, but `{name}` is set to {chosen}");
         }
         Ok(())

@@ -19,9 +19,11 @@ impl Graph {
         rule_if!(op.axes.iter_all_axes().all(|axis| axis.inputs.iter().all(|places| places.len() <= 1)));
         let (letters, output) = op.axes.to_strs();
         let output: Vec<_> = output[0].chars().collect();
-        let operands: Vec<Operand> = inputs.iter().zip(letters).map(|(&input, own)| (input, own.chars().collect())).collect();
+        let operands: Vec<Operand> =
+            inputs.iter().zip(letters).map(|(&input, own)| (input, own.chars().collect())).collect();
         if let [a, b] = &operands[..] {
-            let is_lone = |own, other| self.long_axes(own).any(|letter| !output.contains(&letter) && !self.has(other, letter));
+            let is_lone =
+                |own, other| self.long_axes(own).any(|letter| !output.contains(&letter) && !self.has(other, letter));
             if !is_lone(a, b) && !is_lone(b, a) && self.is_matrix_product(a, b, &output) {
                 return self.scale_afterwards(op, inputs);
             }
@@ -47,7 +49,9 @@ impl Graph {
         const MODEST: RangeInclusive<f32> = 1.0 / 64.0..=1.0;
         let is_activation = |&input: &OutletId| self.fact(input).konst.is_none() && op.out_dt == DatumType::F32;
         rule_if!(inputs.iter().all(is_activation));
-        let scaled = |side: usize| Some(side).zip(self.with_scalar::<math::Mul>(inputs[side]).filter(|(_, factor)| MODEST.contains(factor)));
+        let scaled = |side: usize| {
+            Some(side).zip(self.with_scalar::<math::Mul>(inputs[side]).filter(|(_, factor)| MODEST.contains(factor)))
+        };
         rule_if_some!((side, (unscaled, factor)) = scaled(0).or(scaled(1)));
         let mut inputs = inputs.to_vec();
         inputs[side] = unscaled;
@@ -66,7 +70,8 @@ impl Graph {
     /// Whether they share an axis that is summed, and one of them has an axis to itself.
     fn is_matrix_product(&self, a: &Operand, b: &Operand, kept: &[char]) -> bool {
         let has_own = |own, other| self.long_axes(own).any(|letter| !self.has(other, letter));
-        self.long_axes(a).any(|letter| self.has(b, letter) && !kept.contains(&letter)) && (has_own(a, b) || has_own(b, a))
+        self.long_axes(a).any(|letter| self.has(b, letter) && !kept.contains(&letter))
+            && (has_own(a, b) || has_own(b, a))
     }
 
     /// The sum over all other axes than these, which are left with a length of 1.
@@ -82,7 +87,8 @@ impl Graph {
 
     /// A product that still has the needed axes.
     fn contract(&mut self, a: &Operand, b: &Operand, needed: &[char]) -> TractResult<Operand> {
-        let mut letters: Vec<_> = a.1.iter().chain(b.1.iter().filter(|letter| !a.1.contains(letter))).copied().collect();
+        let mut letters: Vec<_> =
+            a.1.iter().chain(b.1.iter().filter(|letter| !a.1.contains(letter))).copied().collect();
         if !self.is_matrix_product(a, b, needed) {
             let (a, b) = (self.arranged(a, &letters)?, self.arranged(b, &letters)?);
             return Ok((self.binary(math::Mul, a, b)?, letters));
@@ -96,7 +102,8 @@ impl Graph {
     fn arranged(&mut self, operand: &Operand, wanted: &[char]) -> TractResult<OutletId> {
         let (mut value, mut letters) = operand.clone();
         let shape = self.shape(value);
-        let len = |letter| letters.iter().position(|own| own == letter).map_or(TDim::Val(1), |axis| shape[axis].clone());
+        let len =
+            |letter| letters.iter().position(|own| own == letter).map_or(TDim::Val(1), |axis| shape[axis].clone());
         let shape: TVec<_> = wanted.iter().map(len).collect();
         for (to, letter) in wanted.iter().filter(|letter| operand.1.contains(letter)).enumerate() {
             if let Some(from) = letters.iter().position(|own| own == letter).filter(|&from| from != to) {

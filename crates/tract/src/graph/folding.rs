@@ -7,10 +7,10 @@ use std::sync::Arc;
 use tract_ndarray::{ArrayD, Axis, Zip};
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::array::{Gather, MultiBroadcastTo, Pad, Slice, TypedConcat};
-use tract_onnx::tract_core::ops::identity::Identity;
 use tract_onnx::tract_core::ops::binary::TypedBinOp;
 use tract_onnx::tract_core::ops::cast::{Cast, cast};
 use tract_onnx::tract_core::ops::element_wise::ElementWiseOp;
+use tract_onnx::tract_core::ops::identity::Identity;
 use tract_onnx::tract_core::ops::logic::{self, Iff};
 use tract_onnx::tract_core::ops::math;
 use tract_onnx::tract_core::ops::nn::{Reduce, Reducer};
@@ -91,7 +91,9 @@ impl Graph {
         let tensors = match (facts.iter().map(empty).collect(), constants.filter(|_| !inputs.is_empty())) {
             (Some(empties), _) => Some(empties),
             // A reshape only copies, and operators that need constant weights must see through it.
-            (_, Some(inputs)) => evaluate(op, inputs, facts, if op.is::<Reshape>() { usize::MAX } else { SMALL_BYTES })?,
+            (_, Some(inputs)) => {
+                evaluate(op, inputs, facts, if op.is::<Reshape>() { usize::MAX } else { SMALL_BYTES })?
+            }
             _ => return Ok(self.fold_lengths(op, inputs, &facts[0])?.map(|outlet| tvec!(outlet))),
         };
         tensors.map(|tensors| tensors.into_iter().map(|tensor| self.constant(tensor)).collect()).transpose()
@@ -135,7 +137,8 @@ impl Graph {
         } else if op.downcast_ref::<ElementWiseOp>().is_some_and(|op| op.0.is::<math::Neg>()) {
             Some(array(0)?.mapv(|len| -len))
         } else if let Some(Reduce { axes, reducer: Reducer::Prod }) = op.downcast_ref() {
-            let along = |all: ArrayD<TDim>, &axis| all.map_axis(Axis(axis), |row| row.iter().product()).insert_axis(Axis(axis));
+            let along =
+                |all: ArrayD<TDim>, &axis| all.map_axis(Axis(axis), |row| row.iter().product()).insert_axis(Axis(axis));
             Some(axes.iter().fold(array(0)?.to_owned(), along))
         } else {
             None
@@ -162,8 +165,10 @@ impl Graph {
             () if op.is::<logic::CompGT>() => at_least(a, &(b.clone() + 1)),
             () if op.is::<logic::CompLT>() => at_least(b, &(a.clone() + 1)),
             // Exporters compare shapes with -1, to tell which lengths are to be kept.
-            () if op.is::<logic::CompEq>() => (a == b || [a, b].contains(&&TDim::Val(-1)) || (a.clone() - b).as_i64().is_some())
-                .then(|| TDim::Val(self.assumptions.equal(a, b, false).into())),
+            () if op.is::<logic::CompEq>() => {
+                (a == b || [a, b].contains(&&TDim::Val(-1)) || (a.clone() - b).as_i64().is_some())
+                    .then(|| TDim::Val(self.assumptions.equal(a, b, false).into()))
+            }
             () => None,
         }
     }

@@ -13,6 +13,7 @@ mod polynomial;
 use std::sync::Arc;
 
 use tract_onnx::tract_core::internal::*;
+use tract_onnx::tract_core::ops::Downsample;
 use tract_onnx::tract_core::ops::array::{Gather, MultiBroadcastTo, Pad, Slice, TypedConcat};
 use tract_onnx::tract_core::ops::binary::{BinMiniOp, TypedBinOp};
 use tract_onnx::tract_core::ops::cast::{Cast, cast};
@@ -20,7 +21,6 @@ use tract_onnx::tract_core::ops::element_wise::ElementWiseOp;
 use tract_onnx::tract_core::ops::identity::Identity;
 use tract_onnx::tract_core::ops::konst::Const;
 use tract_onnx::tract_core::ops::logic::Iff;
-use tract_onnx::tract_core::ops::Downsample;
 
 pub use self::assumptions::{Assumptions, falls_as_lengths_grow};
 pub use self::folding::{SMALL_BYTES, evaluate};
@@ -150,7 +150,12 @@ impl Graph {
     }
 
     /// Adds all nodes of another model, which reads these values as its inputs. Returns its outputs.
-    pub fn splice(&mut self, other: &TypedModel, inputs: &[OutletId], keeps_names: bool) -> TractResult<TVec<OutletId>> {
+    pub fn splice(
+        &mut self,
+        other: &TypedModel,
+        inputs: &[OutletId],
+        keeps_names: bool,
+    ) -> TractResult<TVec<OutletId>> {
         replay(other, inputs, |node, inputs| {
             if keeps_names {
                 self.name.clone_from(&node.name);
@@ -188,7 +193,12 @@ impl Graph {
         Ok(outputs)
     }
 
-    fn push(&mut self, op: Box<dyn TypedOp>, inputs: &[OutletId], facts: TVec<TypedFact>) -> TractResult<TVec<OutletId>> {
+    fn push(
+        &mut self,
+        op: Box<dyn TypedOp>,
+        inputs: &[OutletId],
+        facts: TVec<TypedFact>,
+    ) -> TractResult<TVec<OutletId>> {
         let base = if op.is::<Const>() { format!("{}.constant", self.name) } else { self.name.clone() };
         let count = self.name_counts.entry(base.clone()).or_default();
         let name = if *count == 0 { base } else { format!("{base}#{count}") };

@@ -54,17 +54,30 @@ pub enum Reduction {
     /// The square root of the sum of squares.
     L2,
     LogSumExp,
-    ArgMax { takes_last: bool },
-    ArgMin { takes_last: bool },
+    ArgMax {
+        takes_last: bool,
+    },
+    ArgMin {
+        takes_last: bool,
+    },
 }
 
 /// Several nodes as one, on its way to the lowering. It cannot run before that.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Composite {
-    Norm { axes: TVec<usize>, epsilon: f32, subtracts_mean: bool },
+    Norm {
+        axes: TVec<usize>,
+        epsilon: f32,
+        subtracts_mean: bool,
+    },
     /// A softmax that gives 0 in place of NaN, as for a query whose keys are all masked.
-    SafeSoftmax { axes: TVec<usize> },
-    Reduce { axes: TVec<usize>, reduction: Reduction },
+    SafeSoftmax {
+        axes: TVec<usize>,
+    },
+    Reduce {
+        axes: TVec<usize>,
+        reduction: Reduction,
+    },
 }
 
 impl Eq for Composite {}

@@ -138,7 +138,8 @@ impl Graph {
 
     /// The base of a power of 0.5 or -0.5.
     fn root_of(&self, value: OutletId, exponent: f32) -> Option<OutletId> {
-        let root = if exponent > 0.0 { self.unary_of::<math::Sqrt>(value) } else { self.unary_of::<math::Rsqrt>(value) };
+        let root =
+            if exponent > 0.0 { self.unary_of::<math::Sqrt>(value) } else { self.unary_of::<math::Rsqrt>(value) };
         let power = self.unary_with::<math::PowConst>(value).filter(|(power, _)| power.exponent == exponent);
         root.or(power.map(|(_, base)| base))
     }
@@ -195,7 +196,8 @@ impl Graph {
     /// `Where(IsNaN(p), 0, p)` after a softmax.
     fn safe_softmax(&self, inputs: &[OutletId]) -> Option<Replacement> {
         let (softmax, scores) = self.producer::<nn::Softmax>(inputs[2])?;
-        let is_guard = self.unary_of::<math::IsNan>(inputs[0]) == Some(inputs[2]) && self.scalar(inputs[1]) == Some(0.0);
+        let is_guard =
+            self.unary_of::<math::IsNan>(inputs[0]) == Some(inputs[2]) && self.scalar(inputs[1]) == Some(0.0);
         (is_guard && softmax.kind != SoftmaxKind::LogSoftmax)
             .then(|| with(Composite::SafeSoftmax { axes: softmax.axes.clone() }, scores[0]))
     }

@@ -20,7 +20,13 @@ fn product(a: &[Term], b: &[Term]) -> Vec<Term> {
 
 impl Graph {
     /// Whether a node that multiplies or divides these two, as `is_quotient` says, gives just these terms.
-    pub(super) fn product_is(&self, inputs: &[OutletId], is_quotient: bool, variables: [OutletId; 2], terms: &[Term]) -> bool {
+    pub(super) fn product_is(
+        &self,
+        inputs: &[OutletId],
+        is_quotient: bool,
+        variables: [OutletId; 2],
+        terms: &[Term],
+    ) -> bool {
         self.product_terms(inputs, is_quotient, variables, MAX_DEPTH).is_some_and(|own| are_same(&own, terms))
     }
 
@@ -54,7 +60,13 @@ impl Graph {
         self.unary_of::<math::Square>(value).map(|base| (base, 2)).or(cube.map(|(_, base)| (base, 3)))
     }
 
-    fn product_terms(&self, inputs: &[OutletId], is_quotient: bool, variables: [OutletId; 2], depth: usize) -> Option<Vec<Term>> {
+    fn product_terms(
+        &self,
+        inputs: &[OutletId],
+        is_quotient: bool,
+        variables: [OutletId; 2],
+        depth: usize,
+    ) -> Option<Vec<Term>> {
         let right = match is_quotient {
             true => vec![(self.scalar(inputs[1])?.recip(), [0, 0])],
             false => self.terms(inputs[1], variables, depth)?,
@@ -80,7 +92,8 @@ impl Graph {
             let quotient = self.binary_of::<math::Div>(value);
             self.product_terms(&quotient.or(self.binary_of::<math::Mul>(value))?, quotient.is_some(), variables, depth)?
         };
-        (terms.len() <= MAX_TERMS && terms.iter().all(|(_, powers)| powers.iter().all(|&power| power <= 3))).then_some(terms)
+        (terms.len() <= MAX_TERMS && terms.iter().all(|(_, powers)| powers.iter().all(|&power| power <= 3)))
+            .then_some(terms)
     }
 }
 

@@ -40,7 +40,12 @@ fn by_head(graph: &mut Graph, x: OutletId, heads: Option<usize>) -> TractResult<
 fn past_of(node: &mut Node<'_>, slot: usize, new: OutletId) -> TractResult<Option<OutletId>> {
     rule_if!(node.optional(slot).is_some());
     for (axis, what) in [(0, "batches"), (1, "heads"), (3, "head sizes")] {
-        node.require_length(&format!("the {what} of its past and its inputs"), slot, axis, &node.graph.shape(new)[axis])?;
+        node.require_length(
+            &format!("the {what} of its past and its inputs"),
+            slot,
+            axis,
+            &node.graph.shape(new)[axis],
+        )?;
     }
     Ok(node.optional(slot))
 }
@@ -75,7 +80,14 @@ impl Operands {
         let (keys, values) = (joined(1)?, joined(2)?);
         let past_length = node.optional(past[0]).map_or(TDim::Val(0), |past| node.graph.shape(past)[2].clone());
         let (offsets, key_counts) = (length(node.graph, past_length)?, node.graph.shape(keys)[2].clone());
-        Ok(Self { queries: node.input(0)?, keys, values, offsets, key_counts: length(node.graph, key_counts)?, mask: None })
+        Ok(Self {
+            queries: node.input(0)?,
+            keys,
+            values,
+            offsets,
+            key_counts: length(node.graph, key_counts)?,
+            mask: None,
+        })
     }
 
     /// The node's outputs: the attention, in the rank of its queries, and the keys and values.
@@ -94,7 +106,11 @@ impl Operands {
         let (batch, heads, tokens) = (shape[0].clone(), shape[1].clone(), shape[2].clone());
         let fact = f32::fact([batch.clone(), tokens.clone(), heads.clone(), size.clone()]);
         let y = graph.operator(operator, &inputs, tvec!(fact))?[0];
-        let y = if rank == 3 { graph.reshape(y, &[batch, tokens, heads * size]) } else { graph.add(AxisOp::Move(1, 2), &[y]) }?;
+        let y = if rank == 3 {
+            graph.reshape(y, &[batch, tokens, heads * size])
+        } else {
+            graph.add(AxisOp::Move(1, 2), &[y])
+        }?;
         let y = graph.cast(y, datum_type)?;
         node.named(&[y, self.keys, self.values])
     }
@@ -103,7 +119,9 @@ impl Operands {
 pub fn standard(node: &mut Node<'_>) -> Outputs {
     let mut operands = Operands::after_past(node, node.proto.get_attr_opt("kv_num_heads")?, [4, 5])?;
     operands.mask = match node.optional(3) {
-        Some(seen) if node.graph.fact(seen).datum_type == DatumType::Bool => Some(additive(node.graph, seen, f32::NEG_INFINITY)?),
+        Some(seen) if node.graph.fact(seen).datum_type == DatumType::Bool => {
+            Some(additive(node.graph, seen, f32::NEG_INFINITY)?)
+        }
         other => other,
     };
     if let Some(filled) = node.optional(6) {
@@ -127,7 +145,8 @@ pub fn multi_head(node: &mut Node<'_>) -> Outputs {
         for slot in 0..3 {
             let shape = node.shape(slot)?;
             let [_, _, width] = &shape[..] else { break };
-            let bias = node.graph.add(Slice { axis: 0, start: start.clone(), end: start.clone() + width }, &[biases])?;
+            let bias =
+                node.graph.add(Slice { axis: 0, start: start.clone(), end: start.clone() + width }, &[biases])?;
             node.inputs[slot] = Some(node.graph.binary(math::Add, node.input(slot)?, bias)?);
             start += width;
         }
@@ -194,7 +213,9 @@ pub fn grouped_query(node: &mut Node<'_>) -> Outputs {
     // The cache grows to the total length, unless it was made longer ahead of time.
     let known_total = node.graph.lengths(total).and_then(|total| total.into_iter().next());
     let capacity = match (known_total, node.optional(3)) {
-        (Some(total), Some(past)) => total.maxi(node.graph.shape(past).get(2).context("its past has too few axes")?.clone()),
+        (Some(total), Some(past)) => {
+            total.maxi(node.graph.shape(past).get(2).context("its past has too few axes")?.clone())
+        }
         (Some(total), None) => total,
         (None, _) => node.graph.model.symbols.new_with_prefix("capacity").into(),
     };

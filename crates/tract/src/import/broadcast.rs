@@ -79,7 +79,10 @@ pub fn prelu(node: &mut Node<'_>) -> Outputs {
 
 pub fn constant_of_shape(node: &mut Node<'_>) -> Outputs {
     let (shape, value) = (node.required_lengths("shape", 0)?, node.proto.get_attr_opt("value")?);
-    ensure!(shape.iter().all(|len| node.graph.assumptions.at_least(len, &TDim::Val(0))), "its shape has a negative length");
+    ensure!(
+        shape.iter().all(|len| node.graph.assumptions.at_least(len, &TDim::Val(0))),
+        "its shape has a negative length"
+    );
     let value = value.map_or(Ok(tensor0(0f32)), |value| node.context.load_tensor(value))?;
     let value = node.graph.constant(value.into_shape(&vec![1; shape.len()])?)?;
     Ok(tvec!(node.graph.add(MultiBroadcastTo::new(shape.into()), &[value])?))

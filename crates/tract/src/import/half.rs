@@ -7,8 +7,23 @@ use super::node::{Node, Outputs};
 
 /// These need no arithmetic, so a table or a KV cache that they read stays as small as it is.
 const ONLY_MOVE: &[&str] = &[
-    "Cast", "Concat", "Expand", "Flatten", "Gather", "GatherBlockQuantized", "Identity", "If", "Reshape", "Scan",
-    "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze",
+    "Cast",
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "GatherBlockQuantized",
+    "Identity",
+    "If",
+    "Reshape",
+    "Scan",
+    "Shape",
+    "Size",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
 ];
 
 fn is_half(datum_type: DatumType) -> bool {
@@ -33,7 +48,8 @@ impl Widening {
             // Scales and zero points are packed as they are.
             let is_packed = operator == "MatMulNBits" && matches!(slot, 2 | 3);
             if let Some(half) = input.filter(|&input| is_half(node.graph.fact(input).datum_type) && !is_packed) {
-                *input = Some(self.wide.get(&half).map_or_else(|| node.graph.cast(half, DatumType::F32), |&wide| Ok(wide))?);
+                *input =
+                    Some(self.wide.get(&half).map_or_else(|| node.graph.cast(half, DatumType::F32), |&wide| Ok(wide))?);
             }
         }
         let mut outputs = translate(node)?;

@@ -6,6 +6,7 @@
 mod attention;
 mod broadcast;
 mod half;
+mod keeps_names;
 mod node;
 mod order;
 mod products;
@@ -22,6 +23,7 @@ use tract_onnx::tract_core::ops::source::TypedSource;
 
 use self::half::Widening;
 use self::node::{Node, Outputs, Scope, value_of};
+pub use self::order::needed_nodes;
 pub use self::registered::register;
 use crate::graph::Graph;
 
@@ -51,9 +53,9 @@ const MICROSOFT_OPERATORS: &[&str] = &[
 
 fn translation(operator: &str) -> Translate {
     match operator {
-        "Add" | "Sub" | "Mul" | "Div" | "Mod" | "Pow" | "Min" | "Max" | "Sum" | "Mean" | "Where" | "And"
-        | "Or" | "Xor" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "BitShift"
-        | "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" => broadcast::elementwise,
+        "Add" | "Sub" | "Mul" | "Div" | "Mod" | "Pow" | "Min" | "Max" | "Sum" | "Mean" | "Where" | "And" | "Or"
+        | "Xor" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "BitShift" | "BitwiseAnd"
+        | "BitwiseOr" | "BitwiseXor" => broadcast::elementwise,
         "Attention" => attention::standard,
         "AveragePool" | "MaxPool" => windows::pool,
         "Cast" | "CastLike" => shapes::cast,
@@ -86,7 +88,7 @@ fn name_of(node: &NodeProto) -> &str {
     if node.name.is_empty() { node.output.first().map_or("", String::as_str) } else { &node.name }
 }
 
-fn check_operator(context: &ParsingContext<'_>, node: &NodeProto) -> TractResult<()> {
+pub fn check_operator(context: &ParsingContext<'_>, node: &NodeProto) -> TractResult<()> {
     let is_known = match &*node.domain {
         "" | "ai.onnx" | "ai.onnx.ml" => context.framework.op_register.0.contains_key(&node.op_type),
         domain => domain == MICROSOFT && MICROSOFT_OPERATORS.contains(&&*node.op_type),
@@ -95,11 +97,6 @@ fn check_operator(context: &ParsingContext<'_>, node: &NodeProto) -> TractResult
     let (name, domain, operator) = (name_of(node), &node.domain, &node.op_type);
     ensure!(is_known, "node `{name}`: neither tract nor millstone has the operator {domain}{dot}{operator}");
     Ok(())
-}
-
-/// Refuses the first node that no input could make runnable, for lack of its operator.
-pub fn check_operators(context: &ParsingContext<'_>, graph: &GraphProto) -> TractResult<()> {
-    order::needed_nodes(graph)?.into_iter().try_for_each(|node| check_operator(context, node))
 }
 
 pub struct Importer<'a> {
@@ -117,7 +114,7 @@ impl<'a> Importer<'a> {
 
     /// Adds the nodes that the outputs need, and returns those.
     pub fn import(&mut self, proto: &GraphProto) -> TractResult<TVec<OutletId>> {
-        for node in order::needed_nodes(proto)? {
+        for node in needed_nodes(proto)? {
             check_operator(self.context, node)?;
             let context = || format!("node `{}` ({})", name_of(node), node.op_type);
             let outputs = self.import_node(node).with_context(context)?;

@@ -102,6 +102,11 @@ impl Node<'_> {
 
     /// Those of the operator's first outputs that the node names.
     pub fn named(&self, outputs: &[OutletId]) -> Outputs {
-        Ok(outputs.iter().zip(&self.proto.output).filter(|(_, name)| !name.is_empty()).map(|(&value, _)| value).collect())
+        Ok(outputs
+            .iter()
+            .zip(&self.proto.output)
+            .filter(|(_, name)| !name.is_empty())
+            .map(|(&value, _)| value)
+            .collect())
     }
 }

@@ -24,7 +24,8 @@ pub fn needed_nodes(graph: &GraphProto) -> TractResult<Vec<&NodeProto>> {
         Started,
         Done,
     }
-    let outputs = graph.node.iter().enumerate().flat_map(|(index, node)| node.output.iter().map(move |name| (&**name, index)));
+    let outputs =
+        graph.node.iter().enumerate().flat_map(|(index, node)| node.output.iter().map(move |name| (&**name, index)));
     let producers: HashMap<&str, usize> = outputs.filter(|(name, _)| !name.is_empty()).collect();
     let to_visit = |name: &str| producers.get(name).map(|&index| (index, false));
     let mut stack: Vec<_> = graph.output.iter().rev().filter_map(|output| to_visit(&output.name)).collect();

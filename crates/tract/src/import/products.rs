@@ -57,8 +57,10 @@ pub fn quantize(node: &mut Node<'_>) -> Outputs {
     let zero_point = node.optional(2).map_or_else(|| node.graph.constant(tensor0(0u8)), Ok)?;
     let inputs = [node.input(0)?, node.input(1)?, zero_point];
     let [x, scale, zero_point] = inputs.map(|input| node.graph.fact(input));
-    let is_plain = (x.datum_type, scale.datum_type) == (DatumType::F32, DatumType::F32) && scale.shape.volume().is_one();
-    if !is_plain || !matches!(zero_point.datum_type, DatumType::U8 | DatumType::I8) || node.int("output_dtype", 0)? != 0 {
+    let is_plain =
+        (x.datum_type, scale.datum_type) == (DatumType::F32, DatumType::F32) && scale.shape.volume().is_one();
+    if !is_plain || !matches!(zero_point.datum_type, DatumType::U8 | DatumType::I8) || node.int("output_dtype", 0)? != 0
+    {
         return stock::translate(node);
     }
     let fact = zero_point.datum_type.fact(x.shape.clone());

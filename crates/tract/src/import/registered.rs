@@ -9,24 +9,42 @@ use tract_onnx::pb::{ModelProto, NodeProto};
 use tract_onnx::tract_hir::internal::*;
 
 use super::half::Widening;
+use super::keeps_names::KeepsNames;
 use super::node::Node;
 use super::{check_operator, translation};
 use crate::graph::{Assumptions, Graph, replay};
 
-/// Those that tract gets wrong. What their translations assume of symbolic lengths is checked as their nodes run.
-const OPERATORS: &[&str] =
-    &["Attention", "AveragePool", "ConvTranspose", "GroupQueryAttention", "MatMulNBits", "MaxPool", "MultiHeadAttention"];
+/// Those that tract misreads. What their translations assume of symbolic lengths is checked as their nodes run.
+const MISREAD: &[&str] = &[
+    "Attention",
+    "AveragePool",
+    "ConstantOfShape",
+    "Conv",
+    "ConvTranspose",
+    "GroupQueryAttention",
+    "MatMulNBits",
+    "MaxPool",
+    "MultiHeadAttention",
+    "Slice",
+];
 
 static STOCK: LazyLock<Onnx> = LazyLock::new(tract_onnx::onnx);
 
 pub fn register(onnx: &mut Onnx) {
-    for operator in OPERATORS {
-        onnx.op_register.insert(operator, |context, proto| {
-            check_operator(context, proto)?;
-            let registered = Registered { proto: Arc::new(proto.clone()), version: context.onnx_operator_set_version };
-            Ok((expand(registered), Vec::new()))
-        });
-    }
+    onnx.op_register.0.values_mut().for_each(|builder| *builder = build);
+}
+
+fn build(context: &ParsingContext<'_>, proto: &NodeProto) -> TractResult<(Box<dyn InferenceOp>, Vec<String>)> {
+    let (op, captured) = if MISREAD.contains(&&*proto.op_type) {
+        check_operator(context, proto)?;
+        (expand(Registered { proto: Arc::new(proto.clone()), version: context.onnx_operator_set_version }), Vec::new())
+    } else {
+        STOCK.op_register.0[&proto.op_type](context, proto)?
+    };
+    let outputs = context.model.graph.iter().flat_map(|graph| &graph.output);
+    let is_beside_output =
+        outputs.into_iter().any(|output| proto.input.iter().chain(&proto.output).any(|name| *name == output.name));
+    Ok((if is_beside_output { Box::new(KeepsNames(op)) } else { op }, captured))
 }
 
 #[derive(Clone, Debug)]
@@ -36,15 +54,26 @@ struct Registered {
 }
 
 impl Registered {
-    /// A model of this node alone.
-    fn translate(&self, symbols: SymbolScope, facts: impl Iterator<Item = TypedFact>) -> TractResult<TypedModel> {
-        let mut graph = Graph::new(symbols, Assumptions::default()).without_patterns();
-        let mut sources = Vec::new();
-        for (slot, fact) in facts.enumerate() {
-            sources.push(graph.input(&format!("input {slot}"), fact.without_value())?);
+    /// The inputs whose values the outputs' shapes depend on.
+    fn parameters(&self, inputs: usize) -> std::ops::Range<usize> {
+        match &*self.proto.op_type {
+            "ConstantOfShape" => 0..inputs,
+            "Slice" => 1..inputs,
+            _ => 0..0,
         }
-        let mut sources = sources.into_iter();
-        let inputs = self.proto.input.iter().map(|name| if name.is_empty() { None } else { sources.next() }).collect();
+    }
+
+    /// A model of this node alone.
+    fn translate(&self, symbols: SymbolScope, facts: &[TypedFact]) -> TractResult<TypedModel> {
+        let assumptions = Assumptions::new(symbols.all_symbols().into_iter().collect(), None);
+        let (mut graph, mut values) = (Graph::new(symbols, assumptions).without_patterns(), Vec::new());
+        for (slot, fact) in facts.iter().enumerate() {
+            let source = graph.input(&format!("input {slot}"), fact.without_value())?;
+            let value = fact.konst.clone().filter(|_| self.parameters(facts.len()).contains(&slot));
+            values.push(value.map_or(Ok(source), |value| graph.constant(value))?);
+        }
+        let mut values = values.into_iter();
+        let inputs = self.proto.input.iter().map(|name| if name.is_empty() { None } else { values.next() }).collect();
         let context = ParsingContext {
             onnx_operator_set_version: self.version,
             framework: &STOCK,
@@ -53,9 +82,33 @@ impl Registered {
             model_dir: None,
             template: InferenceModel::default(),
         };
-        let mut node = Node { proto: &self.proto, inputs, graph: &mut graph, context: &context, scope: &HashMap::new() };
+        let mut node =
+            Node { proto: &self.proto, inputs, graph: &mut graph, context: &context, scope: &HashMap::new() };
         graph.model.outputs = Widening::default().translate(&mut node, translation(&self.proto.op_type))?.into_vec();
         Ok(graph.model)
+    }
+
+    /// Tells the solver what the outputs are. If the translation fails, it may yet do with more values.
+    fn infer<'r>(&self, solver: &mut Solver<'r>, facts: &[TypedFact], outputs: &'r [TensorProxy]) -> InferenceResult {
+        let values = facts.iter().filter_map(|fact| fact.konst.as_ref()?.to_plain_array_view::<TDim>().ok()).flatten();
+        let symbols = facts
+            .iter()
+            .flat_map(|fact| fact.shape.iter())
+            .chain(values)
+            .find_map(TDim::find_scope)
+            .unwrap_or_default();
+        let known = HashSet::from_iter(symbols.all_symbols());
+        let Ok(model) = self.translate(symbols, facts) else { return Ok(()) };
+        for (output, &outlet) in outputs.iter().zip(&model.outputs) {
+            let fact = model.outlet_fact(outlet)?;
+            solver.equals(&output.datum_type, fact.datum_type)?;
+            solver.equals(&output.rank, fact.rank() as i64)?;
+            // A length that only a run can tell gets its symbol when the node is wired.
+            for (axis, len) in fact.shape.iter().enumerate().filter(|(_, len)| len.symbols().is_subset(&known)) {
+                solver.equals(&output.shape[axis], len)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -76,27 +129,21 @@ impl Expansion for Registered {
     ) -> InferenceResult {
         solver.given_all(inputs.iter().map(|input| &input.datum_type), move |solver, types: Vec<DatumType>| {
             solver.given_all(inputs.iter().map(|input| &input.shape), move |solver, shapes: Vec<TVec<TDim>>| {
-                let symbols = shapes.iter().flatten().find_map(TDim::find_scope).unwrap_or_default();
-                let known = HashSet::<Symbol>::from_iter(symbols.all_symbols());
-                let model = self.translate(symbols, types.iter().zip(shapes).map(|(datum_type, shape)| datum_type.fact(shape)))?;
-                for (output, &outlet) in outputs.iter().zip(&model.outputs) {
-                    let fact = model.outlet_fact(outlet)?;
-                    solver.equals(&output.datum_type, fact.datum_type)?;
-                    solver.equals(&output.rank, fact.rank() as i64)?;
-                    // A length that only a run can tell gets its symbol when the node is wired.
-                    for (axis, len) in fact.shape.iter().enumerate().filter(|(_, len)| len.symbols().is_subset(&known)) {
-                        solver.equals(&output.shape[axis], len)?;
-                    }
-                }
-                Ok(())
+                let facts: Vec<_> =
+                    types.iter().zip(shapes).map(|(datum_type, shape)| datum_type.fact(shape)).collect();
+                let parameters = self.parameters(inputs.len());
+                solver.given_all(inputs[parameters.clone()].iter().map(|input| &input.value), move |solver, values| {
+                    let mut facts = facts.clone();
+                    facts[parameters.clone()].iter_mut().zip(values).for_each(|(fact, value)| fact.konst = Some(value));
+                    self.infer(solver, &facts, outputs)
+                })
             })
         })
     }
 
     fn wire(&self, name: &str, target: &mut TypedModel, inputs: &[OutletId]) -> TractResult<TVec<OutletId>> {
         let facts = inputs.iter().map(|&input| target.outlet_fact(input).cloned()).collect::<TractResult<Vec<_>>>()?;
-        let model = self.translate(target.symbols.clone(), facts.into_iter())?;
-        replay(&model, inputs, |node, inputs| {
+        replay(&self.translate(target.symbols.clone(), &facts)?, inputs, |node, inputs| {
             target.wire_node(target.unique_name(name).into_owned(), node.op.clone(), inputs)
         })
     }

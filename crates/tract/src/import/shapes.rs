@@ -44,7 +44,8 @@ pub fn reshape(node: &mut Node<'_>) -> Outputs {
 
     // Lengths that are on both sides cancel, which keeps the arithmetic on what is left simple.
     let mut from = own.to_vec();
-    let mut is_cancelled = |len: &&TDim| from.iter().position(|own| own == *len).map(|axis| from.remove(axis)).is_some();
+    let mut is_cancelled =
+        |len: &&TDim| from.iter().position(|own| own == *len).map(|axis| from.remove(axis)).is_some();
     let to: TDim = shape.iter().filter(|len| len.as_i64() == Some(0) || !is_cancelled(len)).product();
     let from: TDim = from.iter().product();
     match rest {
@@ -59,7 +60,8 @@ pub fn reshape(node: &mut Node<'_>) -> Outputs {
 
 pub fn flatten(node: &mut Node<'_>) -> Outputs {
     let (shape, axis) = (node.shape(0)?, node.int("axis", 1)?);
-    let (outer, inner) = shape.split_at(if axis == shape.len() as i64 { shape.len() } else { axis_of(axis, shape.len())? });
+    let (outer, inner) =
+        shape.split_at(if axis == shape.len() as i64 { shape.len() } else { axis_of(axis, shape.len())? });
     reshaped(node, &[outer.iter().product(), inner.iter().product()])
 }
 

@@ -49,7 +49,11 @@ pub fn split(node: &mut Node<'_>) -> Outputs {
     });
     let lengths = lengths.context("the length of its axis must be known")?;
     ensure!(lengths.len() == count, "it has {count} outputs and {} lengths", lengths.len());
-    node.graph.assumptions.require_equal("the lengths of its axis and its parts", &shape[axis], &lengths.iter().sum())?;
+    node.graph.assumptions.require_equal(
+        "the lengths of its axis and its parts",
+        &shape[axis],
+        &lengths.iter().sum(),
+    )?;
     let (mut end, mut parts) = (TDim::Val(0), Vec::new());
     for len in lengths {
         ensure!(node.graph.assumptions.at_least(&len, &TDim::Val(0)), "a part has a negative length");
@@ -64,7 +68,8 @@ pub fn concat(node: &mut Node<'_>) -> Outputs {
     let rank = node.shape(0)?.len();
     let axis = axis_of(node.int("axis", 1)?, rank)?;
     // An empty part need not have the others' shape.
-    let is_empty = |input: &Option<OutletId>| input.is_some_and(|input| node.graph.shape(input).contains(&TDim::Val(0)));
+    let is_empty =
+        |input: &Option<OutletId>| input.is_some_and(|input| node.graph.shape(input).contains(&TDim::Val(0)));
     if !node.inputs.iter().all(is_empty) {
         node.inputs = node.inputs.iter().filter(|input| !is_empty(input)).copied().collect();
     }
@@ -93,7 +98,8 @@ pub fn pad(node: &mut Node<'_>) -> Outputs {
         let (axis, zero) = (axis_of(axis, rank)?, TDim::Val(0));
         let (len, before, after) = (node.graph.shape(x)[axis].clone(), &pads[index], &pads[axes.len() + index]);
         let assumptions = &mut node.graph.assumptions;
-        let fits = [before, after].iter().all(|pad| assumptions.at_least(pad, &zero) && assumptions.at_least(&len, pad));
+        let fits =
+            [before, after].iter().all(|pad| assumptions.at_least(pad, &zero) && assumptions.at_least(&len, pad));
         ensure!(fits, "padding that wraps must be from 0 to the axis's length");
         let tail = node.graph.add(Slice { axis, start: len.clone() - before, end: len }, &[x])?;
         let head = node.graph.add(Slice { axis, start: zero, end: after.clone() }, &[x])?;

@@ -105,7 +105,8 @@ fn expand_alone(
         let name = format!("input {slot}");
         let outlet = match &fact.konst {
             Some(tensor) => {
-                append(&mut model, name.clone(), Box::new(Const::new(tensor.clone())?), &[], tvec!(tensor.try_into()?))?[0]
+                append(&mut model, name.clone(), Box::new(Const::new(tensor.clone())?), &[], tvec!(tensor.try_into()?))?
+                    [0]
             }
             None => model.add_source(&name, fact.clone())?,
         };
@@ -127,8 +128,15 @@ fn checked(node: &mut Node<'_>, output: OutletId) -> TractResult<OutletId> {
     let shape = node.graph.shape(output);
     for len in &shape {
         let assumptions = &mut node.graph.assumptions;
-        ensure!(assumptions.at_least(len, &TDim::Val(0)), "its output would have a length of {}", assumptions.describe(len));
-        ensure!(!matches!(len, TDim::Broadcast(_)) || !assumptions.is_decidable(len), "its inputs' lengths differ: {len}");
+        ensure!(
+            assumptions.at_least(len, &TDim::Val(0)),
+            "its output would have a length of {}",
+            assumptions.describe(len)
+        );
+        ensure!(
+            !matches!(len, TDim::Broadcast(_)) || !assumptions.is_decidable(len),
+            "its inputs' lengths differ: {len}"
+        );
     }
     let wanted = match node.graph.fact(output).datum_type {
         _ if node.proto.op_type == "Range" => node.graph.fact(node.input(0)?).datum_type,

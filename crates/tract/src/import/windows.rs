@@ -42,7 +42,11 @@ fn auto_pad<'a>(node: &Node<'a>) -> TractResult<&'a str> {
 
 fn extents(node: &Node<'_>, taps: &[usize]) -> TractResult<Vec<Extent>> {
     let (shape, rank) = (node.shape(0)?, taps.len());
-    ensure!(shape.len() == rank + 2 && !taps.contains(&0), "a window of {taps:?} does not fit an input of {} axes", shape.len());
+    ensure!(
+        shape.len() == rank + 2 && !taps.contains(&0),
+        "a window of {taps:?} does not fit an input of {} axes",
+        shape.len()
+    );
     let (strides, dilations) = (list(node, "strides", 1, rank)?, list(node, "dilations", 1, rank)?);
     let pads = if auto_pad(node)? == "NOTSET" { list(node, "pads", 0, 2 * rank)? } else { vec![0; 2 * rank] };
     let extent = |axis: usize| Extent {
@@ -128,7 +132,8 @@ pub fn pool(node: &mut Node<'_>) -> Outputs {
     let (is_ceil, mut overhangs) = (node.int("ceil_mode", 0)? != 0, Vec::new());
     for extent in &extents {
         let overhangs_end = is_ceil || !extent.fits(&mut node.graph.assumptions);
-        overhangs.push(usize::from(overhangs_end) * (extent.stride - 1).min((extent.span - 1).saturating_sub(extent.after)));
+        overhangs
+            .push(usize::from(overhangs_end) * (extent.stride - 1).min((extent.span - 1).saturating_sub(extent.after)));
     }
     // An overhang is more padding, but `ceil_mode` never counts it. So padding that is counted joins the image.
     let mut replaced = vec!["ceil_mode"];

@@ -145,7 +145,10 @@ pub fn binary(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> Trac
         }
     }
     // tract's own would drop NaN.
-    rule_if!(matches!(binary, Binary::Min | Binary::Max) && !output.shape.iter().any(|len| matches!(len, TDim::Broadcast(_))));
+    rule_if!(
+        matches!(binary, Binary::Min | Binary::Max)
+            && !output.shape.iter().any(|len| matches!(len, TDim::Broadcast(_)))
+    );
     let [a, b] = [&inputs[0], &inputs[1]].map(|input| {
         let input = builder.plain(input)?;
         builder.helper(MultiBroadcastTo::new(output.shape.clone()), &[input], output.clone())

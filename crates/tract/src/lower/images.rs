@@ -137,5 +137,7 @@ pub fn downsample(builder: &mut Builder, node: &TypedNode, inputs: &[Value]) -> 
     rule_if_some!(op = node.op_as::<Downsample>().filter(|op| op.stride > 0 && op.modulo == 0));
     rule_if_some!(along = Along::stored(&inputs[0], &[op.axis]).filter(Along::is_image));
     let window = Window::new(Channels::Last).strides(&[op.stride as usize]);
-    along.wire(builder, node, |input| Pool { input, pooled: Pooled::Max { size: tvec!(1), window, ceil: false } }).map(Some)
+    along
+        .wire(builder, node, |input| Pool { input, pooled: Pooled::Max { size: tvec!(1), window, ceil: false } })
+        .map(Some)
 }

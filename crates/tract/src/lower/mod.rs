@@ -62,7 +62,8 @@ pub fn lower(mut source: TypedModel, runtime: Arc<Runtime>, allows_winograd: boo
         let node = nodes[id].take().context("a node is ordered twice")?;
         builder.name.clone_from(&node.name);
         let mut arguments: Vec<Value> = node.inputs.iter().map(|input| values[input].0.clone()).collect();
-        let results = lower_node(&mut builder, &node, &mut arguments).with_context(|| format!("node `{}`", node.name))?;
+        let results =
+            lower_node(&mut builder, &node, &mut arguments).with_context(|| format!("node `{}`", node.name))?;
         for (input, argument) in node.inputs.iter().zip(arguments) {
             if let Some((_, readers @ 2..)) = values.remove(input) {
                 values.insert(*input, (argument, readers - 1));
@@ -100,7 +101,9 @@ fn lower_node(builder: &mut Builder, node: &TypedNode, inputs: &mut [Value]) -> 
         && node.outputs.iter().all(|output| has_elements(&output.fact.shape));
     if is_ordinary && let Some(mut view) = inputs.first().and_then(|input| input.changed(node)) {
         // Between tract's own nodes, it stays as it was.
-        if let Some(plain) = inputs[0].plain.filter(|_| builder.producer(&inputs[0]).is_none() && view.tensor().is_none()) {
+        if let Some(plain) =
+            inputs[0].plain.filter(|_| builder.producer(&inputs[0]).is_none() && view.tensor().is_none())
+        {
             view.plain = builder.copy(node, &[plain])?[0].plain;
         }
         return Ok(tvec!(view));

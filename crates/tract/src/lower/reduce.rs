@@ -23,7 +23,11 @@ impl Along {
         let start = order.iter().position(|axis| is_chosen(axis) && x.layout.position(*axis).is_some())?;
         let end = start + order[start..].iter().take_while(|axis| is_chosen(axis)).count();
         let view = x.grouped(&[&order[..start], &order[start..end], &order[end..]]);
-        (view.layout.is_in_order() && !order[end..].iter().any(is_chosen)).then_some(Self { view, order, chosen: start..end })
+        (view.layout.is_in_order() && !order[end..].iter().any(is_chosen)).then_some(Self {
+            view,
+            order,
+            chosen: start..end,
+        })
     }
 
     /// On a copy that has these axes last.
@@ -47,7 +51,8 @@ impl Along {
     ) -> TractResult<Value> {
         let (output, view) = (&node.outputs[0].fact, &self.view);
         let shape: TVec<_> = self.order.iter().map(|&axis| output.shape[axis].clone()).collect();
-        let fact = output.datum_type.fact([view.shape[0].clone(), shape[self.chosen].iter().product(), view.shape[2].clone()]);
+        let fact =
+            output.datum_type.fact([view.shape[0].clone(), shape[self.chosen].iter().product(), view.shape[2].clone()]);
         let y = builder.replace(operator(view.layout.clone()), &[view], fact)?;
         Ok(builder.reshape(&y, &shape)?.unpermuted(&self.order))
     }

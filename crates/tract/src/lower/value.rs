@@ -34,7 +34,16 @@ impl Value {
     /// A whole tensor, as it is stored.
     pub fn dense(store: Store, shape: &[TDim], datum_type: DatumType) -> Self {
         let (stored, layout) = (TVec::from(shape), Layout::dense(shape));
-        Self { store, shape: stored.clone(), stored, layout, datum_type, is_exclusive: true, was_f16: false, plain: None }
+        Self {
+            store,
+            shape: stored.clone(),
+            stored,
+            layout,
+            datum_type,
+            is_exclusive: true,
+            was_f16: false,
+            plain: None,
+        }
     }
 
     pub fn constant(tensor: Arc<Tensor>) -> Self {

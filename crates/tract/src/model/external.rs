@@ -18,17 +18,35 @@ fn blobs(folder: &Path) -> Option<PathBuf> {
 }
 
 impl ModelDataResolver for ExternalData {
-    fn read_bytes_from_path(&self, bytes: &mut Vec<u8>, path: &Path, offset: usize, len: Option<usize>) -> TractResult<()> {
+    fn read_bytes_from_path(
+        &self,
+        bytes: &mut Vec<u8>,
+        path: &Path,
+        offset: usize,
+        len: Option<usize>,
+    ) -> TractResult<()> {
         MmapDataResolver.read_bytes_from_path(bytes, path, offset, len)
     }
 
-    fn read_external(&self, bytes: &mut Vec<u8>, folder: &str, location: &str, offset: usize, len: Option<usize>) -> TractResult<()> {
-        let is_below = Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    fn read_external(
+        &self,
+        bytes: &mut Vec<u8>,
+        folder: &str,
+        location: &str,
+        offset: usize,
+        len: Option<usize>,
+    ) -> TractResult<()> {
+        let is_below =
+            Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         ensure!(is_below, "external data `{location}` is not inside the model's folder");
         let folder = Path::new(".").join(folder).canonicalize()?;
-        let path = folder.join(location).canonicalize().with_context(|| format!("cannot find external data `{location}`"))?;
+        let path =
+            folder.join(location).canonicalize().with_context(|| format!("cannot find external data `{location}`"))?;
         let mut allowed = [blobs(&folder), self.real_folder.clone(), Some(folder)].into_iter().flatten();
-        ensure!(allowed.any(|allowed| path.starts_with(allowed)), "external data `{location}` links out of the model's folder");
+        ensure!(
+            allowed.any(|allowed| path.starts_with(allowed)),
+            "external data `{location}` links out of the model's folder"
+        );
         self.read_bytes_from_path(bytes, &path, offset, len)
     }
 }

@@ -12,6 +12,7 @@ use tract_onnx::pb::{GraphProto, ModelProto, ValueInfoProto, type_proto};
 use tract_onnx::tract_hir::internal::*;
 
 use super::external::ExternalData;
+use crate::import::{check_operator, needed_nodes};
 
 /// One of a model's inputs.
 #[derive(Clone, Debug)]
@@ -73,6 +74,19 @@ impl File {
         Ok(file)
     }
 
+    /// Refuses the first node that no input could make runnable, for lack of its operator or its weights.
+    pub fn check(&self) -> TractResult<()> {
+        let unreadable = self.initializers.iter().filter_map(|(name, tensor)| Some((name, tensor.as_ref().err()?)));
+        let (context, unreadable) = (self.context(), HashMap::<_, _>::from_iter(unreadable));
+        for node in needed_nodes(self.graph())? {
+            check_operator(&context, node)?;
+            if let Some((name, error)) = node.input.iter().find_map(|name| unreadable.get_key_value(name)) {
+                bail!("cannot read `{name}`: {error:#}");
+            }
+        }
+        Ok(())
+    }
+
     pub fn graph(&self) -> &GraphProto {
         self.proto.graph.as_ref().expect("reading checked that it has one")
     }
@@ -90,7 +104,8 @@ impl File {
     }
 
     fn declared(&self, info: &ValueInfoProto) -> TractResult<Input> {
-        let Some(type_proto::Value::TensorType(tensor)) = info.r#type.as_ref().and_then(|r#type| r#type.value.as_ref()) else {
+        let Some(type_proto::Value::TensorType(tensor)) = info.r#type.as_ref().and_then(|r#type| r#type.value.as_ref())
+        else {
             bail!("it is not a tensor");
         };
         let dim = |(axis, value): (usize, &Option<dimension::Value>)| match value {
@@ -101,7 +116,10 @@ impl File {
         Ok(Input {
             name: info.name.clone(),
             datum_type: DataType::try_from(tensor.elem_type)?.try_into()?,
-            shape: tensor.shape.as_ref().map(|shape| shape.dim.iter().map(|dim| &dim.value).enumerate().map(dim).collect()),
+            shape: tensor
+                .shape
+                .as_ref()
+                .map(|shape| shape.dim.iter().map(|dim| &dim.value).enumerate().map(dim).collect()),
             table_rows: self.table_rows(&info.name, 0),
         })
     }

@@ -15,7 +15,7 @@ pub use self::external::ExternalData;
 use self::file::File;
 pub use self::file::{Dim, Input};
 use self::signature::Signature;
-use crate::{Millstone, import};
+use crate::Millstone;
 
 /// Each plan has its own packed weights.
 const MAX_PLANS: usize = 4;
@@ -65,14 +65,16 @@ impl Model {
     pub(crate) fn load(millstone: &Millstone, path: &Path) -> TractResult<Self> {
         let path = std::path::absolute(path)?;
         let (stamp, file) = (stamp(&path)?, File::read(&path)?);
-        import::check_operators(&file.context(), file.graph())?;
-        let (inputs, outputs) = (file.inputs.clone(), file.graph().output.iter().map(|output| output.name.clone()).collect());
+        file.check()?;
+        let (inputs, outputs) =
+            (file.inputs.clone(), file.graph().output.iter().map(|output| output.name.clone()).collect());
         let general = match signature::most_general(&file, None, false) {
             // The first run's inputs may settle what is open.
             Err(_) if signature::is_open(&inputs) => None,
             general => Some(general?),
         };
-        let implied_lengths = general.iter().flat_map(|(_, signature)| signature.assumptions.forced_lengths()).collect();
+        let implied_lengths =
+            general.iter().flat_map(|(_, signature)| signature.assumptions.forced_lengths()).collect();
         let (millstone, plans) = (millstone.clone(), Mutex::default());
         let mut model = Self { millstone, path, stamp, inputs, outputs, implied_lengths, plans };
         if let Some(general) = general.filter(|_| !model.millstone.fixes_shapes) {
@@ -132,12 +134,22 @@ impl Model {
     }
 
     fn check(&self, inputs: &[TValue]) -> TractResult<()> {
-        ensure!(inputs.len() == self.inputs.len(), "the model takes {} inputs, not {}", self.inputs.len(), inputs.len());
+        ensure!(
+            inputs.len() == self.inputs.len(),
+            "the model takes {} inputs, not {}",
+            self.inputs.len(),
+            inputs.len()
+        );
         for (Input { name, datum_type, shape, .. }, input) in self.inputs.iter().zip(inputs) {
             let (own_type, own) = (input.datum_type(), input.shape());
-            ensure!(own_type == *datum_type, "input `{name}`: its type is {own_type:?}, but the model takes {datum_type:?}");
+            ensure!(
+                own_type == *datum_type,
+                "input `{name}`: its type is {own_type:?}, but the model takes {datum_type:?}"
+            );
             let fits = |(dim, &len): (&Dim, &usize)| matches!(dim, Dim::Named(_)) || *dim == Dim::Fixed(len);
-            if let Some(shape) = shape.as_ref().filter(|shape| shape.len() != own.len() || !shape.iter().zip(own).all(fits)) {
+            if let Some(shape) =
+                shape.as_ref().filter(|shape| shape.len() != own.len() || !shape.iter().zip(own).all(fits))
+            {
                 let shape = Vec::from_iter(shape.iter().map(Dim::to_string)).join(", ");
                 bail!("input `{name}`: its shape is {own:?}, but the model takes [{shape}]");
             }

@@ -13,6 +13,9 @@ use crate::import::Importer;
 /// An input of up to so many elements may be a shape, a list of axes or a switch, whose value a node must know.
 const MAX_PARAMETERS: usize = 16;
 
+/// By the dimensions' names.
+type Lengths = BTreeMap<String, usize>;
+
 /// What a graph can be built for one value of.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fixed {
@@ -52,7 +55,7 @@ impl Signature {
 }
 
 /// The inputs' shapes, and the length of each name in an example. Axes of one name that differ there get their own.
-fn named_shapes(inputs: &[Input], example: Option<&[TValue]>) -> TractResult<(Vec<Vec<Dim>>, BTreeMap<String, usize>)> {
+fn named_shapes(inputs: &[Input], example: Option<&[TValue]>) -> TractResult<(Vec<Vec<Dim>>, Lengths)> {
     let (mut shapes, mut lengths) = (Vec::new(), BTreeMap::new());
     for (index, input) in inputs.iter().enumerate() {
         let own_name = |axis: usize| format!("{}.{axis}", input.name);
@@ -80,7 +83,11 @@ pub fn is_open(inputs: &[Input]) -> bool {
 }
 
 /// The graph that fixes the least, or all lengths if asked to, among those that serve the example.
-pub fn most_general(file: &File, example: Option<&[TValue]>, fixes_lengths: bool) -> TractResult<(TypedModel, Signature)> {
+pub fn most_general(
+    file: &File,
+    example: Option<&[TValue]>,
+    fixes_lengths: bool,
+) -> TractResult<(TypedModel, Signature)> {
     let (shapes, lengths) = named_shapes(&file.inputs, example)?;
     let import = |fixed: &[Fixed]| import(file, &shapes, example.map(|example| (example, &lengths)), fixed);
     let all_lengths = lengths.keys().cloned().map(Fixed::Length);
@@ -105,7 +112,7 @@ pub fn most_general(file: &File, example: Option<&[TValue]>, fixes_lengths: bool
 fn import(
     file: &File,
     shapes: &[Vec<Dim>],
-    example: Option<(&[TValue], &BTreeMap<String, usize>)>,
+    example: Option<(&[TValue], &Lengths)>,
     fixed: &[Fixed],
 ) -> TractResult<(TypedModel, Signature)> {
     let symbols = SymbolScope::default();
@@ -135,7 +142,10 @@ fn import(
         let tensor = tensor.as_ref().map_err(|error| anyhow!("cannot read `{name}`: {error:#}"));
         known.insert(name.clone(), tensor.and_then(|tensor| graph.constant(tensor.clone())));
     }
-    let context = ParsingContext { template: InferenceModel { symbols: symbols.clone(), ..Default::default() }, ..file.context() };
+    let context = ParsingContext {
+        template: InferenceModel { symbols: symbols.clone(), ..Default::default() },
+        ..file.context()
+    };
     let mut importer = Importer::new(graph, &context, known);
     importer.graph.model.outputs = importer.import(file.graph())?.into_vec();
 

@@ -84,13 +84,20 @@ impl Attend {
     /// model's own nodes may give NaN for both.
     fn hides_nans(&self, inputs: &[TValue], (bias, dims): &Bias<'_>) -> TractResult<bool> {
         let sees_nothing = |row: &[f32]| row.iter().all(|&bias| bias == f32::NEG_INFINITY);
-        let (keys, sides) = (dims[dims.len() - 1].max(1), [elements(&inputs[0])?, elements(&inputs[1])?, elements(&inputs[2])?]);
+        let (keys, sides) =
+            (dims[dims.len() - 1].max(1), [elements(&inputs[0])?, elements(&inputs[1])?, elements(&inputs[2])?]);
         Ok(!self.is_safe && bias.chunks(keys).any(sees_nothing)
             || bias.iter().any(|&bias| bias != 0.0) && !sides.into_iter().all(are_finite))
     }
 
     /// The model's own steps, a head at a time.
-    fn spell_out(&self, mut call: Call<'_>, shape: &[usize], bias: Option<&Bias<'_>>, y: Output<'_>) -> TractResult<()> {
+    fn spell_out(
+        &self,
+        mut call: Call<'_>,
+        shape: &[usize],
+        bias: Option<&Bias<'_>>,
+        y: Output<'_>,
+    ) -> TractResult<()> {
         let (batch, &[queries, keys]) = shape.split_last_chunk().context("scores are matrices")?;
         let (mut scores, replaces) = (vec![0f32; queries * keys], matches!(self.mask, Some(Masking::Filled(_))));
         let bias = bias.map(|(bias, dims)| ArrayViewD::from_shape(&**dims, bias)).transpose()?;
@@ -114,7 +121,8 @@ impl Attend {
                 zero_nans(&mut scores);
             }
             let (start, shape) = matrix_at(index.slice(), &y.dims, &y.strides);
-            let (weights, y) = (MatRef::row_major(&scores, queries, keys)?, MatMut::new(&mut y.elements[start..], shape)?);
+            let (weights, y) =
+                (MatRef::row_major(&scores, queries, keys)?, MatMut::new(&mut y.elements[start..], shape)?);
             on!(call, Product::new()).matmul(weights, v, y)?;
         }
         Ok(())

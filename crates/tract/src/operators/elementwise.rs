@@ -41,7 +41,8 @@ pub struct Quantize;
 
 impl Quantize {
     fn round<T: Datum + Element>(mut call: Call<'_>) -> TractResult<TValue> {
-        let (x, scales, zero_points) = (&call.inputs[0], elements(&call.inputs[1])?, &[call.inputs[2].cast_to_scalar()?]);
+        let (x, scales, zero_points) =
+            (&call.inputs[0], elements(&call.inputs[1])?, &[call.inputs[2].cast_to_scalar()?]);
         call.runtime.output::<T>(x.shape(), |y| {
             Ok(on!(call, Routines::new()).quantize(Quantization { scales, zero_points }, (elements::<f32>(x)?, y))?)
         })

@@ -68,7 +68,8 @@ pub struct Call<'a> {
 
 /// The value of a fact that has no elements at these lengths.
 pub fn empty(fact: &TypedFact, lengths: &SymbolValues) -> Option<Tensor> {
-    let shape = fact.shape.iter().map(|len| len.maybe_eval_to_i64(lengths)?.try_into().ok()).collect::<Option<TVec<_>>>()?;
+    let shape =
+        fact.shape.iter().map(|len| len.maybe_eval_to_i64(lengths)?.try_into().ok()).collect::<Option<TVec<_>>>()?;
     (shape.contains(&0) && fact.is_plain()).then(|| Tensor::zero_dt(fact.datum_type, &shape).ok())?
 }
 
@@ -154,7 +155,8 @@ impl EvalOp for Fused {
     fn eval(&self, context: &EvalContext, inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
         // millstone refuses a window on an image that has no pixels, even where the output has none either.
         if inputs[0].len() == 0
-            && let Some(outputs) = self.outputs.iter().map(|fact| empty(fact, context.symbols)).collect::<Option<TVec<_>>>()
+            && let Some(outputs) =
+                self.outputs.iter().map(|fact| empty(fact, context.symbols)).collect::<Option<TVec<_>>>()
         {
             return Ok(outputs.into_iter().map(TValue::from).collect());
         }

@@ -90,7 +90,10 @@ impl Operator for MultiHead {
                 sequences = sequences.end..sequences.end + alike.len();
                 let (offset, count) = alike[0];
                 let capacity = keys.dims[2];
-                ensure!((0..=capacity as i64).contains(&count), "a sequence has {count} keys, in a cache of {capacity}");
+                ensure!(
+                    (0..=capacity as i64).contains(&count),
+                    "a sequence has {count} keys, in a cache of {capacity}"
+                );
                 // A mask hides the keys that it is too short for.
                 let masked = mask.as_ref().map(|mask| mask.dims[3]).filter(|&keys| keys != 1);
                 let count = masked.unwrap_or(capacity).min(count as usize);
@@ -127,7 +130,9 @@ impl Operator for AppendToCache {
     }
 
     fn run(&self, call: Call<'_>) -> TractResult<TVec<TValue>> {
-        let array = |slot: usize| TractResult::Ok(call.inputs[slot].to_plain_array_view::<f32>()?.into_dimensionality::<Ix4>()?);
+        let array = |slot: usize| {
+            TractResult::Ok(call.inputs[slot].to_plain_array_view::<f32>()?.into_dimensionality::<Ix4>()?)
+        };
         let (new, past) = (array(2)?, (call.inputs.len() > 3).then(|| array(3)).transpose()?);
         let (batch, heads, tokens, size) = new.dim();
         let slots = past.map_or(0, |past| past.dim().2);
@@ -138,7 +143,10 @@ impl Operator for AppendToCache {
             let mut cache = ArrayViewMut4::from_shape((batch, heads, capacity, size), cache)?;
             for (sequence, start) in offsets.into_iter().map(|offset| offset as usize).enumerate() {
                 let end = start + tokens;
-                ensure!(start <= slots && end <= capacity, "a sequence has {end} keys, in a cache of {slots} and {tokens} new ones");
+                ensure!(
+                    start <= slots && end <= capacity,
+                    "a sequence has {end} keys, in a cache of {slots} and {tokens} new ones"
+                );
                 for head in 0..heads {
                     let mut rows = cache.slice_mut(s![sequence, head, .., ..]);
                     if let Some(past) = past {
@@ -174,7 +182,8 @@ impl Operator for Rotate {
         };
         let starts = per_sequence(&call.inputs[3], batch)?.into_iter().map(|start| start as usize);
         let positions: Vec<_> = starts.flat_map(|start| start..start + tokens).collect();
-        let [cos, sin] = [1, 2].map(|slot| TractResult::Ok(MatRef::row_major(elements(&call.inputs[slot])?, rows, pairs)?));
+        let [cos, sin] =
+            [1, 2].map(|slot| TractResult::Ok(MatRef::row_major(elements(&call.inputs[slot])?, rows, pairs)?));
         let rotary = Rotary::new(self.pairing, cos?, sin?).heads(self.heads).positions(&positions);
         let output = call.runtime.output::<f32>(x.shape(), |y| {
             let io = (elements::<f32>(x)?, MatMut::row_major(y, positions.len(), width)?);

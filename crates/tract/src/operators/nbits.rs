@@ -45,11 +45,13 @@ impl Operator for MatMulNBits {
     }
 
     fn run(&self, mut call: Call<'_>) -> TractResult<TVec<TValue>> {
-        let (x, weights) = (&call.inputs[0], self.pack(&Vec::from_iter(call.inputs[1..].iter().map(|input| &**input)))?);
+        let (x, weights) =
+            (&call.inputs[0], self.pack(&Vec::from_iter(call.inputs[1..].iter().map(|input| &**input)))?);
         let tokens = &x.shape()[..x.rank() - 1];
         let rows = tokens.iter().product();
         let output = call.runtime.output::<f32>(&[tokens, &[self.features]].concat(), |y| {
-            let (x, y) = (MatRef::row_major(elements::<f32>(x)?, rows, self.depth)?, MatMut::row_major(y, rows, self.features)?);
+            let (x, y) =
+                (MatRef::row_major(elements::<f32>(x)?, rows, self.depth)?, MatMut::row_major(y, rows, self.features)?);
             Ok(on!(call, Product::new().precision(self.precision)).linear(x, &weights, y)?)
         })?;
         Ok(tvec!(output))

@@ -65,7 +65,8 @@ impl Reduce {
         let x = x.cast_to::<T>()?;
         let (columns, float) = (Columns { elements: elements::<T>(&x)?, dims }, AsPrimitive::<f64>::as_);
         let sum = |term: fn(f64) -> f64| columns.fold_from(0.0, |sum, value, _| *sum += term(float(value)));
-        let each = |values: Vec<f64>, finish: &dyn Fn(f64) -> f64| tensor1(&Vec::from_iter(values.into_iter().map(finish)));
+        let each =
+            |values: Vec<f64>, finish: &dyn Fn(f64) -> f64| tensor1(&Vec::from_iter(values.into_iter().map(finish)));
         Ok(match self.reduction {
             Reduction::Sum if x.datum_type().is_integer() => {
                 tensor1(&columns.fold_from(0i64, |sum, value, _| *sum = sum.wrapping_add(value.as_())))
@@ -76,7 +77,8 @@ impl Reduce {
             Reduction::LogSumExp => {
                 let shift = |greatest: T| (Some(float(greatest)).filter(|shift| shift.is_finite()).unwrap_or(0.0), 0.0);
                 let shifts = columns.extreme(true, range).into_iter().map(shift).collect();
-                let sums = columns.fold(shifts, |(shift, sum): &mut (f64, f64), value, _| *sum += (float(value) - *shift).exp());
+                let sums = columns
+                    .fold(shifts, |(shift, sum): &mut (f64, f64), value, _| *sum += (float(value) - *shift).exp());
                 tensor1(&Vec::from_iter(sums.into_iter().map(|(shift, sum)| shift + sum.ln())))
             }
             Reduction::Max => tensor1(&columns.extreme(true, range)),

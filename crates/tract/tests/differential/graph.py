@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 Array = np.ndarray[Any, Any]
@@ -20,12 +21,13 @@ TOLERANCE = 1e-4
 NOISE = 5e-7
 # Anything larger is a mask's fill, and no part of a tensor's scale.
 FILL = 1e20
+LOWEST = float(np.finfo(np.float32).min)
 MAX_ELEMENTS = 40_000
 MICROSOFT = "com.microsoft"
 EXACT = set(
-    """Abs Cast Ceil Clip Concat ConstantOfShape DepthToSpace Dropout Expand Flatten Floor Gather GatherElements GatherND
-    GlobalMaxPool Hardmax Identity Max MaxPool Min Neg OneHot Pad Range ReduceMax ReduceMin Relu Reshape Round Sign Slice
-    SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where""".split()
+    """Abs Cast Ceil Clip Concat ConstantOfShape DepthToSpace Dropout Expand Flatten Floor Gather GatherElements
+    GatherND GlobalMaxPool Hardmax Identity Max MaxPool Min Neg OneHot Pad Range ReduceMax ReduceMin Relu Reshape Round
+    Sign Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where""".split()
 )
 
 
@@ -33,7 +35,7 @@ class Rejected(Exception):
     """The node is invalid, or its output hangs on rounding."""
 
 
-def session(model: onnx.ModelProto) -> Any:
+def session(model: onnx.ModelProto) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -76,8 +78,8 @@ class Value:
         return self.arrays[0].ndim
 
     @property
-    def dtype(self) -> Any:
-        return self.arrays[0].dtype
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.arrays[0].dtype)
 
     def length(self, axis: int) -> int:
         """That of an axis that is the same in all cases."""
@@ -107,7 +109,7 @@ class Graph:
         self.count += 1
         return f"v{self.count}"
 
-    def random(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    def random(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         kind = np.dtype(dtype).kind
         if kind == "f":
             return np.asarray(self.numbers.uniform(-1, 1, shape)).astype(dtype)
@@ -127,10 +129,10 @@ class Graph:
         self.inputs.append((value, helper.make_tensor_value_info(value.name, kind, shape)))
         return value
 
-    def input(self, axes: list[Axis], dtype: Any = np.float32) -> Value:
+    def input(self, axes: list[Axis], dtype: DTypeLike = np.float32) -> Value:
         return self.given([self.random(tuple(axis[case] for axis in axes), dtype) for case in range(CASES)])
 
-    def constant(self, array: Any, dtype: Any = None) -> Value:
+    def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         value = Value(self._name(), [np.asarray(array, dtype)] * CASES * 3)
         self.constants[value.name] = numpy_helper.from_array(value.arrays[0], value.name)
         return value
@@ -146,7 +148,7 @@ class Graph:
         array = np.array(numbers, np.int64)
         return self.given([array] * CASES) if self.chance(0.02) else self.constant(array)
 
-    def operand(self, axes: list[Axis], dtype: Any = np.float32) -> Value:
+    def operand(self, axes: list[Axis], dtype: DTypeLike = np.float32) -> Value:
         """An earlier value, a constant or a new input."""
         earlier = [value for value in self.values if value.axes == axes and value.dtype == dtype]
         if earlier and self.chance(0.6):
@@ -161,7 +163,9 @@ class Graph:
             return axes
         return [axis if self.chance(0.5) else fixed(1)[0] for axis in axes[self.rng.randint(0, len(axes)) :]]
 
-    def _model(self, nodes: list[onnx.NodeProto], inputs: list[onnx.ValueInfoProto], outputs: list[str]) -> Any:
+    def _model(
+        self, nodes: list[onnx.NodeProto], inputs: list[onnx.ValueInfoProto], outputs: list[str]
+    ) -> onnx.ModelProto:
         read = {name for node in nodes for name in node.input}.union(outputs)
         constants = [tensor for name, tensor in self.constants.items() if name in read]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
@@ -169,16 +173,17 @@ class Graph:
         graph = helper.make_graph(nodes, "random", inputs, results, constants)
         return helper.make_model(graph, ir_version=10, opset_imports=versions)
 
-    def model(self, outputs: list[Value]) -> Any:
+    def model(self, outputs: list[Value]) -> onnx.ModelProto:
         return self._model(self.nodes, [info for _, info in self.inputs], [output.name for output in outputs])
 
     def feeds(self, case: int) -> dict[str, Array]:
         return {value.name: value.arrays[case] for value, _ in self.inputs}
 
-    def node(self, operator: str, inputs: list[Value | None], outputs: int, **attributes: Any) -> list[Value]:
+    def node(self, operator: str, inputs: list[Value | None], outputs: int, **attributes: object) -> list[Value]:
+        domain = str(attributes.pop("domain", ""))
         names = [self._name() for _ in range(outputs)]
         read = [value.name if value else "" for value in inputs]
-        node = helper.make_node(operator, read, names, f"{operator}_{names[0]}", **attributes)
+        node = helper.make_node(operator, read, names, f"{operator}_{names[0]}", None, domain, None, **attributes)
         fed = {value.name: value for value in inputs if value and value.name not in self.constants}
         kinds = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in fed.items()}
         try:
@@ -194,11 +199,11 @@ class Graph:
         self.nodes.append(node)
         return values
 
-    def op(self, operator: str, *inputs: Value | None, **attributes: Any) -> Value:
+    def op(self, operator: str, *inputs: Value | None, **attributes: object) -> Value:
         return self.node(operator, list(inputs), 1, **attributes)[0]
 
     def _round(self, value: Value, source: Value | None) -> None:
-        """Adds the errors of computing from `source`, and rejects the value if all errors so far have grown too large."""
+        """Adds the errors of computing from `source`, and rejects the value if all errors so far are too large."""
         if len({array.ndim for array in value.arrays}) > 1 or value.rank > 6:
             raise Rejected
         for case, exact in enumerate(value.arrays[:CASES]):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from graph import CASES, MICROSOFT, Graph, Rejected, Value, fixed
+from graph import CASES, LOWEST, MICROSOFT, Graph, Rejected, Value, fixed
 from tensors import Step, any_axis, binary, cut, poisoned, reduce, reduced, softmax, some_axes
 
 
@@ -24,7 +24,16 @@ def dense(g: Graph, x: Value) -> Value:
         a, b = g.rng.randrange(2), g.rng.randrange(2)
         weights = g.weights(*[x.length(1 - a), features][:: 1 - 2 * b])
         bias = g.operand(g.broadcast_to([x.axes[a], *fixed(features)])) if g.chance(0.7) else None
-        return g.op("Gemm", x, weights, bias, transA=a, transB=b, alpha=g.rng.choice([1.0, 0.5]), beta=g.rng.choice([1.0, 0.0, 2.0]))
+        return g.op(
+            "Gemm",
+            x,
+            weights,
+            bias,
+            transA=a,
+            transB=b,
+            alpha=g.rng.choice([1.0, 0.5]),
+            beta=g.rng.choice([1.0, 0.0, 2.0]),
+        )
     y = shared(g, g.op("MatMul", x, g.weights(x.length(-1), features)))
     return either_way(g, "Add", y, g.weights(features)) if g.chance(0.6) else y
 
@@ -113,7 +122,9 @@ def window(g: Graph, x: Value, pads_under_taps: bool = False) -> tuple[list[int]
     rank = x.rank - 2
     if not 1 <= rank <= 3 or any(0 in axis for axis in x.axes[1:]):
         raise Rejected
-    taps = [g.rng.choice([1, 2, 3, 3, 4]) for _ in range(rank)] if g.chance(0.5) else [g.rng.choice([1, 2, 3, 3])] * rank
+    taps = (
+        [g.rng.choice([1, 2, 3, 3, 4]) for _ in range(rank)] if g.chance(0.5) else [g.rng.choice([1, 2, 3, 3])] * rank
+    )
     attributes: dict[str, Any] = {}
     if g.chance(0.5):
         attributes["strides"] = [g.rng.choice([1, 2, 2, 3]) for _ in taps]
@@ -148,7 +159,9 @@ def transposed_convolution(g: Graph, x: Value) -> Value:
         attributes["output_padding"] = [g.rng.randrange(stride) for stride in strides]
     if g.chance(0.3):
         attributes.pop("pads", None)
-        attributes["output_shape"] = [x.length(2 + axis) * stride + g.rng.randint(-2, 2) for axis, stride in enumerate(strides)]
+        attributes["output_shape"] = [
+            x.length(2 + axis) * stride + g.rng.randint(-2, 2) for axis, stride in enumerate(strides)
+        ]
     bias = g.weights(filters * groups) if g.chance(0.6) else None
     return g.op("ConvTranspose", x, g.weights(channels, filters, *taps), bias, group=groups, **attributes)
 
@@ -178,7 +191,9 @@ def resize(g: Graph, x: Value) -> Value:
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     # With other ratios, the nearest pixel hangs on rounding.
     if g.chance(0.5) or attributes["mode"] == "nearest":
-        return g.op("Resize", x, None, g.constant([1, 1, *g.rng.choices([2, 2, 1, 0.5, 1.5], k=2)], np.float32), **attributes)
+        return g.op(
+            "Resize", x, None, g.constant([1, 1, *g.rng.choices([2, 2, 1, 0.5, 1.5], k=2)], np.float32), **attributes
+        )
     kept = g.op("Slice", g.op("Shape", x), g.ints(0), g.ints(2))
     return g.op("Resize", x, None, None, g.op("Concat", kept, g.ints(8, 4), axis=0), **attributes)
 
@@ -204,7 +219,7 @@ def attention(g: Graph, x: Value) -> Value:
     scores = g.op("MatMul", x, g.op("Transpose", keys, perm=[*range(keys.rank - 2), keys.rank - 1, keys.rank - 2]))
     if g.chance(0.7):
         scores = g.op(g.rng.choice(["Mul", "Div"]), scores, g.scalar(g.rng.choice([0.25, 3, -2])))
-    fill, way = g.scalar(g.rng.choice([-np.inf, np.finfo(np.float32).min, -1e30])), g.rng.randrange(5)
+    fill, way = g.scalar(g.rng.choice([-np.inf, LOWEST, -1e30])), g.rng.randrange(5)
     if way < 2:
         scores = g.op("Where", seen, scores, fill)
     elif way == 2:
@@ -228,7 +243,11 @@ def attention_operator(g: Graph, x: Value) -> Value:
     if g.chance(0.3):
         slots, past = fixed(0)[0], [None, None]
     total = tuple(old + new for old, new in zip(slots, tokens, strict=True))
-    bias = g.operand([g.rng.choice([batch, *fixed(1)]), *fixed(g.rng.choice([1, heads])), tokens, total]) if g.chance(0.3) else None
+    bias = (
+        g.operand([g.rng.choice([batch, *fixed(1)]), *fixed(g.rng.choice([1, heads])), tokens, total])
+        if g.chance(0.3)
+        else None
+    )
     attributes: dict[str, Any] = {"scale": g.rng.choice([None, 0.4])}
     if way == 0:
         padding = g.op("Cast", g.operand([batch, total], np.bool_), to=6) if g.chance(0.3) else None
@@ -236,30 +255,56 @@ def attention_operator(g: Graph, x: Value) -> Value:
         # With every key padded, the scores are rounded at the size of the fill.
         if padding and not all(array[:, 0].all() for array in padding.arrays):
             raise Rejected
-        outputs = g.node("MultiHeadAttention", inputs, 3, domain=MICROSOFT, num_heads=heads, unidirectional=g.rng.randrange(2), **attributes)
+        outputs = g.node(
+            "MultiHeadAttention",
+            inputs,
+            3,
+            domain=MICROSOFT,
+            num_heads=heads,
+            unidirectional=g.rng.randrange(2),
+            **attributes,
+        )
     elif way == 1:
         mask = bias or (g.operand([tokens, total], np.bool_) if g.chance(0.4) else None)
-        filled = None if past[0] or g.chance(0.5) else g.given([g.numbers.integers(1, n + 1, b) for b, n in zip(batch, total, strict=True)])
+        filled = (
+            None
+            if past[0] or g.chance(0.5)
+            else g.given([g.numbers.integers(1, n + 1, b) for b, n in zip(batch, total, strict=True)])
+        )
         attributes |= {"is_causal": g.rng.randrange(2), "softcap": g.rng.choice([None, 2.0])}
         inputs = [q, k, v, mask, *past, *[filled] * bool(filled)]
-        outputs = g.node("Attention", inputs, 3 if past[0] else 1, q_num_heads=heads, kv_num_heads=kv_heads, **attributes)
+        outputs = g.node(
+            "Attention", inputs, 3 if past[0] else 1, q_num_heads=heads, kv_num_heads=kv_heads, **attributes
+        )
     else:
         # Sequences may be short of their cache, which may have been made ahead of time.
-        ends = [g.numbers.integers(tokens[case] + (slots[case] > 0), total[case] + 1, batch[case]) for case in range(CASES)]
+        ends = [
+            g.numbers.integers(tokens[case] + (slots[case] > 0), total[case] + 1, batch[case]) for case in range(CASES)
+        ]
         last = g.given([(each - 1).astype(np.int32) for each in ends])
         longest = g.given([np.array(total[case] if bias else ends[case].max(), np.int32) for case in range(CASES)])
         angles = g.random((64, 8)) * 3
         rotates = g.chance(0.4)
         tables = [g.constant(table(angles)) if rotates else None for table in (np.cos, np.sin)]
         sides: list[Value | None] = [g.op("Concat", q, k, v, axis=2), None, None] if g.chance(0.3) else [q, k, v]
-        attributes |= {"do_rotary": int(rotates), "rotary_interleaved": g.rng.randrange(2), "softcap": g.rng.choice([None, 2.0])}
+        attributes |= {
+            "do_rotary": int(rotates),
+            "rotary_interleaved": g.rng.randrange(2),
+            "softcap": g.rng.choice([None, 2.0]),
+        }
         attributes |= {"local_window_size": g.rng.choice([None, None, 3]), "num_heads": heads, "kv_num_heads": kv_heads}
-        outputs = g.node("GroupQueryAttention", [*sides, *past, last, longest, *tables, None, bias], 3, domain=MICROSOFT, **attributes)
+        outputs = g.node(
+            "GroupQueryAttention",
+            [*sides, *past, last, longest, *tables, None, bias],
+            3,
+            domain=MICROSOFT,
+            **attributes,
+        )
     g.values.extend(outputs[1:])
     return outputs[0]
 
 
 STEPS: dict[Step, float] = {
-    dense: 9, product: 4, einsum: 3, in_doubles: 2, quantised: 2, norm: 8, activation: 3, convolution: 16, transposed_convolution: 5,
-    pool: 10, resize: 4, recurrent: 2, attention: 5, attention_operator: 8,
+    dense: 9, product: 4, einsum: 3, in_doubles: 2, quantised: 2, norm: 8, activation: 3, convolution: 16,
+    transposed_convolution: 5, pool: 10, resize: 4, recurrent: 2, attention: 5, attention_operator: 8,
 }  # fmt: skip

@@ -1,10 +1,9 @@
 """Steps that compute on elements, move them, or reduce them. Each adds a few nodes after `x`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from graph import CASES, Graph, Rejected, Value, fixed
+from graph import CASES, LOWEST, Graph, Rejected, Value, fixed
 
 Step = Callable[[Graph, Value], Value]
 
@@ -21,14 +20,14 @@ def some_axes(g: Graph, x: Value) -> list[int]:
     return [axis - x.rank * g.chance(0.3) for axis in axes]
 
 
-def with_axes(g: Graph, operator: str, x: Value, axes: list[int], since: int = 13, **attributes: Any) -> Value:
+def with_axes(g: Graph, operator: str, x: Value, axes: list[int], since: int = 13, **attributes: object) -> Value:
     """The axes became an input in version `since`."""
     if g.opset >= since:
         return g.op(operator, x, g.ints(*axes), **attributes)
     return g.op(operator, x, axes=axes, **attributes)
 
 
-def reduced(g: Graph, operator: str, x: Value, axes: list[int], **attributes: Any) -> Value:
+def reduced(g: Graph, operator: str, x: Value, axes: list[int], **attributes: object) -> Value:
     return with_axes(g, operator, x, axes, 13 if operator == "ReduceSum" else 18, **attributes)
 
 
@@ -37,8 +36,8 @@ def length_of(g: Graph, x: Value, axis: int) -> Value:
 
 
 def unary(g: Graph, x: Value) -> Value:
-    plain = """Relu Relu Relu Sigmoid Tanh Erf Exp Neg Abs HardSwish Softplus Softsign Sin Cos Floor Ceil Round Sign Selu
-        Mish Identity Identity Dropout Reciprocal Atan Sinh Gelu"""
+    plain = """Relu Relu Relu Sigmoid Tanh Erf Exp Neg Abs HardSwish Softplus Softsign Sin Cos Floor Ceil Round Sign
+        Selu Mish Identity Identity Dropout Reciprocal Atan Sinh Gelu"""
     if g.chance(0.8):
         return g.op(g.rng.choice(plain.split()), x)
     if g.chance(0.6):
@@ -60,7 +59,9 @@ def other_side(g: Graph, x: Value) -> Value:
     if g.chance(0.15):
         return g.rng.choice(g.values)
     axes = g.broadcast_to(x.axes)
-    return g.operand([g.rng.choice(fixed(1, 3)) if axis == fixed(1)[0] and g.chance(0.3) else axis for axis in axes], x.dtype)
+    return g.operand(
+        [g.rng.choice(fixed(1, 3)) if axis == fixed(1)[0] and g.chance(0.3) else axis for axis in axes], x.dtype
+    )
 
 
 def binary(g: Graph, x: Value) -> Value:
@@ -113,13 +114,19 @@ def reshape(g: Graph, x: Value) -> Value:
         return with_axes(g, "Unsqueeze", x, g.rng.sample(range(x.rank + 1), g.rng.randint(1, 2)))
     if way == 2:
         units = [axis for axis, lengths in enumerate(x.axes) if set(lengths) == {1}]
-        return with_axes(g, "Squeeze", x, g.rng.sample(units, g.rng.randint(1, len(units)))) if units else g.op("Squeeze", x)
+        return (
+            with_axes(g, "Squeeze", x, g.rng.sample(units, g.rng.randint(1, len(units))))
+            if units
+            else g.op("Squeeze", x)
+        )
     parts: list[Value | int] = [
         lengths[0] if len(set(lengths)) == 1 and g.chance(0.7) else length_of(g, x, index)
         for index, lengths in enumerate(x.axes)
     ]
     if way == 3:
-        parts[axis : axis + 2] = [-1 if g.chance(0.5) else g.op("Mul", length_of(g, x, axis), length_of(g, x, axis + 1))]
+        parts[axis : axis + 2] = [
+            -1 if g.chance(0.5) else g.op("Mul", length_of(g, x, axis), length_of(g, x, axis + 1))
+        ]
     elif way == 4:
         factor = g.rng.choice([factor for factor in (2, 3, 4) if not any(length % factor for length in x.axes[axis])])
         rest = -1 if g.chance(0.5) else g.op("Div", length_of(g, x, axis), g.ints(factor))
@@ -142,13 +149,17 @@ def cut(g: Graph, x: Value) -> Value:
         length = x.axes[axis][0]
         if g.chance(0.25):
             return g.rng.randint(-length - 2, length + 2)
-        return g.rng.choice([0, 0, 1, 2, -length, -LONGEST - 1, -3] if is_low else [length, LONGEST, 1000, -1, length - 1])
+        return g.rng.choice(
+            [0, 0, 1, 2, -length, -LONGEST - 1, -3] if is_low else [length, LONGEST, 1000, -1, length - 1]
+        )
 
     starts = g.ints(*(bound(axis, step > 0) for axis, step in zip(axes, steps, strict=True)))
     ends = g.ints(*(bound(axis, step < 0) for axis, step in zip(axes, steps, strict=True)))
     if len(axes) == 1 and g.chance(0.2):
         other = g.rng.choice(g.values)
-        length = g.op(g.rng.choice(["Div", "Sub", "Min"]), length_of(g, other, any_axis(g, other)), g.ints(g.rng.randint(1, 3)))
+        length = g.op(
+            g.rng.choice(["Div", "Sub", "Min"]), length_of(g, other, any_axis(g, other)), g.ints(g.rng.randint(1, 3))
+        )
         length = g.op("Neg", length) if g.chance(0.3) else length
         starts, ends = (length, ends) if g.chance(0.5) else (starts, length)
     return g.op("Slice", x, starts, ends, g.ints(*axes), g.ints(*steps) if set(steps) != {1} or g.chance(0.5) else None)
@@ -196,7 +207,12 @@ def gather(g: Graph, x: Value) -> Value:
     axis = any_axis(g, x)
     least = min(x.axes[axis])
     if g.chance(0.2):
-        return g.op("GatherElements", x, g.given([g.numbers.integers(-least, least, a.shape) for a in x.arrays[:CASES]]), axis=axis)
+        return g.op(
+            "GatherElements",
+            x,
+            g.given([np.asarray(g.numbers.integers(-least, least, a.shape)) for a in x.arrays[:CASES]]),
+            axis=axis,
+        )
     shape = g.rng.choice([(), (), (1,), (3,), (2, 2)])
     return g.op("Gather", x, g.constant(g.numbers.integers(-least, least, shape)), axis=axis)
 
@@ -206,10 +222,14 @@ def positions(g: Graph, x: Value) -> Value:
     length, way = length_of(g, x, -1), g.rng.randrange(3)
     if way == 0:
         limit = with_axes(g, "Squeeze", length, [0])
-        made = g.op("Div", g.op("Cast", g.op("Range", g.constant(0), limit, g.constant(1)), to=1), g.op("Cast", limit, to=1))
+        made = g.op(
+            "Div", g.op("Cast", g.op("Range", g.constant(0), limit, g.constant(1)), to=1), g.op("Cast", limit, to=1)
+        )
     elif way == 1:
         made = g.op("Add", g.op("ConstantOfShape", g.op("Shape", x)), g.scalar(0.5))
-        made = g.op("Trilu", made, g.constant(g.rng.randint(-1, 1)), upper=g.rng.randrange(2)) if g.chance(0.5) else made
+        made = (
+            g.op("Trilu", made, g.constant(g.rng.randint(-1, 1)), upper=g.rng.randrange(2)) if g.chance(0.5) else made
+        )
     else:
         made = g.op("Slice", g.weights(64), g.ints(0), length)
     return g.op(g.rng.choice(["Add", "Mul"]), x, made)
@@ -254,7 +274,7 @@ def masked(g: Graph, x: Value) -> Value:
     x = poisoned(g, x, hidden)
     for _ in range(g.rng.randint(0, 2)):
         x = g.op(g.rng.choice(["Add", "Mul", "Sub", "Max", "Min"]), x, other_side(g, x))
-    fill = g.scalar(g.rng.choice([-np.inf, -np.inf, np.finfo(np.float32).min, -1e4, 0]))
+    fill = g.scalar(g.rng.choice([-np.inf, -np.inf, LOWEST, -1e4, 0]))
     y = g.op("Where", hidden, fill, x) if g.chance(0.5) else g.op("Where", g.op("Not", hidden), x, fill)
     ends: list[Callable[[], Value]] = [
         lambda: y,

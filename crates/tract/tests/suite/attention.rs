@@ -39,8 +39,7 @@ fn masks_broadcast_in_any_way() {
 
 #[test]
 fn a_selection_is_a_mask_only_if_its_fill_hides() {
-    let fused = format!("{FUSED} tract");
-    for (fill, expected) in [(f32::MIN, &fused), (-1.0, &format!("{SPELLED_OUT} tract"))] {
+    for (fill, expected) in [(f32::MIN, FUSED), (-1.0, &format!("Fill {SPELLED_OUT}"))] {
         let g = Graph::default();
         let seen = g.input_of(DatumType::Bool, "B 1 S S");
         let weigh = |scores| g.op("Softmax", &[g.op("Where", &[seen, scores, g.scalar(fill)])]);
@@ -74,8 +73,8 @@ fn other_weights_are_not_attention() {
     for weigh in weighings {
         check(&g.model(&[block(&g, x, weigh)]), SPELLED_OUT);
     }
-    let turned = block(&g, x, |scores| g.transpose(softmax(scores), &[0, 1, 3, 2]));
-    check(&g.model(&[turned]), SPELLED_OUT);
+    let transposed = block(&g, x, |scores| g.transpose(softmax(scores), &[0, 1, 3, 2]));
+    check(&g.model(&[transposed]), SPELLED_OUT);
     let over_queries = block(&g, x, |scores| g.with("Softmax", &[scores], &[("axis", Int(2))]));
     check(&g.model(&[over_queries]), "Linear MatMul MatMul Projections Rearrange Rearrange Softmax");
 }

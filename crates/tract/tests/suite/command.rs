@@ -1,29 +1,33 @@
 //! `millstone-onnx`, as a user runs it.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use ndarray_npy::{NpzReader, NpzWriter};
-use prost::Message;
+use ndarray_npy::{NpzReader, NpzWriter, WritableElement, WriteDataError};
 use serde_json::{Value, json};
-use tract_onnx::prelude::tract_ndarray::{Array2, ArrayD};
+use tract_onnx::pb::ModelProto;
+use tract_onnx::prelude::tract_ndarray::{Array1, Array2, ArrayD};
 use tract_onnx::prelude::*;
 
+use crate::graph::Attribute::Text;
 use crate::graph::Graph;
+use crate::support::saved;
 
 /// A folder with `model.onnx`, whose input `v1` indexes a table of 5 rows, and whose input `v2` is added to them.
 struct Folder(PathBuf);
 
 impl Folder {
-    fn new(name: &str) -> Self {
-        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
-        fs::create_dir_all(&path).unwrap();
+    fn new() -> Self {
         let g = Graph::default();
         let (ids, x) = (g.input_of(DatumType::I64, "B S"), g.input("B S 8"));
         let y = g.dense(g.op("Add", &[g.op("Gather", &[g.weights(&[5, 8]), ids]), x]), 8, 3);
-        fs::write(path.join("model.onnx"), g.model(&[y]).encode_to_vec()).unwrap();
-        Self(path)
+        Self::of(&g.model(&[y]))
+    }
+
+    fn of(model: &ModelProto) -> Self {
+        Self(saved(model).with_file_name(""))
     }
 
     fn run(&self, arguments: &str, isa: &str) -> Output {
@@ -54,7 +58,7 @@ impl Folder {
 
 #[test]
 fn a_model_alone_is_run_compared_and_timed() {
-    let folder = Folder::new("alone");
+    let folder = Folder::new();
     let text = String::from_utf8(folder.run("model.onnx", "").stdout).unwrap();
     assert!(text.contains("[1, 128, 3]") && text.contains("times tract's speed"), "{text}");
     let report = folder.json("--dim S=7 --dim B=2 --threads 2 --fixed --tolerance 1e-5", "");
@@ -66,7 +70,7 @@ fn a_model_alone_is_run_compared_and_timed() {
 
 #[test]
 fn saved_inputs_give_the_same_outputs() {
-    let folder = Folder::new("files");
+    let folder = Folder::new();
     folder.json("--dim S=50 --save-inputs in.npz --outputs first.npz", "");
     folder.json("--inputs in.npz --outputs second.npz --only millstone", "");
     assert_eq!(folder.read::<i64>("in.npz").iter().max(), Some(&4));
@@ -75,8 +79,44 @@ fn saved_inputs_give_the_same_outputs() {
 }
 
 #[test]
+fn halves_are_read_from_a_file() {
+    /// NumPy's `float16`, by its bits.
+    struct Half(u16);
+    impl WritableElement for Half {
+        fn type_descriptor() -> py_literal::Value {
+            py_literal::Value::String("<f2".into())
+        }
+        fn write<W: Write>(&self, mut writer: W) -> Result<(), WriteDataError> {
+            Ok(writer.write_all(&self.0.to_le_bytes())?)
+        }
+        fn write_slice<W: Write>(slice: &[Self], mut writer: W) -> Result<(), WriteDataError> {
+            slice.iter().try_for_each(|half| half.write(&mut writer))
+        }
+    }
+    for datum_type in [DatumType::F16, DatumType::F32] {
+        let g = Graph::default();
+        let folder = Folder::of(&g.model(&[g.op("Neg", &[g.input_of(datum_type, "2")])]));
+        let mut npz = NpzWriter::new(File::create(folder.0.join("in.npz")).unwrap());
+        npz.add_array("v1", &Array1::from(vec![Half(0x3c00), Half(0xc100)])).unwrap();
+        npz.finish().unwrap();
+        folder.json("--inputs in.npz --outputs out.npz", "");
+        assert_eq!(folder.read::<f32>("out.npz").as_slice().unwrap(), [-1.0, 2.5]);
+    }
+}
+
+#[test]
+fn a_model_that_only_plain_tract_refuses_still_runs() {
+    let g = Graph::default();
+    let folder = Folder::of(&g.model(&[g.with("Pad", &[g.input("3"), g.ints(&[1, 1])], &[("mode", Text("wrap"))])]));
+    let report = folder.json("", "");
+    assert_eq!(report["outputs"][0]["shape"], json!([5]));
+    assert!(report["tract_error"].as_str().unwrap().contains("wrap"), "{report}");
+    folder.assert_refuses("model.onnx --tolerance 1", "", "plain tract failed");
+}
+
+#[test]
 fn one_setting_narrows_both_and_the_profile_shows_it() {
-    let report = Folder::new("isa").json("--profile", "=generic; -sve");
+    let report = Folder::new().json("--profile", "=generic; -sve");
     let nodes = report["profile"].as_array().unwrap();
     let linear = nodes.iter().find(|node| node["operator"] == "MillstoneLinear").unwrap();
     let kernels = linear["kernels"].as_array().unwrap();
@@ -86,7 +126,7 @@ fn one_setting_narrows_both_and_the_profile_shows_it() {
 
 #[test]
 fn mistakes_exit_2_with_their_cause() {
-    let folder = Folder::new("mistakes");
+    let folder = Folder::new();
     let model = fs::read(folder.0.join("model.onnx")).unwrap();
     fs::write(folder.0.join("cut.onnx"), &model[..model.len() / 2]).unwrap();
     for (file, name, shape) in [
@@ -111,7 +151,8 @@ fn mistakes_exit_2_with_their_cause() {
         ("--inputs missing.npz", "cannot read missing.npz"),
         ("--inputs cut.onnx", "cannot read cut.onnx"),
         ("--inputs wide.npz", "its shape is [1, 4, 9]"),
-        ("--inputs uneven.npz", "its shape is [1, 3]"),
+        ("--inputs uneven.npz", "lengths 3 and 4 do not broadcast"),
+        ("--inputs wide.npz --dim S=5", "its shape is [1, 4, 9], but `S` is set to 5"),
         ("--inputs stray.npz", "no input `y`"),
         ("--inputs codes.npz", r"no input `\u{1b}[2J`"),
         ("--dim S=9999999999", "past the limit of 1073741824 elements"),

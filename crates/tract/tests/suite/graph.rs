@@ -30,6 +30,7 @@ pub enum Attribute<'a> {
     Ints(&'a [i64]),
     Float(f32),
     Text(&'a str),
+    Body(GraphProto),
 }
 
 #[derive(Default)]
@@ -42,6 +43,8 @@ fn data_type(datum_type: DatumType) -> i32 {
     (match datum_type {
         DatumType::U8 => DataType::Uint8,
         DatumType::I8 => DataType::Int8,
+        DatumType::I32 => DataType::Int32,
+        DatumType::F16 => DataType::Float16,
         DatumType::I64 => DataType::Int64,
         DatumType::Bool => DataType::Bool,
         DatumType::F64 => DataType::Double,
@@ -97,6 +100,17 @@ impl Graph {
         self.constant(tensor0(value))
     }
 
+    pub fn ints(&self, values: &[i64]) -> Id {
+        self.constant(tensor1(values))
+    }
+
+    /// The nodes that `make` adds, as a graph of their own.
+    pub fn body(&self, make: impl FnOnce() -> Id) -> GraphProto {
+        let start = self.graph.borrow().node.len();
+        let output = vec![ValueInfoProto { name: make().name(), ..Default::default() }];
+        GraphProto { node: self.graph.borrow_mut().node.split_off(start), output, ..Default::default() }
+    }
+
     pub fn node<const N: usize>(&self, operator: &str, inputs: &[Id], attributes: &[(&str, Attribute)]) -> [Id; N] {
         let attribute = |(name, value): &(&str, Attribute)| {
             let of = |kind| AttributeProto { name: name.to_string(), r#type: kind as i32, ..Default::default() };
@@ -104,6 +118,7 @@ impl Graph {
                 Attribute::Int(i) => AttributeProto { i, ..of(AttributeType::Int) },
                 Attribute::Ints(ints) => AttributeProto { ints: ints.into(), ..of(AttributeType::Ints) },
                 Attribute::Float(f) => AttributeProto { f, ..of(AttributeType::Float) },
+                Attribute::Body(ref body) => AttributeProto { g: Some(body.clone()), ..of(AttributeType::Graph) },
                 Attribute::Text(text) => AttributeProto { s: text.into(), ..of(AttributeType::String) },
             }
         };
@@ -132,7 +147,7 @@ impl Graph {
     }
 
     pub fn reshape(&self, x: Id, shape: &[i64]) -> Id {
-        self.op("Reshape", &[x, self.constant(tensor1(shape))])
+        self.op("Reshape", &[x, self.ints(shape)])
     }
 
     pub fn transpose(&self, x: Id, order: &[i64]) -> Id {

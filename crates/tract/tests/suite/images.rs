@@ -12,25 +12,25 @@ fn conv(g: &Graph, x: Id, shape: &[usize], attributes: &[(&str, Attribute)]) -> 
 }
 
 #[test]
-fn a_residual_network_never_turns_its_images() {
+fn a_residual_network_never_transposes_its_images() {
     let g = Graph::default();
     let padded = [("pads", Ints(&[1; 4]))];
     let x = g.op("Relu", &[conv(&g, g.input("B 3 12 11"), &[8, 3, 3, 3], &padded)]);
     let x = g.with("MaxPool", &[x], &[("kernel_shape", Ints(&[2, 2])), ("strides", Ints(&[2, 2]))]);
     let y = conv(&g, g.op("Relu", &[conv(&g, x, &[6, 8, 1, 1], &[])]), &[8, 6, 3, 3], &padded);
     let y = g.op("GlobalAveragePool", &[g.op("Relu", &[g.op("Add", &[y, x])])]);
-    check(&g.model(&[g.dense(g.op("Flatten", &[y]), 8, 5)]), "Conv Conv Linear Linear Pool Pool");
+    check(&g.model(&[g.dense(g.op("Flatten", &[y]), 8, 5)]), "Conv Conv Conv Linear Pool Pool");
 }
 
 #[test]
-fn a_strided_shortcut_stays_channels_last() {
+fn a_strided_shortcut_stays_nhwc() {
     let g = Graph::default();
     let x = conv(&g, g.input("B 3 9 S"), &[4, 3, 3, 3], &[("pads", Ints(&[1; 4]))]);
     let [shortcut, main] = [1, 3].map(|size| {
         let pads = [size as i64 / 2; 4];
         conv(&g, x, &[5, 4, size, size], &[("strides", Ints(&[2, 3])), ("pads", Ints(&pads))])
     });
-    check(&g.model(&[g.op("Add", &[shortcut, main])]), "Conv Conv Linear Pool Pool Rearrange");
+    check(&g.model(&[g.op("Add", &[shortcut, main])]), "Conv Conv Conv Rearrange");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn pools_keep_their_options() {
 }
 
 #[test]
-fn concatenation_keeps_channels_last() {
+fn concatenation_keeps_nhwc() {
     let g = Graph::default();
     let x = g.input("B 3 7 7");
     let y = g.with("Concat", &[conv(&g, x, &[4, 3, 3, 3], &[]), conv(&g, x, &[5, 3, 3, 3], &[])], &[("axis", Int(1))]);

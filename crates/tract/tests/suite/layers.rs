@@ -112,6 +112,9 @@ fn operands_broadcast_in_any_way() {
         for operator in ["Add", "Sub", "Mul", "Min", "Max"] {
             let g = Graph::default();
             let (y, operand) = (g.dense(g.input("B S 8"), 8, 6), g.input(shape));
+            // tract's own would drop NaN, so it only broadcasts the two sides.
+            let keeps_nan = ["Min", "Max"].contains(&operator);
+            let expected = if keeps_nan && expected.ends_with("tract") { "Linear Map tract" } else { expected };
             check(&g.model(&[g.op(operator, &[y, operand])]), expected);
             check(&g.model(&[g.op(operator, &[operand, y])]), expected);
         }
@@ -180,12 +183,18 @@ fn products_of_one_input_are_grouped_unless_one_needs_another() {
 }
 
 #[test]
-fn other_products_stay_with_tract() {
-    for (equation, shapes) in [("ij,jk->k", ["S 4", "4 3"]), ("ij,ij->i", ["S 4", "S 4"])] {
+fn other_products_become_sums_and_steps() {
+    for (equation, shapes, expected) in
+        [("ij,jk->k", ["S 4", "4 3"], "MatMul Reduce"), ("ij,ij->i", ["S 4", "S 4"], "Map Reduce")]
+    {
         let g = Graph::default();
         let model = g.model(&[g.with("Einsum", &shapes.map(|shape| g.input(shape)), &[("equation", Text(equation))])]);
-        check(&model, "tract");
+        check(&model, expected);
     }
+}
+
+#[test]
+fn doubles_stay_with_tract() {
     let g = Graph::default();
     let y = g.op("MatMul", &[g.input_of(DatumType::F64, "S 4"), g.weights_of(DatumType::F64, &[4, 3])]);
     check(&g.model(&[g.op("Relu", &[y])]), "tract");

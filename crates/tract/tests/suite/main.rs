@@ -1,11 +1,13 @@
-//! Small graphs on millstone and on plain tract: what is recognised, and that the outputs agree either way.
+//! Small graphs: what is recognised, and what they give. `../differential` holds random ones to ONNX Runtime.
 
+mod as_written;
 mod attention;
 #[cfg(feature = "command")]
 mod command;
 mod graph;
 mod images;
 mod layers;
+mod loading;
 mod quantized;
 mod random;
 mod support;

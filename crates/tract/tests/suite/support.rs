@@ -1,6 +1,11 @@
 //! Runs a model both ways.
 
-use millstone_tract::Millstone;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fs, thread};
+
+use millstone_tract::{Millstone, Model};
+use prost::Message;
 use tract_onnx::pb::ModelProto;
 use tract_onnx::prelude::*;
 use tract_onnx::tract_core::internal::SymbolValues;
@@ -33,6 +38,28 @@ pub fn load(model: &ModelProto) -> TypedModel {
     millstone_tract::onnx().model_for_proto_model(model).unwrap().into_typed().unwrap()
 }
 
+/// An empty one, named after the test.
+pub fn new_folder() -> PathBuf {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let (test, count) = (thread::current().name().unwrap().replace(':', "-"), COUNT.fetch_add(1, Ordering::Relaxed));
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{test}-{count}"));
+    if folder.exists() {
+        fs::remove_dir_all(&folder).unwrap();
+    }
+    fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
+pub fn saved(model: &ModelProto) -> PathBuf {
+    let path = new_folder().join("model.onnx");
+    fs::write(&path, model.encode_to_vec()).unwrap();
+    path
+}
+
+pub fn loaded(model: &ModelProto) -> Model {
+    Millstone::new().threads(2).load(saved(model)).unwrap()
+}
+
 pub fn load_plain(model: &ModelProto) -> TypedModel {
     tract_onnx::onnx().model_for_proto_model(model).unwrap().into_typed().unwrap()
 }
@@ -53,7 +80,7 @@ pub fn operators(model: &TypedModel) -> String {
     names.join(" ")
 }
 
-/// Each element is within `tolerance` times the largest.
+/// Each element is within `tolerance` times the largest, or is the same infinity, fill or NaN.
 #[track_caller]
 pub fn assert_close(actual: &[TValue], expected: &[TValue], tolerance: f64) {
     assert_eq!(actual.len(), expected.len());
@@ -61,9 +88,11 @@ pub fn assert_close(actual: &[TValue], expected: &[TValue], tolerance: f64) {
         assert_eq!((actual.shape(), actual.datum_type()), (expected.shape(), expected.datum_type()));
         let [actual, expected] = [actual, expected]
             .map(|tensor| tensor.cast_to::<f64>().unwrap().into_owned().into_plain_array::<f64>().unwrap());
-        let limit = tolerance * expected.fold(0f64, |largest, value| largest.max(value.abs()));
+        let sizes = expected.iter().map(|value| value.abs()).filter(|&size| size < f32::MAX.into());
+        let limit = tolerance * sizes.fold(0.0, f64::max);
         for ((index, actual), expected) in actual.indexed_iter().zip(&expected) {
-            assert!((actual - expected).abs() <= limit, "at {index:?}: {actual} for {expected}");
+            let is_same = actual == expected || actual.is_nan() && expected.is_nan();
+            assert!(is_same || (actual - expected).abs() <= limit, "at {index:?}: {actual} for {expected}");
         }
     }
 }

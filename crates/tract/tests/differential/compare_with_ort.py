@@ -85,7 +85,11 @@ def check(command: list[str], keep: Path | None, seed: int) -> tuple[str, str]:
                 return "refused", f"graph {seed}: status {done.returncode}: {done.stderr.strip()}"
             with np.load(files["outputs.npz"]) as got:
                 for output, want in zip(outputs, wanted[case], strict=True):
-                    if fault := difference(got[output.name], want, TOLERANCE) if output.name in got else "it is missing":
+                    if (
+                        fault := difference(got[output.name], want, TOLERANCE)
+                        if output.name in got
+                        else "it is missing"
+                    ):
                         return "wrong", f"graph {seed}: output {output.name}: {fault}"
     return "right", ""
 
