@@ -67,7 +67,7 @@ impl Assumptions {
 
     /// Whether `a >= b`, which is taken to be likely.
     pub fn at_least(&mut self, a: &TDim, b: &TDim) -> bool {
-        let difference = a.clone() - b;
+        let difference = minus(a, b);
         is_never_negative(&difference) || self.decide(difference, false, true)
     }
 
@@ -77,7 +77,13 @@ impl Assumptions {
     }
 
     pub fn equal(&mut self, a: &TDim, b: &TDim, likely: bool) -> bool {
-        a == b || self.decide(a.clone() - b, true, likely)
+        a == b || self.decide(minus(a, b), true, likely)
+    }
+
+    /// `a - b` as tract simplifies it, if that has the right value.
+    pub fn difference(&mut self, a: &TDim, b: &TDim) -> Option<TDim> {
+        let simplified = a.clone() - b;
+        self.equal(&minus(a, b), &simplified, true).then_some(simplified)
     }
 
     /// For lengths that no valid model lets differ.
@@ -146,6 +152,11 @@ impl Assumptions {
         (is_exact || [a.clone(), remainder, slack].into_iter().all(|term| self.decide(term, false, true)))
             .then_some(quotient)
     }
+}
+
+/// tract's own `-` may move terms into a quotient, whose numerator then turns negative and rounds the other way.
+fn minus(a: &TDim, b: &TDim) -> TDim {
+    TDim::Add(vec![a.clone(), TDim::MulInt(-1, Box::new(b.clone()))]).simplify()
 }
 
 /// Whether its form alone shows that, given that symbols are lengths.

@@ -154,10 +154,13 @@ impl Graph {
         };
         match () {
             () if op.is::<math::Add>() => Some(a.clone() + b),
-            () if op.is::<math::Sub>() => Some(a.clone() - b),
+            () if op.is::<math::Sub>() => self.assumptions.difference(a, b),
             () if op.is::<math::Mul>() => Some(a.clone() * b),
             () if op.is::<math::Div>() => self.assumptions.quotient(a, b),
-            () if op.is::<math::Rem>() => Some(a.clone() - self.assumptions.quotient(a, b)? * b),
+            () if op.is::<math::Rem>() => {
+                let multiple = self.assumptions.quotient(a, b)? * b;
+                self.assumptions.difference(a, &multiple)
+            }
             () if op.is::<math::Min>() => Some(a.clone().mini(b.clone())),
             () if op.is::<math::Max>() => Some(a.clone().maxi(b.clone())),
             () if op.is::<logic::CompGTE>() => at_least(a, b),

@@ -10,6 +10,7 @@ mod ops;
 mod patterns;
 mod polynomial;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tract_onnx::tract_core::internal::*;
@@ -24,6 +25,7 @@ use tract_onnx::tract_core::ops::logic::Iff;
 
 pub use self::assumptions::{Assumptions, falls_as_lengths_grow};
 pub use self::folding::{SMALL_BYTES, evaluate};
+use self::ops::First;
 pub use self::ops::{Composite, Reduction, Reshape};
 use crate::operators::{Fused, Operator, elements};
 
@@ -162,6 +164,21 @@ impl Graph {
             }
             self.insert(node.op.clone(), inputs, node.outputs.iter().map(|output| output.fact.clone()).collect())
         })
+    }
+
+    /// Sets the outputs. A node such as `NonZero` stays even if only its shape is read, since a run must find that out.
+    pub fn finish(&mut self, outputs: Vec<OutletId>) -> TractResult<()> {
+        self.model.outputs = outputs;
+        let used = HashSet::<usize>::from_iter(self.model.eval_order()?);
+        let unused = self.model.nodes.iter().filter(|node| node.op.mints_runtime_symbols() && !used.contains(&node.id));
+        let values = unused.flat_map(|node| (0..node.outputs.len()).map(|slot| OutletId::new(node.id, slot)));
+        let is_measured = |&value: &OutletId| !self.shape(value).iter().all(|len| self.assumptions.is_decidable(len));
+        let inputs: Vec<_> = self.model.outputs.iter().copied().take(1).chain(values.filter(is_measured)).collect();
+        if inputs.len() > 1 {
+            self.model.outputs[0] =
+                self.push(Box::new(First), &inputs, tvec!(self.fact(inputs[0]).without_value()))?[0];
+        }
+        Ok(())
     }
 
     fn insert(

@@ -44,6 +44,35 @@ impl TypedOp for Reshape {
     as_op!();
 }
 
+/// Its first input. The others are only there to be computed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct First;
+
+impl Op for First {
+    fn name(&self) -> StaticName {
+        "First".into()
+    }
+
+    op_as_typed_op!();
+}
+
+impl EvalOp for First {
+    op_out_of_plan!();
+
+    fn eval(&self, _: &EvalContext, mut inputs: TVec<TValue>) -> TractResult<TVec<TValue>> {
+        inputs.truncate(1);
+        Ok(inputs)
+    }
+}
+
+impl TypedOp for First {
+    fn output_facts(&self, inputs: &[&TypedFact]) -> TractResult<TVec<TypedFact>> {
+        Ok(tvec!(inputs[0].without_value()))
+    }
+
+    as_op!();
+}
+
 /// What is taken of the elements along some axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduction {

@@ -67,6 +67,20 @@ pub fn elementwise(node: &mut Node<'_>) -> Outputs {
     stock::translate(node)
 }
 
+/// A negative count, or one of the type's width or more, shifts every bit out. tract would wrap it around.
+pub fn shift(node: &mut Node<'_>) -> Outputs {
+    let (count, graph) = (node.input(1)?, &mut *node.graph);
+    let (datum_type, count) = (graph.fact(count).datum_type, graph.cast(count, DatumType::U64)?);
+    let [most, one] = [8 * datum_type.size_of() as u64 - 1, 1].map(|bits| graph.constant(tensor0(bits)));
+    let first = graph.binary(math::Min, count, most?)?;
+    let excess = graph.binary(math::Sub, count, first)?;
+    for count in [first, graph.binary(math::Min, excess, one?)?] {
+        node.inputs[1] = Some(node.graph.cast(count, datum_type)?);
+        node.inputs[0] = Some(elementwise(node)?[0]);
+    }
+    Ok(tvec!(node.input(0)?))
+}
+
 /// As steps of an epilogue, where tract's own would be a selection.
 pub fn prelu(node: &mut Node<'_>) -> Outputs {
     align(node, &[0, 1], 0)?;

@@ -5,8 +5,8 @@
 
 mod attention;
 mod broadcast;
+mod corrected;
 mod half;
-mod keeps_names;
 mod node;
 mod order;
 mod products;
@@ -54,10 +54,11 @@ const MICROSOFT_OPERATORS: &[&str] = &[
 fn translation(operator: &str) -> Translate {
     match operator {
         "Add" | "Sub" | "Mul" | "Div" | "Mod" | "Pow" | "Min" | "Max" | "Sum" | "Mean" | "Where" | "And" | "Or"
-        | "Xor" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "BitShift" | "BitwiseAnd"
-        | "BitwiseOr" | "BitwiseXor" => broadcast::elementwise,
+        | "Xor" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "BitwiseAnd" | "BitwiseOr"
+        | "BitwiseXor" => broadcast::elementwise,
         "Attention" => attention::standard,
         "AveragePool" | "MaxPool" => windows::pool,
+        "BitShift" => broadcast::shift,
         "Cast" | "CastLike" => shapes::cast,
         "Concat" => slices::concat,
         "ConstantOfShape" => broadcast::constant_of_shape,

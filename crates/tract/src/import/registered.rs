@@ -8,8 +8,8 @@ use tract_onnx::model::ParsingContext;
 use tract_onnx::pb::{ModelProto, NodeProto};
 use tract_onnx::tract_hir::internal::*;
 
+use super::corrected::Corrected;
 use super::half::Widening;
-use super::keeps_names::KeepsNames;
 use super::node::Node;
 use super::{check_operator, translation};
 use crate::graph::{Assumptions, Graph, replay};
@@ -18,6 +18,7 @@ use crate::graph::{Assumptions, Graph, replay};
 const MISREAD: &[&str] = &[
     "Attention",
     "AveragePool",
+    "BitShift",
     "ConstantOfShape",
     "Conv",
     "ConvTranspose",
@@ -42,9 +43,10 @@ fn build(context: &ParsingContext<'_>, proto: &NodeProto) -> TractResult<(Box<dy
         STOCK.op_register.0[&proto.op_type](context, proto)?
     };
     let outputs = context.model.graph.iter().flat_map(|graph| &graph.output);
-    let is_beside_output =
+    let keeps_names =
         outputs.into_iter().any(|output| proto.input.iter().chain(&proto.output).any(|name| *name == output.name));
-    Ok((if is_beside_output { Box::new(KeepsNames(op)) } else { op }, captured))
+    let needs_signs = proto.op_type == "Mod";
+    Ok((if keeps_names || needs_signs { Box::new(Corrected { op, keeps_names, needs_signs }) } else { op }, captured))
 }
 
 #[derive(Clone, Debug)]

@@ -30,7 +30,8 @@ pub fn slice(node: &mut Node<'_>) -> Outputs {
     ensure!(ends.len() == count, "its lists differ in length");
     for ((axis, step), bounds) in axes.into_iter().zip(steps).zip(starts.into_iter().zip(ends)) {
         let (start, end) = node.graph.assumptions.slice(&bounds.into(), step, &shape[axis]);
-        ensure!(step.abs() == 1 || !falls_as_lengths_grow(&(end.clone() - &start)), "its length must be known");
+        let len = node.graph.assumptions.difference(&end, &start);
+        ensure!(len.is_some_and(|len| step.abs() == 1 || !falls_as_lengths_grow(&len)), "its length must be known");
         x = node.graph.add(Slice { axis, start, end }, &[x])?;
         if step != 1 {
             x = node.graph.add(Downsample::new(axis, step as isize, 0), &[x])?;
@@ -58,7 +59,10 @@ pub fn split(node: &mut Node<'_>) -> Outputs {
     for len in lengths {
         ensure!(node.graph.assumptions.at_least(&len, &TDim::Val(0)), "a part has a negative length");
         let start = end.clone();
-        end += len;
+        end += &len;
+        let assumptions = &mut node.graph.assumptions;
+        let is_exact = assumptions.difference(&end, &start).is_some_and(|own| assumptions.equal(&own, &len, true));
+        ensure!(is_exact, "the length of its axis must be known");
         parts.push(node.graph.add(Slice { axis, start, end: end.clone() }, &[x])?);
     }
     node.named(&parts)

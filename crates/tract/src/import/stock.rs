@@ -36,7 +36,6 @@ pub fn translate(node: &mut Node<'_>) -> Outputs {
 fn refuse_newer_meanings(node: &Node<'_>) -> TractResult<()> {
     let version = node.context.onnx_operator_set_version;
     let is_newer = match &*node.proto.op_type {
-        "BitShift" => node.graph.fact(node.input(0)?).datum_type.is_signed(),
         "HammingWindow" => version >= 29,
         "MeanVarianceNormalization" => node.proto.get_attr_opt::<f32>("epsilon")?.is_some(),
         "SpaceToDepth" => node.proto.get_attr_opt("mode")? == Some("CRD"),

@@ -147,7 +147,8 @@ fn import(
         ..file.context()
     };
     let mut importer = Importer::new(graph, &context, known);
-    importer.graph.model.outputs = importer.import(file.graph())?.into_vec();
+    let outputs = importer.import(file.graph())?;
+    importer.graph.finish(outputs.into_vec())?;
 
     let Graph { model, assumptions, .. } = importer.graph;
     let name = |fixed: &Fixed| match fixed {

@@ -210,9 +210,12 @@ class Graph:
             if exact.size > MAX_ELEMENTS:
                 raise Rejected
             size = NOISE * max(scale(exact), scale(source.arrays[case]) / 4) if source else 0
-            noise = self.numbers.choice([-size, size], exact.shape)
+            signs = self.numbers.choice([-1, 1], exact.shape)
             for run, sign in ((CASES + case, 1), (2 * CASES + case, -1)):
                 if value.dtype.kind == "f" and value.arrays[run].shape == exact.shape:
-                    value.arrays[run] = np.asarray(value.arrays[run] + sign * noise, value.dtype)
+                    # An error that is there already must not be cancelled.
+                    so_far = (value.arrays[run] > exact).astype(int) - (value.arrays[run] < exact)
+                    noise = size * np.where(so_far, so_far, sign * signs)
+                    value.arrays[run] = np.asarray(value.arrays[run] + noise, value.dtype)
                 if difference(value.arrays[run], exact, TOLERANCE / 3):
                     raise Rejected

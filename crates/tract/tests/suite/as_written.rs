@@ -58,6 +58,24 @@ fn constants_near_zero_and_one_still_count() {
 }
 
 #[test]
+fn a_long_shift_leaves_only_the_sign() {
+    for (direction, expected) in [("LEFT", [-24i8, 0, 0, 0]), ("RIGHT", [-2, -1, 0, -1])] {
+        let g = Graph::default();
+        let inputs = [g.input_of(DatumType::I8, "S"), g.input_of(DatumType::I8, "S")];
+        let model = g.model(&[g.with("BitShift", &inputs, &[("direction", Text(direction))])]);
+        assert_gives(&model, [tensor1(&[-6i8, -6, 5, -5]), tensor1(&[2i8, 8, 100, -1])], [tensor1(&expected)]);
+    }
+}
+
+#[test]
+fn a_remainder_has_its_divisors_sign() {
+    let g = Graph::default();
+    let integers = g.with("Cast", &[g.input("2")], &[("to", Int(7))]);
+    let model = g.model(&[g.with("Cast", &[g.op("Mod", &[integers, g.ints(&[3, -3])])], &[("to", Int(1))])]);
+    assert_gives(&model, [tensor1(&[-4f32, 4.0])], [tensor1(&[2f32, -2.0])]);
+}
+
+#[test]
 fn what_lies_under_zero_taps_leaves_no_error_unless_winograd_is_asked_for() {
     let g = Graph::default();
     let taps =

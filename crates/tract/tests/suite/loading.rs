@@ -77,6 +77,24 @@ fn only_what_must_be_is_fixed() {
 }
 
 #[test]
+fn lengths_that_subtract_a_quotient_are_exact() {
+    let g = Graph::default();
+    let [_, rest] = g.node("Split", &[g.input("S")], &[]);
+    let tail = g.op("Slice", &[rest, g.ints(&[-3]), g.ints(&[i64::MAX])]);
+    let model = loaded(&g.model(&[g.op("Shape", &[tail])]));
+    for len in 2..12 {
+        assert_eq!(run(&model, [counting(&[len])]).1, tensor1(&[(len as i64 / 2).min(3)]), "{len}");
+    }
+}
+
+#[test]
+fn a_node_runs_if_only_a_run_can_tell_its_shape() {
+    let g = Graph::default();
+    let model = loaded(&g.model(&[g.op("Shape", &[g.op("NonZero", &[g.input("S")])])]));
+    assert_eq!(run(&model, [counting(&[5])]).1, tensor1(&[1i64, 4]));
+}
+
+#[test]
 fn an_input_may_declare_no_shape() {
     let g = Graph::default();
     let mut proto = g.model(&[g.op("MatMul", &[g.input(""), g.constant(counting(&[2]))])]);
