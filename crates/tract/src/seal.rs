@@ -4,6 +4,8 @@
 //! ahead of a softmax. So each node that needs code generated is optimised alone, and the simple nodes between those are
 //! hidden behind an operator that offers no rewrites.
 
+use std::collections::HashSet;
+
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::cast::cast;
 use tract_onnx::tract_core::ops::identity::Identity;
@@ -38,6 +40,13 @@ pub fn seal(source: TypedModel, output_names: &[String]) -> TractResult<TypedMod
         }
         model.set_outlet_label(output, name.clone())?;
         model.outputs.push(output);
+    }
+    // Nodes that were optimised apart may have come by the same name.
+    let mut names = HashSet::new();
+    for node in &mut model.nodes {
+        while !names.insert(node.name.clone()) {
+            node.name = format!("{}.{}", node.name, node.id);
+        }
     }
     hide_from_rewrites(&mut model);
     model.into_compact()

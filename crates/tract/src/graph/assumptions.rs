@@ -173,11 +173,11 @@ pub fn is_never_negative(len: &TDim) -> bool {
     }
 }
 
-/// Whether it subtracts a symbol. tract rounds the quotient of such a length the wrong way.
+/// Whether it subtracts something symbolic. tract rounds the quotient of such a length the wrong way.
 pub fn falls_as_lengths_grow(len: &TDim) -> bool {
     match len {
         TDim::Add(terms) => terms.iter().any(falls_as_lengths_grow),
-        TDim::MulInt(factor, term) => *factor < 0 && matches!(**term, TDim::Sym(_)) || falls_as_lengths_grow(term),
+        TDim::MulInt(factor, term) => *factor < 0 || falls_as_lengths_grow(term),
         _ => false,
     }
 }

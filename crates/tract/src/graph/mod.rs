@@ -37,6 +37,8 @@ pub struct Graph {
     pub assumptions: Assumptions,
     /// What the nodes that are added next are called.
     pub name: String,
+    /// Whether a shape that is not known may be left for the run to find, with a new symbol for each length.
+    pub measures_shapes: bool,
     /// Whether it may hold [`Composite`] nodes, which only the lowering can run.
     finds_patterns: bool,
     name_counts: HashMap<String, usize>,
@@ -82,6 +84,7 @@ impl Graph {
             model: TypedModel { symbols, ..TypedModel::default() },
             assumptions,
             name: String::new(),
+            measures_shapes: false,
             finds_patterns: true,
             name_counts: HashMap::new(),
             known: HashMap::new(),
@@ -173,12 +176,16 @@ impl Graph {
         let unused = self.model.nodes.iter().filter(|node| node.op.mints_runtime_symbols() && !used.contains(&node.id));
         let values = unused.flat_map(|node| (0..node.outputs.len()).map(|slot| OutletId::new(node.id, slot)));
         let is_measured = |&value: &OutletId| !self.shape(value).iter().all(|len| self.assumptions.is_decidable(len));
-        let inputs: Vec<_> = self.model.outputs.iter().copied().take(1).chain(values.filter(is_measured)).collect();
-        if inputs.len() > 1 {
-            self.model.outputs[0] =
-                self.push(Box::new(First), &inputs, tvec!(self.fact(inputs[0]).without_value()))?[0];
+        let measured: Vec<_> = values.filter(is_measured).collect();
+        if let Some(&first) = self.model.outputs.first().filter(|_| !measured.is_empty()) {
+            self.model.outputs[0] = self.after(first, &measured)?;
         }
         Ok(())
+    }
+
+    /// `x`, once the others have been computed.
+    pub fn after(&mut self, x: OutletId, others: &[OutletId]) -> TractResult<OutletId> {
+        Ok(self.push(Box::new(First), &[&[x], others].concat(), tvec!(self.fact(x).without_value()))?[0])
     }
 
     fn insert(

@@ -1,4 +1,4 @@
-//! ONNX's `Attention`, and ONNX Runtime's `MultiHeadAttention` and `GroupQueryAttention`.
+//! ONNX's `Attention`, and ONNX Runtime's `MultiHeadAttention`, `GroupQueryAttention` and `RotaryEmbedding`.
 //!
 //! Queries, keys and values are `[batch, tokens, heads * head size]`, or `[batch, heads, tokens, head size]`.
 
@@ -9,6 +9,7 @@ use tract_onnx::tract_core::ops::logic::Iff;
 use tract_onnx::tract_core::ops::math;
 
 use super::node::{Node, Outputs};
+use super::{MICROSOFT, stock};
 use crate::graph::Graph;
 use crate::operators::{AppendToCache, MultiHead, Rotate};
 
@@ -203,7 +204,7 @@ pub fn grouped_query(node: &mut Node<'_>) -> Outputs {
     let offsets = graph.binary(math::Max, offsets, zero?)?;
 
     if node.int("do_rotary", 0)? != 0 {
-        let pairing = if node.int("rotary_interleaved", 0)? != 0 { Pairing::Adjacent } else { Pairing::Halves };
+        let pairing = pairing(node, "rotary_interleaved")?;
         for (x, heads) in [(&mut queries, heads), (&mut keys, kv_heads)] {
             let (inputs, fact) = ([*x, node.input(7)?, node.input(8)?, offsets], f32::fact(node.graph.shape(*x)));
             *x = node.graph.operator(Rotate { pairing, heads }, &inputs, tvec!(fact))?[0];
@@ -230,4 +231,36 @@ pub fn grouped_query(node: &mut Node<'_>) -> Outputs {
     let behind = usize::try_from(node.int("local_window_size", -1)? - 1).ok();
     let ahead = (node.int("causal", 1)? != 0).then_some(0);
     operands.attend(node, Some(heads), MultiHead { behind, ahead, ..MultiHead::default() })
+}
+
+/// tract misreads ONNX Runtime's form, which may give only the first position, and leave the heads to be inferred.
+pub fn rotary(node: &mut Node<'_>) -> Outputs {
+    let is_scaled = node.proto.get_attr_opt::<f32>("scale")?.is_some_and(|scale| scale != 1.0);
+    if node.proto.domain != MICROSOFT || is_scaled || node.int("is_packed_batching", 0)? != 0 {
+        return stock::translate(node);
+    }
+    let rotated = 2 * node.shape(2)?.get(1).context("its tables have too few axes")?.to_usize()?;
+    let stated = node.int("rotary_embedding_dim", 0)?;
+    ensure!(rotated > 0 && [0, rotated as i64].contains(&stated), "its tables are not for {stated} values of a head");
+    let (mut x, shape) = (node.input(0)?, node.shape(0)?);
+    let (heads, tokens, width) = match (&shape[..], node.int("num_heads", 0)?) {
+        ([_, heads, tokens, size], _) => (heads.to_usize()?, tokens, heads.clone() * size),
+        ([_, tokens, width], 0) => (width.to_usize()? / rotated, tokens, width.clone()),
+        ([_, tokens, width], heads) => (heads.try_into()?, tokens, width.clone()),
+        _ => bail!("its input has 3 or 4 axes, not {}", shape.len()),
+    };
+    let (pairing, tables) = (pairing(node, "interleaved")?, [node.input(2)?, node.input(3)?]);
+    let (positions, graph) = (node.input(1)?, &mut *node.graph);
+    let (positions, rows) = (graph.cast(positions, DatumType::I64)?, [shape[0].clone(), tokens.clone(), width]);
+    if shape.len() == 4 {
+        x = graph.add(AxisOp::Move(1, 2), &[x])?;
+    }
+    let (by_token, x) = (graph.shape(x), graph.reshape(x, &rows)?);
+    let y = graph.operator(Rotate { pairing, heads }, &[x, tables[0], tables[1], positions], tvec!(f32::fact(rows)))?;
+    let y = graph.reshape(y[0], &by_token)?;
+    Ok(tvec!(if shape.len() == 4 { graph.add(AxisOp::Move(1, 2), &[y])? } else { y }))
+}
+
+fn pairing(node: &Node<'_>, attribute: &str) -> TractResult<Pairing> {
+    Ok(if node.int(attribute, 0)? != 0 { Pairing::Adjacent } else { Pairing::Halves })
 }

@@ -92,21 +92,24 @@ pub fn prelu(node: &mut Node<'_>) -> Outputs {
 }
 
 pub fn constant_of_shape(node: &mut Node<'_>) -> Outputs {
-    let (shape, value) = (node.required_lengths("shape", 0)?, node.proto.get_attr_opt("value")?);
-    ensure!(
-        shape.iter().all(|len| node.graph.assumptions.at_least(len, &TDim::Val(0))),
-        "its shape has a negative length"
-    );
-    let value = value.map_or(Ok(tensor0(0f32)), |value| node.context.load_tensor(value))?;
-    let value = node.graph.constant(value.into_shape(&vec![1; shape.len()])?)?;
-    Ok(tvec!(node.graph.add(MultiBroadcastTo::new(shape.into()), &[value])?))
+    let value = node.proto.get_attr_opt("value")?.map_or(Ok(tensor0(0f32)), |value| node.context.load_tensor(value))?;
+    let value = node.graph.constant(value.into_shape(&[])?)?;
+    let (value, shape) = node.output_shape((value, 0), &[], |assumptions, _, shape| {
+        ensure!(shape.iter().all(|len| assumptions.at_least(len, &TDim::Val(0))), "its shape has a negative length");
+        Ok(shape)
+    })?;
+    broadcast_to(node, value, shape)
 }
 
 pub fn expand(node: &mut Node<'_>) -> Outputs {
-    let (mut own, mut wanted) = (node.shape(0)?, node.required_lengths("shape", 1)?);
-    reconcile(&mut node.graph.assumptions, &mut [&mut own, &mut wanted])?;
-    let shape = tract_onnx::tract_core::broadcast::multi_broadcast(&[&own[..], &wanted])?;
-    let x = node.graph.reshape(node.input(0)?, &own)?;
+    let (x, shape) = node.output_shape((node.input(0)?, 1), &[1], |assumptions, own, mut wanted| {
+        reconcile(assumptions, &mut [own, &mut wanted])?;
+        Ok(tract_onnx::tract_core::broadcast::multi_broadcast(&[&*own, &wanted])?.into_vec())
+    })?;
+    broadcast_to(node, x, shape)
+}
+
+fn broadcast_to(node: &mut Node<'_>, x: OutletId, shape: Vec<TDim>) -> Outputs {
     let x = node.graph.with_rank(x, shape.len())?;
     Ok(tvec!(node.graph.add(MultiBroadcastTo::new(shape.into()), &[x])?))
 }

@@ -10,6 +10,7 @@ mod half;
 mod node;
 mod order;
 mod products;
+mod recurrent;
 mod registered;
 mod shapes;
 mod slices;
@@ -60,6 +61,7 @@ fn translation(operator: &str) -> Translate {
         "AveragePool" | "MaxPool" => windows::pool,
         "BitShift" => broadcast::shift,
         "Cast" | "CastLike" => shapes::cast,
+        "Compress" => slices::compress,
         "Concat" => slices::concat,
         "ConstantOfShape" => broadcast::constant_of_shape,
         "Conv" | "ConvInteger" | "QLinearConv" => windows::convolution,
@@ -67,6 +69,7 @@ fn translation(operator: &str) -> Translate {
         "Expand" => broadcast::expand,
         "Flatten" => shapes::flatten,
         "Gemm" => products::gemm,
+        "GRU" | "LSTM" | "RNN" => recurrent::translate,
         "GroupQueryAttention" => attention::grouped_query,
         "MatMul" => products::matmul,
         "MatMulNBits" => products::nbits,
@@ -75,6 +78,7 @@ fn translation(operator: &str) -> Translate {
         "PRelu" => broadcast::prelu,
         "QuantizeLinear" => products::quantize,
         "Reshape" => shapes::reshape,
+        "RotaryEmbedding" => attention::rotary,
         "Shape" => shapes::shape,
         "Size" => shapes::size,
         "Slice" => slices::slice,

@@ -3,8 +3,10 @@
 use tract_onnx::model::ParsingContext;
 use tract_onnx::pb::NodeProto;
 use tract_onnx::tract_core::internal::*;
+use tract_onnx::tract_core::ops::array::TypedConcat;
 
 use crate::graph::Graph;
+use crate::operators::{Measure, ResolveShape};
 
 /// A value for each output that the node names.
 pub type Outputs = TractResult<TVec<OutletId>>;
@@ -70,6 +72,39 @@ impl Node<'_> {
         let numbers = |lengths: Vec<TDim>| lengths.iter().map(TDim::as_i64).collect::<Option<_>>();
         let known = |lengths| numbers(lengths).with_context(|| format!("its `{name}` must be known before a run"));
         self.lengths(name, slot)?.map(known).transpose()
+    }
+
+    /// The shape that the list in this slot makes of `x`'s, and `x` as the node that takes that shape must read it. The
+    /// list's entries are the output's last lengths, but for the `special` ones.
+    pub fn output_shape(
+        &mut self,
+        (x, slot): (OutletId, usize),
+        special: &[i64],
+        resolve: ResolveShape,
+    ) -> TractResult<(OutletId, Vec<TDim>)> {
+        let mut own = self.graph.shape(x);
+        let list = self.required_lengths("shape", slot);
+        if list.is_ok() || !self.graph.measures_shapes {
+            let shape = resolve(&mut self.graph.assumptions, &mut own, list?)?;
+            return Ok((self.graph.reshape(x, &own)?, shape));
+        }
+        let (list, graph) = (self.input(slot)?, &mut *self.graph);
+        let mut known = Vec::new();
+        for &part in graph.producer::<TypedConcat>(list).map_or(&[list][..], |(_, parts)| parts) {
+            let unknown = vec![None; graph.fact(part).shape.volume().to_usize()?];
+            known.extend(graph.lengths(part).map_or(unknown, |lengths| lengths.into_iter().map(Some).collect()));
+        }
+        // Only broadcasting treats 1 as special, and it keeps the input's leading axes.
+        let leading = if special.contains(&1) { &own[..own.len().saturating_sub(known.len())] } else { &[] };
+        let is_final = |len: &TDim| len.as_i64().is_none_or(|len| !special.contains(&len));
+        let len = |len: Option<TDim>| {
+            len.filter(is_final).unwrap_or_else(|| graph.model.symbols.new_with_prefix("measured").into())
+        };
+        let shape = Vec::from_iter(leading.iter().cloned().chain(known.into_iter().map(len)));
+        let list = graph.cast(list, DatumType::I64)?;
+        let measured =
+            graph.operator(Measure(resolve), &[list, x], tvec!(u8::fact([&[TDim::Val(0)], &shape[..]].concat())))?;
+        Ok((graph.after(x, &measured)?, shape))
     }
 
     /// Has an input's axis go by this length, to which it must be equal.

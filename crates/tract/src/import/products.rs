@@ -35,6 +35,7 @@ pub fn gemm(node: &mut Node<'_>) -> Outputs {
 /// tract's own rounds the scales to `f16` and forgets `accuracy_level`.
 pub fn nbits(node: &mut Node<'_>) -> Outputs {
     node.refuse_inputs(4, &["g_idx"])?;
+    ensure!(node.int("weight_prepacked", 0)? == 0, "weights that are packed for a GPU are not supported");
     let operator = MatMulNBits {
         features: node.proto.get_attr("N")?,
         depth: node.proto.get_attr("K")?,

@@ -11,7 +11,7 @@ use tract_onnx::tract_hir::internal::*;
 use super::corrected::Corrected;
 use super::half::Widening;
 use super::node::Node;
-use super::{check_operator, translation};
+use super::{check_operator, stock, translation};
 use crate::graph::{Assumptions, Graph, replay};
 
 /// Those that tract misreads. What their translations assume of symbolic lengths is checked as their nodes run.
@@ -26,6 +26,7 @@ const MISREAD: &[&str] = &[
     "MatMulNBits",
     "MaxPool",
     "MultiHeadAttention",
+    "RotaryEmbedding",
     "Slice",
 ];
 
@@ -36,7 +37,7 @@ pub fn register(onnx: &mut Onnx) {
 }
 
 fn build(context: &ParsingContext<'_>, proto: &NodeProto) -> TractResult<(Box<dyn InferenceOp>, Vec<String>)> {
-    let (op, captured) = if MISREAD.contains(&&*proto.op_type) {
+    let (op, captured) = if MISREAD.contains(&&*proto.op_type) || stock::ignored_attribute(proto).is_some() {
         check_operator(context, proto)?;
         (expand(Registered { proto: Arc::new(proto.clone()), version: context.onnx_operator_set_version }), Vec::new())
     } else {

@@ -4,6 +4,7 @@ use tract_onnx::tract_core::internal::*;
 
 use super::node::{Node, Outputs, axis_of};
 use super::stock;
+use crate::graph::Assumptions;
 
 fn reshaped(node: &mut Node<'_>, shape: &[TDim]) -> Outputs {
     Ok(tvec!(node.graph.reshape(node.input(0)?, shape)?))
@@ -32,13 +33,24 @@ pub fn cast(node: &mut Node<'_>) -> Outputs {
 }
 
 pub fn reshape(node: &mut Node<'_>) -> Outputs {
-    let (own, mut shape) = (node.shape(0)?, node.required_lengths("shape", 1)?);
-    if node.int("allowzero", 0)? == 0 {
-        for (axis, len) in shape.iter_mut().enumerate().filter(|(_, len)| len.as_i64() == Some(0)) {
-            *len = own.get(axis).context("a 0 in its shape is past the input's axes")?.clone();
-        }
+    let operands = (node.input(0)?, 1);
+    let (x, shape) = match node.int("allowzero", 0)? {
+        0 => node.output_shape(operands, &[-1, 0], copy_lengths)?,
+        _ => node.output_shape(operands, &[-1], infer_length)?,
+    };
+    Ok(tvec!(node.graph.reshape(x, &shape)?))
+}
+
+/// A 0 stands for the input's own length.
+fn copy_lengths(assumptions: &mut Assumptions, own: &mut [TDim], mut shape: Vec<TDim>) -> TractResult<Vec<TDim>> {
+    for (axis, len) in shape.iter_mut().enumerate().filter(|(_, len)| len.as_i64() == Some(0)) {
+        *len = own.get(axis).context("a 0 in its shape is past the input's axes")?.clone();
     }
-    let assumptions = &mut node.graph.assumptions;
+    infer_length(assumptions, own, shape)
+}
+
+/// A -1 stands for whatever the others leave.
+fn infer_length(assumptions: &mut Assumptions, own: &mut [TDim], mut shape: Vec<TDim>) -> TractResult<Vec<TDim>> {
     let rest = shape.iter().position(|len| len.as_i64() == Some(-1)).inspect(|&axis| shape[axis] = TDim::Val(1));
     ensure!(shape.iter().all(|len| assumptions.at_least(len, &TDim::Val(0))), "its shape has a negative length");
 
@@ -55,7 +67,7 @@ pub fn reshape(node: &mut Node<'_>) -> Outputs {
         }
         None => assumptions.require_equal("the sizes of its input and its output", &from, &to)?,
     }
-    reshaped(node, &shape)
+    Ok(shape)
 }
 
 pub fn flatten(node: &mut Node<'_>) -> Outputs {

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tract_onnx::pb::NodeProto;
+use tract_onnx::pb::{AttributeProto, NodeProto};
 use tract_onnx::tract_core::ops::konst::Const;
 use tract_onnx::tract_core::ops::scan::Scan;
 use tract_onnx::tract_core::ops::source::TypedSource;
@@ -22,31 +22,56 @@ fn handles_empty_inputs(op: &dyn TypedOp) -> bool {
     is_simple(op) || op.is::<TypedSource>() || op.is::<Const>()
 }
 
+/// The attributes that tract does not read, and so would silently compute something else.
+fn ignored_attributes(operator: &str) -> &'static [&'static str] {
+    match operator {
+        "And" | "Equal" | "Greater" | "Less" | "Or" | "Pow" | "Xor" => &["axis"],
+        "BatchNormalization" => &["training_mode"],
+        "GRU" | "LSTM" | "RNN" => &["activations", "clip", "input_forget"],
+        "HammingWindow" => &["alpha", "beta"],
+        "MeanVarianceNormalization" => &["across_channels", "epsilon", "normalize_variance"],
+        "QLinearConv" => &["channels_last"],
+        "Scan" => &["directions"],
+        "SpaceToDepth" => &["mode"],
+        _ => &[],
+    }
+}
+
+/// The first of those that the node has at a value that matters.
+pub fn ignored_attribute(proto: &NodeProto) -> Option<&str> {
+    let is_default = |attribute: &AttributeProto| match &*attribute.name {
+        "across_channels" | "channels_last" | "input_forget" | "training_mode" => attribute.i == 0,
+        "directions" => attribute.ints.iter().all(|&direction| direction == 0),
+        "mode" => attribute.s == b"DCR",
+        "normalize_variance" => attribute.i == 1,
+        _ => false,
+    };
+    let ignored = ignored_attributes(&proto.op_type);
+    Some(&proto.attribute.iter().find(|attribute| ignored.contains(&&*attribute.name) && !is_default(attribute))?.name)
+}
+
 pub fn translate(node: &mut Node<'_>) -> Outputs {
-    refuse_newer_meanings(node)?;
-    if node.proto.op_type == "Range" {
-        for bound in node.inputs.iter_mut().flatten() {
-            *bound = node.graph.reshape(*bound, &[])?;
+    let version = node.context.onnx_operator_set_version;
+    // These take single numbers in just one of the two shapes that exporters give them.
+    let (first, shape): (_, &[_]) = match &*node.proto.op_type {
+        "HammingWindow" if version >= 29 => {
+            bail!("tract lacks this form of it, from version {version} of ONNX's operators")
         }
+        "NonMaxSuppression" => (2, &[TDim::Val(1)]),
+        "Range" => (0, &[]),
+        _ => (node.inputs.len(), &[]),
+    };
+    for number in node.inputs.iter_mut().skip(first).flatten() {
+        *number = node.graph.reshape(*number, shape)?;
     }
     translate_as(node, node.proto)
 }
 
-/// tract would silently compute what an earlier version of ONNX meant.
-fn refuse_newer_meanings(node: &Node<'_>) -> TractResult<()> {
-    let version = node.context.onnx_operator_set_version;
-    let is_newer = match &*node.proto.op_type {
-        "HammingWindow" => version >= 29,
-        "MeanVarianceNormalization" => node.proto.get_attr_opt::<f32>("epsilon")?.is_some(),
-        "SpaceToDepth" => node.proto.get_attr_opt("mode")? == Some("CRD"),
-        _ => false,
-    };
-    ensure!(!is_newer, "tract lacks this form of it, from version {version} of ONNX's operators");
-    Ok(())
-}
-
 /// For a node with other attributes than the file's.
 pub fn translate_as(node: &mut Node<'_>, proto: &NodeProto) -> Outputs {
+    if let Some(name) = ignored_attribute(proto) {
+        bail!("its attribute `{name}` is not supported");
+    }
     // tract counts an omitted input or output at the end of its list as present.
     let mut proto = Cow::Borrowed(proto);
     while proto.input.last().is_some_and(String::is_empty) {
@@ -72,7 +97,9 @@ pub fn translate_as(node: &mut Node<'_>, proto: &NodeProto) -> Outputs {
     let facts: Vec<_> = inputs.iter().map(|&input| node.graph.fact(input).clone()).collect();
     let outputs = proto.output.iter().filter(|name| !name.is_empty()).count();
     let symbols = node.graph.model.symbols.clone();
-    let expansion = catch_unwind(AssertUnwindSafe(|| expand_alone(op, &facts, outputs, symbols)));
+    let is_decidable =
+        facts.iter().flat_map(|fact| fact.shape.iter()).all(|len| node.graph.assumptions.is_decidable(len));
+    let expansion = catch_unwind(AssertUnwindSafe(|| expand_alone(op, &facts, outputs, symbols, is_decidable)));
     let mut expansion = expansion.unwrap_or_else(|_| bail!("tract cannot translate it"))?;
     if proto.op_type == "Scan" {
         for scan in expansion.nodes.iter_mut().filter_map(|node| node.op_as_mut::<Scan>()) {
@@ -96,6 +123,7 @@ fn expand_alone(
     inputs: &[TypedFact],
     outputs: usize,
     symbols: SymbolScope,
+    checks_shapes: bool,
 ) -> TractResult<TypedModel> {
     ensure!(op.nboutputs()? == outputs, "it has {outputs} outputs, and tract supports {}", op.nboutputs()?);
     let mut source = InferenceModel { symbols: symbols.clone(), ..InferenceModel::default() };
@@ -113,7 +141,9 @@ fn expand_alone(
     }
     let unknown = vec![InferenceFact::default(); outputs];
     let known = source.nodes.iter().map(|node| &node.outputs[0].fact).collect();
-    let (_, inferred, _) = op.infer_facts(known, unknown.iter().collect(), tvec!())?;
+    let (_, mut inferred, _) = op.infer_facts(known, unknown.iter().collect(), tvec!())?;
+    // tract cannot prove that two expressions in lengths that depend on the data are the same.
+    inferred.iter_mut().filter(|_| !checks_shapes).for_each(|fact| fact.shape = ShapeFactoid::default());
     let id = source.add_node("node", op, inferred)?;
     for slot in 0..inputs.len() {
         source.add_edge(slot.into(), InletId::new(id, slot))?;

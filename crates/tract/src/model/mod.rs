@@ -78,7 +78,10 @@ impl Model {
         let (millstone, plans) = (millstone.clone(), Mutex::default());
         let mut model = Self { millstone, path, stamp, inputs, outputs, implied_lengths, plans };
         if let Some(general) = general.filter(|_| !model.millstone.fixes_shapes) {
-            model.plans = vec![model.finish(general, file)?].into();
+            match model.finish(general, file) {
+                Err(_) if signature::is_open(&model.inputs) => {}
+                plan => model.plans = vec![plan?].into(),
+            }
         }
         Ok(model)
     }
@@ -130,7 +133,12 @@ impl Model {
     fn build(&self, inputs: &[TValue]) -> TractResult<Arc<Plan>> {
         ensure!(stamp(&self.path)? == self.stamp, "the file has changed since it was loaded");
         let file = File::read(&self.path)?;
-        self.finish(signature::most_general(&file, Some(inputs), self.millstone.fixes_shapes)?, file)
+        let general = signature::most_general(&file, Some(inputs), self.millstone.fixes_shapes)?;
+        // tract generates the code for some of its nodes only if their lengths are numbers.
+        self.finish(general, file).or_else(|_| {
+            let file = File::read(&self.path)?;
+            self.finish(signature::most_general(&file, Some(inputs), true)?, file)
+        })
     }
 
     fn check(&self, inputs: &[TValue]) -> TractResult<()> {

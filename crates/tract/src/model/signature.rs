@@ -88,8 +88,22 @@ pub fn most_general(
     example: Option<&[TValue]>,
     fixes_lengths: bool,
 ) -> TractResult<(TypedModel, Signature)> {
+    // Shapes that only a run can tell hide too much from later nodes, so they are the last resort.
+    match search(file, example, fixes_lengths, false) {
+        Err(_) if example.is_some() || !is_open(&file.inputs) => search(file, example, fixes_lengths, true),
+        found => found,
+    }
+}
+
+fn search(
+    file: &File,
+    example: Option<&[TValue]>,
+    fixes_lengths: bool,
+    measures_shapes: bool,
+) -> TractResult<(TypedModel, Signature)> {
     let (shapes, lengths) = named_shapes(&file.inputs, example)?;
-    let import = |fixed: &[Fixed]| import(file, &shapes, example.map(|example| (example, &lengths)), fixed);
+    let import =
+        |fixed: &[Fixed]| import(file, &shapes, example.map(|example| (example, &lengths)), fixed, measures_shapes);
     let all_lengths = lengths.keys().cloned().map(Fixed::Length);
     let asked: Vec<_> = all_lengths.clone().filter(|_| fixes_lengths).collect();
     let Some(example) = example else { return import(&asked) };
@@ -114,6 +128,7 @@ fn import(
     shapes: &[Vec<Dim>],
     example: Option<(&[TValue], &Lengths)>,
     fixed: &[Fixed],
+    measures_shapes: bool,
 ) -> TractResult<(TypedModel, Signature)> {
     let symbols = SymbolScope::default();
     let dim = |dim: &Dim| match (dim, example) {
@@ -133,6 +148,7 @@ fn import(
     });
 
     let (mut graph, mut known) = (Graph::new(symbols.clone(), Assumptions::new(free, values)), HashMap::new());
+    graph.measures_shapes = measures_shapes;
     for (input, (shape, value)) in file.inputs.iter().zip(&inputs) {
         let source = graph.input(&input.name, input.datum_type.fact(shape))?;
         known.insert(input.name.clone(), value.clone().map_or(Ok(source), |value| graph.constant(value)));

@@ -1,4 +1,4 @@
-//! Operators that only copy elements.
+//! Operators that only copy elements, or count them.
 
 use millstone::inventory::Operation;
 use millstone::{DataType, Element, MatRef, Routines, Shape};
@@ -97,5 +97,31 @@ impl Operator for SliceAt {
             x = Downsample::new(axis, step as isize, 0).eval(&context, part)?.remove(0);
         }
         Ok(tvec!(x))
+    }
+}
+
+/// An output's shape, from that of an input and the list that a node is given.
+pub type ResolveShape = fn(&mut Assumptions, &mut [TDim], Vec<TDim>) -> TractResult<Vec<TDim>>;
+
+/// Tells tract the lengths of a shape that depends on the data, as those of an empty tensor, after its first axis.
+/// Its inputs are the list, and the tensor that the list applies to.
+#[derive(Debug)]
+pub struct Measure(pub ResolveShape);
+
+impl Operator for Measure {
+    fn name(&self) -> &'static str {
+        "Measure"
+    }
+
+    fn defines_lengths(&self) -> bool {
+        true
+    }
+
+    fn run(&self, call: Call<'_>) -> TractResult<TVec<TValue>> {
+        let list = elements::<i64>(&call.inputs[0])?.iter().map(|&len| TDim::Val(len)).collect();
+        let mut own: Vec<_> = call.inputs[1].shape().iter().map(TDim::from).collect();
+        let shape = self.0(&mut Assumptions::default(), &mut own, list)?;
+        let shape = [Ok(0)].into_iter().chain(shape.iter().map(TDim::to_usize)).collect::<Result<Vec<_>, _>>()?;
+        Ok(tvec!(Tensor::zero::<u8>(&shape)?.into()))
     }
 }

@@ -10,7 +10,7 @@ use super::{Call, Operator, elements, on};
 use crate::layout::Layout;
 
 /// A value for each sequence of a batch, from a tensor that may have one for all.
-fn per_sequence(tensor: &Tensor, batch: usize) -> TractResult<Vec<i64>> {
+pub fn per_sequence(tensor: &Tensor, batch: usize) -> TractResult<Vec<i64>> {
     let values = elements::<i64>(tensor)?;
     ensure!([1, batch].contains(&values.len()), "there are {} lengths for {batch} sequences", values.len());
     Ok(values.iter().copied().cycle().take(batch).collect())
@@ -180,8 +180,12 @@ impl Operator for Rotate {
         let (&[batch, tokens, width], &[rows, pairs]) = (x.shape(), call.inputs[1].shape()) else {
             bail!("RoPE takes an input of 3 axes, and tables of 2");
         };
-        let starts = per_sequence(&call.inputs[3], batch)?.into_iter().map(|start| start as usize);
-        let positions: Vec<_> = starts.flat_map(|start| start..start + tokens).collect();
+        let (starts, run) = match &call.inputs[3] {
+            each if each.shape() == [batch, tokens] => (elements::<i64>(each)?.to_vec(), 1),
+            first => (per_sequence(first, batch)?, tokens),
+        };
+        ensure!(starts.iter().all(|&start| start >= 0), "a position is negative");
+        let positions: Vec<_> = starts.into_iter().flat_map(|start| start as usize..start as usize + run).collect();
         let [cos, sin] =
             [1, 2].map(|slot| TractResult::Ok(MatRef::row_major(elements(&call.inputs[slot])?, rows, pairs)?));
         let rotary = Rotary::new(self.pairing, cos?, sin?).heads(self.heads).positions(&positions);

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
@@ -54,8 +55,13 @@ def grow(seed: int) -> tuple[Graph, list[Value]]:
         if not steps:
             break
     outputs = [last, *g.rng.choices(g.values, k=g.rng.choice([0, 0, 1, 1, 2, 3]))]
+    if g.chance(0.08) and can_go_on(last):
+        with suppress(Rejected, IndexError, ValueError):
+            step = g.rng.choice([tensors.unary, tensors.transpose, tensors.reduce, tensors.softmax, layers.dense])
+            outputs.append(step(g, tensors.from_data(g, last)))
     if g.chance(0.15):
-        outputs.append(g.op("Identity", g.rng.choice(outputs)))
+        with suppress(Rejected):
+            outputs.append(g.op("Identity", g.rng.choice(outputs)))
     outputs = list(dict.fromkeys(outputs))
     g.rng.shuffle(outputs)
     return g, outputs

@@ -1,5 +1,6 @@
 """Steps that are the layers of networks, as single operators and as exporters spell them out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -177,7 +178,11 @@ def pool(g: Graph, x: Value) -> Value:
     # Versions differ on the divisor of a window that overhangs without `ceil_mode`.
     if g.chance(0.5) and (attributes["ceil_mode"] or g.opset < 19 or min(map(min, x.axes[2:])) > 2 * max(taps)):
         return g.op("AveragePool", x, count_include_pad=g.rng.randrange(2), **attributes)
-    return g.op("MaxPool", x, **attributes)
+    y = g.op("MaxPool", x, **attributes)
+    if any(LOWEST in array for array in y.arrays):
+        # ONNX gives no value to a window whose taps all miss the image.
+        raise Rejected
+    return y
 
 
 def resize(g: Graph, x: Value) -> Value:
@@ -203,8 +208,40 @@ def recurrent(g: Graph, x: Value) -> Value:
     direction, ways = g.rng.choice([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
     if x.rank != 3 or any(0 in axis for axis in x.axes):
         raise Rejected
-    weights = [g.weights(ways, gates * 3, x.length(2)), g.weights(ways, gates * 3, 3), g.weights(ways, gates * 6)]
-    return g.rng.choice(g.node(operator, [x, *weights], 2, hidden_size=3, direction=direction))
+    size, (tokens, batch, _) = g.rng.choice([3, 20]), x.axes
+    lengths = [g.numbers.integers(1, most + 1, count, np.int32) for most, count in zip(tokens, batch, strict=True)]
+    optional: list[Callable[[], Value]] = [
+        lambda: g.weights(ways, 2 * gates * size),
+        lambda: g.given(lengths),
+        *[lambda: g.operand([*fixed(ways), batch, *fixed(size)])] * 2,
+        lambda: g.weights(ways, 3 * size),
+    ]
+    inputs: list[Value | None] = [x, g.weights(ways, gates * size, x.length(2))]
+    inputs.append(g.constant(g.random((ways, gates * size, size)) / size))
+    inputs += [make() if g.chance(0.5) else None for make in optional[: 5 if operator == "LSTM" else 3]]
+    attributes: dict[str, Any] = {"clip": g.rng.choice([None, None, 0.6])}
+    if switch := {"LSTM": "input_forget", "GRU": "linear_before_reset"}.get(operator):
+        attributes[switch] = g.rng.randrange(2)
+    if g.chance(0.3):
+        names = ["Relu", "Tanh", "Sigmoid", "HardSigmoid", "LeakyRelu", "ScaledTanh", "Affine"]
+        count = ways * max(gates - 1, 1)
+        attributes["activations"] = g.rng.choices(names, k=count)
+        attributes |= {name: g.random((count,)).tolist() for name in ("activation_alpha", "activation_beta")}
+    outputs = g.node(operator, inputs, 2 + (operator == "LSTM"), hidden_size=size, direction=direction, **attributes)
+    return g.rng.choice(outputs)
+
+
+def rotary(g: Graph, x: Value) -> Value:
+    width, heads = x.length(-1), g.rng.choice([1, 2]) if x.rank == 3 else x.length(1)
+    size = width // heads if x.rank == 3 else width
+    pairs = g.rng.choice([size // 2, size // 4])
+    if size % 2 or not pairs:
+        raise Rejected
+    shapes = [(1,)] * CASES if g.chance(0.5) else zip(x.axes[0], x.axes[-2], strict=True)
+    positions = g.given([np.asarray(g.numbers.integers(0, 20, shape)) for shape in shapes])
+    stated = {"num_heads": heads, "rotary_embedding_dim": 2 * pairs} if 2 * pairs < size or g.chance(0.5) else {}
+    tables = (g.weights(64, pairs), g.weights(64, pairs))
+    return g.op("RotaryEmbedding", x, positions, *tables, domain=MICROSOFT, interleaved=g.rng.randrange(2), **stated)
 
 
 def attention(g: Graph, x: Value) -> Value:
@@ -306,5 +343,5 @@ def attention_operator(g: Graph, x: Value) -> Value:
 
 STEPS: dict[Step, float] = {
     dense: 9, product: 4, einsum: 3, in_doubles: 2, quantised: 2, norm: 8, activation: 3, convolution: 16,
-    transposed_convolution: 5, pool: 10, resize: 4, recurrent: 2, attention: 5, attention_operator: 8,
+    transposed_convolution: 5, pool: 10, resize: 4, recurrent: 4, rotary: 2, attention: 5, attention_operator: 8,
 }  # fmt: skip

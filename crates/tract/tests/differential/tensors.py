@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 from graph import CASES, LOWEST, Graph, Rejected, Value, fixed
+from onnx import TensorProto
 
 Step = Callable[[Graph, Value], Value]
 
@@ -175,6 +176,23 @@ def split(g: Graph, x: Value) -> Value:
     g.rng.shuffle(parts)
     g.values.append(parts[0])
     return parts[1]
+
+
+def from_data(g: Graph, x: Value) -> Value:
+    """A shape that only a run can tell."""
+    axis = any_axis(g, x)
+    chosen = g.given([np.append(True, g.random((length,), np.bool_)[1:]) for length in x.axes[axis]])
+    way = g.rng.randrange(5)
+    if way == 0:
+        return g.op("Compress", x, chosen, axis=axis)
+    if way == 1:
+        return g.op("Gather", x, g.op("Reshape", g.op("NonZero", chosen), g.ints(-1)), axis=axis)
+    large = g.given([np.arange(20) < count for count in g.rng.choices([1, 2, 3], k=CASES)])
+    count = reduced(g, "ReduceSum", g.op("Cast", large, to=TensorProto.INT64), [0])
+    if way == 2:
+        return g.op("Reshape", x, g.op("Concat", count, g.ints(-1), axis=0))
+    shape = g.op("Concat", count, g.ints(*[1] * x.rank), axis=0)
+    return g.op("Expand", x, shape) if way == 3 else g.op("Add", x, g.op("ConstantOfShape", shape))
 
 
 def concat(g: Graph, x: Value) -> Value:

@@ -4,7 +4,7 @@ use millstone_tract::Millstone;
 use tract_onnx::pb::ModelProto;
 use tract_onnx::prelude::*;
 
-use crate::graph::Attribute::{Float, Int, Ints, Text};
+use crate::graph::Attribute::{Float, Int, Ints, Text, Texts};
 use crate::graph::{ABSENT, Graph};
 use crate::support::{assert_close, load, loaded, operators, transformed};
 
@@ -73,6 +73,18 @@ fn a_remainder_has_its_divisors_sign() {
     let integers = g.with("Cast", &[g.input("2")], &[("to", Int(7))]);
     let model = g.model(&[g.with("Cast", &[g.op("Mod", &[integers, g.ints(&[3, -3])])], &[("to", Int(1))])]);
     assert_gives(&model, [tensor1(&[-4f32, 4.0])], [tensor1(&[2f32, -2.0])]);
+}
+
+#[test]
+fn a_recurrent_cell_has_its_own_activation_clip_and_lengths() {
+    // Each state is the last plus the token, at most 5.
+    let g = Graph::default();
+    let (x, one) = (g.input("3 2 1"), g.constant(filled(&[1, 1, 1], 1.0)));
+    let attributes = [("hidden_size", Int(1)), ("activations", Texts(&["Relu"])), ("clip", Float(5.0))];
+    let model = g.model(&g.node::<2>("RNN", &[x, one, one, ABSENT, g.input_of(DatumType::I32, "2")], &attributes));
+    let inputs = [floats(&[3, 2, 1], &[-1.0, 1.0, 2.0, 2.0, 4.0, NAN]), tensor1(&[3i32, 2])];
+    let all = floats(&[3, 1, 2, 1], &[0.0, 1.0, 2.0, 3.0, 5.0, 0.0]);
+    assert_gives(&model, inputs, [all, floats(&[1, 2, 1], &[5.0, 3.0])]);
 }
 
 #[test]

@@ -30,6 +30,7 @@ pub enum Attribute<'a> {
     Ints(&'a [i64]),
     Float(f32),
     Text(&'a str),
+    Texts(&'a [&'a str]),
     Body(GraphProto),
 }
 
@@ -120,6 +121,10 @@ impl Graph {
                 Attribute::Float(f) => AttributeProto { f, ..of(AttributeType::Float) },
                 Attribute::Body(ref body) => AttributeProto { g: Some(body.clone()), ..of(AttributeType::Graph) },
                 Attribute::Text(text) => AttributeProto { s: text.into(), ..of(AttributeType::String) },
+                Attribute::Texts(texts) => AttributeProto {
+                    strings: texts.iter().map(|&text| text.into()).collect(),
+                    ..of(AttributeType::Strings)
+                },
             }
         };
         let outputs = [(); N].map(|()| self.next());

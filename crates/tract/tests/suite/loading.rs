@@ -95,6 +95,25 @@ fn a_node_runs_if_only_a_run_can_tell_its_shape() {
 }
 
 #[test]
+fn a_shape_may_depend_on_the_data() {
+    let g = Graph::default();
+    let x = g.input("S");
+    let rows = g.with("Cast", &[g.op("ReduceMin", &[x])], &[("to", Int(7))]);
+    let model =
+        loaded(&g.model(&[g.op("Reshape", &[x, g.with("Concat", &[rows, g.ints(&[-1])], &[("axis", Int(0))])])]));
+    let [two, three] = [2f32, 3.0].map(|rows| run(&model, [tensor1(&[rows; 18])]));
+    assert_eq!([two.1.shape(), three.1.shape()], [[2, 9], [3, 6]]);
+    assert!(Arc::ptr_eq(&two.0, &three.0));
+}
+
+#[test]
+fn an_attribute_that_tract_would_ignore_is_refused() {
+    let g = Graph::default();
+    let y = g.with("MeanVarianceNormalization", &[g.input("2 2 3 3")], &[("across_channels", Int(1))]);
+    assert_refused(Millstone::new().load(saved(&g.model(&[y]))), "its attribute `across_channels` is not supported");
+}
+
+#[test]
 fn an_input_may_declare_no_shape() {
     let g = Graph::default();
     let mut proto = g.model(&[g.op("MatMul", &[g.input(""), g.constant(counting(&[2]))])]);
