@@ -130,8 +130,8 @@ impl fmt::Debug for Millstone {
 
 /// [`tract_onnx::onnx`], with our own versions of the operators that it misreads as it loads, too early for a transform.
 ///
-/// Those are attention, convolution, pooling, `Slice`, `BitShift`, `ConstantOfShape` and `MatMulNBits`. It also keeps
-/// the outputs' names, and finds external data in Hugging Face's cache.
+/// Among them are attention, convolution, pooling and `MatMulNBits`. It also keeps the outputs' names, and finds
+/// external data in Hugging Face's cache.
 pub fn onnx() -> Onnx {
     let mut onnx = Onnx { provider: Arc::new(ExternalData::default()), ..tract_onnx::onnx() };
     import::register(&mut onnx);

@@ -12,6 +12,7 @@ mod order;
 mod products;
 mod recurrent;
 mod registered;
+mod respelled;
 mod shapes;
 mod slices;
 mod stock;
@@ -61,7 +62,7 @@ fn translation(operator: &str) -> Translate {
         "AveragePool" | "MaxPool" => windows::pool,
         "BitShift" => broadcast::shift,
         "Cast" | "CastLike" => shapes::cast,
-        "Compress" => slices::compress,
+        "Compress" => respelled::compress,
         "Concat" => slices::concat,
         "ConstantOfShape" => broadcast::constant_of_shape,
         "Conv" | "ConvInteger" | "QLinearConv" => windows::convolution,
@@ -78,9 +79,11 @@ fn translation(operator: &str) -> Translate {
         "PRelu" => broadcast::prelu,
         "QuantizeLinear" => products::quantize,
         "Reshape" => shapes::reshape,
+        "Resize" | "Upsample" => respelled::resize,
         "RotaryEmbedding" => attention::rotary,
         "Shape" => shapes::shape,
         "Size" => shapes::size,
+        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => respelled::skip_norm,
         "Slice" => slices::slice,
         "Split" => slices::split,
         "Squeeze" => shapes::squeeze,
@@ -95,6 +98,7 @@ fn name_of(node: &NodeProto) -> &str {
 
 pub fn check_operator(context: &ParsingContext<'_>, node: &NodeProto) -> TractResult<()> {
     let is_known = match &*node.domain {
+        "" | "ai.onnx" if node.op_type == "Upsample" => context.onnx_operator_set_version <= 9,
         "" | "ai.onnx" | "ai.onnx.ml" => context.framework.op_register.0.contains_key(&node.op_type),
         domain => domain == MICROSOFT && MICROSOFT_OPERATORS.contains(&&*node.op_type),
     };

@@ -27,6 +27,8 @@ const MISREAD: &[&str] = &[
     "MaxPool",
     "MultiHeadAttention",
     "RotaryEmbedding",
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
     "Slice",
 ];
 
@@ -37,7 +39,11 @@ pub fn register(onnx: &mut Onnx) {
 }
 
 fn build(context: &ParsingContext<'_>, proto: &NodeProto) -> TractResult<(Box<dyn InferenceOp>, Vec<String>)> {
-    let (op, captured) = if MISREAD.contains(&&*proto.op_type) || stock::ignored_attribute(proto).is_some() {
+    let is_early_resize = proto.op_type == "Resize" && context.onnx_operator_set_version <= 10;
+    let (op, captured) = if MISREAD.contains(&&*proto.op_type)
+        || is_early_resize
+        || stock::ignored_attribute(proto).is_some()
+    {
         check_operator(context, proto)?;
         (expand(Registered { proto: Arc::new(proto.clone()), version: context.onnx_operator_set_version }), Vec::new())
     } else {
@@ -61,7 +67,7 @@ impl Registered {
     fn parameters(&self, inputs: usize) -> std::ops::Range<usize> {
         match &*self.proto.op_type {
             "ConstantOfShape" => 0..inputs,
-            "Slice" => 1..inputs,
+            "Resize" | "Slice" => 1..inputs,
             _ => 0..0,
         }
     }

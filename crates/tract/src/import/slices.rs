@@ -1,9 +1,8 @@
 //! Operators that cut tensors and join them.
 
-use tract_onnx::pb::NodeProto;
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::Downsample;
-use tract_onnx::tract_core::ops::array::{Gather, Slice, TypedConcat};
+use tract_onnx::tract_core::ops::array::{Slice, TypedConcat};
 
 use super::node::{Node, Outputs, axis_of};
 use super::stock;
@@ -118,22 +117,4 @@ pub fn pad(node: &mut Node<'_>) -> Outputs {
         x = node.graph.add(TypedConcat { axis }, &[tail, x, head])?;
     }
     Ok(tvec!(x))
-}
-
-pub fn compress(node: &mut Node<'_>) -> Outputs {
-    let (mut x, shape, condition) = (node.input(0)?, node.shape(0)?, node.input(1)?);
-    let axis = node.proto.get_attr_opt("axis")?.map(|axis| axis_of(axis, shape.len())).transpose()?;
-    if axis.is_none() {
-        x = node.graph.reshape(x, &[shape.iter().product()])?;
-    }
-    node.inputs = vec![Some(condition)];
-    let non_zero = NodeProto {
-        op_type: "NonZero".into(),
-        attribute: Vec::new(),
-        input: node.proto.input[1..].to_vec(),
-        ..node.proto.clone()
-    };
-    let indices = stock::translate_as(node, &non_zero)?[0];
-    let indices = node.graph.add(AxisOp::Rm(0), &[indices])?;
-    Ok(tvec!(node.graph.add(Gather::new(axis.unwrap_or(0)), &[x, indices])?))
 }

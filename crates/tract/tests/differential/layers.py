@@ -231,6 +231,14 @@ def recurrent(g: Graph, x: Value) -> Value:
     return g.rng.choice(outputs)
 
 
+def skip_norm(g: Graph, x: Value) -> Value:
+    is_centred, size = g.chance(0.5), x.length(-1)
+    operator = "SkipLayerNormalization" if is_centred else "SkipSimplifiedLayerNormalization"
+    optional = [g.weights(size) if g.chance(0.5) else None for _ in range(1 + is_centred)]
+    inputs = [x, g.operand(x.axes), g.weights(size), *optional]
+    return g.op(operator, *inputs, domain=MICROSOFT, epsilon=g.rng.choice([None, 0.01]))
+
+
 def rotary(g: Graph, x: Value) -> Value:
     width, heads = x.length(-1), g.rng.choice([1, 2]) if x.rank == 3 else x.length(1)
     size = width // heads if x.rank == 3 else width
@@ -343,5 +351,6 @@ def attention_operator(g: Graph, x: Value) -> Value:
 
 STEPS: dict[Step, float] = {
     dense: 9, product: 4, einsum: 3, in_doubles: 2, quantised: 2, norm: 8, activation: 3, convolution: 16,
-    transposed_convolution: 5, pool: 10, resize: 4, recurrent: 4, rotary: 2, attention: 5, attention_operator: 8,
+    transposed_convolution: 5, pool: 10, resize: 4, recurrent: 4, rotary: 2,
+    skip_norm: 2, attention: 5, attention_operator: 8,
 }  # fmt: skip

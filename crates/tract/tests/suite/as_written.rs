@@ -1,5 +1,7 @@
 //! Graphs that a rewrite would change the meaning of, with the values that their nodes give.
 
+use std::f32::consts::SQRT_2;
+
 use millstone_tract::Millstone;
 use tract_onnx::pb::ModelProto;
 use tract_onnx::prelude::*;
@@ -85,6 +87,24 @@ fn a_recurrent_cell_has_its_own_activation_clip_and_lengths() {
     let inputs = [floats(&[3, 2, 1], &[-1.0, 1.0, 2.0, 2.0, 4.0, NAN]), tensor1(&[3i32, 2])];
     let all = floats(&[3, 1, 2, 1], &[0.0, 1.0, 2.0, 3.0, 5.0, 0.0]);
     assert_gives(&model, inputs, [all, floats(&[1, 2, 1], &[5.0, 3.0])]);
+}
+
+#[test]
+fn a_norm_of_a_sum_adds_its_bias_first() {
+    let g = Graph::default();
+    let (x, bias) = (g.input("1 1 2"), g.constant(tensor1(&[1e-4f32, 0.0])));
+    let model = g.model(&[g.op("SkipSimplifiedLayerNormalization", &[x, x, g.constant(filled(&[2], 1.0)), bias])]);
+    let norm = floats(&[1, 1, 2], &[0.6 * SQRT_2, 0.8 * SQRT_2]);
+    assert_gives(&model, [floats(&[1, 1, 2], &[1e-4, 2e-4])], [norm]);
+}
+
+#[test]
+fn an_early_resize_repeats_each_pixel_equally() {
+    let g = Graph::default();
+    let mut model = g.model(&[g.op("Resize", &[g.input("1 1 1 2"), g.constant(tensor1(&[1f32, 1.0, 1.0, 3.0]))])]);
+    model.opset_import[0].version = 10;
+    let repeated = floats(&[1, 1, 1, 6], &[1.0, 1.0, 1.0, 2.0, 2.0, 2.0]);
+    assert_gives(&model, [floats(&[1, 1, 1, 2], &[1.0, 2.0])], [repeated]);
 }
 
 #[test]
