@@ -82,7 +82,7 @@ impl fmt::Debug for Runtime {
     }
 }
 
-/// The allocator maps large blocks afresh each time, and faulting in their small pages can take longer than the work.
+/// The allocator maps new pages for each large block, and faulting in their small pages can take longer than the work.
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(bytes: &[u8]) {
     const HUGE_PAGE: usize = 2 << 20;

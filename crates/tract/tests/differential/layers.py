@@ -161,7 +161,7 @@ def transposed_convolution(g: Graph, x: Value) -> Value:
     if g.chance(0.3):
         attributes.pop("pads", None)
         attributes["output_shape"] = [
-            x.length(2 + axis) * stride + g.rng.randint(-2, 2) for axis, stride in enumerate(strides)
+            max(x.length(2 + axis) * stride + g.rng.randint(-2, 2), 1) for axis, stride in enumerate(strides)
         ]
     bias = g.weights(filters * groups) if g.chance(0.6) else None
     return g.op("ConvTranspose", x, g.weights(channels, filters, *taps), bias, group=groups, **attributes)
