@@ -26,4 +26,14 @@ pub trait Executor: Sync {
     ///
     /// Giving an index to the same thread each time keeps that thread's weights in its cache.
     fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync));
+
+    /// How many of its threads run on one physical core, and so share its caches. Blocks shrink to suit.
+    fn threads_per_core(&self) -> usize {
+        1
+    }
+
+    /// Called around each task of a shared call, on the thread that claimed it. A profiler overrides it to time them.
+    fn around_task(&self, task: &mut dyn FnMut()) {
+        task();
+    }
 }

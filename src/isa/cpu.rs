@@ -20,6 +20,22 @@ pub struct Cpu {
     pub streaming_bits: usize,
     /// Its data caches.
     pub caches: Caches,
+    /// How many cores share each of the outer ones.
+    pub sharing: Sharing,
+}
+
+/// The physical cores that share one cache. Hardware threads of a core are not counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sharing {
+    /// Of a level 2 cache: 1, except in clusters such as Apple's cores and Intel's efficiency cores.
+    pub l2: usize,
+    /// Of a level 3 cache.
+    pub l3: usize,
+}
+
+impl Sharing {
+    /// What is assumed where the system does not say.
+    pub const PRIVATE: Self = Self { l2: 1, l3: 1 };
 }
 
 /// Cache sizes in bytes, as reported; 0 where there is none or the size is unknown.
@@ -59,7 +75,7 @@ impl Cpu {
 
     pub(crate) const fn new(core: &'static str, arch: Arch, features: &[Feature], caches: Caches) -> Self {
         let isa = arch.baseline().union(IsaSet::of(features));
-        Self { core, arch, isa, scalable_bits: 0, streaming_bits: 0, caches }
+        Self { core, arch, isa, scalable_bits: 0, streaming_bits: 0, caches, sharing: Sharing::PRIVATE }
     }
 
     /// The CPUs that have a built-in description, on every host. Each is named by its core.

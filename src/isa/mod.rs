@@ -6,7 +6,7 @@ mod feature;
 mod host;
 mod set;
 
-pub use cpu::{Caches, Cpu};
+pub use cpu::{Caches, Cpu, Sharing};
 pub use feature::{Arch, Feature};
 pub(crate) use host::Permission;
 pub use host::{Host, environment_admits_unproven};
