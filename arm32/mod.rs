@@ -6,10 +6,16 @@ mod detect;
 use crate::generic::Assembly;
 use crate::inventory::{Architecture, Proof, Rows};
 use crate::isa::{Arch, Caches, Cpu, Feature};
+use crate::tuning::Tuning;
+
+/// It was not measured. NEON takes two cycles for a 128-bit multiply-add on these cores.
+const TUNING: Tuning = Tuning::two_pipes("neon32", 16).with_pipes(0.5);
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    arch: Arch::Arm,
     cpus: DESCRIBED,
     rows: &[&[F32, INT8]],
+    tuning: |_| TUNING,
     #[cfg(target_arch = "arm")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "arm"))]

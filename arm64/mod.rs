@@ -15,14 +15,18 @@ mod rows;
 mod scalable;
 #[cfg(all(target_arch = "aarch64", feature = "conversions"))]
 mod signed;
+mod tuning;
 #[cfg(target_arch = "aarch64")]
 mod words;
 
 use crate::inventory::Architecture;
+use crate::isa::Arch;
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    arch: Arch::Aarch64,
     cpus: cpus::DESCRIBED,
     rows: rows::ALL,
+    tuning: tuning::of,
     #[cfg(target_arch = "aarch64")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "aarch64"))]

@@ -6,7 +6,7 @@ use core::arch::aarch64::{vcombine_s8, vld1_s8, vreinterpretq_s32_s8};
 
 use super::neon::F32x4;
 use super::words::I32x4;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::lanewise::IntegerAddition;
 use crate::generic::target::Family;
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};

@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use super::target::Body;
 use super::tile::compiler_barrier;
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
 
 /// A strided matrix of scalars.

@@ -10,7 +10,7 @@ use super::target::{Family, Target};
 use super::tile::{self, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
 use crate::Float;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Entry, Job};
 
 /// Where a kernel finds its weights.

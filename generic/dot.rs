@@ -9,7 +9,7 @@ use core::marker::PhantomData;
 use super::target::Family;
 use super::tile::{Microkernel, Place, Tiled, opaque};
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::Job;
 
 /// The most registers that one sum takes.

@@ -14,7 +14,7 @@ use super::panel_sums::PanelSums;
 use super::target::Family;
 use super::tile::{self, Microkernel, Place, Tiled};
 use super::vector::Vector;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Job, Summation};
 
 /// The kernels of one [`HalfPanel`] on one target. Tiles are features x tokens.
@@ -104,7 +104,7 @@ impl<H: HalfPanel, const PANELS: usize, const TOKENS: usize> Microkernel for F16
             let totals = &mut *(&raw mut totals).map_addr(tile::opaque);
             let mut depth = 0;
             while depth < job.depth {
-                let end = job.depth.min(depth + H::CHAINS * Summation::F16_CHAIN);
+                let end = job.depth.min(depth + H::CHAINS * crate::numerics::F16_CHAIN);
                 let mut chains = [[H::zero(); PANELS]; TOKENS];
                 while depth + span <= end {
                     if should_prefetch {

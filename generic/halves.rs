@@ -7,7 +7,7 @@ use super::target::{Body, Family};
 use super::tile::{self, Edge, Tiled};
 use super::vector::Vector;
 use super::words::Words;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Extraction, Job};
 
 /// Panels of `bf16` if `BRAIN`, else of `f16`. Either way a cache line holds two depths.

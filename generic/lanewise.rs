@@ -8,7 +8,7 @@ use super::target::Family;
 use super::tile::{self, Addition, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
 use super::words::{SplitQuads, Words};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Job};
 
 /// One way to multiply a word of weights by activations.

@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 
 use super::target::Body;
 use super::vector::Vector;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Job, Upcoming};
 
 /// Tiles of up to this many tokens wait on their weights. They serve products of few tokens, or the edges of others.

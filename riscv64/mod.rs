@@ -7,10 +7,16 @@ use crate::generic::Assembly;
 use crate::inventory::{Architecture, Proof, Rows};
 use crate::isa::Feature::{Rvv, Vlen256, Zvfh};
 use crate::isa::{Arch, Caches, Cpu, Feature};
+use crate::tuning::Tuning;
+
+/// It was not measured. The routines are the portable ones, on cores of one pipe.
+const TUNING: Tuning = Tuning::two_pipes("riscv64", 16).with_pipes(1.0);
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    arch: Arch::Riscv64,
     cpus: DESCRIBED,
     rows: &[&[F32, DOTS, INT8]],
+    tuning: |_| TUNING,
     #[cfg(target_arch = "riscv64")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "riscv64"))]

@@ -3,9 +3,7 @@
 use alloc::vec::Vec;
 use core::mem::MaybeUninit;
 
-use crate::{Error, Result};
-
-pub(crate) const CACHE_LINE: usize = 64;
+use crate::types::{CACHE_LINE, Error, Result};
 
 #[repr(C, align(64))]
 struct Line(MaybeUninit<[u8; CACHE_LINE]>);
@@ -43,8 +41,14 @@ impl Buffer {
     }
 
     pub fn as_uninit(&mut self) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: the allocation is this long, and borrowed.
-        unsafe { core::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.len()) }
+        self.first(usize::MAX)
+    }
+
+    /// Its first bytes. No others are borrowed, so pointers to those stay valid.
+    #[inline]
+    pub fn first(&mut self, bytes: usize) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: the allocation is at least this long, and borrowed.
+        unsafe { core::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), bytes.min(self.len())) }
     }
 
     pub fn as_ptr(&self) -> *const u8 {

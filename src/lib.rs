@@ -58,71 +58,74 @@ mod wasm32;
 #[path = "../x86_64/mod.rs"]
 mod x86_64;
 
+// Each of these uses only those before it. The kernels above come between `step` and `builtin`.
+mod types;
+
+mod buffer;
+
+mod view;
+
+pub mod isa;
+
+mod tuning;
+
+mod numerics;
+
+pub mod inventory;
+
+mod step;
+
+mod builtin;
+
+mod executor;
+
+pub mod backend;
+
+pub mod dispatch;
+
+mod engine;
+
+mod epilogue;
+
+mod driver;
+
+mod context;
+
+mod pack;
+
+#[cfg(feature = "routines")]
+mod routines;
+
+mod product;
+
 #[cfg(feature = "attention")]
 mod attention;
-mod buffer;
-mod context;
+
 #[cfg(feature = "convolution")]
 mod conv;
-pub mod dispatch;
-mod driver;
-mod engine;
-mod error;
-mod executor;
-pub mod inventory;
-pub mod isa;
-#[cfg(all(doctest, feature = "std", feature = "full"))]
-mod manual;
-mod pack;
-mod product;
-mod routines;
+
 #[cfg(feature = "std")]
 pub mod selftest;
-mod system_blas;
-mod tensor;
-mod types;
-mod view;
+
+#[cfg(all(doctest, feature = "std", feature = "full"))]
+mod manual;
 
 #[cfg(feature = "attention")]
 pub use attention::{Attention, Mask};
+pub use backend::SystemBlas;
+pub use context::Scratch;
 #[cfg(feature = "convolution")]
-pub use conv::{Channels, Filters, Pooling, Same, Window};
-pub use driver::Scratch;
-pub use driver::grouped::Routes;
+pub use conv::{Channels, FilterSpec, Filters, Pooling, Same, Window};
 pub use engine::Engine;
-pub use error::{Error, Result};
 pub use executor::*;
 pub use half::{bf16, f16};
-pub use pack::{Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoints};
-pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, matmul};
+pub use pack::{Fp8, NBits, PackedWeights, Scales, ZeroPoints};
+pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, Routes, matmul};
 #[cfg(feature = "routines")]
 pub use routines::{InOut, Input, Norm, Output, Pairing, Rotary, Routines};
-pub use routines::{Operand, Step};
-pub use system_blas::SystemBlas;
-pub use tensor::{TensorMut, TensorRef};
-pub use types::{DataType, DataTypes, Element, Float, Format, Precision, Weight};
-pub use view::{MatMut, MatRef, Shape};
-#[cfg(feature = "std")]
-use wasm32::engine_fuses;
+pub use step::{Operand, Step};
+pub use types::{DataType, DataTypes, Element, Error, Float, Format, Precision, Quantization, Result, Weight};
+pub use view::{MatMut, MatRef, Shape, TensorMut, TensorRef, TensorSpec};
 #[cfg(modelled)]
 #[doc(hidden)]
 pub use x86_64::modelled::MODELLED;
-
-/// What each architecture's folder declares. All of it compiles on every host.
-///
-/// A `static`, because each crate that named a `const` would compile all its kernels again.
-static ARCHITECTURES: &[&inventory::Architecture] = &[
-    #[cfg(any(feature = "audit", target_arch = "x86_64"))]
-    &x86_64::ARCHITECTURE,
-    #[cfg(any(feature = "audit", target_arch = "aarch64"))]
-    &arm64::ARCHITECTURE,
-    #[cfg(any(feature = "audit", target_arch = "wasm32"))]
-    &wasm32::ARCHITECTURE,
-    #[cfg(any(feature = "audit", target_arch = "arm"))]
-    &arm32::ARCHITECTURE,
-    #[cfg(any(feature = "audit", target_arch = "riscv64"))]
-    &riscv64::ARCHITECTURE,
-];
-
-/// What the architectures have to ask an operating system for.
-static PERMISSIONS: &[isa::Permission] = &[x86_64::TILES];

@@ -16,10 +16,16 @@ mod words;
 use crate::inventory::Architecture;
 use crate::isa::Feature::{RelaxedSimd, Simd128};
 use crate::isa::{Arch, Caches, Cpu, Feature};
+use crate::tuning::Tuning;
+
+/// It was not measured. The host's core is unknown.
+const TUNING: Tuning = Tuning::two_pipes("wasm32", 16);
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    arch: Arch::Wasm32,
     cpus: &[PLAIN, SIMD128, RELAXED],
     rows: &[&[rows::integers::ROWS], rows::simd128::ROWS, rows::relaxed::ROWS],
+    tuning: |_| TUNING,
     detect: if cfg!(target_arch = "wasm32") { Some(|| BUILT_FOR) } else { None },
 };
 

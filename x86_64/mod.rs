@@ -18,6 +18,7 @@ mod rows;
 #[cfg(target_arch = "x86_64")]
 mod sse;
 mod tiers;
+mod tuning;
 #[cfg(target_arch = "x86_64")]
 mod unfused;
 #[cfg(target_arch = "x86_64")]
@@ -25,10 +26,13 @@ mod words;
 
 pub(crate) use self::permission::TILES;
 use crate::inventory::Architecture;
+use crate::isa::Arch;
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
+    arch: Arch::X86_64,
     cpus: cpus::DESCRIBED,
     rows: rows::ALL,
+    tuning: tuning::of,
     #[cfg(target_arch = "x86_64")]
     detect: Some(detect::native),
     #[cfg(not(target_arch = "x86_64"))]

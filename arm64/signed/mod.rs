@@ -21,13 +21,14 @@ use self::one_level::OneLevel;
 use self::two_level::TwoLevel;
 use super::neon::F32x4;
 use super::words::I32x4;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::blocks::Encoded;
 use crate::generic::target::{Body, Target};
 use crate::generic::tile::{self, Edge};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
-use crate::inventory::{Block, Entry, Job, PACKED_SEGMENT, Tile};
+use crate::inventory::{Block, Entry, Job, Tile};
+use crate::numerics::PACKED_SEGMENT;
 use crate::types::Encoding;
 
 type W = I32x4<true>;

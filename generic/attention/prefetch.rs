@@ -4,7 +4,7 @@
 //! prefetched in address order, a few lines at a time, and only one stage before its use: the values while keys are
 //! scored, and the next keys while values are summed.
 
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::vector::Vector;
 use crate::inventory::NextRows;
 

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::Encoded;
 use super::reader::{Cursor, Reader};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::target::{Body, Family};
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;

@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::tile::prefetch_distance;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;

@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::math::{Bundle, Math};
 use crate::generic::vector::Vector;
 use crate::inventory::Pass;

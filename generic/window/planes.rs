@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use super::fold::{Average, Fold};
 use super::strip::{counted, stepped};
 use super::wide;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::math::Interleave;
 use crate::generic::target::Body;
 use crate::generic::tile::{opaque, rolled};

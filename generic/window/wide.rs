@@ -5,7 +5,8 @@ use core::mem::MaybeUninit;
 use super::fold::{Average, Fold};
 use crate::generic::math::Math;
 use crate::generic::tile::{opaque, rolled};
-use crate::inventory::{Planes, WIDE_CHAINS};
+use crate::inventory::Planes;
+use crate::numerics::WIDE_CHAINS;
 
 /// The taps of a row that all chains take in turn, so that memory is read as a few streams.
 const SEGMENT: usize = 8 * WIDE_CHAINS;

@@ -4,7 +4,7 @@ use core::ops::Range;
 use core::ptr;
 
 use crate::inventory::{Attend, NextRows, Operation, Pass, Strides};
-use crate::tensor::{Axes, MAX_RANK};
+use crate::view::{Axes, MAX_RANK};
 use crate::{DataType, Engine, Error, Result};
 
 const FLOAT: isize = size_of::<f32>() as isize;

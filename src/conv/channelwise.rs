@@ -12,7 +12,7 @@ use super::sink::Block;
 use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, planes, sweeps};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::driver::WorkerStates;
 use crate::inventory::{Operation, Pass, PostOps, Strides, Sweep};
 use crate::isa::Feature;

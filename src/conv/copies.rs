@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 use core::ptr;
 
 use super::tasks::even;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::tile::opaque;
 use crate::inventory::{Operation, Pass, Strides};
 use crate::{DataType, Engine};

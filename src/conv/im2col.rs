@@ -11,7 +11,7 @@ use super::copies::Grid;
 use super::groups::{Groups, Spacing};
 use super::image::Images;
 use super::slide::{self, Area};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Strides};
 use crate::product::{TokenSums, byte_sum};

@@ -6,7 +6,7 @@ use super::Channels;
 use super::copies::copy;
 use super::slide::Area;
 use crate::inventory::{Pass, Strides};
-use crate::tensor::Axes;
+use crate::view::Axes;
 use crate::{DataType, Engine, Error, Result};
 
 /// The sizes of a batch of images.

@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use super::image::Images;
 use super::slide::{Slide, taps_within};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::{PACKED_SEGMENT, WIDE_CHAINS};
 
 /// The most taps in one chain of additions, as in a product.

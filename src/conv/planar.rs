@@ -12,7 +12,7 @@ use super::runs::{self, MAX_TAPS};
 use super::slide::Area;
 use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, copies};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::driver::{Sums, WorkerStates, staged_stride};
 use crate::inventory::{Bias, Convolve, Entry, Order, PACKED_SEGMENT, Pass, Run, Strides, Upcoming};
 use crate::{DataType, Executor, Result};

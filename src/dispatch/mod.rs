@@ -1,36 +1,57 @@
-//! From a query to a kernel, a packing and perhaps an extractor.
+//! From a call's description to its whole plan: algorithm, operand order, kernel, packing, extractor and blocking.
 //!
-//! Dispatch is a pure function of an inventory, a CPU description and a query. Kernels are narrowed in stages:
-//! declared, built, runnable, suitable, chosen. The last stage asks the tiers, then applies preference and the shape
-//! rules.
+//! Dispatch is a pure function of an inventory, a CPU description with its [`Tuning`], and the call's types, sizes and
+//! strides. A call executes that plan, and decides nothing more.
 //!
 //! ```
 //! use millstone::dispatch::{Dispatcher, Query};
 //! use millstone::{Format, inventory::Inventory, isa::Cpu};
 //!
 //! let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named("haswell")?);
-//! let choice = dispatcher.choose(&Query::new(Format::F32).m(4096).k(4096).n(1))?;
-//! assert_eq!(choice.kernel.name, "avx2_f32_64x1");
+//! let query = Query::new(Format::F32).m(4096).k(4096).n(1);
+//! assert_eq!(dispatcher.choose(&query)?.kernel.name, "avx2_f32_64x1");
+//!
+//! let plan = dispatcher.plan(&query, None)?.plan;
+//! assert_eq!((plan.algorithm, plan.blocking.to_string()), ("blocked", "64 of 4096 features, 1024 of 4096 depths".into()));
 //! # Ok::<(), millstone::Error>(())
 //! ```
+//!
+//! | To ask about | Call |
+//! | --- | --- |
+//! | a product, by its types and any sizes that are known | [`Dispatcher::choose`], [`Dispatcher::explain`], [`Dispatcher::plan`] |
+//! | a product with its strides, epilogue and threads | [`Dispatcher::plan_matmul`], [`Dispatcher::plan_linear`] |
+//! | convolution, pooling and attention | [`Dispatcher::plan_convolution`], [`Dispatcher::plan_pooling`], [`Dispatcher::plan_attention`] |
+//! | calls that have run | [`Scratch::record_plans`](crate::Scratch::record_plans) |
 
-mod cost;
+mod plan;
+mod planner;
 mod rules;
 mod suitable;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
-pub(crate) use cost::{Costs, prefers_rows};
-pub use verdict::{Choice, Explanation, Reason};
-
-pub use crate::inventory::query::Query;
-use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Proof, Routine, Row, Spec, Tier};
+pub use self::plan::{Blocking, ExplainedPlan, Loss, PlanSummary, Side};
+pub(crate) use self::planner::{Algorithm, Applies, Planner, needs};
+pub use self::verdict::{Choice, Explanation, Reason};
+use crate::backend::Backend;
+use crate::builtin::PERMISSIONS;
+use crate::generic;
+use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Order, Proof, Routine, Row, Spec, Tier};
 use crate::isa::{Cpu, Host, Permission};
-use crate::{DataType, Error, Format, PERMISSIONS, Result, SystemBlas, generic};
+pub use crate::tuning::{Budgets, Rates, Tuning};
+use crate::tuning::CostModel;
+pub use crate::types::Query;
+use crate::types::{DataType, Error, Format, Result};
+
+/// Small products from this many features on share their kernel, as do those from this many tokens on.
+pub(crate) const SMALL_WIDTHS: usize = 65;
+pub(crate) const SMALL_HEIGHTS: usize = 17;
 
 /// The order of preference among rows: the architecture's own over portable, then ISA level plus boost.
 type Rank = (bool, i16);
@@ -51,6 +72,8 @@ fn sorted<T, K: Ord>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> V
 /// An inventory seen from one CPU. It only answers questions; an [`Engine`](crate::Engine) runs the answers.
 #[derive(Clone, Debug)]
 pub struct Dispatcher {
+    /// Tells dispatchers apart in caches, which an address would not once one is dropped.
+    id: usize,
     inventory: Inventory,
     cpu: Cpu,
     /// Whether rows need code in this build. For a described CPU they do not, so audits never depend on their host.
@@ -59,11 +82,19 @@ pub struct Dispatcher {
     permissions: &'static [Permission],
     unproven: bool,
     forced: Option<&'static Kernel>,
-    system_blas: Option<SystemBlas>,
+    forced_algorithm: Option<&'static str>,
+    backends: Vec<Arc<dyn Backend>>,
+    /// The multiply-adds from which a back end or a forced row might take a small product.
+    small_limit: usize,
+    tuning: Tuning,
+    model: CostModel,
+    /// For one thread.
+    budgets: Budgets<usize>,
     /// The runnable rows and the tiers, each with the most preferred first.
     kernels: Vec<(Rank, &'static Kernel)>,
     by_format: Vec<Readers>,
-    routines: Vec<&'static Routine>,
+    /// Only the most preferred, by their [slots](Operation::slot).
+    routines: Vec<Option<&'static Routine>>,
     tiers: Vec<&'static Tier>,
 }
 
@@ -94,14 +125,21 @@ impl Dispatcher {
     }
 
     fn empty(inventory: Inventory, cpu: Cpu) -> Self {
+        let tuning = Tuning::of(&cpu);
         Self {
+            id: 0,
             inventory,
             cpu,
             native: false,
             permissions: &[],
             unproven: false,
             forced: None,
-            system_blas: None,
+            forced_algorithm: None,
+            backends: Vec::new(),
+            small_limit: 0,
+            tuning,
+            model: CostModel::new(&tuning),
+            budgets: tuning.shares.scaled(&cpu, 1, 1),
             kernels: Vec::new(),
             by_format: Vec::new(),
             routines: Vec::new(),
@@ -109,13 +147,21 @@ impl Dispatcher {
         }
     }
 
-    /// Lists the rows that its settings make runnable.
+    /// Works out what follows from its settings, such as the rows that they make runnable.
     fn filled(mut self) -> Self {
+        static DISPATCHERS: AtomicUsize = AtomicUsize::new(0);
+        self.id = DISPATCHERS.fetch_add(1, Ordering::Relaxed);
+        let is_open = self.forced_algorithm.is_none() && !self.forces_a_kernel_past_small_products();
+        let least_sizes = self.backends.iter().map(|backend| backend.least_size());
+        self.small_limit = least_sizes.fold(if is_open { usize::MAX } else { 0 }, usize::min);
         let kernels = self.preferred(self.inventory.kernels(), |kernel| kernel.boost).into_iter();
         self.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
         let extractors = self.preferred(self.inventory.extractors(), |_| 0);
         self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &self.kernels, &extractors)).collect();
-        self.routines = self.preferred(self.inventory.routines(), |_| 0);
+        self.routines = alloc::vec![None; Operation::SLOTS];
+        for routine in self.preferred(self.inventory.routines(), |_| 0) {
+            self.routines[routine.operation.slot(routine.data)].get_or_insert(routine);
+        }
         self.tiers = sorted(self.inventory.tiers(), |tier| (Reverse(tier.precedence), tier.name));
         self
     }
@@ -136,6 +182,18 @@ impl Dispatcher {
         Ok(Self { forced: Some(self.inventory.kernel(kernel)?), ..self.clone() }.filled())
     }
 
+    /// This dispatcher with one algorithm ahead of all others wherever it applies, for tests and benchmarks. Results do
+    /// not change. A name that no algorithm has applies nowhere.
+    pub fn forcing_algorithm(&self, algorithm: &'static str) -> Self {
+        Self { forced_algorithm: Some(algorithm), ..self.clone() }.filled()
+    }
+
+    /// This dispatcher with other tuning than [its CPU's own](Tuning::of). Results do not change.
+    pub fn with_tuning(&self, tuning: Tuning) -> Self {
+        let (model, budgets) = (CostModel::new(&tuning), tuning.shares.scaled(&self.cpu, 1, 1));
+        Self { tuning, model, budgets, ..self.clone() }.filled()
+    }
+
     /// This dispatcher with unproven rows admitted or not, as [`Host::with_unproven`] decides for an engine.
     pub fn with_unproven(self, admitted: bool) -> Self {
         if admitted == self.unproven { self } else { Self { unproven: admitted, ..self }.filled() }
@@ -146,8 +204,9 @@ impl Dispatcher {
         self.unproven
     }
 
-    pub(crate) fn with_system_blas(&self, blas: SystemBlas) -> Self {
-        Self { system_blas: Some(blas), ..self.clone() }
+    pub(crate) fn with_backend(&self, backend: Arc<dyn Backend>) -> Self {
+        let others = self.backends.iter().filter(|other| other.name() != backend.name()).cloned();
+        Self { backends: [Arc::clone(&backend)].into_iter().chain(others).collect(), ..self.clone() }.filled()
     }
 
     /// The declared rows.
@@ -158,6 +217,16 @@ impl Dispatcher {
     /// The CPU that it dispatches for.
     pub fn cpu(&self) -> &Cpu {
         &self.cpu
+    }
+
+    /// The tuning that its costs and blocks come from.
+    pub fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        self.id
     }
 
     /// Whether a row counts as built here.
@@ -206,14 +275,6 @@ impl Dispatcher {
         packings
     }
 
-    /// The best way to serve a query.
-    ///
-    /// A query has no epilogue, and no strides but the weights'. Where the answer is a [`SystemBlas`], it holds for the
-    /// products that such a library takes.
-    pub fn choose(&self, query: &Query) -> Result<Choice> {
-        self.ask_system_blas(query).map_or_else(|| self.choose_kernel(query), Ok)
-    }
-
     /// The best way among the inventory's kernels.
     pub(crate) fn choose_kernel(&self, query: &Query) -> Result<Choice> {
         let is_plain = |data| matches!(data, DataType::F32 | DataType::F64);
@@ -224,15 +285,53 @@ impl Dispatcher {
         choice.ok_or_else(|| generic::check_in_build(query.weights).err().unwrap_or(Error::NoKernel(*query)))
     }
 
-    /// The choice for a query, and why each other declared kernel lost.
-    pub fn explain(&self, query: &Query) -> Explanation {
-        let choice = self.choose(query).ok();
+    /// Why each declared kernel but the chosen one lost, those that came closest first.
+    pub(crate) fn losing_kernels(&self, query: &Query, choice: Option<&Choice>) -> Vec<(&'static Kernel, Reason)> {
         let mut losers: Vec<_> = (self.inventory.kernels())
             .filter(|&kernel| choice.is_none_or(|choice| choice.kernel != kernel))
-            .map(|kernel| (kernel, self.why_not(kernel, query, choice.as_ref())))
+            .map(|kernel| (kernel, self.why_not(kernel, query, choice)))
             .collect();
         losers.sort_by_key(|&(kernel, reason)| (Reverse(reason.stage()), kernel.name));
-        Explanation { choice, losers }
+        losers
+    }
+
+    /// A plan with its reasons, given why the other algorithms lost and what its kernel was chosen by.
+    pub(crate) fn explained(
+        &self,
+        (plan, cycles): (PlanSummary, Option<f64>),
+        algorithms: Vec<(&'static str, Loss)>,
+        query: Option<Query>,
+    ) -> ExplainedPlan {
+        let kernels = query.map_or(Vec::new(), |query| self.losing_kernels(&query, plan.choice.as_ref()));
+        ExplainedPlan { plan, cycles, algorithms, query, kernels }
+    }
+
+    /// What is asked for the kernel of a small float product that reads weights of this layout. Any depth, and the
+    /// larger widths and heights, stand for sizes that suit all tiles and stay in cache, so that answers can be shared.
+    pub(crate) fn small_query(layout: Layout, m: usize, n: usize) -> Query {
+        let query = Query { allow_extractor: false, ..Query::stored(layout) };
+        query.m(if m < SMALL_WIDTHS { m } else { 384 }).k(32).n(if n < SMALL_HEIGHTS { n } else { 24 })
+    }
+
+    /// Whether nothing but costs decides a product of this many multiply-adds.
+    #[inline(always)]
+    pub(crate) fn leaves_to_costs(&self, size: usize) -> bool {
+        size < self.small_limit
+    }
+
+    /// Small products use no extractor, and so would never reach most kernels.
+    pub(crate) fn forces_a_kernel_past_small_products(&self) -> bool {
+        self.forced.is_some_and(|kernel| kernel.packing.order != Order::Columns)
+    }
+
+    /// Whether a forced kernel takes a query, which puts it ahead of back ends too.
+    pub(crate) fn is_forced(&self, query: &Query) -> bool {
+        self.forced.is_some() && self.ask_tiers(query).is_some_and(|way| way.tier == Some(Choice::FORCED))
+    }
+
+    #[inline]
+    pub(crate) fn backends(&self) -> &[Arc<dyn Backend>] {
+        &self.backends
     }
 
     /// The preferred extractor between two layouts.
@@ -245,20 +344,14 @@ impl Dispatcher {
     }
 
     /// The preferred routine for an operation.
-    pub fn routine(&self, operation: Operation, data: DataType) -> Option<&'static Routine> {
-        self.routines.iter().copied().find(|routine| (routine.operation, routine.data) == (operation, data))
-    }
-
     #[inline]
-    pub(crate) fn system_blas(&self) -> Option<&SystemBlas> {
-        self.system_blas.as_ref()
+    pub fn routine(&self, operation: Operation, data: DataType) -> Option<&'static Routine> {
+        self.routines[operation.slot(data)]
     }
 
-    /// It comes after a forced kernel, and before all other tiers.
-    pub(crate) fn ask_system_blas(&self, query: &Query) -> Option<Choice> {
-        let is_forced =
-            || self.forced.is_some() && self.ask_tiers(query).is_some_and(|way| way.tier == Some(Choice::FORCED));
-        self.system_blas()?.choose(query).filter(|_| !is_forced())
+    /// The same for each slot.
+    pub(crate) fn routines(&self) -> impl Iterator<Item = Option<&'static Routine>> {
+        self.routines.iter().copied()
     }
 
     fn ask_tiers(&self, query: &Query) -> Option<Choice> {

@@ -1,7 +1,9 @@
 //! Preference and the shape rules, which decide when no tier does.
 
-use super::{Choice, Costs, Dispatcher, Query, Reason};
+use super::{Choice, Dispatcher, Query, Rates, Reason};
 use crate::inventory::{Cover, Kernel, Order, Role, Summation};
+use crate::numerics::unpacked;
+use crate::tuning::{Cycles, count};
 
 /// Stands for an unknown size, and caps known ones: large, and a multiple of every usual tile side.
 const LARGE: usize = 128 * 3 * 5 * 7;
@@ -15,6 +17,7 @@ struct Standing {
     rank: core::cmp::Reverse<super::Rank>,
     repeated_gemv: bool,
     too_many_streams: bool,
+    /// In 64ths of a cycle, which makes it an integer to compare.
     work: u64,
 }
 
@@ -40,7 +43,7 @@ impl Dispatcher {
         } else if own.too_many_streams != best.too_many_streams {
             Reason::TooManyStreams
         } else {
-            Reason::MoreWork(((own.work - best.work) * 1000 / best.work) as u32)
+            Reason::MoreWork(((own.work - best.work).saturating_mul(1000) / best.work.max(1)) as u32)
         }
     }
 
@@ -51,7 +54,7 @@ impl Dispatcher {
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
         let direct_tiles = leaders().filter(|(_, way)| way.extractor.is_none() && way.kernel.role() != Role::Gemv);
         let least_direct = direct_tiles.map(|(_, way)| lanes(way.kernel, query)).min();
-        let extract = leaders().any(|(_, way)| self.repays_extractor(way, query, least_direct));
+        let extract = leaders().any(|(_, way)| repays_extractor(way, query, least_direct));
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
         // With packed weights, a kernel that rounds otherwise than the leaders would make a token's bits depend on n.
@@ -74,7 +77,7 @@ impl Dispatcher {
                 rank: core::cmp::Reverse(rank),
                 repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
                 too_many_streams: !self.streams_from_memory(choice, query),
-                work: padded_work(choice.kernel, query),
+                work: (padded_work(&self.tuning.rates, choice.kernel, query) * 64.0) as u64,
             };
             (standing, choice)
         })
@@ -82,36 +85,33 @@ impl Dispatcher {
 
     /// Whether weights that cannot stay in cache are read once, as few streams, which memory serves fastest.
     fn streams_from_memory(&self, Choice { kernel, extractor, .. }: Choice, query: &Query) -> bool {
-        let l2 = self.cpu.caches.plausible().l2;
+        let streamed = self.budgets.streamed_weights;
         // Other sums need the chains of several panels to keep the pipes busy.
         let (panels, tokens, least_bytes) = match kernel.summation {
-            Summation::Groups => (1, kernel.tile.tokens, l2 / 4),
-            _ => (4, 1, l2),
+            Summation::Groups => (1, kernel.tile.tokens, streamed / 4),
+            _ => (4, 1, streamed),
         };
         extractor.is_none()
             && matches!(kernel.packing.order, Order::Panels(width) if kernel.tile.features <= panels * usize::from(width))
             && size(query.n) <= tokens
             && size(query.m) * kernel.packing.block().row_bytes(size(query.k)) > least_bytes
     }
+}
 
-    /// Whether a way has an extractor that the product repays. `direct` is the fewest [`lanes`] that a tile of the same
-    /// rank computes without one; if there is no such tile, the way round is a slower kernel.
-    fn repays_extractor(&self, way: Choice, query: &Query, direct: Option<usize>) -> bool {
-        let Some(extractor) = way.extractor else { return false };
-        let ([m, k, n], break_even) = ([query.m, query.k, query.n].map(size), extractor.break_even);
-        let (bytes, caches) = (m * extractor.from.block().row_bytes(k), self.cpu.caches.plausible());
-        match (extractor.from.order, direct) {
-            (Order::Rows, _) => {
-                Costs::new([m, k, n], extractor.to.format.decoded().size()).repays_transposing_rows(break_even)
-            }
-            // Cached columns differ from panels only in their stride. That may alias, so they are packed if it is nearly free.
-            (Order::Columns, Some(_)) if bytes <= caches.l2 / 2 => bytes > caches.l1 && m >= 64 && n >= 320,
-            // A direct tile takes about a fifth longer for each lane.
-            (Order::Panels(_), Some(direct)) => {
-                6 * direct * n >= lanes(way.kernel, query) * (5 * n + break_even.min(LARGE + 1))
-            }
-            _ => n >= break_even,
+/// Whether a way has an extractor that the product repays. `direct` is the fewest [`lanes`] that a tile of the same rank
+/// computes without one; if there is no such tile, the way round is a slower kernel.
+fn repays_extractor(way: Choice, query: &Query, direct: Option<usize>) -> bool {
+    let Some(extractor) = way.extractor else { return false };
+    let (sizes @ [_, _, n], break_even) = ([query.m, query.k, query.n].map(size), extractor.break_even);
+    let element = extractor.to.format.decoded().size();
+    match (extractor.from.order, direct) {
+        (Order::Rows, _) => unpacked::transposes_rows(sizes, element, break_even),
+        (Order::Columns, Some(_)) => unpacked::packs_columns(sizes, element, break_even),
+        // A direct tile takes about a fifth longer for each lane.
+        (Order::Panels(_), Some(direct)) => {
+            6 * direct * n >= lanes(way.kernel, query) * (5 * n + break_even.min(LARGE + 1))
         }
+        _ => n >= break_even,
     }
 }
 
@@ -125,20 +125,15 @@ fn lanes(kernel: &Kernel, query: &Query) -> usize {
 }
 
 /// The work of one depth step over the whole output, counting empty lanes and idle pipes.
-fn padded_work(kernel: &Kernel, query: &Query) -> u64 {
-    /// Two pipes with a latency of four cycles idle with fewer sums than this in flight.
-    const CHAINS: usize = 8;
-    // Relative costs. Loads run beside the arithmetic, so they only settle near-ties; weights come from further away.
-    const MULTIPLY_ADD: usize = 32;
-    const WEIGHT_LOAD: usize = 7;
-    const ACTIVATION_LOAD: usize = 4;
-
+fn padded_work(rates: &Rates, kernel: &Kernel, query: &Query) -> Cycles {
     let regions = Cover::new(kernel, size(query.m), size(query.n));
     let work = regions.map(|region| {
         let (vectors, tokens) = (region.tile.features.div_ceil(kernel.lanes), region.tile.tokens);
-        let slots = (vectors * tokens).max(vectors + tokens).max(CHAINS);
+        // Each load takes a slot too, and a tile of few sums waits for the last step's results.
+        let slots = count((vectors * tokens).max(vectors + tokens));
+        let step = (slots * rates.multiply_add).max(rates.multiply_add_latency);
         let tiles = region.features.len() / region.tile.features * (region.tokens.len() / tokens);
-        tiles as u64 * (slots * MULTIPLY_ADD + vectors * WEIGHT_LOAD + tokens * ACTIVATION_LOAD) as u64
+        count(tiles) * (step + count(vectors) * rates.weight_load + count(tokens) * rates.activation_load)
     });
     work.sum()
 }

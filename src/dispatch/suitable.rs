@@ -1,8 +1,9 @@
 //! Which runnable kernels can serve a query.
 
-use super::{Choice, Dispatcher, Query, Rank, Reason, prefers_rows};
+use super::{Choice, Dispatcher, Query, Rank, Reason};
 use crate::inventory::{Form, Kernel, Layout, Order, Role};
-use crate::{DataType, Format, Precision};
+use crate::numerics::has_few_features;
+use crate::types::{DataType, Format, Precision};
 
 impl Dispatcher {
     /// Each suitable kernel's way to serve a query, the most preferred first.
@@ -78,7 +79,7 @@ fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
 fn is_packing_for(layout: Layout, query: &Query) -> bool {
     let is_plain = matches!(layout.format, Format::F32 | Format::F64);
     let few = is_plain
-        && query.m.is_some_and(|m| prefers_rows(m, query.k.unwrap_or(usize::MAX), layout.format.decoded().size()));
+        && query.m.is_some_and(|m| has_few_features(m, query.k.unwrap_or(usize::MAX), layout.format.decoded().size()));
     match layout.order {
         Order::Panels(_) => !few && (is_plain || layout == Layout::panels(layout.format)),
         Order::Rows => few,

@@ -5,7 +5,7 @@ use core::fmt;
 
 use crate::inventory::{Extractor, Form, Kernel, Layout};
 use crate::isa::{Arch, IsaSet};
-use crate::{DataType, Precision};
+use crate::types::{DataType, Precision};
 
 /// A way to serve a query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Choice {
     pub packing: Layout,
     /// What turns them into the kernel's layout, if it reads another.
     pub extractor: Option<&'static Extractor>,
-    /// The tier that chose it, or `None` if preference and the shape rules did.
+    /// The tier or the back end that chose it, or `None` if preference and the shape rules did.
     pub tier: Option<&'static str>,
 }
 

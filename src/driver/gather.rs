@@ -2,8 +2,10 @@
 
 use core::ops::Range;
 
+use crate::view::{RawMatrix, Room};
+
 /// What a [`Gather`] can make at once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
     /// The most features in a task, unless a tile has more.
     pub task_features: usize,
@@ -27,17 +29,10 @@ pub(crate) struct Wanted<'a> {
     pub tokens: Range<usize>,
     /// One segment. A task takes them in order.
     pub depth: &'a Range<usize>,
-    /// The thread's own, on a cache line.
-    pub workspace: *mut u8,
 }
 
 /// The source of a call's activations.
 pub(crate) trait Gather {
-    fn capacity(&self) -> Capacity;
-
-    /// The first token's activations in the kernel's form, and the stride to the next's.
-    ///
-    /// # Safety
-    /// What is wanted must lie within the product and the capacity, and only this may write to the workspace.
-    unsafe fn rows(&self, wanted: &Wanted<'_>) -> (*const u8, isize);
+    /// A row for each token, in the kernel's form. The workspace is the thread's own, and nothing else writes to it.
+    fn rows<'a>(&'a self, wanted: &Wanted<'_>, workspace: Room<'a>) -> RawMatrix<'a>;
 }

@@ -1,15 +1,11 @@
-//! All that can be settled about a product before its data is known.
+//! What is settled about a product by its geometry alone: its kernel, its segments and its cost.
 
-use super::blocking::{Blocking, Needs};
-use super::calls::KernelCall;
-use super::{Operands, blocking, sections};
-use crate::dispatch::{Choice, Query};
-use crate::inventory::{Block, Cover, Entry, Extraction, Form, Job, Layout, Order, Strides, TileEntry, Upcoming};
-use crate::isa::Caches;
-use crate::{DataType, Engine, Error, Executor, Precision, Result};
-
-/// The [`work`] that takes a few microseconds.
-const WORK_PER_THREAD: usize = 1 << 20;
+use crate::dispatch::{Choice, Planner, Query};
+use crate::inventory::{Block, Form, Job, Layout, Order, Strides};
+use crate::numerics::{self, PACKED_SEGMENT, unpacked};
+use crate::tuning::{CostModel, Cycles, count};
+use crate::types::{DataType, Error, Precision, Result};
+use crate::view::{RawShape, WeightShape};
 
 /// A product's sizes, types and strides, with its weights as m x k, its activations as n x k and its output as n x m.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +15,7 @@ pub(crate) struct Geometry {
     pub n: usize,
     pub layout: Layout,
     pub block: Block,
-    /// Whether the weights are [`PackedWeights`](crate::PackedWeights), whose order of summation is promised.
+    /// Whether the weights are summed as [`PackedWeights`](crate::PackedWeights) are, in the promised order.
     pub packed: bool,
     pub precision: Precision,
     pub f16_sums: bool,
@@ -33,76 +29,127 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
+    /// An exact product on packed weights.
+    #[inline(always)]
+    pub fn new(weights: &WeightShape, x: &RawShape<2>, y: &RawShape<2>) -> Self {
+        Self {
+            m: weights.features,
+            k: weights.depth,
+            n: x.dims[0],
+            layout: weights.layout,
+            block: weights.block,
+            packed: true,
+            precision: Precision::Exact,
+            f16_sums: false,
+            activation_type: x.data,
+            activation_form: Form::of_contiguous(x.data, weights.depth).filter(|_| x.is_contiguous(1)),
+            output_type: y.data,
+            weights: weights.strides,
+            activations: x.strides_of(0, 1),
+            output: y.strides_of(0, 1),
+        }
+    }
+
     pub fn query(&self) -> Query {
         let query = if self.packed { Query::packed(self.layout) } else { Query::stored(self.layout) };
         let query = query.types(self.activation_type, self.output_type).precision(self.precision);
         query.allow_f16_sums(self.f16_sums).m(self.m).k(self.k).n(self.n)
     }
+
+    /// The whole of it as one job.
+    #[inline(always)]
+    pub fn job(&self) -> Job {
+        Job {
+            depth: self.k,
+            features: self.m,
+            tokens: self.n,
+            weight_stride: self.layout.kernel_stride(self.weights),
+            activation_stride: self.activations.row,
+            activation_step: self.activations.col,
+            sum_stride: self.output.row,
+            block: self.block,
+            ..Job::default()
+        }
+    }
 }
 
 /// A geometry with its kernel.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Schedule {
+    /// The id of the dispatcher that made it.
+    pub(super) dispatcher: usize,
     pub geometry: Geometry,
     pub choice: Choice,
-    pub(super) tiles: TileEntry,
-    pub(super) extract: Option<Entry<Extraction>>,
-    pub(super) caches: Caches,
-    /// The depth that one kernel call sums. It never depends on threads, since it shapes the result's bits.
+    /// The depth that one kernel call sums.
     pub segment: usize,
-    /// The depth of a [section](sections), if float sums have more than one.
+    /// The depth of a [section](super::sections), if float sums have more than one.
     pub(super) section: Option<usize>,
-    work: usize,
-    /// Present if the product needs no scratch and no blocking.
-    pub direct: Option<Direct>,
-    /// Present if the product is so short that finding its blocks, for one thread, would be much of its time.
-    pub(super) blocking: Option<Blocking>,
+    /// Whether the kernel can read the activations where they are.
+    pub reads_in_place: bool,
+    /// Of one product, with its activations staged once.
+    pub work: Cycles,
 }
 
 impl Schedule {
-    pub fn new(engine: &Engine, geometry: Geometry) -> Result<Self> {
-        let query = geometry.query();
-        let choice = engine.dispatcher().choose_kernel(&query)?;
+    pub fn new(planner: &Planner<'_>, geometry: Geometry) -> Result<Self> {
+        let Geometry { m, k, n, activation_form, activation_type, .. } = geometry;
+        let choice = planner.dispatcher.choose_kernel(&geometry.query())?;
+        let (kernel, form) = (choice.kernel, choice.kernel.activations);
         // The caller's own `f16` can still be staged in any other form.
-        let is_final = |form: &Form| form.rounds() && *form != Form::F16;
-        if geometry.activation_form.filter(is_final).is_some_and(|form| form != choice.kernel.activations) {
+        if activation_form.is_some_and(|own| own.rounds() && own != Form::F16 && own != form) {
             return Err(Error::InvalidArgument("the chosen kernel does not read these rounded activations"));
         }
-        let caches = engine.host().cpu().caches.plausible();
-        let segment = blocking::segment(&geometry, &choice, caches);
-        let is_exact = choice.kernel.accumulator == DataType::I32;
+        let segment = match geometry.packed {
+            true => PACKED_SEGMENT,
+            false => {
+                let size = geometry.block.bytes.into();
+                unpacked::segment([m, k, n], size, geometry.weights, kernel.packing.order, kernel.lanes)
+            }
+        };
+        let section = numerics::section_depth(segment);
+        let takes_steps = kernel.packing.order == Order::Columns && activation_type == kernel.accumulator;
+        // A tile reads a line at each depth. Those that lie a power of two apart reach only part of the cache.
+        let spacing = 1 << geometry.activations.col.trailing_zeros().clamp(6, 16);
         let mut schedule = Self {
+            dispatcher: planner.dispatcher.id(),
             geometry,
             choice,
-            tiles: choice.kernel.entry().ok_or(Error::NoKernel(query))?,
-            extract: choice.extractor.and_then(|extractor| extractor.entry()),
-            caches,
             segment,
-            section: Some(sections::section_depth(segment)).filter(|&depth| geometry.k > depth && !is_exact),
-            work: work(&geometry, &choice),
-            direct: None,
-            blocking: None,
+            section: (k > section && kernel.accumulator != DataType::I32).then_some(section),
+            reads_in_place: activation_form == Some(form) || takes_steps && k.min(segment) * spacing <= planner.budgets.band,
+            work: 0.0,
         };
-        schedule.direct = Direct::new(&schedule);
-        if geometry.m > 0 && geometry.n > 0 && schedule.shares(1) == 0 {
-            schedule.blocking = Some(Blocking::new(&schedule, Needs::USUAL, 1));
-        }
+        schedule.work = schedule.multiplying(planner.model) + schedule.staging(planner.model);
         Ok(schedule)
     }
 
-    /// Whether the kernel can read the activations where they are.
-    pub(super) fn reads_activations_in_place(&self) -> bool {
-        let (Geometry { activations, activation_type, activation_form, k, .. }, kernel) =
-            (self.geometry, self.choice.kernel);
-        let takes_steps = kernel.packing.order == Order::Columns && activation_type == kernel.accumulator;
-        // A tile reads a line at each depth. Those that lie a power of two apart reach only part of the cache.
-        let spacing = 1 << activations.col.trailing_zeros().clamp(6, 16);
-        activation_form == Some(kernel.activations)
-            || takes_steps && k.min(self.segment) * spacing <= self.caches.l2 / 4
+    /// What its kernel costs, with the empty lanes of its last vector.
+    fn multiplying(&self, model: &CostModel) -> Cycles {
+        /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
+        const READ_BOUND_TOKENS: usize = 4;
+        const WORD: f64 = size_of::<f32>() as f64;
+        let (Geometry { m, k, n, .. }, kernel) = (self.geometry, self.choice.kernel);
+        let lines = count(m.div_ceil(kernel.lanes)) * count(kernel.lanes) / count(Block::PANEL);
+        let words = count(k) * count(kernel.activations.quant_size()) / WORD;
+        lines * model.finished_sums(words) * count(n.max(READ_BOUND_TOKENS))
+    }
+
+    /// What it costs to bring all activations into the kernel's form once.
+    pub fn staging(&self, model: &CostModel) -> Cycles {
+        let Geometry { k, n, activation_type, .. } = self.geometry;
+        if self.reads_in_place { 0.0 } else { count(n) * CostModel::lines(k, activation_type.size()) * model.convert }
+    }
+
+    /// The same kernel on part of the product, whose activations are rows in its form, `stride` bytes apart.
+    pub fn on_staged(mut self, features: usize, tokens: usize, stride: isize) -> Self {
+        let (geometry, form) = (&mut self.geometry, self.choice.kernel.activations);
+        (geometry.m, geometry.n, geometry.activation_form) = (features, tokens, Some(form));
+        geometry.activations = Strides { row: stride, col: 0 };
+        Self { reads_in_place: true, ..self }
     }
 
     /// Whether the activations lack only their form's padding, so that they are read in place wherever more follow.
-    pub(super) fn lacks_only_padding(&self) -> bool {
+    pub fn lacks_only_padding(&self) -> bool {
         let Geometry { activations, activation_type, .. } = self.geometry;
         activations.col == 1
             && Form::of_contiguous(activation_type, self.segment) == Some(self.choice.kernel.activations)
@@ -120,97 +167,17 @@ impl Schedule {
     }
 
     /// Whether the kernel can apply a bias.
+    #[inline]
     pub fn takes_bias(&self) -> bool {
         self.choice.kernel.takes_bias && self.is_one_segment()
     }
 
     /// Whether the kernel can write its sums to the output.
+    #[inline]
     pub fn sums_fit_output(&self) -> bool {
         let (geometry, data) = (&self.geometry, self.choice.kernel.accumulator);
         // Integer sums become f32 where they lie.
         let fits = geometry.output_type == data || (data, geometry.output_type) == (DataType::I32, DataType::F32);
         fits && geometry.output.col == data.size() as isize
-    }
-
-    /// How many pieces of a few microseconds the work makes.
-    #[inline]
-    pub(super) fn shares(&self, items: usize) -> usize {
-        self.work.saturating_mul(items) / WORK_PER_THREAD
-    }
-
-    /// Its kernel calls, if it needs no more than those, and no other thread.
-    #[inline]
-    pub fn direct_on(&self, items: usize, executor: Option<&dyn Executor>) -> Option<&Direct> {
-        self.direct.as_ref().filter(|_| self.useful_threads(items, executor) == 1)
-    }
-
-    /// How many of the executor's threads would each get enough work to repay waking them.
-    #[inline]
-    pub fn useful_threads(&self, items: usize, executor: Option<&dyn Executor>) -> usize {
-        let shares = self.shares(items);
-        executor.filter(|_| shares > 1).map_or(1, |executor| executor.threads().clamp(1, shares))
-    }
-}
-
-/// A measure of a product's time: multiply-adds with those of empty lanes, weighted by the bytes of their activations.
-fn work(geometry: &Geometry, choice: &Choice) -> usize {
-    /// With fewer tokens than this, reading the weights takes longer than the arithmetic.
-    const READ_BOUND_TOKENS: usize = 4;
-    /// Storing a sum takes as long as multiplying this many bytes for it.
-    const STORING: usize = 24;
-    let (form, Geometry { m, k, n, .. }) = (choice.kernel.activations, *geometry);
-    // In the features that could be multiplied meanwhile.
-    let staging = match geometry.activation_form {
-        Some(own) if own == form => 0,
-        _ if form.rounds() => 64,
-        _ => 16,
-    };
-    let features = m.div_ceil(choice.kernel.lanes).saturating_mul(choice.kernel.lanes).saturating_add(staging);
-    let bytes = k.saturating_mul(form.quant_size()).saturating_add(STORING);
-    features.saturating_mul(bytes).saturating_mul(n.max(READ_BOUND_TOKENS))
-}
-
-/// The few kernel calls that make up a whole small product.
-#[derive(Clone, Debug)]
-pub(crate) struct Direct {
-    first: KernelCall,
-    rest: [Option<KernelCall>; Cover::MAX_REGIONS - 1],
-}
-
-impl Direct {
-    fn new(schedule: &Schedule) -> Option<Self> {
-        let Geometry { m, n, weights, .. } = schedule.geometry;
-        let in_place =
-            schedule.extract.is_none() && schedule.reads_activations_in_place() && schedule.sums_fit_output();
-        let one_block = schedule.is_one_segment() && (1..=blocking::cached_features(schedule)).contains(&m);
-        if !in_place || !one_block || n == 0 {
-            return None;
-        }
-        let job = Job { upcoming: Upcoming::default(), ..schedule.job(core::ptr::null()) };
-        let mut calls = KernelCall::covering(schedule.choice.kernel, schedule.tiles, job, weights);
-        Some(Self { first: calls.next()?, rest: core::array::from_fn(|_| calls.next()) })
-    }
-
-    /// # Safety
-    /// The operands must be valid for the schedule's geometry.
-    #[inline(always)]
-    pub unsafe fn run(&self, operands: Operands) {
-        // SAFETY: the calls were made for the whole product.
-        unsafe {
-            if self.rest[0].is_none() {
-                self.first.run_at_origin(operands);
-            } else {
-                self.run_all(operands.weights, operands.activations, operands.output);
-            }
-        }
-    }
-
-    /// Out of line, so that a product of one call saves no registers.
-    #[inline(never)]
-    unsafe fn run_all(&self, weights: *const u8, activations: *const u8, output: *mut u8) {
-        for call in core::iter::once(&self.first).chain(self.rest.iter().map_while(Option::as_ref)) {
-            // SAFETY: as for `run`.
-            unsafe { call.run(Operands { weights, activations, output }) };
-        }
     }
 }

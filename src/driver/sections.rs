@@ -4,19 +4,8 @@
 //! the sums are moved to totals. What that addition loses stays behind as the start of the next section's sums, as in
 //! Kahan's compensated summation.
 
-use super::Sums;
-use crate::{DataType, Float};
-
-/// A product on packed weights has one section up to this depth.
-pub(crate) const SECTION_DEPTH: usize = 1 << 16;
-
-/// Unpacked products may have segments of only a few depths, and then this is the tighter limit.
-const MOST_SEGMENTS: usize = 1024;
-
-/// The depth of a section, in whole segments. It shapes the result's bits.
-pub(crate) fn section_depth(segment: usize) -> usize {
-    segment * SECTION_DEPTH.div_ceil(segment).min(MOST_SEGMENTS)
-}
+use crate::types::{DataType, Float};
+use crate::view::RawMatrix;
 
 /// Which of a product's sections has ended.
 #[derive(Clone, Copy)]
@@ -28,36 +17,25 @@ pub(super) enum Section {
 }
 
 impl Section {
-    /// Moves a block's sums to their totals, whose rows are `stride` bytes apart; or after the last section, back.
-    ///
-    /// # Safety
-    /// The block must hold sums of this float type. There must be room for a total for each, which the first section writes.
-    pub unsafe fn end(self, data: DataType, block: &Sums, totals: *mut u8, stride: usize) {
-        for row in 0..block.tokens.len() {
-            // SAFETY: both have this row, of the block's features.
-            unsafe {
-                let (sums, totals) = (block.sums.offset(row as isize * block.sum_stride), totals.add(row * stride));
-                if cfg!(feature = "f64") && data == DataType::F64 {
-                    self.end_row::<f64>(sums.cast(), totals.cast(), block.features.len());
-                } else {
-                    self.end_row::<f32>(sums.cast(), totals.cast(), block.features.len());
-                }
-            }
+    /// Moves a block's float sums to their totals, which the first section writes; or after the last section, back.
+    pub fn end(self, sums: RawMatrix<'_>, totals: RawMatrix<'_>) {
+        if cfg!(feature = "f64") && sums.data == DataType::F64 {
+            self.end_in::<f64>(sums, totals);
+        } else {
+            self.end_in::<f32>(sums, totals);
         }
     }
 
-    unsafe fn end_row<T: Float>(self, sums: *mut T, totals: *mut T, len: usize) {
-        for index in 0..len {
-            // SAFETY: both of the caller's rows have this length.
-            unsafe {
-                let (sum, total) = (sums.add(index), totals.add(index));
+    fn end_in<T: Float>(self, sums: RawMatrix<'_>, totals: RawMatrix<'_>) {
+        for row in 0..sums.rows() {
+            for (sum, total) in sums.cells::<T>(row).iter().zip(totals.cells::<T>(row)) {
                 let (new_total, new_sum) = match self {
-                    Self::First => (*sum, T::zero()),
-                    Self::Middle => two_sum(*total, *sum),
-                    Self::Last => (T::zero(), *total + *sum),
+                    Self::First => (sum.get(), T::zero()),
+                    Self::Middle => two_sum(total.get(), sum.get()),
+                    Self::Last => (T::zero(), total.get() + sum.get()),
                 };
-                total.write(new_total);
-                sum.write(new_sum);
+                total.set(new_total);
+                sum.set(new_sum);
             }
         }
     }

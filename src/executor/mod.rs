@@ -6,6 +6,8 @@ mod pool;
 mod process;
 #[cfg(feature = "rayon")]
 mod rayon;
+mod scheduler;
+mod tasks;
 #[cfg(feature = "std")]
 mod workers;
 
@@ -13,6 +15,8 @@ mod workers;
 pub use self::pool::Pool;
 #[cfg(feature = "rayon")]
 pub use self::rayon::Rayon;
+pub(crate) use self::scheduler::{Scheduler, WorkerStates};
+pub(crate) use self::tasks::{Tasks, even, pieces};
 
 /// A source of threads, such as the host's own pool. Results never depend on it.
 ///

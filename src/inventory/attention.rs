@@ -3,6 +3,7 @@
 use core::cell::Cell;
 
 use super::Operation;
+use crate::numerics::{MOST_DECODED_QUERIES, attention_decodes};
 
 /// What one call of an attention routine does to the state of its queries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +93,7 @@ impl Attend {
     /// The most queries of a prefill job. They make an odd number of cache lines, so rows spread over all cache sets.
     pub const QUERIES: usize = 240;
     /// The most queries of a decoding job.
-    pub const FEW_QUERIES: usize = 12;
+    pub const FEW_QUERIES: usize = MOST_DECODED_QUERIES;
     /// The most keys of a block.
     pub const KEYS: usize = 64;
 
@@ -112,12 +113,6 @@ impl Operation {
     /// The step of attention that serves this many queries of one head of this many keys, with these sizes of a key and
     /// a value. It shapes the result's bits, so it depends on the sizes alone.
     pub fn attention(queries: usize, keys: usize, sizes: [usize; 2]) -> Operation {
-        let most = match sizes.map(|size| size % Attend::LANES) {
-            _ if keys <= Attend::LANES => Attend::FEW_QUERIES / 3,
-            [0, 0] => Attend::FEW_QUERIES,
-            // Decoding has to copy these.
-            _ => Attend::FEW_QUERIES * 2 / 3,
-        };
-        if queries <= most { Operation::Decode } else { Operation::Prefill }
+        if attention_decodes(queries, keys, sizes) { Operation::Decode } else { Operation::Prefill }
     }
 }

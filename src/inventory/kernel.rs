@@ -5,8 +5,7 @@ use core::fmt;
 use super::row::impl_spec;
 use super::{Block, Entry, Form, Layout, Order, Proof, Row};
 use crate::isa::IsaSet;
-use crate::types::named_enum;
-use crate::{DataType, Error, Result};
+use crate::types::{DataType, Error, Format, Result, named_enum};
 
 /// A GEMM or GEMV microkernel.
 pub type Kernel = Row<KernelSpec>;
@@ -155,9 +154,6 @@ named_enum! {
 }
 
 impl Summation {
-    /// The most products in a chain of `f16`. Longer chains would be less exact, and shorter ones slower.
-    pub(crate) const F16_CHAIN: usize = 128;
-
     /// The chains of `f16` that take a run's depths in turn; 0 if its sums are wider.
     pub(crate) const fn f16_chains(self) -> usize {
         match self {
@@ -197,6 +193,27 @@ pub struct KernelSpec {
     pub takes_bias: bool,
 }
 impl_spec!(KernelSpec, TileEntry);
+
+impl Kernel {
+    /// What a plan names as its kernel when a [back end](crate::backend::Backend) runs it on weights of this format.
+    /// It is in no inventory and has no code, and its tile and order say nothing.
+    pub const fn stand_in(name: &'static str, format: Format) -> Self {
+        Self::declared(KernelSpec {
+            name,
+            needs: IsaSet::EMPTY,
+            proof: Proof::Hardware,
+            packing: Layout { format, order: Order::Columns },
+            activations: if matches!(format, Format::F64) { Form::F64 } else { Form::F32 },
+            accumulator: format.decoded(),
+            tile: Tile { features: KernelSpec::MAX_TILE_SIDE, tokens: KernelSpec::MAX_TILE_SIDE },
+            lanes: 1,
+            boost: 0,
+            summation: Summation::Chain,
+            fused: false,
+            takes_bias: false,
+        })
+    }
+}
 
 impl KernelSpec {
     /// The largest extent of a tile, which keeps scratch within its bound.

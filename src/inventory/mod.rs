@@ -9,8 +9,6 @@ mod cover;
 mod extractor;
 mod form;
 mod kernel;
-mod layout;
-pub(crate) mod query;
 mod rescale;
 mod routine;
 mod row;
@@ -25,21 +23,19 @@ pub(crate) use cover::{Cover, Region, div_rem};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Bias, Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};
-pub(crate) use layout::PACKED_SEGMENT;
-pub use layout::{Layout, Order, Strides};
-pub(crate) use query::Query;
 pub(crate) use rescale::{Rescale, Token, Values};
 pub(crate) use routine::{Code, Normalize, Rotate, RoutineJob};
 pub use routine::{Operation, Pass, Routine, RoutineEntry, RoutineSpec};
 pub use row::{Entry, Proof, Row, Spec};
 pub use tier::Tier;
 pub(crate) use tier::{extractor_to, reaches};
-pub(crate) use window::{Planes, PostOps, Slide, Sweep, WIDE_CHAINS, Winograd, steps_within};
+pub(crate) use window::{Planes, PostOps, Slide, Sweep, Winograd, steps_within};
 
-use crate::error::find_named;
-use crate::isa::Cpu;
-pub use crate::types::Block;
-use crate::{ARCHITECTURES, Error, Result, generic};
+use crate::isa::{Arch, Cpu};
+use crate::tuning::Tuning;
+pub(crate) use crate::types::Query;
+pub use crate::types::{Block, Layout, Order, Strides};
+use crate::types::{Error, Result, find_named};
 
 /// Rows that are declared together.
 #[derive(Clone, Copy, Debug)]
@@ -61,9 +57,11 @@ impl Rows {
 
 /// What one architecture's folder declares.
 pub(crate) struct Architecture {
+    pub arch: Arch,
     /// Named CPUs for audits.
     pub cpus: &'static [Cpu],
     pub rows: &'static [&'static [Rows]],
+    pub tuning: fn(&Cpu) -> Tuning,
     /// Describes the CPU that is running; `None` in builds for other architectures.
     pub detect: Option<fn() -> Cpu>,
 }
@@ -75,10 +73,9 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// The library's own rows, for every architecture.
-    pub fn builtin() -> Self {
-        let architectures = ARCHITECTURES.iter().flat_map(|architecture| architecture.rows).copied().flatten();
-        Self { groups: generic::ROWS.iter().chain(architectures).copied().collect() }
+    /// Rows that are known to be valid.
+    pub(crate) fn of(groups: Vec<Rows>) -> Self {
+        Self { groups }
     }
 
     /// Adds rows. Each needs a name of its own, which is what breaks ties in dispatch.

@@ -1,12 +1,10 @@
 //! Vector routines, and their contract.
 
-use core::mem::discriminant;
-
 use super::row::impl_spec;
 use super::{Attend, Convolve, Entry, Planes, Proof, Rescale, Row, Strides, Sweep, Winograd};
 use crate::isa::IsaSet;
-use crate::types::named_enum;
-use crate::{DataType, Error, Result, generic};
+use crate::numerics::ROW_SEGMENT;
+use crate::types::{DataType, Error, Result, named_enum};
 
 /// A pass over a block of elements. Epilogues are made of these.
 pub type Routine = Row<RoutineSpec>;
@@ -124,6 +122,44 @@ named_enum! {
     }
 }
 
+impl Operation {
+    /// The number of [slots](Operation::slot).
+    pub(crate) const SLOTS: usize = Self::ALL.len() * DataType::ALL.len();
+
+    /// Its place, with a type, in a table of routines.
+    #[inline(always)]
+    pub(crate) fn slot(self, data: DataType) -> usize {
+        self as usize * DataType::ALL.len() + data as usize
+    }
+
+    /// If it maps each element of contiguous rows of floats: whether it takes an operand.
+    #[inline(always)]
+    pub(crate) fn elementwise_operand(self) -> Option<bool> {
+        use Operation::*;
+        match self {
+            Add | Mul | Blend | Sub | Div | Min | Max => Some(true),
+            Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish => Some(false),
+            _ => None,
+        }
+    }
+
+    /// Whether this is code for the job that it takes.
+    fn takes(self, code: Code) -> bool {
+        use Operation::*;
+        match self {
+            LayerNorm | RmsNorm => matches!(code, Code::Normalize(_)),
+            RotaryHalves | RotaryAdjacent => matches!(code, Code::Rotate(_)),
+            Rescale => matches!(code, Code::Rescale(_)),
+            Prefill | Decode => matches!(code, Code::Attend(_)),
+            Depthwise | MaxPool | AveragePool => matches!(code, Code::Sweep(_)),
+            DepthwisePlanes | MaxPoolPlanes | AveragePoolPlanes => matches!(code, Code::Planes(_)),
+            Convolve => matches!(code, Code::Convolve(_)),
+            WinogradInput | WinogradOutput => matches!(code, Code::Winograd(_)),
+            _ => matches!(code, Code::Pass(_)),
+        }
+    }
+}
+
 /// One call of a routine, whose pointers are the input, the operand and the output.
 ///
 /// The rows of the input and output are contiguous unless the operation says otherwise; the operand has any strides.
@@ -147,7 +183,7 @@ pub struct Pass {
 
 impl Pass {
     /// Sums along a row are cut into segments of this length, which add in `f64`.
-    pub const SEGMENT: usize = 4096;
+    pub const SEGMENT: usize = ROW_SEGMENT;
 
     /// Its rows and columns, as one long row if each follows the last in all three matrices. Their elements lie these
     /// many bytes apart.
@@ -218,12 +254,9 @@ impl RoutineEntry {
 }
 
 impl Routine {
-    /// The portable rows show which job each operation takes.
     pub(crate) fn validate(&self) -> Result<()> {
-        let job = |row: &Self| row.entry().map(|entry| discriminant(&entry.0));
-        let portable = generic::ROWS.iter().flat_map(|rows| rows.routines).find(|row| row.operation == self.operation);
-        match (job(self), portable.and_then(job)) {
-            (Some(own), Some(right)) if own != right => {
+        match self.entry() {
+            Some(RoutineEntry(code)) if !self.operation.takes(code) => {
                 Err(Error::InvalidRow { name: self.name, why: "has code for another job than its operation takes" })
             }
             _ => Ok(()),

@@ -4,14 +4,10 @@
 use core::ops::Range;
 
 use super::Strides;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 
 /// The `f32`s of the widest vector.
 const LINE: usize = CACHE_LINE / size_of::<f32>();
-
-/// The chains of a wide average, whose windows are all whole. Taps are dealt to them in turn,
-/// and then the upper half of the chains is added to the lower until one is left. So they can be the lanes of a vector.
-pub(crate) const WIDE_CHAINS: usize = LINE;
 
 /// The post-ops that a routine fuses: what it does to each value in registers, before it stores it.
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +102,7 @@ pub(crate) struct Sweep {
     pub slides: [Slide; 2],
     /// An average is divided by the number of taps that lie within the inputs of these.
     pub counted: [Slide; 2],
-    /// For an average: whether it is made of [`WIDE_CHAINS`], and not one.
+    /// For an average: whether it is made of [several chains](crate::numerics::WIDE_CHAINS), and not one.
     pub is_wide: bool,
     /// At least 1, or for a routine on bytes at least 16.
     pub channels: usize,

@@ -1,8 +1,7 @@
 //! Descriptions of CPUs.
 
 use super::{Arch, Feature, IsaSet};
-use crate::error::find_named;
-use crate::{ARCHITECTURES, Result};
+use crate::types::Result;
 
 /// Everything that dispatch knows about a CPU. It is only a description: nothing runs on its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,14 +52,6 @@ impl Caches {
     pub(crate) const fn kib(l1: usize, l2: usize, l3: usize) -> Self {
         Self { l1: l1 << 10, l2: l2 << 10, l3: l3 << 10 }
     }
-
-    /// Sizes that are safe to block for, whatever a hypervisor or firmware claims.
-    pub(crate) fn plausible(self) -> Self {
-        let within = |size: usize, unknown: usize, low: usize, high: usize| {
-            if size == 0 { unknown << 10 } else { size.clamp(low << 10, high << 10) }
-        };
-        Self { l1: within(self.l1, 32, 16, 128), l2: within(self.l2, 512, 128, 2048), ..self }
-    }
 }
 
 impl Cpu {
@@ -76,16 +67,6 @@ impl Cpu {
     pub(crate) const fn new(core: &'static str, arch: Arch, features: &[Feature], caches: Caches) -> Self {
         let isa = arch.baseline().union(IsaSet::of(features));
         Self { core, arch, isa, scalable_bits: 0, streaming_bits: 0, caches, sharing: Sharing::PRIVATE }
-    }
-
-    /// The CPUs that have a built-in description, on every host. Each is named by its core.
-    pub fn described() -> impl Iterator<Item = Self> + Clone {
-        ARCHITECTURES.iter().flat_map(|architecture| architecture.cpus).copied()
-    }
-
-    /// The described CPU of this name.
-    pub fn named(name: &str) -> Result<Self> {
-        find_named("CPU", name, Self::described().map(|cpu| (cpu.core, cpu)))
     }
 
     /// This description with its features [edited](IsaSet::edited). Any feature of its architecture can be added.

@@ -1,11 +1,7 @@
 //! The CPU that is running.
 
-use alloc::boxed::Box;
-
-use once_cell::race::OnceBox;
-
 use super::{Arch, Caches, Cpu, IsaSet};
-use crate::{ARCHITECTURES, Error, Result};
+use crate::types::{Error, Result};
 
 /// A description that is true of the running CPU: the only thing that an [`Engine`](crate::Engine) can be built on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,17 +20,10 @@ pub(crate) struct Permission {
 }
 
 impl Host {
-    /// All that the CPU offers and its operating system has enabled. Where only `std` could ask, it has the features
-    /// that the build was compiled with.
-    pub fn detect() -> Self {
-        // A hypervisor traps each question to the CPU, so the answers are kept.
-        static DETECTED: OnceBox<Cpu> = OnceBox::new();
-        let cpu = *DETECTED.get_or_init(|| {
-            let detect = ARCHITECTURES.iter().find_map(|architecture| architecture.detect);
-            let cpu = detect.map_or(Cpu::baseline(Arch::NATIVE), |detect| detect());
-            Box::new(Cpu { isa: cpu.isa.consistent(cpu.arch), ..cpu })
-        });
-        Self { cpu, detected: cpu.isa, unproven: false }
+    /// The host that detection, or a caller, has described.
+    pub(crate) fn detected(cpu: Cpu) -> Self {
+        let isa = cpu.isa.consistent(cpu.arch);
+        Self { cpu: Cpu { isa, ..cpu }, detected: isa, unproven: false }
     }
 
     /// A host on the caller's word, for a system that detection cannot ask, such as Arm or RISC-V without `std`.
@@ -54,19 +43,7 @@ impl Host {
         if cpu.arch != Arch::NATIVE {
             return Err(Error::InvalidArgument("the CPU is of another architecture than this build"));
         }
-        let isa = cpu.isa.consistent(cpu.arch);
-        Ok(Self { cpu: Cpu { isa, ..cpu }, detected: isa, unproven: false })
-    }
-
-    /// [`Host::detect`], narrowed by `TRACT_CPU_ISA`, and with unproven rows if `MILLSTONE_UNPROVEN` admits them.
-    /// Without the `std` feature there is no environment to read.
-    pub fn from_env() -> Result<Self> {
-        let host = Self::detect().with_unproven(environment_admits_unproven()?);
-        #[cfg(feature = "std")]
-        if let Some(list) = std::env::var_os(super::OVERRIDE_VARIABLE) {
-            return host.edited(&list.to_string_lossy());
-        }
-        Ok(host)
+        Ok(Self::detected(cpu))
     }
 
     /// This host with [unproven](crate::inventory::Proof::Unproven) rows admitted to dispatch, or not.

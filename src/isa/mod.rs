@@ -1,16 +1,13 @@
 //! What a CPU can run: feature sets, CPU descriptions, and the detected host.
 
 mod cpu;
-mod edit;
-mod feature;
 mod host;
-mod set;
 
 pub use cpu::{Caches, Cpu, Sharing};
-pub use feature::{Arch, Feature};
 pub(crate) use host::Permission;
 pub use host::{Host, environment_admits_unproven};
-pub use set::IsaSet;
+
+pub use crate::types::{Arch, Feature, IsaSet};
 
 /// The environment variable that narrows the native feature set, in the syntax of [`IsaSet::edited`].
 pub const OVERRIDE_VARIABLE: &str = "TRACT_CPU_ISA";

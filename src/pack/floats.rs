@@ -32,7 +32,7 @@ pub(super) fn pack_bytes(format: Format, bytes: &[u8], features: usize, depth: u
 
 fn pack_wide(engine: &Engine, format: Format, source: Source) -> Result<PackedWeights> {
     let Source { origin, shape: Shape { rows: features, cols: depth, .. }, strides } = source;
-    let layout = engine.dispatcher().choose(&Query::new(format).m(features).k(depth))?.packing;
+    let layout = engine.dispatcher().choose_kernel(&Query::new(format).m(features).k(depth))?.packing;
     let mut packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
     if features == 0 || depth == 0 {
         return Ok(packed);
@@ -44,7 +44,7 @@ fn pack_wide(engine: &Engine, format: Format, source: Source) -> Result<PackedWe
         // SAFETY: the view is checked, and the buffer holds `features` rows of `depth` elements.
         unsafe { engine.routine(Operation::Copy, format.decoded())(&pass, origin, ptr::null(), target) };
     } else {
-        let extractor = engine.dispatcher().extractor(Layout::of_view(format, source.shape), layout);
+        let extractor = engine.dispatcher().extractor(source.shape.layout(format), layout);
         let extract = extractor.and_then(|row| row.entry()).unwrap_or(generic::any_width_packer(format.decoded()));
         let job = Extraction { features, depth, strides, panel_width: layout.panel_width(), block: layout.block() };
         // SAFETY: the view is checked, the buffer holds the padded panels, and an engine's rows are runnable.

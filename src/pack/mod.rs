@@ -11,14 +11,16 @@ mod scaled;
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::fmt;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
-pub(crate) use self::integers::IntegerTerms;
-pub use self::integers::Quantization;
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
+use crate::backend::PackedBytes;
 use crate::buffer::Buffer;
-use crate::dispatch::{Query, prefers_rows};
-use crate::inventory::{Block, Layout, Order, Strides};
-use crate::{DataType, Engine, Error, Format, MatMut, MatRef, Precision, Result, Shape, Weight, generic};
+use crate::engine::Engine;
+use crate::generic;
+use crate::numerics::has_few_features;
+use crate::types::{Block, DataType, Error, Format, IntegerTerms, Layout, Order, Precision, Quantization, Query, Result, Strides, Weight};
+use crate::view::{MatMut, MatRef, RawWeights, Shape, WeightShape};
 
 /// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].
 ///
@@ -28,6 +30,7 @@ use crate::{DataType, Engine, Error, Format, MatMut, MatRef, Precision, Result, 
 ///
 /// [`Product::linear`]: crate::Product::linear
 pub struct PackedWeights {
+    id: usize,
     layout: Layout,
     block: Block,
     features: usize,
@@ -73,11 +76,13 @@ impl PackedWeights {
     }
 
     fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
+        static PACKED: AtomicUsize = AtomicUsize::new(0);
         generic::check_in_build(layout.format)?;
         let padded = features.checked_next_multiple_of(layout.panel_width());
         let bytes = padded.and_then(|padded| padded.checked_mul(block.row_bytes(depth))).ok_or(Error::SizeOverflow)?;
         let (strides, buffer) = (layout.packed_strides(block, depth), Buffer::for_streaming(bytes)?);
-        Ok(Self { layout, block, features, depth, strides, buffer, integer: None, rows: None })
+        let id = PACKED.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { id, layout, block, features, depth, strides, buffer, integer: None, rows: None })
     }
 
     /// The number of output features, m.
@@ -120,7 +125,7 @@ impl PackedWeights {
     /// Adds the copy in `f32` rows, if narrow weights of this size have one. A panel would be mostly padding, would not
     /// give the bits of the `f32` product, and would not repay rounding the activations.
     fn completed(self) -> Result<Self> {
-        if !prefers_rows(self.features, self.depth, size_of::<f32>()) {
+        if !has_few_features(self.features, self.depth, size_of::<f32>()) {
             return Ok(self);
         }
         let layout = Layout { format: Format::F32, order: Order::Rows };
@@ -140,6 +145,20 @@ impl PackedWeights {
     #[cfg(feature = "std")]
     pub(crate) fn in_panels_only(self) -> Self {
         Self { rows: None, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn raw(&self) -> RawWeights<'_> {
+        let Self { features, depth, layout, block, strides, .. } = *self;
+        // SAFETY: the buffer holds just these weights.
+        unsafe { RawWeights::new(self.buffer.as_ptr(), WeightShape { features, depth, layout, block, strides }) }
+    }
+
+    /// As a back end sees them.
+    pub(crate) fn packed_bytes(&self) -> PackedBytes<'_> {
+        // SAFETY: a packer has written all of these bytes, padding included.
+        let bytes = unsafe { core::slice::from_raw_parts(self.buffer.as_ptr(), self.raw().bytes()) };
+        PackedBytes { id: self.id, layout: self.layout, block: self.block, bytes }
     }
 
     /// Strides that lead to the start of any panel, at any block.
@@ -180,7 +199,7 @@ struct Source {
 
 impl Source {
     fn of<T: Weight>(view: MatRef<'_, T>) -> Self {
-        Self { origin: view.origin(), shape: view.shape(), strides: view.shape().byte_strides(size_of::<T>()) }
+        Self { origin: view.as_ptr().cast(), shape: view.shape(), strides: view.shape().byte_strides(size_of::<T>()) }
     }
 
     /// Copies a feature's weights from `start` on, until `target` is full or the row ends. Returns how many.

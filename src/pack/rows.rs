@@ -3,7 +3,8 @@
 use core::ptr;
 
 use super::PackedWeights;
-use crate::inventory::{Extraction, Extractor, Layout, PACKED_SEGMENT};
+use crate::inventory::{Extraction, Extractor, Layout};
+use crate::numerics::PACKED_SEGMENT;
 use crate::{Engine, Error, Float, MatMut, Result, Scratch};
 
 impl PackedWeights {
@@ -34,9 +35,10 @@ impl PackedWeights {
         let (width, strides, size) = (self.layout.panel_width(), self.strides(), size_of::<T>());
         let missing = Error::NotInBuild { feature: self.layout.format.name() };
         let decode = (self.layout.format != T::FORMAT).then(|| decoder.and_then(|row| row.entry()).ok_or(missing));
-        let (decode, output, output_strides) = (decode.transpose()?, rows.origin(), rows.shape().byte_strides(size));
+        let (decode, output, output_strides) = (decode.transpose()?, rows.as_mut_ptr().cast::<u8>(), rows.shape().byte_strides(size));
         Scratch::with(None, |scratch| {
-            let decoded = scratch.workers().own(if decode.is_some() { width * PACKED_SEGMENT * size } else { 0 })?;
+            let (mut scheduler, bytes) = (scratch.resources(None).scheduler, width * PACKED_SEGMENT * size);
+            let decoded = if decode.is_some() { scheduler.own(bytes)?.origin_of(bytes) } else { ptr::null_mut() };
             for start in (0..self.depth).step_by(PACKED_SEGMENT).take_while(|_| !features.is_empty()) {
                 let (depth, mut held) = (PACKED_SEGMENT.min(self.depth - start), ptr::null());
                 for (row, &feature) in features.iter().enumerate() {

@@ -1,33 +1,28 @@
 //! The safe API for products.
 
-mod batch;
-mod epilogue;
-mod finisher;
+mod algorithms;
+mod explain;
 mod grouped;
-mod integer;
 mod plan;
+mod problem;
 mod request;
 mod rounded;
 
-pub use grouped::{Grouped, Projection};
+pub use grouped::{Grouped, Projection, Routes};
 pub use plan::Plan;
 pub use rounded::RoundedActivations;
 
-use self::batch::Batch;
-pub(crate) use self::epilogue::BiasClamp;
-use self::epilogue::Epilogue;
-pub(crate) use self::finisher::Finisher;
-pub(crate) use self::integer::{Integers, TokenSums, byte_sum};
-use self::request::{Orientation, Request};
-use crate::context::{Context, context_methods};
-use crate::driver::{self, Geometry, Schedule, Small};
-use crate::inventory::{Bias, Form, Strides};
-use crate::pack::IntegerTerms;
-use crate::system_blas::BlasCall;
-use crate::{
-    DataType, Element, Error, Float, MatMut, MatRef, PackedWeights, Precision, Quantization, Result, Scratch, Step,
-    TensorMut, TensorRef,
-};
+use self::algorithms::Small;
+use self::problem::{Blend, Oriented, Problem, Quantized};
+use self::request::{Matrices, Request};
+use crate::context::{Context, Resources, context_methods};
+use crate::driver::{Geometry, Prepared};
+use crate::epilogue::Epilogue;
+use crate::inventory::Strides;
+use crate::pack::PackedWeights;
+use crate::step::Step;
+use crate::types::{DataType, Element, Error, Float, IntegerTerms, Precision, Quantization, Result};
+use crate::view::{Axes, BatchDims, MatMut, MatRef, NO_BATCH, RawShape, TensorMut, TensorRef, WeightShape};
 
 /// `c = a * b`, on the calling thread.
 #[inline]
@@ -54,13 +49,11 @@ pub fn matmul<T: Float>(a: MatRef<'_, T>, b: MatRef<'_, T>, c: MatMut<'_, T>) ->
 /// ```
 #[must_use = "a product does nothing until it is given its matrices"]
 pub struct Product<'a, T = f32> {
-    epilogue: Epilogue<'a, T>,
+    pub(crate) epilogue: Epilogue<'a, T>,
     precision: Precision,
     f16_sums: bool,
-    input: Option<Quantization<'a>>,
-    /// Set by a call on 8-bit activations.
-    integer_weights: Option<&'a IntegerTerms>,
-    context: Context<'a>,
+    pub(crate) input: Option<Quantization<'a>>,
+    pub(crate) context: Context<'a>,
 }
 
 impl<T: Float> Default for Product<'_, T> {
@@ -78,7 +71,6 @@ impl<'a, T: Float> Product<'a, T> {
             precision: Precision::Exact,
             f16_sums: false,
             input: None,
-            integer_weights: None,
             context: Context::default(),
         }
     }
@@ -139,10 +131,9 @@ impl<'a, T: Float> Product<'a, T> {
 
     /// `c = a * b`. To transpose an operand, pass its [`t`](MatRef::t).
     #[inline(always)]
-    pub fn matmul(self, a: MatRef<'_, T>, b: MatRef<'_, T>, mut c: MatMut<'_, T>) -> Result<()> {
-        let (orientation, geometry) = Orientation::of::<T>(a.shape(), b.shape(), c.shape())?;
-        // SAFETY: the views are checked, and the geometry is theirs.
-        unsafe { self.run_single(geometry, orientation, [a.origin(), b.origin(), c.origin().cast_const()], None) }
+    pub fn matmul(self, a: MatRef<'_, T>, b: MatRef<'_, T>, c: MatMut<'_, T>) -> Result<()> {
+        let shape = Oriented::of_matrices(T::FORMAT, a.shape(), b.shape(), c.shape())?;
+        self.run_single(shape, Matrices::Unpacked([a.raw(), b.raw(), c.raw()]), None, None)
     }
 
     /// [`matmul`](Product::matmul) for the BLAS, which does nothing and says so unless the product is small. It
@@ -150,20 +141,18 @@ impl<'a, T: Float> Product<'a, T> {
     #[doc(hidden)]
     #[inline(always)]
     pub fn matmul_if_small(self, a: MatRef<'_, T>, b: MatRef<'_, T>, c: &mut MatMut<'_, T>) -> Result<bool> {
-        let (orientation, geometry) = Orientation::of::<T>(a.shape(), b.shape(), c.shape())?;
-        let (engine, origins) = (self.context.engine()?, [a.origin(), b.origin(), c.origin().cast_const()]);
-        let small = Small::new(&geometry, self.epilogue.alpha, self.epilogue.beta);
-        let (Some(small), Some(known)) = (small, engine.shortcuts()) else { return Ok(false) };
-        // SAFETY: the views are checked, and the geometry is theirs.
-        unsafe { small.run(engine, known, orientation.operands(origins), None) }.map(|()| true)
+        let shape = Oriented::of_matrices(T::FORMAT, a.shape(), b.shape(), c.shape())?;
+        let mut product = Self { epilogue: Epilogue { steps: &[], output: None, ..self.epilogue }, input: None, ..self };
+        product.context.scratch = None;
+        product.run_if_small(&shape, &Matrices::Unpacked([a.raw(), b.raw(), c.reborrow().raw()]))
     }
 
     /// `c[i] = a[i] * b[i]` for each item of a batch. The inputs' batch dimensions broadcast to `c`'s, as in NumPy.
     pub fn matmul_batch(self, a: TensorRef<'_, T>, b: TensorRef<'_, T>, c: TensorMut<'_, T>) -> Result<()> {
-        let (orientation, geometry) = Orientation::of::<T>(a.matrix(), b.matrix(), c.matrix())?;
-        let batch = Batch::new(&a, &b, &c)?;
-        // SAFETY: the views are checked, and the geometry and the batch are theirs.
-        unsafe { self.run(geometry, orientation, [a.origin(), b.origin(), c.origin()], &batch, None) }
+        let (shape, batch) = batch_shape::<T>([&a.axes, &b.axes, &c.axes])?;
+        let (tensors, epilogue) = ([a.raw(), b.raw(), c.raw()], Epilogue { batch: &batch, ..self.epilogue });
+        let quantized = Quantized { weights: None, input: self.input };
+        Request { shape: &shape, matrices: &Matrices::Batch(&tensors), epilogue, quantized }.run(self.context, None)
     }
 
     /// `y = x * weightsᵀ`: `x` has a row of k activations for each token, and `y` a row of m outputs.
@@ -180,16 +169,9 @@ impl<'a, T: Float> Product<'a, T> {
         weights: &PackedWeights,
         y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let (shape, weights) = (x.shape(), weights.as_read(X::TYPE));
-        let geometry = Geometry {
-            activation_type: X::TYPE,
-            activation_form: Form::of_contiguous(X::TYPE, shape.cols).filter(|_| shape.has_contiguous_rows()),
-            activations: shape.byte_strides(size_of::<X>()),
-            ..self.linear_geometry((shape.rows, shape.cols), weights, &y)?
-        };
-        let product = Product { integer_weights: weights.integer().filter(|_| X::TYPE.is_byte()), ..self };
-        // SAFETY: the view is checked, and the geometry is its own.
-        unsafe { product.run_linear(geometry, x.origin(), weights, y) }
+        let (x, weights, y) = (x.raw(), weights.as_read(X::TYPE), y.raw());
+        let shape = Oriented { geometry: self.rounding(linear_geometry(&weights.raw(), &x, &y)?), is_transposed: false };
+        self.run_single(shape, Matrices::Packed(x, weights, y), weights.integer().filter(|_| X::TYPE.is_byte()), None)
     }
 
     /// [`linear`](Product::linear) in fast precision, on activations that were rounded beforehand.
@@ -199,67 +181,22 @@ impl<'a, T: Float> Product<'a, T> {
         weights: &PackedWeights,
         y: MatMut<'_, Y>,
     ) -> Result<()> {
-        let ((form, origin), weights) = (x.rows_for(weights)?, weights.as_read(DataType::F32));
+        let ((form, rows), weights, y) = (x.rows_for(weights)?, weights.as_read(DataType::F32), y.raw());
+        let floats = RawShape { data: DataType::F32, dims: x.sizes(), strides: [0; 2] };
         let geometry = Geometry {
             precision: Precision::Fast,
             activation_form: Some(form),
-            activations: Strides { row: form.bytes(weights.depth()) as isize, col: size_of::<f32>() as isize },
-            ..self.linear_geometry(x.sizes(), weights, &y)?
+            activations: Strides { row: rows.strides[0], col: size_of::<f32>() as isize },
+            ..self.rounding(linear_geometry(&weights.raw(), &floats, &y)?)
         };
-        // SAFETY: the rows are in this form, with no gaps.
-        unsafe { self.run_linear(geometry, origin, weights, y) }
-    }
-
-    /// Checks the sizes, and gives a geometry that lacks only the activations' type and strides.
-    #[inline(always)]
-    fn linear_geometry<Y: Element>(
-        &self,
-        (n, depth): (usize, usize),
-        weights: &PackedWeights,
-        y: &MatMut<'_, Y>,
-    ) -> Result<Geometry> {
-        let (m, k) = (weights.features(), weights.depth());
-        Error::check_size("columns of x, the weights' depth", k, depth)?;
-        Error::check_size("rows of y, one for each token", n, y.shape().rows)?;
-        Error::check_size("columns of y, one for each feature", m, y.shape().cols)?;
-        Ok(Geometry {
-            m,
-            k,
-            n,
-            layout: weights.layout(),
-            block: weights.block(),
-            packed: true,
-            precision: self.precision,
-            f16_sums: self.f16_sums,
-            activation_type: DataType::F32,
-            activation_form: None,
-            output_type: Y::TYPE,
-            weights: weights.strides(),
-            activations: Strides::default(),
-            output: y.shape().byte_strides(size_of::<Y>()),
-        })
-    }
-
-    /// # Safety
-    /// `x` must be the origin of activations that have this geometry, which must be the weights' and `y`'s too.
-    #[inline(always)]
-    unsafe fn run_linear<Y>(
-        self,
-        geometry: Geometry,
-        x: *const u8,
-        weights: &PackedWeights,
-        mut y: MatMut<'_, Y>,
-    ) -> Result<()> {
-        let origins = [x, weights.origin(), y.origin().cast_const()];
-        // SAFETY: the caller's promises are the same.
-        unsafe { self.run_single(geometry, Orientation::RowsAreTokens, origins, None) }
+        self.run_single(Oriented { geometry, is_transposed: false }, Matrices::Packed(rows, weights, y), None, None)
     }
 
     /// `c = a * b` with the shapes and engine of a plan.
     #[inline]
     pub fn planned(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
         let is_plain = self.epilogue.passes() == 0 && self.epilogue.output.is_none() && self.input.is_none();
-        if is_plain && plan.schedule().direct_on(1, self.context.executor).is_some() {
+        if is_plain && self.context.scratch.is_none() && plan.is_direct_with(self.context.executor.is_some()) {
             return plan.run(a, b, c);
         }
         self.planned_in_full(plan, a, b, c)
@@ -268,109 +205,65 @@ impl<'a, T: Float> Product<'a, T> {
     /// Out of line, so that callers of the direct path pay nothing for it.
     #[inline(never)]
     fn planned_in_full(self, plan: &Plan<T>, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        let (schedule, origins) = (plan.schedule(), plan.origins(a, b, c)?);
-        let product = Product { context: Context { engine: Some(plan.engine()), ..self.context }, ..self };
-        // SAFETY: the slices hold the plan's shapes.
-        unsafe { product.run_single(schedule.geometry, plan.orientation(), origins, Some(schedule)) }
+        let product = Product { context: Context { engine: Some(&plan.engine), ..self.context }, ..self };
+        product.run_single(plan.shape, plan.matrices(a, b, c)?, None, Some(&plan.prepared))
     }
 
-    /// # Safety
-    /// As for [`Self::run`], on a single product.
+    /// A geometry with the rounding that these options allow.
     #[inline(always)]
-    unsafe fn run_single(
-        self,
-        geometry: Geometry,
-        orientation: Orientation,
-        origins: [*const u8; 3],
-        planned: Option<&Schedule>,
-    ) -> Result<()> {
-        let (engine, Epilogue { alpha, beta, steps, output }) = (self.context.engine()?, self.epilogue);
-        let only_blends = steps.is_empty() && output.is_none() && self.input.is_none();
-        // SAFETY: the caller's promises are the same.
-        unsafe {
-            match (Small::new(&geometry, alpha, beta), engine.shortcuts()) {
-                (Some(small), Some(known)) if only_blends => {
-                    small.run(engine, known, orientation.operands(origins), self.context.scratch)
-                }
-                _ => self.run(geometry, orientation, origins, &Batch::SINGLE, planned),
-            }
-        }
+    fn rounding(&self, geometry: Geometry) -> Geometry {
+        Geometry { precision: self.precision, f16_sums: self.f16_sums, ..geometry }
     }
 
-    /// # Safety
-    /// `origins` must be those of `a`, `b` and a writable `c` that have this geometry, orientation and batch.
-    /// `planned` must be this geometry's schedule on this engine.
-    #[inline]
-    unsafe fn run(
-        self,
-        mut geometry: Geometry,
-        orientation: Orientation,
-        origins: [*const u8; 3],
-        batch: &Batch,
-        mut planned: Option<&Schedule>,
+    /// The shape must be that of the matrices.
+    #[inline(always)]
+    fn run_single(
+        mut self,
+        shape: Oriented,
+        matrices: Matrices<'_>,
+        integers: Option<&IntegerTerms>,
+        held: Option<&Prepared>,
     ) -> Result<()> {
-        let Self { mut epilogue, input, integer_weights, context, .. } = self;
-        let (engine, Context { executor, scratch, .. }) = (context.engine()?, context);
-        epilogue.check(geometry.output_type, orientation.swap_if_transposed(geometry.n, geometry.m), batch)?;
-        if input.is_some() && !geometry.activation_type.is_byte() {
-            return Err(Error::InvalidArgument("`input_quantization` is for i8 and u8 activations"));
-        }
-        if epilogue.alpha.is_zero() || geometry.k == 0 {
-            (epilogue.alpha, geometry.k, planned) = (T::one(), 0, None);
-        }
-        if let Some(call) = BlasCall::new(engine, &geometry).filter(|_| epilogue.steps.is_empty()) {
-            for item in 0..batch.items() {
-                // SAFETY: the caller vouches for each item's operands.
-                unsafe { call.run(epilogue.alpha, epilogue.beta, orientation.operands(batch.origins(origins, item))) };
-            }
-            Scratch::with(scratch, |scratch| scratch.last_kernel = Some(call.choice.kernel));
+        if self.run_if_small(&shape, &matrices)? {
             return Ok(());
         }
-        Scratch::with(scratch, |scratch| {
-            let (schedule, workers) = match planned {
-                Some(schedule) => (schedule, scratch.workers()),
-                None => scratch.schedule(engine, &geometry)?,
-            };
-            let form = schedule.choice.kernel.activations;
-            let input = input.unwrap_or(Quantization::NONE);
-            let integers = integer_weights.map(|weights| Integers::new(weights, input, &geometry, form)).transpose()?;
-            // With no depth the sums are zero bytes, which are also the float 0.
-            let integers = integers.filter(|_| geometry.k > 0);
-            let is_plain =
-                epilogue.passes() == 0 && !integers.is_some_and(|own| own.changes_sums(geometry.output_type));
-            if let Some(direct) = schedule.direct_on(batch.items(), executor).filter(|_| is_plain) {
-                for item in 0..batch.items() {
-                    // SAFETY: the caller vouches for each item's operands.
-                    unsafe { direct.run(orientation.operands(batch.origins(origins, item))) };
-                }
-                return Ok(());
-            }
-            // One segment's sums get the same bits from a kernel's addition as from a pass of its own.
-            let accumulates = epilogue.alpha.is_one()
-                && epilogue.beta.is_one()
-                && integers.is_none()
-                && schedule.is_one_segment()
-                && schedule.sums_fit_output();
-            let mut epilogue = Epilogue { beta: if accumulates { T::zero() } else { epilogue.beta }, ..epilogue };
-            let mut bias = Bias::default();
-            if schedule.takes_bias() && !accumulates {
-                let mut rest = epilogue;
-                bias = rest.take_bias_clamp(orientation == Orientation::RowsAreTokens).for_kernels(0);
-                epilogue = if bias.values.is_null() { epilogue } else { rest };
-            }
-            let request = Request {
-                engine,
-                geometry: &geometry,
-                orientation,
-                batch,
-                origins,
-                epilogue,
-                integers,
-                accumulates,
-                bias,
-            };
-            // SAFETY: the caller vouches for the operands, and the schedule is the engine's.
-            unsafe { driver::run(engine, schedule, &request, executor, workers) }
-        })
+        // Copies, so that the path above can keep the originals in registers.
+        let (shape, matrices, quantized) = (&{ shape }, &{ matrices }, Quantized { weights: integers, input: self.input });
+        Request { shape, matrices, epilogue: self.epilogue, quantized }.run(self.context, held)
     }
+
+    /// Runs the small algorithm if the planner would choose it, which takes only a few comparisons to know.
+    #[inline(always)]
+    fn run_if_small(&mut self, shape: &Oriented, matrices: &Matrices<'_>) -> Result<bool> {
+        let (engine, epilogue) = (self.context.engine()?, &self.epilogue);
+        let only_blends = epilogue.steps.is_empty() && epilogue.output.is_none() && self.input.is_none();
+        let has_type = shape.geometry.output_type == T::TYPE && !epilogue.alpha.is_zero();
+        let small = Small::new(engine.dispatcher(), &shape.geometry, Blend::of(epilogue));
+        let Some(small) = small.filter(|_| only_blends && has_type) else { return Ok(false) };
+        let mut scheduler = self.context.scratch.as_deref_mut().map(|scratch| {
+            let Resources { scheduler, log, .. } = scratch.resources(None);
+            let (plan, shape) = (algorithms::ProductPlan::Small(small), *shape);
+            log.record(small.kernel(engine).ok(), move || plan.summary(engine.dispatcher(), &Problem::plain(shape)));
+            scheduler
+        });
+        // SAFETY: the shape is that of the matrices.
+        unsafe { small.run(engine, matrices.addresses(shape, &NO_BATCH, 0), epilogue, scheduler.as_mut()) }.map(|()| true)
+    }
+}
+
+/// Checks the sizes of `y = x * weightsᵀ`, and gives its geometry in exact precision.
+#[inline(always)]
+fn linear_geometry(weights: &WeightShape, x: &RawShape<2>, y: &RawShape<2>) -> Result<Geometry> {
+    Error::check_size("columns of x, the weights' depth", weights.depth, x.dims[1])?;
+    Error::check_size("rows of y, one for each token", x.dims[0], y.dims[0])?;
+    Error::check_size("columns of y, one for each feature", weights.features, y.dims[1])?;
+    Ok(Geometry::new(weights, x, y))
+}
+
+/// Checks the sizes of a batch of `c = a * b`, and gives the shape of an item and the dimensions of the batch.
+fn batch_shape<T: Float>([a, b, c]: [&Axes; 3]) -> Result<(Oriented, BatchDims)> {
+    let shape = Oriented::of_matrices(T::FORMAT, a.matrix(), b.matrix(), c.matrix())?;
+    a.check_broadcast(&c.batch())?;
+    b.check_broadcast(&c.batch())?;
+    Ok((shape, c.batch()))
 }

@@ -1,12 +1,16 @@
 //! Products whose shapes are known beforehand.
 
+use core::marker::PhantomData;
+
 use super::Product;
-use super::request::Orientation;
-use crate::dispatch::Choice;
-use crate::driver::{Schedule, Small};
-use crate::system_blas::BlasCall;
-use crate::view::Extent;
-use crate::{Engine, Float, Result, Shape};
+use super::algorithms::{self, ProductPlan, Source};
+use super::problem::{Oriented, Problem};
+use super::request::Matrices;
+use crate::dispatch::{Choice, PlanSummary};
+use crate::driver::{Addresses, DirectCalls, Prepared};
+use crate::engine::Engine;
+use crate::types::{Error, Float, Result};
+use crate::view::{Extent, MatMut, MatRef, Shape};
 
 /// `c = a * b` for fixed shapes, checked and dispatched once. A small product then calls its kernel directly.
 ///
@@ -24,11 +28,18 @@ use crate::{Engine, Float, Result, Shape};
 /// For alpha, beta, an epilogue or threads, pass it to [`Product::planned`].
 #[derive(Clone, Debug)]
 pub struct Plan<T> {
-    engine: Engine,
-    schedule: Schedule,
-    small: Option<Small<T>>,
-    orientation: Orientation,
+    pub(super) engine: Engine,
+    pub(super) shape: Oriented,
+    pub(super) prepared: Prepared,
+    /// Of a product with no epilogue, on one thread.
+    summary: PlanSummary,
+    /// Present if kernel calls are all that there is to that product.
+    calls: Option<DirectCalls>,
+    /// Whether those are its plan on any threads too.
+    is_single_threaded: bool,
+    shapes: [Shape; 3],
     extents: [Extent; 3],
+    element: PhantomData<T>,
 }
 
 impl<T: Float> Plan<T> {
@@ -40,56 +51,59 @@ impl<T: Float> Plan<T> {
     /// A plan on this engine.
     pub fn for_engine(engine: &Engine, a: Shape, b: Shape, c: Shape) -> Result<Self> {
         let extents = [Extent::of(&a.axes())?, Extent::of(&b.axes())?, Extent::of_output(&c.axes())?];
-        if extents.iter().any(|extent| extent.len > isize::MAX as usize / size_of::<T>()) {
-            return Err(crate::Error::SizeOverflow);
-        }
-        let (orientation, geometry) = Orientation::of::<T>(a, b, c)?;
-        let mut schedule = Schedule::new(engine, geometry)?;
-        schedule.direct.take_if(|_| BlasCall::new(engine, &geometry).is_some());
-        let small = Small::new(&geometry, T::one(), T::zero());
-        Ok(Self { engine: engine.clone(), schedule, small, orientation, extents })
+        extents.iter().try_for_each(|extent| extent.check_bytes(T::TYPE))?;
+        let (shape, planner) = (Oriented::of_matrices(T::FORMAT, a, b, c)?, &engine.dispatcher().planner(None));
+        let (problem, prepared) = (Problem::plain(shape), Prepared::new(planner, shape.geometry)?);
+        let (plan, _) = algorithms::plan(planner, &problem, Source::Held(&prepared))?;
+        let (calls, is_single_threaded) = match &plan {
+            ProductPlan::Small(small) => (small.calls(engine), true),
+            ProductPlan::Direct(_) => (prepared.direct.clone(), planner.model.shares(prepared.schedule.work) <= 1),
+            _ => (None, false),
+        };
+        let summary = plan.summary(engine.dispatcher(), &problem);
+        summary.choice.ok_or(Error::NoKernel(shape.geometry.query()))?;
+        let (engine, shapes, element) = (engine.clone(), [a, b, c], PhantomData);
+        Ok(Self { engine, shape, prepared, summary, calls, is_single_threaded, shapes, extents, element })
     }
 
     /// Computes the product on the calling thread. Each slice must [span](Shape::span) its shape.
     #[inline]
     pub fn run(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        let Some(direct) = &self.schedule.direct else { return self.run_blocked(a, b, c) };
-        let operands = self.orientation.operands(self.origins(a, b, c)?);
-        // SAFETY: the slices hold the shapes that the schedule was made for.
-        unsafe { direct.run(operands) };
+        let Some(calls) = &self.calls else { return Product::new().planned_in_full(self, a, b, c) };
+        let [a, b, c] = self.origins(a, b, c)?;
+        let [activations, weights] = self.shape.swapped(a, b);
+        // SAFETY: the slices hold the shapes that the engine's calls were made for.
+        unsafe { calls.run(Addresses(weights.cast(), activations.cast(), c.cast())) };
         Ok(())
     }
 
-    #[inline(never)]
-    fn run_blocked(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<()> {
-        let (Some(small), Some(known)) = (&self.small, self.engine.shortcuts()) else {
-            return Product::new().planned_in_full(self, a, b, c);
-        };
-        let operands = self.orientation.operands(self.origins(a, b, c)?);
-        // SAFETY: the slices hold the shapes that it was made for.
-        unsafe { small.run(&self.engine, known, operands, None) }
+    /// The kernel of its [summary](Plan::summary).
+    pub fn choice(&self) -> Choice {
+        self.summary.choice.expect("a product has a kernel")
     }
 
-    /// What dispatch chose for a product with no epilogue.
-    pub fn choice(&self) -> Choice {
-        BlasCall::new(&self.engine, &self.schedule.geometry).map_or(self.schedule.choice, |call| call.choice)
+    /// What [`run`](Plan::run) runs.
+    pub fn summary(&self) -> &PlanSummary {
+        &self.summary
+    }
+
+    /// Whether [`run`](Plan::run) is no more than kernel calls, and is also the plan of a call that has threads.
+    #[inline]
+    pub(super) fn is_direct_with(&self, has_threads: bool) -> bool {
+        self.calls.is_some() && (self.is_single_threaded || !has_threads)
     }
 
     #[inline]
-    pub(super) fn origins(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<[*const u8; 3]> {
+    fn origins(&self, a: &[T], b: &[T], c: &mut [T]) -> Result<[*mut T; 3]> {
         let [in_a, in_b, in_c] = self.extents;
-        Ok([in_a.origin_in(a)?, in_b.origin_in(b)?, in_c.origin_in(c)?].map(|origin| origin.cast_const().cast()))
+        Ok([in_a.origin_in(a)?, in_b.origin_in(b)?, in_c.origin_in(c)?])
     }
 
-    pub(super) fn engine(&self) -> &Engine {
-        &self.engine
-    }
-
-    pub(crate) fn schedule(&self) -> &Schedule {
-        &self.schedule
-    }
-
-    pub(super) fn orientation(&self) -> Orientation {
-        self.orientation
+    #[inline]
+    pub(super) fn matrices<'a>(&self, a: &'a [T], b: &'a [T], c: &'a mut [T]) -> Result<Matrices<'a>> {
+        let ([a, b, c], shapes) = (self.origins(a, b, c)?, self.shapes);
+        // SAFETY: the slices hold the shapes, which were checked, and are borrowed for as long.
+        let (a, b, c) = unsafe { (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2])) };
+        Ok(Matrices::Unpacked([a.raw(), b.raw(), c.raw()]))
     }
 }

@@ -1,160 +1,156 @@
-//! Translates a caller's `c = a * b` into the driver's weights, activations and output.
+//! A product with its data, and the running of its plan.
 
-use super::batch::Batch;
-use super::epilogue::Epilogue;
-use super::integer::Integers;
-use crate::dispatch::Costs;
-use crate::driver::{Call, Geometry, Operands, Sums};
-use crate::inventory::{Bias, Form, Layout, Order};
-use crate::{Engine, Error, Float, Precision, Result, Shape};
+use super::algorithms::{self, ProductPlan, Source};
+use super::problem::{Oriented, Problem, Quantized};
+use crate::backend::{Parts, ProductSpec, Steps, WholeProduct};
+use crate::context::{Context, Resources};
+use crate::driver::{Addresses, Call, Needs, Nest, Operands, Prepared, Schedule};
+use crate::engine::Engine;
+use crate::epilogue::{BiasClamp, Epilogue, Integers, Sums, TokenSums};
+use crate::pack::PackedWeights;
+use crate::types::{Float, Quantization, Result};
+use crate::view::{BatchDims, MAX_RANK, Raw, RawMatrix, RawWeights, Room};
 
-/// Kernels run along the output's contiguous side, so that side is the features.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Orientation {
-    /// `a` holds the activations and `b` the transposed weights.
-    RowsAreTokens,
-    /// The transposed product: `b` holds the transposed activations and `a` the weights.
-    RowsAreFeatures,
+/// The caller's operands, in the caller's order.
+#[derive(Clone, Copy)]
+pub(super) enum Matrices<'a> {
+    /// `a`, `b` and `c`.
+    Unpacked([RawMatrix<'a>; 3]),
+    Batch(&'a [Raw<'a, MAX_RANK>; 3]),
+    /// `x`, the weights and `y`.
+    Packed(RawMatrix<'a>, &'a PackedWeights, RawMatrix<'a>),
 }
 
-impl Orientation {
-    /// Checks that the shapes make a product, and finds its geometry.
+impl<'a> Matrices<'a> {
+    /// Those of one item, as the driver takes them.
     #[inline(always)]
-    pub fn of<T: Float>(a: Shape, b: Shape, c: Shape) -> Result<(Self, Geometry)> {
-        Error::check_size("rows of b, one for each column of a", a.cols, b.rows)?;
-        Error::check_size("rows of c, one for each row of a", a.rows, c.rows)?;
-        Error::check_size("columns of c, one for each column of b", b.cols, c.cols)?;
-        let lies_by_rows = c.rows == 1 || c.cols != 1 && c.col_stride.unsigned_abs() <= c.row_stride.unsigned_abs();
-        let by_rows = match lies_by_rows {
-            true => !repays_transposing::<T>(b.transposed(), a, c),
-            false => repays_transposing::<T>(a, b.transposed(), c.transposed()),
+    pub fn operands(&self, shape: &Oriented, batch: &BatchDims, item: usize) -> Operands<'a> {
+        let [a, b, c] = match *self {
+            Self::Packed(activations, weights, output) => return Operands { weights: weights.raw(), activations, output },
+            Self::Unpacked(matrices) => matrices,
+            Self::Batch(all) => items(all, batch, item),
         };
-        let (orientation, weights, activations, output) = match by_rows {
-            true => (Self::RowsAreTokens, b.transposed(), a, c),
-            false => (Self::RowsAreFeatures, a, b.transposed(), c.transposed()),
-        };
-        let geometry = Geometry {
-            m: weights.rows,
-            k: weights.cols,
-            n: activations.rows,
-            layout: Layout::of_view(T::FORMAT, weights),
-            block: const { Layout::panels(T::FORMAT).block() },
-            packed: false,
-            precision: Precision::Exact,
-            f16_sums: false,
-            activation_form: Form::of_contiguous(T::TYPE, weights.cols).filter(|_| activations.has_contiguous_rows()),
-            activation_type: T::TYPE,
-            output_type: T::TYPE,
-            weights: weights.byte_strides(size_of::<T>()),
-            activations: activations.byte_strides(size_of::<T>()),
-            output: output.byte_strides(size_of::<T>()),
-        };
-        Ok((orientation, geometry))
+        let [activations, weights] = shape.swapped(a, b.transposed());
+        let weights = RawWeights::of_matrix(weights, shape.geometry.layout);
+        Operands { weights, activations, output: c.transposed_if(shape.is_transposed) }
     }
 
-    /// Maps a pair that is given for `c`'s rows and columns to tokens and features, or back. The two change places if
-    /// the product is computed transposed.
+    /// The same, for a kernel that is called directly.
     #[inline(always)]
-    pub fn swap_if_transposed<V>(self, rows: V, cols: V) -> (V, V) {
-        if self == Self::RowsAreTokens { (rows, cols) } else { (cols, rows) }
+    pub fn addresses(&self, shape: &Oriented, batch: &BatchDims, item: usize) -> Addresses {
+        let [a, b, c] = match *self {
+            Self::Packed(x, weights, y) => return Addresses(weights.raw().origin(), x.origin(), y.origin_mut()),
+            Self::Unpacked(matrices) => matrices,
+            Self::Batch(all) => items(all, batch, item),
+        };
+        let [activations, weights] = shape.swapped(a.origin(), b.origin());
+        Addresses(weights, activations, c.origin_mut())
     }
-
-    #[inline(always)]
-    pub fn operands(self, [a, b, c]: [*const u8; 3]) -> Operands {
-        let (activations, weights) = self.swap_if_transposed(a, b);
-        Operands { weights, activations, output: c.cast_mut() }
-    }
-}
-
-/// Whether to compute the transposed product, in which activations and weights exchange roles. Its sums must be
-/// transposed back, but it may fill more lanes, or find its operands laid out as a kernel wants them.
-#[inline(always)]
-fn repays_transposing<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
-    /// The steps of a product that takes no longer than asking the model would.
-    const BRIEF: usize = 128;
-    let steps = weights.cols.saturating_mul(activations.rows);
-    let is_settled = if weights.rows < 64 { steps <= BRIEF } else { weights.row_stride == 1 };
-    if is_settled && output.col_stride == 1 {
-        return false;
-    }
-    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
-    if weights.row_stride == 1 && output.col_stride == 1 && costs.across() <= 2 * costs.transposing_sums() {
-        return false;
-    }
-    transposing_costs_less::<T>(weights, activations, output)
 }
 
 #[inline(never)]
-fn transposing_costs_less<T: Float>(weights: Shape, activations: Shape, output: Shape) -> bool {
-    // The model knows no caches, so where the activations leave them it must promise to save a fifth.
-    let transposed = cost::<T>(activations, weights, output.transposed());
-    let is_large = activations.rows.saturating_mul(activations.cols) > 1 << 18;
-    transposed + if is_large { transposed / 4 } else { 0 } < cost::<T>(weights, activations, output)
+fn items<'a>(all: &[Raw<'a, MAX_RANK>; 3], batch: &BatchDims, item: usize) -> [RawMatrix<'a>; 3] {
+    all.each_ref().map(|tensor| tensor.item(batch, item))
 }
 
-/// What the best algorithm for these operands costs, with the transposing passes that it needs.
-#[inline(always)]
-fn cost<T: Float>(weights: Shape, activations: Shape, output: Shape) -> u64 {
-    let costs = Costs::new([weights.rows, weights.cols, activations.rows], size_of::<T>());
-    let unless = |is_free: bool, cost: u64| if is_free { 0 } else { cost };
-    // Many lines that share a few sets of the L1 cache miss it with each store, and transposing takes several for each.
-    let is_crowded = output.cols > 8 && output.col_stride % (2048 / size_of::<T>() as isize) == 0;
-    let sums = unless(output.has_contiguous_rows(), costs.transposing_sums() * if is_crowded { 16 } else { 1 });
-    sums + match Layout::of_view(T::FORMAT, weights).order {
-        Order::Columns => costs.across(),
-        Order::Rows if !costs.repays_transposing_rows(Costs::SMALL_BREAK_EVEN) => {
-            costs.along(Costs::BREAK_EVEN) + unless(activations.has_contiguous_rows(), costs.transposing_activations())
-        }
-        _ => costs.across() + costs.transposing_weights(),
-    }
-}
-
-/// One call, checked.
+/// One call. Its shape must be that of its matrices, which is what makes direct kernel calls on them sound.
+#[derive(Clone, Copy)]
 pub(super) struct Request<'a, T> {
-    pub engine: &'a Engine,
-    pub geometry: &'a Geometry,
-    pub orientation: Orientation,
-    pub batch: &'a Batch,
-    pub origins: [*const u8; 3],
+    pub shape: &'a Oriented,
+    pub matrices: &'a Matrices<'a>,
     pub epilogue: Epilogue<'a, T>,
-    /// Present if the sums are integers.
-    pub integers: Option<Integers<'a>>,
-    /// See [`Call::accumulates`].
-    pub accumulates: bool,
-    /// See [`Call::bias`].
-    pub bias: Bias,
+    pub quantized: Quantized<'a>,
 }
 
-// SAFETY: the origins stand for borrowed views. The inputs are only read, and each task writes its own outputs.
-unsafe impl<T: Sync> Sync for Request<'_, T> {}
-
-impl<T: Float> Call for Request<'_, T> {
-    fn items(&self) -> usize {
-        self.batch.items()
+impl<'a, T: Float> Request<'a, T> {
+    /// Checks it, has it planned, and runs the plan. `held` is a schedule for its shape on the context's engine.
+    #[inline(never)]
+    pub fn run(&mut self, context: Context<'_>, held: Option<&Prepared>) -> Result<()> {
+        let problem = Problem::new(*self.shape, &mut self.epilogue, self.quantized)?;
+        let held = held.filter(|_| problem.shape.geometry.k > 0);
+        context.open(|engine, planner, Resources { mut scheduler, schedules, log }| {
+            let source = held.map_or(Source::Cache(schedules), Source::Held);
+            let (plan, _) = algorithms::plan(planner, &problem, source)?;
+            log.record(plan.kernel(engine), || plan.summary(engine.dispatcher(), &problem));
+            match &plan {
+                ProductPlan::Backend(offer) => offer.backend.run(&mut self.whole(offer.spec)),
+                ProductPlan::Small(small) => {
+                    let addresses = self.matrices.addresses(self.shape, self.epilogue.batch, 0);
+                    // SAFETY: the plan is for these matrices.
+                    unsafe { small.run(engine, addresses, &self.epilogue, Some(&mut scheduler)) }
+                }
+                ProductPlan::Direct(prepared) => {
+                    let calls = prepared.direct.as_ref().expect("an engine's kernels have code");
+                    for item in 0..problem.items {
+                        // SAFETY: the calls are the engine's, for these matrices.
+                        unsafe { calls.run(self.matrices.addresses(self.shape, self.epilogue.batch, item)) };
+                    }
+                    Ok(())
+                }
+                ProductPlan::Blocked(schedule, blocks) => {
+                    let call = self.on_nest(engine, &problem, schedule);
+                    Nest::new(engine, schedule, blocks, &call).run(&mut scheduler)
+                }
+                #[cfg(feature = "conversions")]
+                ProductPlan::SharedStaging(member, group) => {
+                    let call = self.on_nest(engine, &problem, &member.schedule);
+                    let members = (core::slice::from_ref(member), &[&call as &dyn Call][..]);
+                    group.run(engine, call.operands(0).activations, members, &mut scheduler)
+                }
+            }
+        })
     }
 
-    fn operands(&self, item: usize) -> Operands {
-        self.orientation.operands(self.batch.origins(self.origins, item))
+    /// As the loop nest calls it, without the part of the epilogue that the plan leaves to the kernel.
+    pub fn on_nest(&self, engine: &'a Engine, problem: &Problem, schedule: &Schedule) -> NestCall<'a, T> {
+        let ((Needs { accumulates, .. }, fuses_bias), mut request) = (problem.needs(schedule), *self);
+        let bias = if fuses_bias { request.epilogue.take_bias_clamp(!self.shape.is_transposed) } else { BiasClamp::default() };
+        if accumulates {
+            request.epilogue.beta = T::zero();
+        }
+        let integers = self.quantized.weights.filter(|_| cfg!(feature = "conversions") && problem.plain_shift.is_some());
+        let integers = integers.map(|weights| {
+            let shift = schedule.choice.kernel.activations.shift(self.shape.geometry.activation_type);
+            let mut integers = Integers::new(weights, self.quantized.input.unwrap_or(Quantization::NONE), shift);
+            integers.token_sums = TokenSums::Of(self.matrices.operands(self.shape, self.epilogue.batch, 0).activations);
+            integers
+        });
+        NestCall { engine, request, integers, bias }
     }
 
-    fn is_plain(&self) -> bool {
-        self.epilogue.passes() == 0 && !self.integers.is_some_and(|own| own.changes_sums(self.geometry.output_type))
+    /// As a back end takes it.
+    #[cold]
+    fn whole(&self, spec: ProductSpec) -> WholeProduct<'a> {
+        let (activations, weights, output) = match *self.matrices {
+            Matrices::Unpacked([a, b, c]) => (a.with_outer_axes(), Ok(b.with_outer_axes()), c.with_outer_axes()),
+            Matrices::Batch(&[a, b, c]) => (a, Ok(b), c),
+            Matrices::Packed(x, weights, y) => (x.with_outer_axes(), Err(weights.packed_bytes()), y.with_outer_axes()),
+        };
+        let Epilogue { alpha, beta, steps, batch, .. } = self.epilogue;
+        let (factors, steps) = ([alpha.as_(), beta.as_()], Steps::new(steps));
+        WholeProduct(Parts { spec, batch: *batch, activations, weights, output, factors, steps })
+    }
+}
+
+pub(super) struct NestCall<'a, T> {
+    engine: &'a Engine,
+    request: Request<'a, T>,
+    /// Present if the sums are integers.
+    integers: Option<Integers<'a>>,
+    bias: BiasClamp<'a>,
+}
+
+impl<T: Float> Call for NestCall<'_, T> {
+    fn operands(&self, item: usize) -> Operands<'_> {
+        self.request.matrices.operands(self.request.shape, self.request.epilogue.batch, item)
     }
 
-    fn reads_output(&self) -> bool {
-        !self.epilogue.beta.is_zero()
-    }
-
-    fn accumulates(&self) -> bool {
-        self.accumulates
-    }
-
-    fn bias(&self, _item: usize) -> Bias {
+    fn bias(&self, _item: usize) -> BiasClamp<'_> {
         self.bias
     }
 
-    unsafe fn finish(&self, block: &Sums) {
-        // SAFETY: the steps were checked against the output, and the driver vouches for the block.
-        unsafe { self.epilogue.apply(self, block) }
+    fn finish(&self, mut block: Sums<'_>, _: Room<'_>) {
+        block.is_transposed = self.request.shape.is_transposed;
+        self.request.epilogue.apply(self.engine, &block, self.integers.as_ref());
     }
 }

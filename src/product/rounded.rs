@@ -3,9 +3,11 @@
 use core::fmt;
 
 use crate::buffer::Buffer;
-use crate::driver::Unstaged;
+use crate::engine::Engine;
 use crate::inventory::Form;
-use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Result};
+use crate::pack::PackedWeights;
+use crate::types::{DataType, Element, Error, Result};
+use crate::view::{MatRef, RawMatrix, RawShape, Room};
 
 const FORMS: [Form; 3] = [Form::Groups32, Form::Groups256, Form::F32];
 
@@ -38,18 +40,13 @@ impl RoundedActivations {
             form_for(weights)?;
         }
 
-        let strides = shape.byte_strides(size_of::<X>());
-        let source = Unstaged { origin: x.origin(), data: X::TYPE, strides, tokens: shape.rows, depth: shape.cols };
         (self.tokens, self.depth) = (shape.rows, shape.cols);
         self.rows.iter_mut().for_each(|(_, current)| *current = false);
         for (form, (buffer, current)) in FORMS.into_iter().zip(&mut self.rows) {
             if weights.iter().any(|weights| form_for(weights) == Ok(form)) {
                 let bytes = form.bytes(shape.cols).checked_mul(shape.rows).ok_or(Error::SizeOverflow)?;
                 buffer.reserve(bytes)?;
-                if bytes > 0 {
-                    // SAFETY: the view is checked, and the buffer has a row for each token.
-                    unsafe { source.stage(engine, form, buffer.as_mut_ptr(), form.bytes(shape.cols)) };
-                }
+                engine.stage(x.raw(), form, Room::of(buffer.first(bytes)), form.bytes(shape.cols));
                 *current = true;
             }
         }
@@ -57,16 +54,20 @@ impl RoundedActivations {
     }
 
     /// The tokens and the depth.
-    pub(super) fn sizes(&self) -> (usize, usize) {
-        (self.tokens, self.depth)
+    pub(super) fn sizes(&self) -> [usize; 2] {
+        [self.tokens, self.depth]
     }
 
     /// The rows that these weights take, which follow one another with no gaps.
-    pub(super) fn rows_for(&self, weights: &PackedWeights) -> Result<(Form, *const u8)> {
+    pub(super) fn rows_for(&self, weights: &PackedWeights) -> Result<(Form, RawMatrix<'_>)> {
         let wanted = form_for(weights)?;
         let found = FORMS.into_iter().zip(&self.rows).find(|&(form, &(_, current))| form == wanted && current);
         let missing = Error::InvalidArgument("the activations were not rounded for weights of this format");
-        found.map(|(form, (buffer, _))| (form, buffer.as_ptr())).ok_or(missing)
+        let (form, (buffer, _)) = found.ok_or(missing)?;
+        let (data, bytes) = (if form == Form::F32 { DataType::F32 } else { DataType::U8 }, form.bytes(self.depth));
+        let shape = RawShape { data, dims: [self.tokens, bytes / data.size()], strides: [bytes as isize, data.size() as isize] };
+        // SAFETY: the buffer holds the current rows in this form.
+        Ok((form, unsafe { RawMatrix::new(buffer.as_ptr(), shape, false) }))
     }
 }
 

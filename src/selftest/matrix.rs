@@ -8,7 +8,7 @@ use core::fmt;
 use half::{bf16, f16};
 
 use super::{Cause, Expected};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::inventory::Strides;
 use crate::view::Extent;
 use crate::{Element, Float, Result, Shape};

@@ -79,6 +79,12 @@ const GGUF: &[(u32, Format, usize, usize)] = &[
 ];
 
 impl Format {
+    /// The type of its weights, if it is `f32` or `f64`. Only those are multiplied unpacked.
+    #[inline(always)]
+    pub(crate) const fn as_plain(self) -> Option<DataType> {
+        if matches!(self, Self::F32 | Self::F64) { Some(self.decoded()) } else { None }
+    }
+
     /// The format of a GGUF tensor type.
     pub fn from_gguf(number: u32) -> Result<Self> {
         GGUF.iter().find(|row| row.0 == number).map(|row| row.1).ok_or(Error::UnknownGgufType(number))

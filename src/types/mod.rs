@@ -1,7 +1,15 @@
-//! Element types and weight formats.
+//! The vocabulary that all else is written in: element types, weight formats and layouts, CPU features, queries, and
+//! the errors that name them.
 
 mod encoding;
+mod error;
+mod feature;
 mod format;
+mod isa_edit;
+mod isa_set;
+mod layout;
+mod quantization;
+mod query;
 
 use core::fmt::{self, Debug};
 
@@ -11,7 +19,17 @@ use num_traits::float::FloatCore;
 
 pub use self::encoding::Block;
 pub(crate) use self::encoding::{Encoding, Field, Offset, Quants, SubScales};
+pub(crate) use self::error::find_named;
+pub use self::error::{Error, Result};
+pub use self::feature::{Arch, Feature};
 pub use self::format::Format;
+pub use self::isa_set::IsaSet;
+pub use self::layout::{Layout, Order, Strides};
+pub(crate) use self::quantization::IntegerTerms;
+pub use self::quantization::Quantization;
+pub use self::query::Query;
+
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// Declares an enum whose variants have names that print and parse.
 macro_rules! named_enum {
@@ -49,7 +67,7 @@ macro_rules! named_enum {
             type Err = $crate::Error;
 
             fn from_str(name: &str) -> $crate::Result<Self> {
-                $crate::error::find_named($kind, name, Self::SPELLINGS.iter().copied())
+                $crate::types::find_named($kind, name, Self::SPELLINGS.iter().copied())
             }
         }
     };

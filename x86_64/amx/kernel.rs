@@ -16,7 +16,7 @@ use core::mem::MaybeUninit;
 
 use super::SIDE;
 use super::unit::{Configuration, ROWS, TileUnit, WORDS};
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::generic::panel_sums::PanelSums;
 use crate::generic::target::{Body, Target};
 use crate::inventory::{Block, Entry, Job, Tile};

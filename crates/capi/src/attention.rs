@@ -5,7 +5,7 @@ use millstone::{Attention, Mask};
 use crate::context::{Place, millstone_context};
 use crate::pointers::{self, optional, reserves_room};
 use crate::status::{Result, guard, millstone_status};
-use crate::tensor::millstone_tensor;
+use crate::view::millstone_tensor;
 use crate::types::MILLSTONE_U8;
 use crate::view::Span;
 

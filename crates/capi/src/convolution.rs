@@ -8,7 +8,7 @@ use crate::pointers::{self, check, create, destroy, required, reserves_room};
 use crate::product::millstone_product_options;
 use crate::status::{Result, guard, millstone_status, unknown};
 use crate::steps::{Steps, Target};
-use crate::tensor::millstone_tensor;
+use crate::view::millstone_tensor;
 use crate::types::{MILLSTONE_I8, MILLSTONE_U8};
 use crate::view::Input;
 

@@ -18,7 +18,7 @@ use super::image::Images;
 use super::sink::Block;
 use super::slide::Area;
 use super::tasks::Held;
-use crate::buffer::CACHE_LINE;
+use crate::types::CACHE_LINE;
 use crate::driver::WorkerStates;
 use crate::inventory::{Bias, Convolve, Entry, Form, Operation, PACKED_SEGMENT, Run, Strides, Upcoming};
 use crate::{DataType, Engine, Executor, Quantization, Result};
