@@ -6,9 +6,10 @@ use core::ptr;
 
 use half::{bf16, f16};
 
-use super::matrix::{Matrix, Number, Random, padded};
+use super::call::{Queries, RunnableRoutine};
+use super::matrix::{Matrix, Number, Random, compare, padded};
 use super::{Cause, Expected};
-use crate::inventory::{Attend, Entry, Operation, Phase, RoutineSpec};
+use crate::inventory::{Attend, Operation, Phase};
 use crate::{DataType, Shape};
 
 const TOLERANCE: f64 = 1e-5;
@@ -31,9 +32,7 @@ struct Case {
     skips_zeros: bool,
 }
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Attend>) -> Result<usize, Cause> {
+pub(super) fn check(routine: &RunnableRoutine<Attend>) -> Result<usize, Cause> {
     let decodes = routine.operation == Operation::Decode;
     let size = |seed: usize| if decodes { Attend::LANES * (1 + seed % 7) } else { 1 + seed % 19 };
     for seed in 0..Attend::KEYS {
@@ -49,13 +48,10 @@ pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Attend>) -> Resul
             bias: [None, Some(true), Some(false)][seed / 9 % 3],
             skips_zeros: seed % 11 == 10,
         };
-        // SAFETY: the caller vouches for the entry, and the type is the routine's.
-        unsafe {
-            match routine.data {
-                DataType::F16 => run::<f16>(entry, case),
-                DataType::Bf16 => run::<bf16>(entry, case),
-                _ => run::<f32>(entry, case),
-            }
+        match routine.data {
+            DataType::F16 => run::<f16>(routine, case),
+            DataType::Bf16 => run::<bf16>(routine, case),
+            _ => run::<f32>(routine, case),
         }?;
     }
     Ok(Attend::KEYS)
@@ -90,15 +86,15 @@ impl Case {
     }
 }
 
-unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> {
+fn run<T: Number>(routine: &RunnableRoutine<Attend>, case: Case) -> Result<(), Cause> {
     let Case { queries, keys, key_size, value_size, .. } = case;
     let mut random = Random::new(keys as u64);
     let mut q = Matrix::input(case.by_query(key_size, key_size), |_, _| random.fraction() as f32)?;
-    let mut k = Matrix::input(padded(2 * keys, key_size), |_, _| T::nearest(random.fraction()))?;
-    let mut v = Matrix::input(padded(2 * keys, value_size), |_, _| T::nearest(random.fraction()))?;
+    let k = Matrix::input(padded(2 * keys, key_size), |_, _| T::nearest(random.fraction()))?;
+    let v = Matrix::input(padded(2 * keys, value_size), |_, _| T::nearest(random.fraction()))?;
     let bias_shape =
         if case.bias == Some(true) { padded(1, Attend::KEYS) } else { case.by_query(Attend::KEYS, Attend::KEYS) };
-    let mut bias = Matrix::input(bias_shape, |query, key| case.bias(query, key))?;
+    let bias = Matrix::input(bias_shape, |query, key| case.bias(query, key))?;
     let positions: Vec<f32> = (0..Attend::QUERIES).map(|query| Case::position(query.min(queries - 1))).collect();
     let weights = |query| {
         let product = |key| (0..key_size).map(|at| q.at(query, at).value() * k.at(key, at).value()).sum();
@@ -119,12 +115,12 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
         key_stride: k.strides().row,
         value_stride: v.strides().row,
         prefetch: Default::default(),
-        query_data: q.origin().cast(),
-        positions: positions.as_ptr(),
+        query_data: ptr::null_mut(),
+        positions: ptr::null(),
         reach: case.reach,
         scale: SCALE,
         cap: case.cap,
-        bias: if case.bias.is_some() { bias.origin().cast() } else { ptr::null() },
+        bias: ptr::null(),
         shared_bias: case.bias == Some(true),
         skips_zeros: case.skips_zeros,
         finite: Cell::new(false),
@@ -132,25 +128,21 @@ unsafe fn run<T: Number>(entry: Entry<Attend>, case: Case) -> Result<(), Cause> 
     let steps = [(Phase::Start, 0), (Phase::Block, 0), (Phase::Start, 1), (Phase::Block, 1), (Phase::Finish, 0)];
     for (phase, block) in steps.into_iter().filter(|&step| case.in_pieces || step != (Phase::Start, 1)) {
         job.phase = phase;
-        // SAFETY: all the matrices have the job's sizes and strides.
-        unsafe {
-            let (keys, values) = (
-                k.origin().offset(k.strides().offset(block * keys, 0)),
-                v.origin().offset(v.strides().offset(block * keys, 0)),
-            );
-            entry(&job, keys, values, state.origin().offset(state.strides().offset(block % pieces * queries, 0)));
-        }
+        let inputs = [&k, &v].map(|rows| rows.as_input().offset(rows.strides().offset(block * keys, 0)));
+        let piece = state.strides().offset(block % pieces * queries, 0);
+        let queries = Queries { data: q.as_output(), positions: &positions, bias: case.bias.map(|_| bias.as_input()) };
+        routine.call(&mut job, queries, inputs, state.as_output().offset(piece))?;
     }
 
     let case = format_args!("{case:?}");
-    super::matrix::compare(case, Some((0, 0)), Expected::exactly(1.0), f64::from(job.finite.get()))?;
+    compare(case, Some((0, 0)), Expected::exactly(1.0), f64::from(job.finite.get()))?;
     for (query, weights) in weights.iter().enumerate() {
         let total = weights.iter().sum::<f64>().max(f64::MIN_POSITIVE);
         for at in 0..value_size {
             let value =
                 weights.iter().enumerate().map(|(key, weight)| weight * v.at(key, at).value()).sum::<f64>() / total;
             let found = state.at(query, header + at).value();
-            super::matrix::compare(case, Some((query, at)), Expected { value, tolerance: TOLERANCE }, found)?;
+            compare(case, Some((query, at)), Expected { value, tolerance: TOLERANCE }, found)?;
         }
     }
     state.verify_surroundings(case)

@@ -1,56 +1,53 @@
 //! The cases of routines that change a type, or write activations in a kernel's form.
 
 use alloc::vec::Vec;
+use core::mem::offset_of;
 
 use half::{bf16, f16};
 
+use super::call::{Input, RunnableRoutine, Source};
 use super::matrix::{Matrix, Number, Random, compare, padded, scattered};
 use super::reference::Rounded;
 use super::routine::{LONG_COLS, MAX_COLS};
 use super::{Cause, Expected};
-use crate::inventory::{Entry, Form, Group32, Group256, Operation, Pass, RoutineSpec, Strides};
+use crate::inventory::{Form, Group32, Group256, Operation, Pass, Strides};
 use crate::{DataType, Error, Shape};
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
+pub(super) fn check(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
     use DataType::{Bf16, F16, F32, I8, U8};
     let quantize = |x: f32, [scale, zero]: [f64; 2]| match x / scale as f32 {
         steps if steps.is_nan() => zero,
         steps => f64::from(steps.round_ties_even()) + zero,
     };
     let bytes = [[0.5, 3.0], [0.037, 127.0], [1.0, 0.0]];
-    // SAFETY: each arm gives the routine its own types.
-    unsafe {
-        match (routine.operation, routine.data) {
-            (Operation::Widen, F16) => elements::<f16, f32>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Widen, Bf16) => elements::<bf16, f32>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Narrow, F16) => elements::<f32, f16>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Narrow, Bf16) => elements::<f32, bf16>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Narrow, I8) => elements::<f32, i8>(entry, &bytes, quantize),
-            (Operation::Narrow, U8) => elements::<f32, u8>(entry, &bytes, quantize),
-            (Operation::Quantize, I8) => scaled::<f32, i8>(entry, quantize),
-            (Operation::Quantize, U8) => scaled::<f32, u8>(entry, quantize),
-            (Operation::Dequantize, I8) => scaled::<i8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
-            (Operation::Dequantize, U8) => scaled::<u8, f32>(entry, |x, [scale, zero]| (x.value() - zero) * scale),
-            (Operation::Copy, U8) => elements::<u8, u8>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Copy, F16) => elements::<f16, f16>(entry, &[[0.0; 2]], |x, _| x.value()),
-            (Operation::Lookup, U8) => {
-                let table: [u8; 256] = core::array::from_fn(|byte| (byte * 167 + byte / 16) as u8);
-                let entry_of = |x: u8, _| table[usize::from(x)].value();
-                with_operand::<u8, u8>(entry, table.as_ptr(), &[Strides::default()], entry_of)
-            }
-            (Operation::ToBf16Pairs, F32) => rows::<f32>(entry, Form::Bf16Pairs),
-            (Operation::ToGroups32, F32) => rows::<f32>(entry, Form::Groups32),
-            (Operation::ToGroups256, F32) => rows::<f32>(entry, Form::Groups256),
-            (Operation::ToU8Quads, U8) => rows::<u8>(entry, Form::U8Quads),
-            (Operation::ToU8Quads, I8) => rows::<i8>(entry, Form::U8Quads),
-            (Operation::ToI8Quads, U8) => rows::<u8>(entry, Form::I8Quads),
-            (Operation::ToI8Quads, I8) => rows::<i8>(entry, Form::I8Quads),
-            (Operation::ToU16Quads, U8) => rows::<u8>(entry, Form::U16Quads),
-            (Operation::ToU16Quads, I8) => rows::<i8>(entry, Form::U16Quads),
-            _ => Err(Error::InvalidArgument("there is no reference for this operation on this type").into()),
+    match (routine.operation, routine.data) {
+        (Operation::Widen, F16) => elements::<f16, f32>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Widen, Bf16) => elements::<bf16, f32>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Narrow, F16) => elements::<f32, f16>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Narrow, Bf16) => elements::<f32, bf16>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Narrow, I8) => elements::<f32, i8>(routine, &bytes, quantize),
+        (Operation::Narrow, U8) => elements::<f32, u8>(routine, &bytes, quantize),
+        (Operation::Quantize, I8) => scaled::<f32, i8>(routine, quantize),
+        (Operation::Quantize, U8) => scaled::<f32, u8>(routine, quantize),
+        (Operation::Dequantize, I8) => scaled::<i8, f32>(routine, |x, [scale, zero]| (x.value() - zero) * scale),
+        (Operation::Dequantize, U8) => scaled::<u8, f32>(routine, |x, [scale, zero]| (x.value() - zero) * scale),
+        (Operation::Copy, U8) => elements::<u8, u8>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Copy, F16) => elements::<f16, f16>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Lookup, U8) => {
+            let table: [u8; 256] = core::array::from_fn(|byte| (byte * 167 + byte / 16) as u8);
+            let entry_of = |x: u8, _| table[usize::from(x)].value();
+            with_operand::<u8, u8>(routine, Input::new(&table), &[Strides::default()], entry_of)
         }
+        (Operation::ToBf16Pairs, F32) => rows::<f32>(routine, Form::Bf16Pairs),
+        (Operation::ToGroups32, F32) => rows::<f32>(routine, Form::Groups32),
+        (Operation::ToGroups256, F32) => rows::<f32>(routine, Form::Groups256),
+        (Operation::ToU8Quads, U8) => rows::<u8>(routine, Form::U8Quads),
+        (Operation::ToU8Quads, I8) => rows::<i8>(routine, Form::U8Quads),
+        (Operation::ToI8Quads, U8) => rows::<u8>(routine, Form::I8Quads),
+        (Operation::ToI8Quads, I8) => rows::<i8>(routine, Form::I8Quads),
+        (Operation::ToU16Quads, U8) => rows::<u8>(routine, Form::U16Quads),
+        (Operation::ToU16Quads, I8) => rows::<i8>(routine, Form::U16Quads),
+        _ => Err(Error::InvalidArgument("there is no reference for this operation on this type").into()),
     }
 }
 
@@ -70,10 +67,9 @@ fn values<T: Number>(seed: usize) -> impl FnMut(usize, usize) -> T {
     }
 }
 
-/// # Safety
-/// `entry` must be runnable code that makes a `Z` from an `X`, with any strides.
-unsafe fn elements<X: Number, Z: Number>(
-    entry: Entry<Pass>,
+/// Checks a routine that makes a `Z` from an `X`, with any strides.
+fn elements<X: Number, Z: Number>(
+    routine: &RunnableRoutine<Pass>,
     scalars: &[[f64; 2]],
     reference: impl Fn(X, [f64; 2]) -> f64,
 ) -> Result<usize, Cause> {
@@ -82,10 +78,9 @@ unsafe fn elements<X: Number, Z: Number>(
         let rows = 1 + cols % 3;
         let (by_rows, apart, scalar) = (padded(rows, cols), scattered(rows, cols), Shape::strided(rows, cols, 0, 0));
         for case @ (input, target) in [(by_rows, by_rows), (by_rows, apart), (apart, by_rows), (scalar, by_rows)] {
-            let (mut x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
+            let (x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
             let pass = Pass { rows, cols, input: x.strides(), output: output.strides(), scalars, ..Pass::default() };
-            // SAFETY: both matrices have the pass's sizes and strides.
-            unsafe { entry(&pass, x.origin(), core::ptr::null(), output.origin()) };
+            routine.call(&pass, Source::Apart(x.as_input()), Source::NULL, output.as_output())?;
             output.verify(format_args!("{case:?}"), |row, col| Z::nearest(reference(x.at(row, col), scalars)))?;
             cases += 1;
         }
@@ -93,10 +88,9 @@ unsafe fn elements<X: Number, Z: Number>(
     Ok(cases)
 }
 
-/// # Safety
-/// `entry` must be runnable code that makes a `Z` from an `X` and a pair of a scale and a zero point, with any strides.
-unsafe fn scaled<X: Number, Z: Number>(
-    entry: Entry<Pass>,
+/// Checks one whose operand is pairs of a scale and a zero point.
+fn scaled<X: Number, Z: Number>(
+    routine: &RunnableRoutine<Pass>,
     reference: impl Fn(X, [f64; 2]) -> f64,
 ) -> Result<usize, Cause> {
     let pair = |index: usize| [[0.5, 0.037, 1.0][index % 3], (index * 31 % 128) as f32];
@@ -104,15 +98,13 @@ unsafe fn scaled<X: Number, Z: Number>(
     let step = size_of::<[f32; 2]>() as isize;
     let strides = [(0, 0), (step, 0), (0, step)].map(|(row, col)| Strides { row, col });
     let expected = |x, offset: isize| reference(x, pairs[(offset / step) as usize].map(f64::from));
-    // SAFETY: there is a pair for each row or column.
-    unsafe { with_operand::<X, Z>(entry, pairs.as_ptr().cast(), &strides, expected) }
+    with_operand::<X, Z>(routine, Input::new(pairs.as_flattened()), &strides, expected)
 }
 
-/// # Safety
-/// `entry` must be runnable code that makes a `Z` from an `X`, with any strides, and this operand with each of these.
-unsafe fn with_operand<X: Number, Z: Number>(
-    entry: Entry<Pass>,
-    origin: *const u8,
+/// Checks one whose operand is a table, with each of these strides.
+fn with_operand<X: Number, Z: Number>(
+    routine: &RunnableRoutine<Pass>,
+    table: Input<'_>,
     strides: &[Strides],
     reference: impl Fn(X, isize) -> f64,
 ) -> Result<usize, Cause> {
@@ -122,11 +114,10 @@ unsafe fn with_operand<X: Number, Z: Number>(
         let (by_rows, apart, dense) = (padded(rows, cols), scattered(rows, cols), Shape::row_major(rows, cols));
         for case @ (input, target) in [(by_rows, by_rows), (dense, dense), (apart, by_rows), (by_rows, apart)] {
             for &operand in strides {
-                let (mut x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
+                let (x, mut output) = (Matrix::<X>::input(input, values(cols))?, Matrix::<Z>::output(target)?);
                 let pass =
                     Pass { rows, cols, input: x.strides(), operand, output: output.strides(), scalars: [0.0; 2] };
-                // SAFETY: both matrices have the pass's sizes and strides, and the caller vouches for the operand.
-                unsafe { entry(&pass, x.origin(), origin, output.origin()) };
+                routine.call(&pass, Source::Apart(x.as_input()), Source::Apart(table), output.as_output())?;
                 let expected = |row, col| Z::nearest(reference(x.at(row, col), operand.offset(row, col)));
                 output.verify(format_args!("{case:?}, {operand:?}"), expected)?;
                 cases += 1;
@@ -149,15 +140,14 @@ fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
     }
 }
 
-/// # Safety
-/// `entry` must be runnable code that writes rows of `X` in this form.
-unsafe fn rows<X: Number>(entry: Entry<Pass>, form: Form) -> Result<usize, Cause> {
+/// Checks a routine that writes rows of `X` in this form.
+fn rows<X: Number>(routine: &RunnableRoutine<Pass>, form: Form) -> Result<usize, Cause> {
     const ROWS: usize = 5;
     let mut cases = 0;
     for cols in (1..=MAX_COLS).chain([64, 255, 256, 257, 545]) {
         for shape in [padded(ROWS, cols), scattered(ROWS, cols)].into_iter().take(if form.rounds() { 1 } else { 2 }) {
             let mut grouped = group_values(cols);
-            let mut x = match form {
+            let x = match form {
                 Form::Groups32 | Form::Groups256 => Matrix::input(shape, |row, col| X::nearest(grouped(row, col))),
                 _ => Matrix::<X>::input(shape, values(cols)),
             }?;
@@ -165,8 +155,7 @@ unsafe fn rows<X: Number>(entry: Entry<Pass>, form: Form) -> Result<usize, Cause
             let mut output = Matrix::<u8>::output(Shape::strided(ROWS, bytes, bytes as isize + 8, 1))?;
             let mut pass = Pass { rows: ROWS, cols, input: x.strides(), output: output.strides(), ..Pass::default() };
             pass.output.col = form.quant_size() as isize;
-            // SAFETY: the output has a row of the form's size for each of the input's.
-            unsafe { entry(&pass, x.origin(), core::ptr::null(), output.origin()) };
+            routine.call(&pass, Source::Apart(x.as_input()), Source::NULL, output.as_output())?;
 
             let case = format_args!("{shape:?}");
             for row in 0..ROWS {
@@ -183,32 +172,41 @@ unsafe fn rows<X: Number>(entry: Entry<Pass>, form: Form) -> Result<usize, Cause
     Ok(cases)
 }
 
+/// The numbers of `N` bytes each that lie in some bytes.
+fn numbers<const N: usize, T: Into<f64>>(bytes: &[u8], read: fn([u8; N]) -> T) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&bytes| read(bytes).into() as f32).collect()
+}
+
 /// The numbers in a row of this form. `f32` holds each exactly.
 fn fields(form: Form, row: &[u8]) -> Vec<f32> {
-    fn all<T: Copy + Into<f64>>(values: &[T]) -> Vec<f32> {
-        values.iter().map(|&value| value.into() as f32).collect()
-    }
-    let words = || row.as_chunks().0.iter().map(|&bytes| u16::from_ne_bytes(bytes));
+    let bytes = |bytes: &[u8]| numbers(bytes, i8::from_ne_bytes);
+    let floats = |bytes: &[u8]| numbers(bytes, f32::from_ne_bytes);
+    let integers = |bytes: &[u8]| numbers(bytes, i32::from_ne_bytes);
+    // A group has no padding, so it is cut wherever the type of its fields changes.
+    let group32 = |group: &[u8]| {
+        let [scale, offsets, sums] =
+            [offset_of!(Group32, scale), offset_of!(Group32, offsets), offset_of!(Group32, scaled_sums)];
+        [
+            bytes(&group[..scale]),
+            floats(&group[scale..offsets]),
+            integers(&group[offsets..sums]),
+            floats(&group[sums..]),
+        ]
+    };
+    let group256 = |group: &[u8]| {
+        let [scale, offsets, sums] =
+            [offset_of!(Group256, scale), offset_of!(Group256, offsets), offset_of!(Group256, sums_of_16)];
+        let shorts = numbers(&group[sums..], i16::from_ne_bytes);
+        [bytes(&group[..scale]), floats(&group[scale..offsets]), integers(&group[offsets..sums]), shorts]
+    };
     match form {
-        Form::Bf16Pairs => words().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
-        Form::F16 => words().map(|bits| f16::from_bits(bits).to_f32()).collect(),
-        Form::U16Quads => words().map(f32::from).collect(),
-        Form::I8Quads => row.iter().map(|&byte| (byte as i8).into()).collect(),
-        Form::Groups32 => (row.chunks_exact(size_of::<Group32>()))
-            // SAFETY: any bytes of its size are a group.
-            .map(|bytes| unsafe { bytes.as_ptr().cast::<Group32>().read_unaligned() })
-            .flat_map(|Group32 { quants, scale, bias, offsets, scaled_sums }| {
-                [all(&quants), all(&[scale, bias]), all(&offsets), all(&scaled_sums)].concat()
-            })
-            .collect(),
-        Form::Groups256 => (row.chunks_exact(size_of::<Group256>()))
-            // SAFETY: any bytes of its size are a group.
-            .map(|bytes| unsafe { bytes.as_ptr().cast::<Group256>().read_unaligned() })
-            .flat_map(|Group256 { quants, scale, offsets, sums_of_16, sums_of_32 }| {
-                [all(&quants), all(&[scale]), all(&offsets), all(&sums_of_16), all(&sums_of_32)].concat()
-            })
-            .collect(),
-        Form::U8Quads | Form::F32 | Form::F64 => all(row),
+        Form::Bf16Pairs => numbers(row, bf16::from_ne_bytes),
+        Form::F16 => numbers(row, f16::from_ne_bytes),
+        Form::U16Quads => numbers(row, u16::from_ne_bytes),
+        Form::I8Quads => bytes(row),
+        Form::Groups32 => row.chunks_exact(size_of::<Group32>()).flat_map(group32).flatten().collect(),
+        Form::Groups256 => row.chunks_exact(size_of::<Group256>()).flat_map(group256).flatten().collect(),
+        Form::U8Quads | Form::F32 | Form::F64 => numbers(row, u8::from_ne_bytes),
     }
 }
 

@@ -1,9 +1,10 @@
 //! The cases of the routines that sum whole windows.
 
 use super::Cause;
+use super::call::RunnableRoutine;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::window::grid;
-use crate::inventory::{Bias, Block, Convolve, Entry, RoutineSpec, Run, Strides, Upcoming};
+use crate::inventory::{Bias, Block, Convolve, Run, Strides, Upcoming};
 use crate::{DataType, Shape};
 
 const PANEL: usize = Block::PANEL;
@@ -16,24 +17,19 @@ const FILTERS: [usize; 9] = [1, 8, 13, 16, 23, 48, 49, 64, 150];
 /// Every height too.
 const PIXELS: [[usize; 2]; 7] = [[1, 1], [2, 2], [1, 5], [7, 1], [3, 3], [2, 7], [23, 11]];
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Convolve>) -> Result<usize, Cause> {
-    // SAFETY: the caller's promises are the same, and each word is what the routine takes.
-    unsafe {
-        if routine.data == DataType::F32 {
-            return check_words(entry, |random| random.fraction() as f32, |sum, x, weight| x.mul_add(weight, sum));
-        }
-        let quad = |random: &mut Random| i32::from_ne_bytes([(); 4].map(|()| random.byte()));
-        check_words(entry, quad, |sum, x, weights| {
-            let pairs = x.to_ne_bytes().into_iter().zip(weights.to_ne_bytes());
-            pairs.fold(sum, |sum, (x, weight)| sum + i32::from(x) * i32::from(weight as i8))
-        })
+pub(super) fn check(routine: &RunnableRoutine<Convolve>) -> Result<usize, Cause> {
+    if routine.data == DataType::F32 {
+        return check_words(routine, |random| random.fraction() as f32, |sum, x, weight| x.mul_add(weight, sum));
     }
+    let quad = |random: &mut Random| i32::from_ne_bytes([(); 4].map(|()| random.byte()));
+    check_words(routine, quad, |sum, x, weights| {
+        let pairs = x.to_ne_bytes().into_iter().zip(weights.to_ne_bytes());
+        pairs.fold(sum, |sum, (x, weight)| sum + i32::from(x) * i32::from(weight as i8))
+    })
 }
 
-unsafe fn check_words<T: Number>(
-    entry: Entry<Convolve>,
+fn check_words<T: Number>(
+    routine: &RunnableRoutine<Convolve>,
     draw: impl Fn(&mut Random) -> T,
     add_product: impl Fn(T, T, T) -> T,
 ) -> Result<usize, Cause> {
@@ -41,10 +37,10 @@ unsafe fn check_words<T: Number>(
     for (index, (filters, pixels)) in cases.enumerate() {
         let (groups, area, mut random) = (1 + index % 2, pixels[0] * pixels[1], Random::new(index as u64));
         let (panels, runs) = (filters.div_ceil(PANEL), &RUNS[..index % 4]);
-        let mut x = Matrix::input(padded(area, groups * WORDS), |_, _| draw(&mut random))?;
-        let mut weights = Matrix::input(Shape::row_major(groups * panels, WORDS * PANEL), |_, _| draw(&mut random))?;
+        let x = Matrix::input(padded(area, groups * WORDS), |_, _| draw(&mut random))?;
+        let weights = Matrix::input(Shape::row_major(groups * panels, WORDS * PANEL), |_, _| draw(&mut random))?;
         let mut y = Matrix::output(padded(area, groups * filters))?;
-        let mut bias = Matrix::input(padded(1, groups * filters), |_, _| random.fraction() as f32)?;
+        let bias = Matrix::input(padded(1, groups * filters), |_, _| random.fraction() as f32)?;
         let [has_bias, accumulate] = [1, 2].map(|kind| T::TYPE == DataType::F32 && index % 3 == kind);
         let old = Matrix::input(y.shape(), |_, _| T::nearest(100.0 * random.fraction()))?;
         y = y.with(|pixel, channel| old.at(pixel, channel));
@@ -59,7 +55,7 @@ unsafe fn check_words<T: Number>(
             width: pixels[1],
             input: grid(&x, pixels[1], 1),
             output: grid(&y, pixels[1], 1),
-            runs: &table[..runs.len()],
+            runs: &[],
             step,
             filters,
             panels: Strides { row: weights.strides().row, col: PANEL as isize * step },
@@ -67,10 +63,10 @@ unsafe fn check_words<T: Number>(
             group_stride: WORDS as isize * step,
             accumulate,
             prefetch: Upcoming::default(),
-            bias: if has_bias { Bias { values: bias.origin().cast(), bounds: BOUNDS } } else { Bias::default() },
+            bias: if has_bias { Bias { bounds: BOUNDS, ..Bias::default() } } else { Bias::default() },
         };
-        // SAFETY: the matrices have the job's sizes.
-        unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
+        let inputs = [x.as_input(), weights.as_input()];
+        routine.call(job, &table[..runs.len()], has_bias.then(|| bias.row(0)), inputs, y.as_output())?;
 
         y.verify(format_args!("{groups} groups of {filters} filters on {pixels:?} pixels"), |pixel, channel| {
             let (group, filter) = (channel / filters, channel % filters);

@@ -1,21 +1,20 @@
 //! The cases of an extractor.
 
 use super::Cause;
+use super::call::{RunnableExtractor, Stored};
 use super::matrix::Matrix;
 use super::reference::Real;
 use super::weights::Weights;
 use crate::Error;
-use crate::inventory::{Entry, Extraction, ExtractorSpec, Layout, Order};
+use crate::inventory::{ExtractorSpec, Layout, Order};
 
 pub(super) const NO_REFERENCE: Error = Error::InvalidArgument("there is no reference for this change of layout");
 
 /// Around the sides of the blocks that get transposed.
 const DEPTHS: [usize; 8] = [1, 2, 3, 4, 7, 16, 17, 35];
 
-/// # Safety
-/// `entry` must be the extractor's code, this CPU must be able to run it, and its panels must decode to `T`.
-pub(super) unsafe fn check<T: Real>(extractor: &ExtractorSpec, entry: Entry<Extraction>) -> Result<usize, Cause> {
-    let ExtractorSpec { from, to, .. } = *extractor;
+pub(super) fn check<T: Real>(extractor: &RunnableExtractor) -> Result<usize, Cause> {
+    let ExtractorSpec { from, to, .. } = **extractor;
     let is_plain = |layout: Layout| !matches!(layout.order, Order::BytePanels | Order::SignedPanels(_));
     if from.format != to.format || !is_plain(from) || !is_plain(to) {
         return Err(NO_REFERENCE.into());
@@ -25,11 +24,10 @@ pub(super) unsafe fn check<T: Real>(extractor: &ExtractorSpec, entry: Entry<Extr
     for features in (1..=panel_width + 1).chain([2 * panel_width, 3 * panel_width - 1]) {
         for depth in DEPTHS {
             let weights = Weights::<T>::new(features, depth)?;
-            let ((mut source, strides), (expected, _)) = (weights.stored(from)?, weights.stored(to)?);
+            let ((source, strides), (expected, _)) = (weights.stored(from)?, weights.stored(to)?);
             let mut panels = Matrix::output(expected.shape())?;
-            let job = Extraction { features, depth, strides, panel_width, block: from.block() };
-            // SAFETY: the source and the panels are in the extractor's layouts, and have the job's sizes.
-            unsafe { entry(&job, source.origin(), core::ptr::null(), panels.origin()) };
+            extractor
+                .call(Stored::Floats { memory: source.as_input(), features, depth, strides }, panels.as_output())?;
             panels.verify(format_args!("m = {features}, k = {depth}"), |row, lane| expected.at(row, lane))?;
             cases += 1;
         }

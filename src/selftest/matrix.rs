@@ -7,6 +7,7 @@ use core::fmt;
 
 use half::{bf16, f16};
 
+use super::call::{Input, Output};
 use super::{Cause, Expected};
 use crate::buffer::CACHE_LINE;
 use crate::inventory::Strides;
@@ -180,9 +181,20 @@ impl<T: Number> Matrix<T> {
         self.shape.byte_strides(size_of::<T>())
     }
 
-    /// The address of row 0, column 0.
-    pub fn origin(&mut self) -> *mut u8 {
-        self.memory.as_mut_ptr().wrapping_add(self.index(0, 0)).cast()
+    /// The bytes from its lowest address to row 0, column 0.
+    fn origin(&self) -> isize {
+        (self.extent.origin * size_of::<T>()) as isize
+    }
+
+    /// Lends it to a row's code, which is pointed to row 0, column 0. A job may not reach into the margins.
+    pub fn as_input(&self) -> Input<'_> {
+        Input::within(&self.memory, self.start..self.start + self.extent.len).offset(self.origin())
+    }
+
+    /// The same, for the code to write.
+    pub fn as_output(&mut self) -> Output<'_> {
+        let origin = self.origin();
+        Output::within(&mut self.memory, self.start..self.start + self.extent.len).offset(origin)
     }
 
     /// Checks that an output holds the expected values, and that its filler is untouched.

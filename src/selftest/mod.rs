@@ -20,6 +20,7 @@
 
 mod approximation;
 mod attention;
+mod call;
 mod conversion;
 mod convolve;
 mod extractor;
@@ -40,6 +41,7 @@ use alloc::string::String;
 use core::fmt;
 
 pub use self::approximation::approximation;
+use self::call::{ByJob, Runnable, require_runnable};
 #[cfg(modelled)]
 pub(crate) use self::f16_sums::f16_mul_add;
 pub use self::sample::Expected;
@@ -47,59 +49,45 @@ pub use self::sample::Expected;
 #[doc(hidden)]
 pub use self::sample::Sample;
 use crate::dispatch::Reason;
-use crate::inventory::{Code, Extractor, Kernel, Operation, Routine, Row, Spec};
+use crate::inventory::{Extractor, Kernel, Operation, Routine};
 use crate::{DataType, Engine, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
 pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Failure> {
-    check(engine, kernel, |_| match kernel.packing.format {
+    let cases = require_runnable(engine, kernel).and_then(|_| match kernel.packing.format {
         Format::F32 => kernel::check::<f32>(engine, kernel),
         Format::F64 => kernel::check::<f64>(engine, kernel),
         _ => narrow::check_kernel(engine, kernel),
-    })
+    });
+    cases.map_err(|cause| Failure { row: kernel.name, cause })
 }
 
 /// Checks the panels that an extractor writes, with their padding, and that it writes nothing else.
 pub fn check_extractor(engine: &Engine, extractor: &'static Extractor) -> Result<usize, Failure> {
-    // SAFETY: `check` gives only entries that this CPU can run, and the type is the extractor's.
-    check(engine, extractor, |entry| unsafe {
-        extractor.validate()?;
-        match extractor.from.format {
-            Format::F32 => extractor::check::<f32>(extractor, entry),
-            Format::F64 => extractor::check::<f64>(extractor, entry),
-            _ => narrow::check_extractor(engine, extractor, entry),
-        }
-    })
+    let cases = Runnable::extractor(engine, extractor).and_then(|extractor| match extractor.from.format {
+        Format::F32 => extractor::check::<f32>(&extractor),
+        Format::F64 => extractor::check::<f64>(&extractor),
+        _ => narrow::check_extractor(engine, &extractor),
+    });
+    cases.map_err(|cause| Failure { row: extractor.name, cause })
 }
 
 /// Checks a routine at every length of a few vectors, with each kind of stride, and in place.
 pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize, Failure> {
-    // SAFETY: `check` gives only entries that this CPU can run, and the type is the routine's.
-    check(engine, routine, |code| unsafe {
-        routine.validate()?;
-        match (code.0, routine.data) {
-            (Code::Attend(entry), _) => attention::check(routine, entry),
-            (Code::Convolve(entry), _) => convolve::check(routine, entry),
-            (Code::Rescale(entry), _) => rescale::check(entry),
-            (Code::Sweep(entry), _) => window::check_sweep(routine, entry),
-            (Code::Planes(entry), _) => window::check_planes(routine, entry),
-            (Code::Winograd(entry), _) => winograd::check(routine, entry),
-            (Code::Pass(entry), _) if routine.operation == Operation::AddClamp => window::check_add_clamp(entry),
-            (Code::Normalize(entry), _) => rowwise::check_norm(routine.operation, entry),
-            (Code::Rotate(entry), _) => rowwise::check_rotary(routine.operation, entry),
-            (Code::Pass(entry), DataType::F64) => routine::check::<f64>(routine, entry),
-            (Code::Pass(entry), _) => routine::check::<f32>(routine, entry),
-        }
-    })
-}
-
-fn check<S: Spec>(
-    engine: &Engine,
-    row: &Row<S>,
-    cases: impl FnOnce(S::Entry) -> Result<usize, Cause>,
-) -> Result<usize, Failure> {
-    let entry = engine.dispatcher().check_row(row, true).and_then(|()| row.entry().ok_or(Reason::NotBuilt));
-    entry.map_err(Cause::NotRunnable).and_then(cases).map_err(|cause| Failure { row: row.name(), cause })
+    let cases = ByJob::new(engine, routine).and_then(|routine| match &routine {
+        ByJob::Attend(routine) => attention::check(routine),
+        ByJob::Convolve(routine) => convolve::check(routine),
+        ByJob::Rescale(routine) => rescale::check(routine),
+        ByJob::Sweep(routine) => window::check_sweep(routine),
+        ByJob::Planes(routine) => window::check_planes(routine),
+        ByJob::Winograd(routine) => winograd::check(routine),
+        ByJob::Normalize(routine) => rowwise::check_norm(routine),
+        ByJob::Rotate(routine) => rowwise::check_rotary(routine),
+        ByJob::Pass(routine) if routine.operation == Operation::AddClamp => window::check_add_clamp(routine),
+        ByJob::Pass(routine) if routine.data == DataType::F64 => routine::check::<f64>(routine),
+        ByJob::Pass(routine) => routine::check::<f32>(routine),
+    });
+    cases.map_err(|cause| Failure { row: routine.name, cause })
 }
 
 /// A row that did not pass.

@@ -1,16 +1,13 @@
 //! The cases of kernels and extractors that read narrow weights, which are checked against a [`Sample`].
 
 use alloc::vec::Vec;
-use core::ptr;
 
+use super::call::{Runnable, RunnableExtractor, Stored};
 use super::kernel::require_chosen;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::{Cause, Sample};
-use crate::driver::Unstaged;
-use crate::inventory::{Block, Entry, Extraction, ExtractorSpec, Job, Kernel, Layout, Order, PACKED_SEGMENT, Tile};
-use crate::{
-    DataType, Element, Engine, Error, Format, MatMut, MatRef, PackedWeights, Precision, Product, Quantization, Shape,
-};
+use crate::inventory::{Block, ExtractorSpec, Kernel, Layout, Order, PACKED_SEGMENT, Tile};
+use crate::{DataType, Element, Engine, Format, MatMut, MatRef, Precision, Product, Quantization, Shape};
 
 /// A depth for each of a sample's variants, which ends within a later block than the first, or within a later segment.
 const VARIANT_DEPTHS: [usize; Sample::VARIANTS] = [67, 131, 300, 521, 1100, 2100, 1061];
@@ -105,14 +102,8 @@ fn run<X: Number, Y: Number + Element<Epilogue = f32>>(
     Ok(sizes.len())
 }
 
-/// # Safety
-/// `entry` must be the extractor's code, and this CPU must be able to run it.
-pub(super) unsafe fn check_extractor(
-    engine: &Engine,
-    extractor: &ExtractorSpec,
-    entry: Entry<Extraction>,
-) -> Result<usize, Cause> {
-    let ExtractorSpec { from, to, .. } = *extractor;
+pub(super) fn check_extractor(engine: &Engine, extractor: &RunnableExtractor) -> Result<usize, Cause> {
+    let ExtractorSpec { from, to, .. } = **extractor;
     let to_bytes = to.format == from.format && matches!(to.order, Order::BytePanels | Order::SignedPanels(_));
     if from != Layout::panels(from.format) || !(to_bytes || to == Layout::panels(Format::F32)) {
         return Err(super::extractor::NO_REFERENCE.into());
@@ -125,14 +116,16 @@ pub(super) unsafe fn check_extractor(
         let (packed, panel_width) = (sample.packed(features)?, to.panel_width());
         let words = features.next_multiple_of(panel_width) * to.block().row_bytes(depth) / size_of::<f32>();
         let mut panels = Matrix::<f32>::output(Shape::row_major(1, words))?;
-        let job = Extraction { features, depth, strides: packed.strides(), panel_width, block: packed.block() };
-        // SAFETY: the source and the panels are in the extractor's layouts, and have the job's sizes.
-        unsafe { entry(&job, packed.origin(), ptr::null(), panels.origin()) };
+        extractor.call(Stored::Packed(&packed), panels.as_output())?;
 
         let case = format_args!("m = {features}, k = {depth}, sample {seed}");
         if to_bytes {
-            // SAFETY: the panels have been written, in this layout.
-            unsafe { multiply_byte_panels(engine, to, panels.origin(), &packed, &sample, case) }?;
+            // Byte panels mean only what a kernel makes of them, so they are checked through one.
+            let kernel = Runnable::reader_of(engine, to)?;
+            let (x, mut y) = (activations::<f32>(1, depth)?, Matrix::<f32>::output(padded(1, features))?);
+            kernel.call(engine, panels.as_input(), x.row(0), y.slice_mut())?;
+            let sums = sample.sums(&kernel, x.row(0))?;
+            y.verify_within(case, |_, feature| sums[feature])?;
             panels.verify_surroundings(case)?;
         } else {
             panels.verify(case, |_, index| {
@@ -144,39 +137,4 @@ pub(super) unsafe fn check_extractor(
         cases += 1;
     }
     Ok(cases)
-}
-
-/// Byte panels mean only what a kernel makes of them, so they are checked through one.
-///
-/// # Safety
-/// `panels` must hold these weights in this layout, and they must be at most a segment deep.
-unsafe fn multiply_byte_panels(
-    engine: &Engine,
-    layout: Layout,
-    panels: *const u8,
-    packed: &PackedWeights,
-    sample: &Sample,
-    case: core::fmt::Arguments<'_>,
-) -> Result<(), Cause> {
-    let reader = engine.dispatcher().runnable().find(|kernel| kernel.packing == layout);
-    let (kernel, tiles) = reader
-        .and_then(|kernel| Some((kernel, kernel.entry()?)))
-        .ok_or(Error::InvalidArgument("no runnable kernel reads its panels"))?;
-    let (features, depth, block) = (packed.features(), packed.depth(), layout.block());
-    let (mut x, mut y) = (activations::<f32>(1, depth)?, Matrix::<f32>::output(padded(1, features))?);
-    let mut staged = Matrix::<u8>::output(padded(1, kernel.activations.bytes(depth)))?;
-    let token = Unstaged { origin: x.origin(), data: DataType::F32, strides: x.strides(), tokens: 1, depth };
-    let strides = layout.packed_strides(block, depth);
-    // SAFETY: the staged row has the size of its form, and each job is one panel, which no tile is narrower than.
-    unsafe {
-        token.stage(engine, kernel.activations, staged.origin(), 0);
-        for first in (0..features).step_by(Block::PANEL) {
-            let (features, weight_stride) = (Block::PANEL.min(features - first), layout.kernel_stride(strides));
-            let job = Job { depth, features, tokens: 1, weight_stride, block, ..Job::default() };
-            let (weights, sums) = (panels.offset(strides.offset(first, 0)), y.origin().add(first * size_of::<f32>()));
-            tiles(Tile { features, tokens: 1 })(&job, weights, staged.origin(), sums);
-        }
-    }
-    let sums = sample.sums(kernel, x.row(0))?;
-    y.verify_within(case, |_, feature| sums[feature])
 }

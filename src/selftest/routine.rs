@@ -1,10 +1,11 @@
 //! The cases of a routine.
 
+use super::call::{RunnableRoutine, Source};
 use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::{Cause, Expected, approximation, conversion, rowwise};
 use crate::Shape;
-use crate::inventory::{Entry, Operation, Pass, RoutineSpec};
+use crate::inventory::{Operation, Pass};
 
 /// Two of the widest vectors, and a tail.
 pub(super) const MAX_COLS: usize = 35;
@@ -28,20 +29,15 @@ struct Case {
     alias: Alias,
 }
 
-/// # Safety
-/// `entry` must be the routine's code, this CPU must be able to run it, and the routine's floats must be `T`.
-pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -> Result<usize, Cause> {
+pub(super) fn check<T: Real>(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
     let operation = routine.operation;
     let arithmetic = reference::arithmetic::<T>(operation);
     if routine.data != T::TYPE || arithmetic.is_none() && approximation(operation, 0.0).is_none() {
         use Operation::{ArgMax, LogSoftmax, RowMax, RowMin, RowSum, Softmax};
-        // SAFETY: the caller's promises are the same.
-        return unsafe {
-            match operation {
-                RowSum | RowMin | RowMax | ArgMax => rowwise::check_summary(operation, entry),
-                Softmax | LogSoftmax => rowwise::check_softmax(operation, entry),
-                _ => conversion::check(routine, entry),
-            }
+        return match operation {
+            RowSum | RowMin | RowMax | ArgMax => rowwise::check_summary(routine),
+            Softmax | LogSoftmax => rowwise::check_softmax(routine),
+            _ => conversion::check(routine),
         };
     }
     let reference = |x: T, y: T| {
@@ -57,8 +53,7 @@ pub(super) unsafe fn check<T: Real>(routine: &RoutineSpec, entry: Entry<Pass>) -
         let plain = Case { input: by_rows, operand: by_rows, output: by_rows, alias: Alias::Nothing };
         let mut run = |case| {
             cases += 1;
-            // SAFETY: the caller vouches for the entry, and only copies get rows that are not contiguous.
-            unsafe { run(&reference, entry, case) }
+            run(routine, &reference, case)
         };
         for shape in [by_rows, by_cols, apart].into_iter().chain(broadcasts) {
             if operation == Operation::Copy {
@@ -88,12 +83,14 @@ fn values<T: Real>(seed: usize) -> impl FnMut(usize, usize) -> T {
     }
 }
 
-/// # Safety
-/// As for [`check`], and the case's strides must be ones that the operation takes.
-unsafe fn run<T: Real>(reference: &dyn Fn(T, T) -> Expected, entry: Entry<Pass>, case: Case) -> Result<(), Cause> {
+fn run<T: Real>(
+    routine: &RunnableRoutine<Pass>,
+    reference: &dyn Fn(T, T) -> Expected,
+    case: Case,
+) -> Result<(), Cause> {
     let Shape { rows, cols, .. } = case.output;
-    let mut x = Matrix::<T>::input(case.input, values(cols))?;
-    let mut y = Matrix::<T>::input(case.operand, values(2 * cols + 1))?;
+    let x = Matrix::<T>::input(case.input, values(cols))?;
+    let y = Matrix::<T>::input(case.operand, values(2 * cols + 1))?;
     let mut output = match (case.alias, Matrix::output(case.output)?) {
         (Alias::Nothing, output) => output,
         (Alias::Input, output) => output.with(|row, col| x.at(row, col)),
@@ -101,10 +98,8 @@ unsafe fn run<T: Real>(reference: &dyn Fn(T, T) -> Expected, entry: Entry<Pass>,
     };
     let pass =
         Pass { rows, cols, input: x.strides(), operand: y.strides(), output: output.strides(), scalars: SCALARS };
-    let target = output.origin();
-    let input = if case.alias == Alias::Input { target } else { x.origin() };
-    let operand = if case.alias == Alias::Operand { target } else { y.origin() };
-    // SAFETY: all three matrices have the pass's sizes and strides.
-    unsafe { entry(&pass, input, operand, target) };
+    let input = Source::new(x.as_input(), case.alias == Alias::Input);
+    let operand = Source::new(y.as_input(), case.alias == Alias::Operand);
+    routine.call(&pass, input, operand, output.as_output())?;
     output.verify_within(format_args!("{case:?}"), |row, col| reference(x.at(row, col), y.at(row, col)))
 }

@@ -2,12 +2,13 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
-use core::ptr;
 
+use super::call::{Output, RunnableRoutine, Source};
 use super::matrix::{Matrix, Random, compare, padded};
 use super::routine::MAX_COLS;
 use super::{Cause, Expected};
-use crate::inventory::{Entry, Normalize, Operation, Pass, Rotate, Strides};
+use crate::Shape;
+use crate::inventory::{Normalize, Operation, Pass, Rotate, Strides};
 
 type Outcome = Result<usize, Cause>;
 
@@ -34,19 +35,18 @@ fn input(rows: usize, cols: usize, greatest: f32) -> Result<Matrix<f32>, Cause> 
 fn transforms(
     (rows, cols): (usize, usize),
     greatest: f32,
-    call: impl Fn(Pass, *const u8, *mut u8),
+    call: impl for<'a> Fn(Pass, Source<'a>, Output<'a>) -> crate::Result<()>,
     reference: impl Fn(usize, &[f32]) -> Vec<Expected>,
 ) -> Outcome {
-    let mut x = input(rows, cols, greatest)?;
+    let x = input(rows, cols, greatest)?;
     let expected: Vec<_> = (0..rows).map(|row| reference(row, x.row(row))).collect();
     for in_place in [false, true] {
         let mut output = Matrix::<f32>::output(x.shape())?;
         if in_place {
             output = output.with(|row, col| x.at(row, col));
         }
-        let to = output.origin();
         let pass = Pass { rows, cols, input: x.strides(), output: output.strides(), ..Pass::default() };
-        call(pass, if in_place { to } else { x.origin() }, to);
+        call(pass, Source::new(x.as_input(), in_place), output.as_output())?;
         output.verify_within(format_args!("{rows} x {cols}, in place: {in_place}"), |row, col| expected[row][col])?;
     }
     Ok(2)
@@ -75,16 +75,18 @@ fn best(row: &[f32], beats: fn(&f32, &f32) -> bool) -> usize {
     row.iter().position(|value| value.is_nan()).unwrap_or(first)
 }
 
-/// # Safety
-/// `entry` must be the runnable code of this operation, which makes one result of each row.
-pub(super) unsafe fn check_summary(operation: Operation, entry: Entry<Pass>) -> Outcome {
+pub(super) fn check_summary(routine: &RunnableRoutine<Pass>) -> Outcome {
+    let operation = routine.operation;
     for (rows, cols) in sizes() {
-        let (mut x, mut results) = (input(rows, cols, 8.0)?, vec![0usize; rows]);
-        let output = Strides { row: size_of::<usize>() as isize, col: 0 };
+        // Each row has room for either kind of result.
+        let results = Shape::row_major(rows, size_of::<usize>());
+        let (x, mut results) = (input(rows, cols, 8.0)?, Matrix::<u8>::output(results)?.with(|_, _| 0));
+        let output = Strides { col: 0, ..results.strides() };
         let pass = Pass { rows, cols, input: x.strides(), output, ..Pass::default() };
-        // SAFETY: the input has the pass's sizes, and each row has room for either kind of result.
-        unsafe { entry(&pass, x.origin(), ptr::null(), results.as_mut_ptr().cast()) };
-        for (row, result) in results.into_iter().enumerate() {
+        routine.call(&pass, Source::Apart(x.as_input()), Source::NULL, results.as_output())?;
+        let case = format_args!("{rows} x {cols}");
+        for row in 0..rows {
+            let result = usize::from_ne_bytes(core::array::from_fn(|at| results.at(row, at)));
             let (values, [a, b, c, d, ..]) = (x.row(row), result.to_ne_bytes());
             let (expected, found) = match (operation, f32::from_ne_bytes([a, b, c, d])) {
                 (Operation::RowSum, found) => (sum(values), found),
@@ -92,15 +94,15 @@ pub(super) unsafe fn check_summary(operation: Operation, entry: Entry<Pass>) -> 
                 (Operation::RowMax, found) => (values[best(values, f32::gt)], found),
                 _ => (best(values, f32::gt) as f32, result as f32),
             };
-            compare(format_args!("{rows} x {cols}"), Some((row, 0)), Expected::exactly(expected.into()), found.into())?;
+            compare(case, Some((row, 0)), Expected::exactly(expected.into()), found.into())?;
         }
+        results.verify_surroundings(case)?;
     }
     Ok(sizes().count())
 }
 
-/// # Safety
-/// `entry` must be the runnable code of softmax or its logarithm.
-pub(super) unsafe fn check_softmax(operation: Operation, entry: Entry<Pass>) -> Outcome {
+pub(super) fn check_softmax(routine: &RunnableRoutine<Pass>) -> Outcome {
+    let operation = routine.operation;
     let reference = |_, row: &[f32]| {
         let lowered = row.iter().map(|&x| f64::from(x) - f64::from(row[best(row, f32::gt)]));
         let total: f64 = lowered.clone().map(f64::exp).sum();
@@ -113,22 +115,18 @@ pub(super) unsafe fn check_softmax(operation: Operation, entry: Entry<Pass>) -> 
         };
         lowered.map(expected).collect()
     };
-    // SAFETY: both matrices have the pass's sizes.
-    sizes()
-        .map(|size| transforms(size, 8.0, |pass, x, to| unsafe { entry(&pass, x, ptr::null(), to) }, reference))
-        .sum()
+    sizes().map(|size| transforms(size, 8.0, |pass, x, to| routine.call(&pass, x, Source::NULL, to), reference)).sum()
 }
 
-/// # Safety
-/// `entry` must be the runnable code of this norm.
-pub(super) unsafe fn check_norm(operation: Operation, entry: Entry<Normalize>) -> Outcome {
+pub(super) fn check_norm(routine: &RunnableRoutine<Normalize>) -> Outcome {
+    let operation = routine.operation;
     const EPSILON: f32 = 1e-3;
     let case = |(rows, cols): (usize, usize)| {
         let mut random = Random::new(rows as u64);
         let mut parameter =
             |given: bool| given.then(|| (0..cols).map(|_| random.fraction() as f32).collect::<Vec<_>>());
         let (scales, biases) = (parameter(cols % 3 != 0), parameter(cols % 5 != 0));
-        let [scale, bias] = [&scales, &biases].map(|values| values.as_ref().map_or(ptr::null(), Vec::as_ptr));
+        let parameters = [scales.as_deref(), biases.as_deref()];
         let reference = |_, row: &[f32]| {
             let mean_of = |term: &dyn Fn(f64) -> f64| row.iter().map(|&x| term(x.into())).sum::<f64>() / cols as f64;
             let mean = if operation == Operation::LayerNorm { mean_of(&|x| x) } else { 0.0 };
@@ -141,24 +139,19 @@ pub(super) unsafe fn check_norm(operation: Operation, entry: Entry<Normalize>) -
             };
             (0..cols).map(expected).collect()
         };
-        // SAFETY: both matrices have the pass's sizes, and the parameters its columns.
-        let call =
-            |pass, x, to| unsafe { entry(&Normalize { pass, scale, bias, epsilon: EPSILON }, x, ptr::null(), to) };
-        transforms((rows, cols), f32::MAX, call, reference)
+        transforms((rows, cols), f32::MAX, |pass, x, to| routine.call(pass, parameters, EPSILON, x, to), reference)
     };
     sizes().map(case).sum()
 }
 
-/// # Safety
-/// `entry` must be the runnable code of this rotation.
-pub(super) unsafe fn check_rotary(operation: Operation, entry: Entry<Rotate>) -> Outcome {
+pub(super) fn check_rotary(routine: &RunnableRoutine<Rotate>) -> Outcome {
+    let operation = routine.operation;
     let case = |pairs: usize| {
         let (rows, heads, head) = (1 + pairs % 6, 1 + pairs % 3, 2 * pairs + [5, 0, 0, 21][pairs % 4]);
         let mut random = Random::new(pairs as u64);
         let mut table = || Matrix::input(padded(rows, pairs), |_, _| random.fraction() as f32);
-        let (mut cos, mut sin) = (table()?, table()?);
-        let angles = [cos.origin(), sin.origin()].map(|origin| origin.cast_const().cast());
-        let angle_strides = [cos.strides().row; 2];
+        let (cos, sin) = (table()?, table()?);
+        let tables = [&cos, &sin].map(|table| (table.as_input(), table.strides().row));
         let reference = |row, values: &[f32]| {
             let mut rotated = values.to_vec();
             for (head, pair) in (0..heads).flat_map(|index| (0..pairs).map(move |pair| (index * head, pair))) {
@@ -169,9 +162,12 @@ pub(super) unsafe fn check_rotary(operation: Operation, entry: Entry<Rotate>) ->
             }
             rotated.into_iter().map(|value| Expected::exactly(value.into())).collect()
         };
-        let job = |pass| Rotate { pass: Pass { cols: head, ..pass }, heads, pairs, angles, angle_strides };
-        // SAFETY: both matrices have the job's heads, and the tables its rows and pairs.
-        transforms((rows, heads * head), 8.0, |pass, x, to| unsafe { entry(&job(pass), x, ptr::null(), to) }, reference)
+        transforms(
+            (rows, heads * head),
+            8.0,
+            |pass, x, to| routine.call(pass, [heads, pairs], tables, x, to),
+            reference,
+        )
     };
     (0..=MAX_COLS).map(case).sum()
 }

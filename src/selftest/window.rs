@@ -3,12 +3,12 @@
 use alloc::vec::Vec;
 
 use super::Cause;
+use super::call::{RunnableRoutine, Source, is_unpadded};
 use super::matrix::{Matrix, Number, Random, padded, seeded};
 use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
-use crate::buffer::Buffer;
-use crate::inventory::{Entry, Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
+use crate::inventory::{Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
 use crate::isa::Feature;
 
 /// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
@@ -100,9 +100,7 @@ impl Case {
 
 /// Averages are wide if they can be, but for the small windows that have code of their own.
 fn is_wide(slides: [Slide; 2]) -> bool {
-    let is_whole =
-        |slide: &Slide| slide.before == 0 && slide.start(slide.output - 1) as usize + slide.extent() <= slide.input;
-    slides.iter().all(is_whole) && slides[0].taps * slides[1].taps > 9
+    is_unpadded(slides) && slides[0].taps * slides[1].taps > 9
 }
 
 /// Post-ops: a clamp, and a bias unless the channels are a multiple of 3.
@@ -110,14 +108,15 @@ pub(super) struct Bias(Option<Vec<f32>>);
 
 impl Bias {
     const BOUNDS: [f32; 2] = [-1.5, 2.0];
+    /// The post-ops before a call points them at the values.
+    pub const CLAMP: PostOps = PostOps { bounds: Self::BOUNDS, ..PostOps::NONE };
 
     pub fn new(channels: usize) -> Self {
         Self((!channels.is_multiple_of(3)).then(|| seeded(2).take(channels).collect()))
     }
 
-    pub fn post_ops(&self) -> PostOps {
-        let bias = self.0.as_ref().map_or(core::ptr::null(), Vec::as_ptr);
-        PostOps { bias, bounds: Self::BOUNDS, ..PostOps::NONE }
+    pub fn values(&self) -> Option<&[f32]> {
+        self.0.as_deref()
     }
 
     pub fn end(&self, sum: f32, channel: usize) -> f32 {
@@ -141,20 +140,17 @@ pub(super) fn grid<T: Number>(matrix: &Matrix<T>, width: usize, step: usize) -> 
     Strides { row: col * width as isize, col }
 }
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> Result<usize, Cause> {
+pub(super) fn check_sweep(routine: &RunnableRoutine<Sweep>) -> Result<usize, Cause> {
     let is_byte = routine.data.is_byte();
     let widen = |case: Case| Case { channels: case.channels + if is_byte { 15 } else { 0 }, ..case };
     for (index, case @ Case { pixels, taps, channels, .. }) in Case::all().map(widen).enumerate() {
         // The padding is absent, narrow, or wider than a window.
         let (before, after) = ([index % 3, [0, 1, 0, 2, 8][index % 5]], [index / 3 % 2, [0, 1, 9][index / 5 % 3]]);
         let slides @ [Slide { input: height, .. }, Slide { input: width, .. }] = case.slides(before, after);
-        let (mut weights, bias) = (case.weights()?, Bias::new(channels));
-        let (mut x, mut y) =
-            (input(height * width, channels)?, Matrix::output(padded(pixels[0] * pixels[1], channels))?);
+        let (weights, bias) = (case.weights()?, Bias::new(channels));
+        let (x, mut y) = (input(height * width, channels)?, Matrix::output(padded(pixels[0] * pixels[1], channels))?);
         let (mut random, is_signed, zero_point) = (Random::new(index as u64), index % 4 < 2, index as i32 % 128);
-        let mut bytes = Matrix::input(x.shape(), |_, _| random.byte())?;
+        let bytes = Matrix::input(x.shape(), |_, _| random.byte())?;
         let value = |byte: u8| (if is_signed { i32::from(byte as i8) } else { byte.into() } - zero_point) as f32;
         let job = Sweep {
             slides,
@@ -166,10 +162,10 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
             input: if is_byte { grid(&bytes, width, 1) } else { grid(&x, width, 1) },
             weights: grid(&weights, taps[1], 1),
             output: grid(&y, pixels[1], 1),
-            post_ops: bias.post_ops(),
+            post_ops: Bias::CLAMP,
         };
-        // SAFETY: the matrices have the job's pixels, taps and channels.
-        unsafe { entry(&job, if is_byte { bytes.origin() } else { x.origin() }, weights.origin(), y.origin()) };
+        let image = if is_byte { bytes.as_input() } else { x.as_input() };
+        routine.call(job, bias.values(), [image, weights.as_input()], y.as_output())?;
         y.verify(format_args!("{case:?}, {slides:?}"), |pixel, channel| {
             let place = [pixel / pixels[1], pixel % pixels[1], channel];
             Case::expected(routine, slides, (&weights, &bias), place, |row, col| {
@@ -180,9 +176,7 @@ pub(super) unsafe fn check_sweep(routine: &RoutineSpec, entry: Entry<Sweep>) -> 
     Ok(Case::all().count())
 }
 
-/// # Safety
-/// As for [`check_sweep`].
-pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -> Result<usize, Cause> {
+pub(super) fn check_planes(routine: &RunnableRoutine<Planes>) -> Result<usize, Cause> {
     // Vectors run along the columns here, so those take the lengths of the channels.
     let transpose =
         |case: Case| Case { pixels: [case.pixels[0], case.channels], channels: 2 + case.pixels[1] % 2, ..case };
@@ -192,10 +186,9 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
         let is_padded = index % 5 > 0 && pixels != [1, 1];
         let (before, after) = if is_padded { ([index % 3, index % 4], [index / 2 % 2; 2]) } else { Default::default() };
         let slides @ [Slide { input: height, .. }, Slide { input: width, .. }] = case.slides(before, after);
-        let (mut weights, bias) = (case.weights()?, Bias::new(channels));
-        let (mut x, mut y) =
-            (input(channels * height, width)?, Matrix::output(padded(channels * pixels[0], pixels[1]))?);
-        let mut job = Planes {
+        let (weights, bias) = (case.weights()?, Bias::new(channels));
+        let (x, mut y) = (input(channels * height, width)?, Matrix::output(padded(channels * pixels[0], pixels[1]))?);
+        let job = Planes {
             slides,
             counted: slides,
             is_wide: is_wide(slides),
@@ -204,14 +197,10 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
             input: grid(&x, height, 1),
             output: grid(&y, pixels[0], 1),
             weight_stride: weights.strides().row,
-            post_ops: bias.post_ops(),
+            post_ops: Bias::CLAMP,
             scratch: core::ptr::null_mut(),
         };
-        let mut scratch = Buffer::new(job.scratch_bytes())?;
-        scratch.as_uninit().fill(core::mem::MaybeUninit::new(0xff));
-        job.scratch = scratch.as_mut_ptr();
-        // SAFETY: the matrices have the job's planes and taps, and the scratch is as large as it says.
-        unsafe { entry(&job, x.origin(), weights.origin(), y.origin()) };
+        routine.call(job, bias.values(), [x.as_input(), weights.as_input()], y.as_output())?;
         y.verify(format_args!("{case:?}"), |row, col| {
             let channel = row / pixels[0];
             let place = [row % pixels[0], col, channel];
@@ -221,21 +210,18 @@ pub(super) unsafe fn check_planes(routine: &RoutineSpec, entry: Entry<Planes>) -
     Ok(cases().count())
 }
 
-/// # Safety
-/// As for [`check_sweep`].
-pub(super) unsafe fn check_add_clamp(entry: Entry<Pass>) -> Result<usize, Cause> {
+pub(super) fn check_add_clamp(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
     const ROWS: usize = 3;
     let cases = || {
         (1..=4 * MAX_COLS)
             .flat_map(|cols| [(0, 0), (0, 1), (1, 0)].map(|(row, col)| Shape::strided(ROWS, cols, row, col)))
     };
     for shape @ Shape { cols, .. } in cases() {
-        let (mut x, mut bias) = (input(ROWS, cols)?, Matrix::input(shape, |row, col| (row + col) as f32 / 64.0)?);
+        let (x, bias) = (input(ROWS, cols)?, Matrix::input(shape, |row, col| (row + col) as f32 / 64.0)?);
         let (mut y, scalars) = (Matrix::output(padded(ROWS, cols))?, Bias::BOUNDS.map(f64::from));
         let operand = Strides { col: shape.col_stride * size_of::<f32>() as isize, ..bias.strides() };
         let pass = Pass { rows: ROWS, cols, input: x.strides(), operand, output: y.strides(), scalars };
-        // SAFETY: all three matrices have the pass's sizes and strides.
-        unsafe { entry(&pass, x.origin(), bias.origin(), y.origin()) };
+        routine.call(&pass, Source::Apart(x.as_input()), Source::Apart(bias.as_input()), y.as_output())?;
         y.verify(format_args!("{shape:?}"), |row, col| Bias(None).end(x.at(row, col) + bias.at(row, col), 0))?;
     }
     Ok(cases().count())

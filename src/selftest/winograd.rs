@@ -1,12 +1,11 @@
 //! The cases of Winograd's transforms.
 
-use core::ptr;
-
 use super::Cause;
+use super::call::RunnableRoutine;
 use super::matrix::{Matrix, padded};
 use super::routine::MAX_COLS;
 use super::window::{Bias, grid, input};
-use crate::inventory::{Entry, Operation, RoutineSpec, Winograd};
+use crate::inventory::{Operation, Winograd};
 
 const TILES: [usize; 2] = [3, 4];
 const COUNT: usize = TILES[0] * TILES[1];
@@ -23,20 +22,17 @@ fn collect(index: usize, value: impl Fn(usize) -> f32) -> f32 {
     [a + b + c, b - c - d][index]
 }
 
-/// # Safety
-/// `entry` must be the routine's code, and this CPU must be able to run it.
-pub(super) unsafe fn check(routine: &RoutineSpec, entry: Entry<Winograd>) -> Result<usize, Cause> {
+pub(super) fn check(routine: &RunnableRoutine<Winograd>) -> Result<usize, Cause> {
     let is_input = routine.operation == Operation::WinogradInput;
     let (pixels, rows) = (SIZE[0] * SIZE[1], 16 * COUNT);
     for channels in 1..=MAX_COLS {
-        let mut x = input(if is_input { pixels } else { rows }, channels)?;
+        let x = input(if is_input { pixels } else { rows }, channels)?;
         let (mut y, bias) =
             (Matrix::output(padded(if is_input { rows } else { pixels }, channels))?, Bias::new(channels));
         let (image, matrices, before) = if is_input { (&x, &y, channels % 3) } else { (&y, &x, 0) };
         let (image, matrices, corner) = (grid(image, SIZE[1], 1), grid(matrices, COUNT, 1), [-(before as isize); 2]);
-        let job = Winograd { tiles: TILES, corner, size: SIZE, channels, image, matrices, post_ops: bias.post_ops() };
-        // SAFETY: the image has the job's size, and the matrices its tiles.
-        unsafe { entry(&job, x.origin(), ptr::null(), y.origin()) };
+        let job = Winograd { tiles: TILES, corner, size: SIZE, channels, image, matrices, post_ops: Bias::CLAMP };
+        routine.call(job, bias.values(), x.as_input(), y.as_output())?;
 
         y.verify(format_args!("{channels} channels"), |index, channel| {
             if is_input {
