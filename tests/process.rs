@@ -81,7 +81,8 @@ fn main() {
         run!(
             forks::a_child_and_a_grandchild_use_drop_and_replace_a_pool,
             forks::a_child_uses_a_pool_that_was_in_the_middle_of_a_call,
-            forks::a_child_uses_a_pool_that_has_only_just_started
+            forks::a_child_uses_a_pool_that_has_only_just_started,
+            forks::a_child_pins_its_workers_if_its_parent_did
         );
     }
 }

@@ -1,11 +1,15 @@
 //! Where parallel work runs.
 
 #[cfg(feature = "std")]
+mod affinity;
+#[cfg(feature = "std")]
 mod pool;
 #[cfg(feature = "std")]
 mod process;
 #[cfg(feature = "rayon")]
 mod rayon;
+#[cfg(feature = "std")]
+mod topology;
 #[cfg(feature = "std")]
 mod workers;
 

@@ -91,3 +91,25 @@ pub fn a_child_uses_a_pool_that_has_only_just_started() {
         });
     }
 }
+
+pub fn a_child_pins_its_workers_if_its_parent_did() {
+    let pool = Pool::pinned(2);
+    let cpus = pool.cpus().to_vec();
+    let check_pins = || {
+        check(&pool);
+        assert_eq!(pool.cpus(), cpus);
+        let caller = thread::current().id();
+        // A thread that is pinned may use just one CPU.
+        meet_on(&pool, &|| assert!(thread::current().id() == caller || Pool::pinned(2).cpus() == &cpus[1..]));
+    };
+    in_child(check_pins);
+    in_child(|| {
+        // SAFETY: all zeros are an empty set, and the call is given the set's size.
+        unsafe {
+            let mut own: libc::cpu_set_t = std::mem::zeroed();
+            libc::CPU_SET(cpus[0], &mut own);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&own), &own), 0);
+        }
+        check_pins();
+    });
+}

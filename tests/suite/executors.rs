@@ -117,7 +117,29 @@ fn on_every_thread(pool: &Pool, work: Work) {
 fn a_pool_has_no_more_threads_than_asked_for_or_allowed() {
     let allowed = thread::available_parallelism().unwrap().get();
     assert_eq!([0, 1, 2].map(|threads| Pool::with_threads(threads).threads()), [1, 1, allowed.min(2)]);
-    assert_eq!(Pool::new().threads(), allowed);
+    assert_eq!([Pool::with_threads, Pool::pinned].map(|make| make(usize::MAX).threads()), [allowed; 2]);
+    assert_eq!(Pool::pinned(0).threads(), 1);
+}
+
+#[test]
+fn a_default_pool_has_a_core_for_each_thread() {
+    let pool = Pool::new();
+    assert_eq!((pool.threads(), pool.threads_per_core(), pool.cpus()), (Pool::default_threads(), 1, &[][..]));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_pinned_pool_gives_each_worker_its_own_cpu_and_leaves_the_caller_alone() {
+    let affinity = || {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
+    };
+    let (before, pool) = (affinity(), Pool::pinned(4));
+    assert_eq!(std::collections::BTreeSet::from_iter(pool.cpus()).len(), pool.threads());
+    on_every_thread(&pool, &|index| {
+        assert_eq!(affinity(), if index == 0 { before.clone() } else { pool.cpus()[index].to_string() });
+    });
+    check_on(&pool);
 }
 
 #[test]
