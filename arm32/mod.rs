@@ -5,7 +5,7 @@ mod detect;
 
 use crate::generic::Assembly;
 use crate::inventory::{Architecture, Proof, Rows};
-use crate::isa::{Arch, Caches, Cpu, Feature};
+use crate::isa::{Arch, Caches, Cpu, Feature, Sharing};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: DESCRIBED,
@@ -16,12 +16,15 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
     detect: None,
 };
 
+/// Four cores round one L2 cache.
+const CLUSTER: Sharing = Sharing { l2: 4, l3: 1 };
+
 /// Cores are sold with caches of many sizes; these are those of a well-known chip.
 const DESCRIBED: &[Cpu] = &[
     Cpu::new("arm1176", Arch::Arm, &[], Caches::kib(16, 0, 0)),
-    Cpu::new("cortex-a7", Arch::Arm, &[Feature::Neon], Caches::kib(32, 512, 0)),
-    Cpu::new("cortex-a9", Arch::Arm, &[Feature::Neon], Caches::kib(32, 1024, 0)),
-    Cpu::new("cortex-a15", Arch::Arm, &[Feature::Neon], Caches::kib(32, 2048, 0)),
+    Cpu { sharing: CLUSTER, ..Cpu::new("cortex-a7", Arch::Arm, &[Feature::Neon], Caches::kib(32, 512, 0)) },
+    Cpu { sharing: CLUSTER, ..Cpu::new("cortex-a9", Arch::Arm, &[Feature::Neon], Caches::kib(32, 1024, 0)) },
+    Cpu { sharing: CLUSTER, ..Cpu::new("cortex-a15", Arch::Arm, &[Feature::Neon], Caches::kib(32, 2048, 0)) },
 ];
 
 // These kernels also flush subnormals, unlike the portable ones. So they leave a bias to the epilogue, which does not.

@@ -6,7 +6,7 @@ mod detect;
 use crate::generic::Assembly;
 use crate::inventory::{Architecture, Proof, Rows};
 use crate::isa::Feature::{Rvv, Vlen256, Zvfh};
-use crate::isa::{Arch, Caches, Cpu, Feature};
+use crate::isa::{Arch, Caches, Cpu, Feature, Sharing};
 
 pub(crate) const ARCHITECTURE: Architecture = Architecture {
     cpus: DESCRIBED,
@@ -17,17 +17,18 @@ pub(crate) const ARCHITECTURE: Architecture = Architecture {
     detect: None,
 };
 
-const fn cpu(core: &'static str, features: &[Feature], scalable_bits: usize, l2: usize) -> Cpu {
-    Cpu { scalable_bits, ..Cpu::new(core, Arch::Riscv64, features, Caches::kib(32, l2, 0)) }
+const fn cpu(core: &'static str, features: &[Feature], scalable_bits: usize, l2: usize, l2_cores: usize) -> Cpu {
+    let sharing = Sharing { l2: l2_cores, l3: 1 };
+    Cpu { scalable_bits, sharing, ..Cpu::new(core, Arch::Riscv64, features, Caches::kib(32, l2, 0)) }
 }
 
 /// Cores are sold with caches of many sizes; these are typical.
 const DESCRIBED: &[Cpu] = &[
-    cpu("sifive-u74", &[], 0, 2048),
-    cpu("xuantie-c908", &[Rvv, Zvfh], 128, 256),
-    cpu("spacemit-x60", &[Rvv, Vlen256, Zvfh], 256, 512),
-    cpu("sifive-x280", &[Rvv, Vlen256, Zvfh], 512, 256),
-    cpu("sifive-x390", &[Rvv, Vlen256, Zvfh], 1024, 256),
+    cpu("sifive-u74", &[], 0, 2048, 4),
+    cpu("xuantie-c908", &[Rvv, Zvfh], 128, 256, 1),
+    cpu("spacemit-x60", &[Rvv, Vlen256, Zvfh], 256, 512, 4),
+    cpu("sifive-x280", &[Rvv, Vlen256, Zvfh], 512, 256, 1),
+    cpu("sifive-x390", &[Rvv, Vlen256, Zvfh], 1024, 256, 1),
 ];
 
 // Each call reads the vector length and cuts its job to fit, so one row serves all lengths and needs no tier.

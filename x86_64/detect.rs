@@ -2,7 +2,7 @@
 
 use super::permission::TILE_STATE;
 use crate::isa::Feature::*;
-use crate::isa::{Arch, Caches, Cpu, IsaSet};
+use crate::isa::{Arch, Caches, Cpu, IsaSet, Sharing};
 
 /// What a CPU and its operating system say about themselves. Tests make these up.
 trait Probe {
@@ -52,7 +52,8 @@ const ZMM_STATE: u64 = 0b1110_0000;
 
 fn describe(probe: &impl Probe) -> Cpu {
     let isa = features(probe).union(Arch::X86_64.baseline()).consistent(Arch::X86_64);
-    Cpu { isa, ..Cpu::new(core_model(probe), Arch::X86_64, &[], caches(probe)) }
+    let (caches, sharing) = caches(probe);
+    Cpu { isa, sharing, ..Cpu::new(core_model(probe), Arch::X86_64, &[], caches) }
 }
 
 fn features(probe: &impl Probe) -> IsaSet {
@@ -104,9 +105,9 @@ fn core_model(probe: &impl Probe) -> &'static str {
 }
 
 /// Intel and AMD list their caches in the same form, each at a leaf of its own.
-fn caches(probe: &impl Probe) -> Caches {
+fn caches(probe: &impl Probe) -> (Caches, Sharing) {
     const INSTRUCTIONS: u32 = 2;
-    let mut caches = Caches::default();
+    let (mut sizes, mut sharers) = ([0; 8], [1; 8]);
     for leaf in [4, 0x8000_001d] {
         let listed = (0..8).map(|index| probe.leaf(leaf, index)).take_while(|[kind, ..]| kind & 0x1f != 0);
         for [kind, geometry, sets, _] in listed.filter(|[kind, ..]| kind & 0x1f != INSTRUCTIONS) {
@@ -114,15 +115,24 @@ fn caches(probe: &impl Probe) -> Caches {
             let size = less_one
                 .into_iter()
                 .fold(1usize, |size, count| size.saturating_mul((count as usize).saturating_add(1)));
-            match kind >> 5 & 7 {
-                1 => caches.l1 = size,
-                2 => caches.l2 = size,
-                3 => caches.l3 = size,
-                _ => {}
-            }
+            let level = (kind >> 5 & 7) as usize;
+            (sizes[level], sharers[level]) = (size, (kind >> 14 & 0xfff) + 1);
         }
     }
-    caches
+    let ([_, l1, l2, l3, ..], [_, l1_ids, l2_ids, l3_ids, ..]) = (sizes, sharers);
+    (Caches { l1, l2, l3 }, sharing(probe, [l1_ids, l2_ids, l3_ids]))
+}
+
+/// Each level's sharers are given as a range of APIC ids, of which Intel leaves many unused.
+fn sharing(probe: &impl Probe, [l1_ids, l2_ids, l3_ids]: [u32; 3]) -> Sharing {
+    const ATOM: u32 = 0x20;
+    // Only Atom cores share an L2 cache, and each has two ids. Performance cores beside them claim as many sharers.
+    let (l2, ids_per_core) = if probe.leaf(0x1a, 0)[0] >> 24 == ATOM { (l2_ids / 2, 2) } else { (1, l1_ids) };
+    // The package's threads bound an L3 cache's. On a hybrid CPU this is an estimate, since its cores differ in threads.
+    let (core_threads, package_threads) = (probe.leaf(0xb, 0)[1] as u16, probe.leaf(0xb, 1)[1] as u16);
+    let package_cores = package_threads.checked_div(core_threads).map_or(u32::MAX, u32::from);
+    let l3 = (l3_ids / ids_per_core.max(1)).min(package_cores);
+    Sharing { l2: l2.max(1) as usize, l3: l3.max(1) as usize }
 }
 
 #[cfg(test)]
@@ -171,6 +181,57 @@ mod tests {
         assert_eq!(cpu.caches, Caches::kib(48, 2048, 0));
     }
 
+    /// A CPU that tells only of its caches and its threads.
+    struct Package {
+        cache_leaf: u32,
+        /// Those that share each level of cache.
+        ids: [u32; 3],
+        /// Of a core, and of the package.
+        threads: [u32; 2],
+        core_type: u32,
+    }
+
+    impl Probe for Package {
+        fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
+            match (leaf, subleaf as usize) {
+                (0 | 0x8000_0000, _) => [leaf + 0x20, 0, 0, 0],
+                (0xb, level @ ..2) => [0, self.threads[level], 0, 0],
+                (0x1a, _) => [self.core_type << 24, 0, 0, 0],
+                (_, index @ ..3) if leaf == self.cache_leaf => {
+                    [(self.ids[index] - 1) << 14 | (subleaf + 1) << 5 | 3, 0, 0, 0]
+                }
+                _ => [0; 4],
+            }
+        }
+
+        fn saved_state(&self) -> u64 {
+            0
+        }
+
+        fn tiles_offered(&self) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn counts_the_physical_cores_that_share_each_cache() {
+        for (name, cache_leaf, ids, threads, core_type, [l2, l3]) in [
+            ("Sapphire Rapids", 4, [2, 2, 128], [2, 112], 0, [1, 56]),
+            ("Sapphire Rapids without SMT", 4, [2, 2, 128], [1, 56], 0, [1, 56]),
+            ("Zen 4", 0x8000_001d, [2, 2, 16], [2, 192], 0, [1, 8]),
+            ("Zen, which lacks the leaf of threads", 0x8000_001d, [2, 2, 8], [0, 0], 0, [1, 4]),
+            ("Alder Lake's performance core", 4, [2, 8, 128], [2, 12], 0x40, [1, 6]),
+            ("Alder Lake-N", 4, [1, 8, 128], [1, 8], 0x20, [4, 8]),
+            ("a hypervisor's nonsense", 4, [4096, 1, 1], [9, 0], 0x20, [1, 1]),
+        ] {
+            assert_eq!(
+                describe(&Package { cache_leaf, ids, threads, core_type }).sharing,
+                Sharing { l2, l3 },
+                "{name}"
+            );
+        }
+    }
+
     #[test]
     fn state_that_the_system_does_not_save_hides_its_features() {
         assert_eq!(describe(&MadeUp { state: YMM_STATE | 1, ..WHOLE }).isa, isa_of("alder-lake"));
@@ -187,6 +248,6 @@ mod tests {
     fn leaves_past_the_last_are_not_believed() {
         let cpu = describe(&MadeUp { last_leaf: 1, ..WHOLE });
         assert!(!cpu.isa.contains(Avx2));
-        assert_eq!(cpu.caches, Caches::default());
+        assert_eq!((cpu.caches, cpu.sharing), (Caches::default(), Sharing::PRIVATE));
     }
 }

@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use super::{described, offered};
 use crate::isa::Feature::*;
-use crate::isa::{Caches, Cpu};
+use crate::isa::{Caches, Cpu, Sharing};
 
 #[cfg(all(feature = "std", target_arch = "aarch64", target_vendor = "apple"))]
 pub(super) fn native() -> Cpu {
@@ -43,7 +43,8 @@ fn describe(sysctl: impl Fn(&CStr) -> u64) -> Cpu {
     let size = |performance, plain| sysctl(performance).max(sysctl(plain)) as usize;
     let l1 = size(c"hw.perflevel0.l1dcachesize", c"hw.l1dcachesize");
     let l2 = size(c"hw.perflevel0.l2cachesize", c"hw.l2cachesize");
-    described(core, features, Caches { l1, l2, l3: 0 })
+    let sharing = Sharing { l2: sysctl(c"hw.perflevel0.cpusperl2") as usize, l3: 1 };
+    described(core, features, (Caches { l1, l2, l3: 0 }, sharing))
 }
 
 #[cfg(test)]
@@ -56,6 +57,7 @@ mod tests {
             "kern.hv_vmm_present" => virtual_machine.into(),
             "hw.perflevel0.l1dcachesize" => 128 << 10,
             "hw.perflevel0.l2cachesize" => 16 << 20,
+            "hw.perflevel0.cpusperl2" => 4,
             "hw.l1dcachesize" => 64 << 10,
             name => name.starts_with("hw.optional.arm.FEAT_").into(),
         })

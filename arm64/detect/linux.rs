@@ -4,9 +4,9 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use super::{cores, described, offered};
+use super::{UNREPORTED, cores, described, offered};
 use crate::isa::Feature::*;
-use crate::isa::{Caches, Cpu, IsaSet};
+use crate::isa::{Caches, Cpu, IsaSet, Sharing};
 
 /// What the kernel says. Tests make this up.
 trait Probe {
@@ -80,7 +80,7 @@ fn describe(probe: &impl Probe) -> Cpu {
             let printed = cores::strongest(cores::sample(&allowed).map(|cpu| (cpu, printed_midr(&cpuinfo, cpu))));
             // The last resort, since this thread may happen to be on a little core.
             let own = || cores::strongest([(0, (capabilities[0] & CPUID != 0).then(|| probe.own_midr()))].into_iter());
-            (printed.or_else(own).map_or(Cpu::UNKNOWN_CORE, |(_, core)| core), Caches::default())
+            (printed.or_else(own).map_or(Cpu::UNKNOWN_CORE, |(_, core)| core), UNREPORTED)
         }
     };
     described(core, features(capabilities), caches)
@@ -117,21 +117,26 @@ fn printed_midr(cpuinfo: &str, cpu: usize) -> Option<u32> {
     Some(number("CPU implementer")? << 24 | number("CPU part")? << 4)
 }
 
-fn caches(probe: &impl Probe, cpu: usize) -> Caches {
-    let mut caches = Caches::default();
+fn caches(probe: &impl Probe, cpu: usize) -> (Caches, Sharing) {
+    let (mut caches, mut sharers) = (Caches::default(), [0; 3]);
     for index in 0..4 {
         let field = |name| probe.file(cpu, &format!("cache/index{index}/{name}")).unwrap_or_default();
         let Some(kib) = field("size").trim().strip_suffix('K').and_then(|kib| kib.parse::<usize>().ok()) else {
             continue;
         };
-        match field("level").trim() {
-            "1" if field("type").trim() != "Instruction" => caches.l1 = kib.saturating_mul(1024),
-            "2" => caches.l2 = kib.saturating_mul(1024),
-            "3" => caches.l3 = kib.saturating_mul(1024),
-            _ => {}
-        }
+        let (size, cpus) = match field("level").trim() {
+            "1" if field("type").trim() != "Instruction" => (&mut caches.l1, &mut sharers[0]),
+            "2" => (&mut caches.l2, &mut sharers[1]),
+            "3" => (&mut caches.l3, &mut sharers[2]),
+            _ => continue,
+        };
+        *size = kib.saturating_mul(1024);
+        let digits = field("shared_cpu_map");
+        *cpus = digits.bytes().filter_map(|digit| char::from(digit).to_digit(16)).map(u32::count_ones).sum();
     }
-    caches
+    // The CPUs that share an L1 cache are the hardware threads of one core.
+    let [_, l2, l3] = sharers.map(|cpus: u32| (cpus / sharers[0].max(1)) as usize);
+    (caches, Sharing { l2, l3 })
 }
 
 #[cfg(test)]
@@ -153,6 +158,8 @@ mod tests {
         listed: &'a [u32],
         printed: &'a [u32],
         own: Option<u32>,
+        /// The masks of the CPUs that share the L1 and the L2 cache.
+        maps: [&'a str; 2],
         reads: Cell<usize>,
     }
 
@@ -176,6 +183,8 @@ mod tests {
                 "cache/index1/size" => "48K",
                 "cache/index2/level" => "2",
                 "cache/index2/size" => &format!("{}K", 1024 * (cpu + 1)),
+                "cache/index0/shared_cpu_map" => self.maps[0],
+                "cache/index2/shared_cpu_map" => self.maps[1],
                 "cache/index3/size" => "nonsense",
                 _ => return None,
             };
@@ -229,6 +238,13 @@ mod tests {
     }
 
     #[test]
+    fn counts_the_physical_cores_that_share_a_cache() {
+        for (maps, l2) in [(["01", "0f"], 4), (["1,00000001", "3f,0000003f"], 6), (["", "3"], 2), (["?", "?"], 1)] {
+            assert_eq!(describe(&MadeUp { maps, ..chip(&[A72], 0..1) }).sharing, Sharing { l2, l3: 1 }, "{maps:?}");
+        }
+    }
+
+    #[test]
     fn little_cores_never_speak_for_hidden_ones() {
         assert_eq!(describe(&chip(&[A53], 0..2)).core, Cpu::UNKNOWN_CORE);
         for (allowed, core) in [(0..2, "cortex-a72"), (0..1, "cortex-a53")] {
@@ -253,6 +269,6 @@ mod tests {
     fn a_large_server_takes_few_reads() {
         let server = chip(&[0x410f_d4f0; 384], 0..384);
         assert_eq!(describe(&server).core, "neoverse-v2");
-        assert!(server.reads.get() <= 28);
+        assert!(server.reads.get() <= 31);
     }
 }

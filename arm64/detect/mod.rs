@@ -12,7 +12,7 @@ mod linux;
 mod windows;
 
 use crate::isa::Feature::*;
-use crate::isa::{Arch, Caches, Cpu, Feature, IsaSet};
+use crate::isa::{Arch, Caches, Cpu, Feature, IsaSet, Sharing};
 
 #[cfg(target_arch = "aarch64")]
 pub(super) fn native() -> Cpu {
@@ -39,7 +39,7 @@ pub(super) fn native() -> Cpu {
         (Sme, cfg!(target_feature = "sme")),
         (Sme2, cfg!(target_feature = "sme2")),
     ]);
-    let cpu = ask_system.map_or(described(Cpu::UNKNOWN_CORE, compiled_for, Caches::default()), |ask| ask());
+    let cpu = ask_system.map_or(described(Cpu::UNKNOWN_CORE, compiled_for, UNREPORTED), |ask| ask());
     with_vector_lengths(cpu, |feature| {
         let bytes;
         // SAFETY: it is asked only about a feature that the CPU has. Both instructions just write x0.
@@ -57,11 +57,14 @@ fn offered(features: impl IntoIterator<Item = (Feature, bool)>) -> IsaSet {
     features.into_iter().filter_map(|(feature, offered)| offered.then_some(feature)).collect()
 }
 
+const UNREPORTED: (Caches, Sharing) = (Caches::kib(0, 0, 0), Sharing::PRIVATE);
+
 /// Many boards report no cache sizes. They get those of the described CPU with their core.
-fn described(core: &'static str, features: IsaSet, reported: Caches) -> Cpu {
-    let usual = super::cpus::DESCRIBED.iter().find(|cpu| cpu.core == core && reported == Caches::default());
+fn described(core: &'static str, features: IsaSet, reported: (Caches, Sharing)) -> Cpu {
+    let usual = super::cpus::DESCRIBED.iter().find(|cpu| cpu.core == core && reported.0 == Caches::default());
     let isa = features.union(Arch::Aarch64.baseline()).consistent(Arch::Aarch64);
-    Cpu { isa, ..Cpu::new(core, Arch::Aarch64, &[], usual.map_or(reported, |cpu| cpu.caches)) }
+    let (caches, Sharing { l2, l3 }) = usual.map_or(reported, |cpu| (cpu.caches, cpu.sharing));
+    Cpu { isa, sharing: Sharing { l2: l2.max(1), l3: l3.max(1) }, ..Cpu::new(core, Arch::Aarch64, &[], caches) }
 }
 
 /// Asks for the bytes in a vector of SVE and of SME, each only if the CPU has it: the question itself would fault.
@@ -76,7 +79,7 @@ mod tests {
 
     #[test]
     fn sme_without_sve_is_never_asked_about_sve() {
-        let cpu = described(Cpu::UNKNOWN_CORE, IsaSet::of(&[Neon, Fp16, Sme, Sme2]), Caches::default());
+        let cpu = described(Cpu::UNKNOWN_CORE, IsaSet::of(&[Neon, Fp16, Sme, Sme2]), UNREPORTED);
         let cpu = with_vector_lengths(cpu, |feature| if feature == Sme { 64 } else { panic!("asked for {feature}") });
         assert_eq!((cpu.scalable_bits, cpu.streaming_bits), (0, 512));
     }

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use super::{cores, described, offered};
 use crate::isa::Feature::*;
-use crate::isa::{Caches, Cpu};
+use crate::isa::{Caches, Cpu, Sharing};
 
 /// What the system says. Tests make this up.
 trait Probe {
@@ -13,8 +13,8 @@ trait Probe {
     /// The CPUs that this process may run on, a bit each.
     fn allowed_cpus(&self) -> usize;
     fn midr(&self, cpu: usize) -> Option<u32>;
-    /// The level and size of each cache that holds this CPU's data.
-    fn data_caches(&self, cpu: usize) -> Vec<(u8, usize)>;
+    /// The level, size and number of CPUs of each cache that holds this CPU's data.
+    fn data_caches(&self, cpu: usize) -> Vec<(u8, usize, usize)>;
 }
 
 #[cfg(all(feature = "std", target_arch = "aarch64", windows))]
@@ -52,7 +52,7 @@ pub(super) fn native() -> Cpu {
             (status == 0).then_some(midr as u32)
         }
 
-        fn data_caches(&self, cpu: usize) -> Vec<(u8, usize)> {
+        fn data_caches(&self, cpu: usize) -> Vec<(u8, usize, usize)> {
             type Record = SYSTEM_LOGICAL_PROCESSOR_INFORMATION;
             let mut bytes = 0;
             // SAFETY: the first call only gives the size, and the second writes no more. A failure leaves zeros, which
@@ -63,9 +63,9 @@ pub(super) fn native() -> Cpu {
                 GetLogicalProcessorInformation(records.as_mut_ptr(), &mut bytes);
                 (records.iter())
                     .filter(|record| record.Relationship == RelationCache && record.ProcessorMask >> cpu & 1 == 1)
-                    .map(|record| record.Anonymous.Cache)
-                    .filter(|cache| cache.Type != CacheInstruction)
-                    .map(|cache| (cache.Level, cache.Size as usize))
+                    .map(|record| (record.Anonymous.Cache, record.ProcessorMask))
+                    .filter(|(cache, _)| cache.Type != CacheInstruction)
+                    .map(|(cache, cpus)| (cache.Level, cache.Size as usize, cpus.count_ones() as usize))
                     .collect()
             }
         }
@@ -93,8 +93,9 @@ fn describe(probe: &impl Probe) -> Cpu {
     let listed = cores::sample(&allowed).map(|cpu| (cpu, probe.midr(cpu)));
     let (cpu, core) = cores::strongest(listed).unwrap_or((0, Cpu::UNKNOWN_CORE));
     let caches = probe.data_caches(cpu);
-    let [l1, l2, l3] = [1, 2, 3].map(|level| caches.iter().find(|cache| cache.0 == level).map_or(0, |cache| cache.1));
-    described(core, features, Caches { l1, l2, l3 })
+    let [l1, l2, l3] = [1, 2, 3].map(|level| caches.iter().find(|cache| cache.0 == level).copied().unwrap_or_default());
+    // No Arm core that runs Windows has SMT, so CPUs are cores.
+    described(core, features, (Caches { l1: l1.1, l2: l2.1, l3: l3.1 }, Sharing { l2: l2.2, l3: l3.2 }))
 }
 
 #[cfg(test)]
@@ -117,8 +118,8 @@ mod tests {
             Some(if cpu < 4 { 0x517f_805e } else { 0x517f_804e })
         }
 
-        fn data_caches(&self, cpu: usize) -> Vec<(u8, usize)> {
-            alloc::vec![(1, 64 << 10), (2, if cpu < 4 { 128 << 10 } else { 512 << 10 }), (3, 2 << 20)]
+        fn data_caches(&self, cpu: usize) -> Vec<(u8, usize, usize)> {
+            alloc::vec![(1, 64 << 10, 1), (2, if cpu < 4 { 128 << 10 } else { 512 << 10 }, 1), (3, 2 << 20, 8)]
         }
     }
 

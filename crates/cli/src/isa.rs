@@ -1,6 +1,7 @@
 //! `millstone isa`
 
 use anyhow::Result;
+use millstone::Pool;
 use millstone::isa::{OVERRIDE_VARIABLE, UNPROVEN_VARIABLE};
 use serde::Serialize;
 
@@ -26,6 +27,8 @@ pub struct Isa {
     removed: Vec<&'static str>,
     unproven: bool,
     caches: Caches,
+    sharing: Sharing,
+    default_threads: usize,
     scalable_bits: usize,
     streaming_bits: usize,
 }
@@ -33,6 +36,13 @@ pub struct Isa {
 #[derive(Serialize)]
 struct Caches {
     l1: usize,
+    l2: usize,
+    l3: usize,
+}
+
+/// The physical cores that share one cache.
+#[derive(Serialize)]
+struct Sharing {
     l2: usize,
     l3: usize,
 }
@@ -48,6 +58,8 @@ pub fn run() -> Result<Isa> {
         removed: feature_names(host.removed()),
         unproven: host.admits_unproven(),
         caches: Caches { l1: cpu.caches.l1, l2: cpu.caches.l2, l3: cpu.caches.l3 },
+        sharing: Sharing { l2: cpu.sharing.l2, l3: cpu.sharing.l3 },
+        default_threads: Pool::default_threads(),
         scalable_bits: cpu.scalable_bits,
         streaming_bits: cpu.streaming_bits,
     })
@@ -66,11 +78,16 @@ pub fn listed(features: &[&str]) -> String {
 impl Report for Isa {
     fn paragraphs(&self) -> Vec<String> {
         let size = |bytes: usize| if bytes == 0 { "unknown".into() } else { format!("{} KiB", bytes >> 10) };
+        let shared = |bytes, cores| if cores > 1 { format!("{} for {cores} cores", size(bytes)) } else { size(bytes) };
         let Caches { l1, l2, l3 } = self.caches;
         let mut fields = vec![
             ("architecture", self.arch.into()),
             ("core", self.core.into()),
-            ("caches", format!("L1 {}, L2 {}, L3 {}", size(l1), size(l2), size(l3))),
+            (
+                "caches",
+                format!("L1 {}, L2 {}, L3 {}", size(l1), shared(l2, self.sharing.l2), shared(l3, self.sharing.l3)),
+            ),
+            ("threads", format!("{} by default", self.default_threads)),
             ("features", listed(&self.features)),
         ];
         for (label, bits) in [("scalable vectors", self.scalable_bits), ("streaming vectors", self.streaming_bits)] {

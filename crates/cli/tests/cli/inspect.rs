@@ -15,6 +15,14 @@ fn isa_shows_what_the_override_removed() {
 }
 
 #[test]
+fn isa_shows_shared_caches_and_the_default_threads() {
+    let report = millstone("isa").json();
+    // The cores of a hybrid CPU give different answers, so only the shape is sure.
+    assert!(["l2", "l3"].iter().all(|level| report["sharing"][level].as_u64() >= Some(1)));
+    assert_eq!(report["default_threads"], millstone::Pool::default_threads());
+}
+
+#[test]
 fn kernels_lists_every_row_and_filters() {
     let (inventory, all) = (Inventory::builtin(), millstone("kernels").json());
     assert_eq!(items(&all["kernels"]).len(), inventory.kernels().count());
