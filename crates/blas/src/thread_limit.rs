@@ -3,6 +3,9 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// The limit when nothing sets one.
+pub const NONE: usize = usize::MAX;
+
 /// 0 until it is known.
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
 
@@ -34,7 +37,7 @@ fn from_environment() -> usize {
         count("OMP_THREAD_LIMIT"),
         openmp,
     ];
-    count("MILLSTONE_NUM_THREADS").or(limits.into_iter().flatten().min()).unwrap_or(usize::MAX)
+    count("MILLSTONE_NUM_THREADS").or(limits.into_iter().flatten().min()).unwrap_or(NONE)
 }
 
 /// A domain's count in a list such as `MKL_DOMAIN_ALL=4, MKL_DOMAIN_BLAS=1`.

@@ -24,8 +24,14 @@ impl Executor for Threads {
     fn threads(&self) -> usize {
         match thread_limit::get() {
             1 => 1,
-            limit => Scheduler::if_free().map_or(1, |mut scheduler| limit.min(scheduler.allowance())),
+            _ => Scheduler::if_free().map_or(1, |mut scheduler| scheduler.current_threads()),
         }
+    }
+
+    /// Asking starts no pool. Until there is one the answer may be too low, which only costs speed.
+    fn threads_per_core(&self) -> usize {
+        let of_pool = |scheduler: MutexGuard<'_, Scheduler>| Some(scheduler.pool.as_ref()?.0.threads_per_core());
+        Scheduler::if_free().and_then(of_pool).unwrap_or(1)
     }
 
     /// Workers compute in the caller's rounding mode, and the flags that they raise become the caller's.
@@ -59,6 +65,8 @@ struct Scheduler {
     cpus: Cpus,
     /// How many threads those CPUs and the container's quota allow; 0 until it is known.
     allowance: usize,
+    /// How many of those are on physical performance cores of their own.
+    default_threads: usize,
     /// With the threads and the CPUs that it was asked for.
     pool: Option<(Pool, usize, Cpus)>,
 }
@@ -75,12 +83,20 @@ impl Scheduler {
         unsafe { SCHEDULER.load(Acquire).as_ref() }?.try_lock().ok()
     }
 
-    fn allowance(&mut self) -> usize {
+    fn current_threads(&mut self) -> usize {
         if self.checked.is_none_or(|checked| checked.elapsed() > AFFINITY_INTERVAL) {
             self.checked = Some(Instant::now());
             self.follow_affinity();
         }
-        self.allowance
+        self.threads()
+    }
+
+    /// A number that the program sets may take in SMT siblings and efficiency cores, which the default leaves out.
+    fn threads(&self) -> usize {
+        match thread_limit::get() {
+            thread_limit::NONE => self.default_threads,
+            limit => limit.min(self.allowance),
+        }
     }
 
     fn follow_affinity(&mut self) {
@@ -90,13 +106,14 @@ impl Scheduler {
             false => Cpus::of_process(),
         };
         if cpus != self.cpus || self.allowance == 0 {
-            self.allowance = cpus.while_allowed(std::thread::available_parallelism).map_or(1, usize::from);
+            let count = || (std::thread::available_parallelism().map_or(1, usize::from), Pool::default_threads());
+            (self.allowance, self.default_threads) = cpus.while_allowed(count);
         }
         (self.main_thread_cpus, self.cpus) = (main_thread_cpus, cpus);
     }
 
     fn pool(&mut self) -> &Pool {
-        let (threads, cpus) = (thread_limit::get().min(self.allowance), self.cpus);
+        let (threads, cpus) = (self.threads(), self.cpus);
         self.pool.take_if(|(_, asked, its_cpus)| *asked < threads || *its_cpus != cpus);
         let start = || cpus.while_allowed(|| with_signals_blocked(|| Pool::with_threads(threads)));
         &self.pool.get_or_insert_with(|| (start(), threads, cpus)).0

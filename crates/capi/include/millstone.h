@@ -20,6 +20,10 @@
 // As a context's `threads`: one for each CPU that the process may use.
 #define MILLSTONE_ALL_THREADS 4294967295
 
+// As a context's `threads`: one for each physical performance core that the process may use. That leaves out SMT
+// siblings and efficiency cores. Version 0.1.0 takes it as MILLSTONE_ALL_THREADS.
+#define MILLSTONE_PERFORMANCE_CORES 4294967294
+
 // The most steps in one list.
 #define MILLSTONE_MAX_STEPS 16
 
@@ -93,8 +97,10 @@ typedef struct {
     const char *system_blas;
     // The multiply-adds from which it takes a product.
     size_t system_blas_least_size;
+    // Unless 0, pins each of the context's own workers to one CPU, on Linux. The caller's affinity is left alone.
+    size_t pin_workers;
     // Zeros.
-    size_t reserved[8];
+    size_t reserved[7];
 } millstone_context_options;
 
 // What 8-bit values stand for: `scale * (value - zero_point)`. Each vector has one entry in all, or one for each row.

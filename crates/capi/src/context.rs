@@ -14,6 +14,9 @@ use crate::status::{Result, millstone_status};
 
 /// As a context's `threads`: one for each CPU that the process may use.
 pub const MILLSTONE_ALL_THREADS: u32 = 0xFFFF_FFFF;
+/// As a context's `threads`: one for each physical performance core that the process may use. That leaves out SMT
+/// siblings and efficiency cores. Version 0.1.0 takes it as MILLSTONE_ALL_THREADS.
+pub const MILLSTONE_PERFORMANCE_CORES: u32 = 0xFFFF_FFFE;
 
 /// One thread's share of a call.
 pub type millstone_work = Option<unsafe extern "C" fn(job: *mut c_void, index: usize)>;
@@ -43,8 +46,10 @@ pub struct millstone_context_options {
     system_blas: *const c_char,
     /// The multiply-adds from which it takes a product.
     system_blas_least_size: usize,
+    /// Unless 0, pins each of the context's own workers to one CPU, on Linux. The caller's affinity is left alone.
+    pin_workers: usize,
     /// Zeros.
-    reserved: [usize; 8],
+    reserved: [usize; 7],
 }
 reserves_room!(millstone_context_options);
 
@@ -144,16 +149,28 @@ impl millstone_context_options {
     fn executor(&self) -> Result<Option<Box<dyn Executor>>> {
         let threads = self.threads as usize;
         match (self.run, self.threads) {
-            (Some(_), 0 | MILLSTONE_ALL_THREADS) => {
+            (Some(_), 0 | MILLSTONE_ALL_THREADS | MILLSTONE_PERFORMANCE_CORES) => {
                 refuse!(MILLSTONE_INVALID_ARGUMENT, "with `run`, `threads` is the size of the host's pool")
+            }
+            (Some(_), _) if self.pin_workers != 0 => {
+                refuse!(MILLSTONE_INVALID_ARGUMENT, "with `run`, there are no workers for `pin_workers` to pin")
             }
             (Some(run), _) => Ok(Some(Box::new(HostPool { threads, run, pool: self.pool }))),
             (None, 0 | 1) => Ok(None),
             // A host may have pinned this thread to where it wants the workers, such as a NUMA node. If they would not
             // fit there, the pin was meant for this thread alone.
-            (None, _) if threads <= Cpus::of_thread().count() => Ok(Some(Box::new(Pool::with_threads(threads)))),
-            (None, _) => Ok(Some(Box::new(Cpus::of_process().while_allowed(|| Pool::with_threads(threads))))),
+            (None, _) if threads <= Cpus::of_thread().count() => Ok(Some(Box::new(self.pool()))),
+            (None, _) => Ok(Some(Box::new(Cpus::of_process().while_allowed(|| self.pool())))),
         }
+    }
+
+    /// A pool on the CPUs of the calling thread.
+    fn pool(&self) -> Pool {
+        let threads = match self.threads {
+            MILLSTONE_PERFORMANCE_CORES => Pool::default_threads(),
+            threads => threads as usize,
+        };
+        if self.pin_workers != 0 { Pool::pinned(threads) } else { Pool::with_threads(threads) }
     }
 }
 
@@ -185,6 +202,11 @@ mod tests {
 
     use super::*;
     use crate::status::{MILLSTONE_INTERNAL_ERROR, guard, millstone_last_error};
+
+    #[test]
+    fn the_options_keep_their_released_size() {
+        assert_eq!(size_of::<millstone_context_options>(), 15 * size_of::<usize>());
+    }
 
     /// No argument leads to a panic, so C cannot test this. One that reached the host's frame would abort.
     #[test]

@@ -86,10 +86,18 @@ static int count_threads_of_a_pinned_maker(void) {
     return unpinned_threads();
 }
 
+static int pinned_workers_add_no_unpinned_thread(void) {
+    const int before = unpinned_threads();
+    millstone_context *context;
+    OK(millstone_context_new(&(millstone_context_options){.threads = 2, .pin_workers = 1}, &context));
+    return is_right(context) && unpinned_threads() == before;
+}
+
 void test_processes(void) {
     for (size_t i = 0; i < COUNT(ones); i++) ones[i] = 1;
     CHECK(holds_in_child(replace_it_in_a_fork_handler));
     CHECK(result_in_child(count_threads_of_a_pinned_maker) == result_in_child(count_threads));
+    CHECK(holds_in_child(pinned_workers_add_no_unpinned_thread));
 
     inherited = threaded();
     CHECK(is_right(inherited));

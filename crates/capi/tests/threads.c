@@ -59,6 +59,7 @@ static void *fail_elsewhere(void *unused) {
 void test_threads(void) {
     CHECK(agrees((millstone_context_options){.threads = 2}));
     CHECK(agrees((millstone_context_options){.threads = MILLSTONE_ALL_THREADS}));
+    CHECK(agrees((millstone_context_options){.threads = MILLSTONE_PERFORMANCE_CORES, .pin_workers = 1}));
     for (size_t starts = 0; starts <= THREADS; starts++) {
         Pool pool = {starts, 0};
         CHECK(agrees((millstone_context_options){.threads = THREADS, .run = run, .pool = &pool}) && pool.calls > 0);
@@ -68,6 +69,10 @@ void test_threads(void) {
     pthread_t thread;
     REFUSED(INVALID_ARGUMENT, "host's pool", millstone_context_new(&(millstone_context_options){.run = run}, &context));
     CHECK(context == NULL);
+    millstone_context_options hosted = {.threads = MILLSTONE_PERFORMANCE_CORES, .run = run, .pin_workers = 1};
+    REFUSED(INVALID_ARGUMENT, "host's pool", millstone_context_new(&hosted, &context));
+    hosted.threads = 2;
+    REFUSED(INVALID_ARGUMENT, "`pin_workers`", millstone_context_new(&hosted, &context));
     REFUSED(NULL_POINTER, "`context`", millstone_context_new(NULL, NULL));
     CHECK(!pthread_create(&thread, NULL, fail_elsewhere, NULL) && !pthread_join(thread, NULL));
     CHECK(!strcmp(millstone_last_error(), "`context` is null"));
