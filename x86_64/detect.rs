@@ -14,6 +14,7 @@ trait Probe {
     fn tiles_offered(&self) -> bool;
 
     /// Leaves past the last return another leaf's values, so they are read as zeros.
+    #[inline(never)] // Detection runs once, so size matters more than speed.
     fn leaf(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
         if leaf <= self.cpuid(leaf & 0x8000_0000, 0)[0] { self.cpuid(leaf, subleaf) } else { [0; 4] }
     }

@@ -29,8 +29,11 @@ pub struct Pool {
     successor: OnceBox<Pool>,
 }
 
+// What starts a pool is `#[inline]`, so that it is compiled only into programs that use one. The linker would drop its
+// code from the others, but not its unwinding tables.
 impl Pool {
     /// A pool of [`Pool::default_threads`] threads: one for each physical performance core.
+    #[inline]
     pub fn new() -> Self {
         Self::with_threads(Self::default_threads())
     }
@@ -40,6 +43,7 @@ impl Pool {
     /// SMT siblings share one core's multipliers, and efficiency cores make a call wait for their last task, so neither
     /// is counted. Efficiency cores are if the affinity holds no others. Systems other than Linux, Android and Apple's
     /// are not asked about their cores, and every CPU counts.
+    #[inline]
     pub fn default_threads() -> usize {
         within_allowance(topology::native().performance_cores().unwrap_or(usize::MAX))
     }
@@ -47,6 +51,7 @@ impl Pool {
     /// A pool of at most `threads` threads, counting the caller's. The workers inherit the caller's affinity.
     ///
     /// It has fewer if that affinity or the container allows fewer CPUs, or if a thread cannot be started.
+    #[inline]
     pub fn with_threads(threads: usize) -> Self {
         Self::start(within_allowance(threads), &[])
     }
@@ -67,6 +72,7 @@ impl Pool {
     /// let pool = Pool::pinned(Pool::default_threads());
     /// println!("the caller is best run on CPU {:?}", pool.cpus().first());
     /// ```
+    #[inline]
     pub fn pinned(threads: usize) -> Self {
         Self::start(within_allowance(threads), &topology::native().placement())
     }
@@ -80,6 +86,7 @@ impl Pool {
     }
 
     /// Pins the worker of each index that `cpus` has.
+    #[inline]
     fn start(threads: usize, cpus: &[usize]) -> Self {
         let (process, cpus) = (ProcessId::current(), Arc::<[usize]>::from(&cpus[..threads.min(cpus.len())]));
         let places = Arc::clone(&cpus);
@@ -92,6 +99,7 @@ impl Pool {
     }
 
     /// A pool like this one, for a forked child.
+    #[inline]
     fn restarted(&self) -> Self {
         match self.cpus.first() {
             None => Self::with_threads(self.threads()),
@@ -112,6 +120,7 @@ impl Executor for Pool {
         self.workers.count() + 1
     }
 
+    #[inline]
     fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
         if threads <= 1 {
             work(0);
@@ -128,6 +137,7 @@ impl Executor for Pool {
 }
 
 impl Default for Pool {
+    #[inline]
     fn default() -> Self {
         Self::new()
     }
