@@ -6,13 +6,13 @@ use core::arch::aarch64::{vcombine_s8, vld1_s8, vreinterpretq_s32_s8};
 
 use super::neon::F32x4;
 use super::words::I32x4;
-use crate::types::CACHE_LINE;
 use crate::generic::lanewise::IntegerAddition;
 use crate::generic::target::Family;
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
+use crate::types::CACHE_LINE;
 
 type W = I32x4<true>;
 

@@ -11,7 +11,9 @@ const FOUR_PIPES: Tuning = Tuning::two_pipes("neon-4-pipes", 16).with_pipes(4.0)
 pub(super) fn of(cpu: &Cpu) -> Tuning {
     match cpu.core {
         "cortex-a35" | "cortex-a53" | "cortex-a55" | "cortex-a57" | "cortex-a72" | "cortex-a73" => ONE_PIPE,
-        core if ["cortex-x", "neoverse-v", "apple", "oryon"].iter().any(|family| core.starts_with(family)) => FOUR_PIPES,
+        core if ["cortex-x", "neoverse-v", "apple", "oryon"].iter().any(|family| core.starts_with(family)) => {
+            FOUR_PIPES
+        }
         _ => TWO_PIPES,
     }
 }

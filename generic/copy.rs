@@ -7,8 +7,8 @@ use core::marker::PhantomData;
 use super::target::Body;
 use super::tile::compiler_barrier;
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
-use crate::types::CACHE_LINE;
 use crate::inventory::{Extraction, Pass, Strides};
+use crate::types::CACHE_LINE;
 
 /// A strided matrix of scalars.
 struct Matrix<T> {

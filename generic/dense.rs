@@ -10,8 +10,8 @@ use super::target::{Family, Target};
 use super::tile::{self, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
 use crate::Float;
-use crate::types::CACHE_LINE;
 use crate::inventory::{Entry, Job};
+use crate::types::CACHE_LINE;
 
 /// Where a kernel finds its weights.
 pub(crate) trait Source {

@@ -9,8 +9,8 @@ use core::marker::PhantomData;
 use super::target::Family;
 use super::tile::{Microkernel, Place, Tiled, opaque};
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
-use crate::types::CACHE_LINE;
 use crate::inventory::Job;
+use crate::types::CACHE_LINE;
 
 /// The most registers that one sum takes.
 const MAX_PARTS: usize = CACHE_LINE / GROUP_BYTES;

@@ -7,8 +7,8 @@ use super::target::{Body, Family};
 use super::tile::{self, Edge, Tiled};
 use super::vector::Vector;
 use super::words::Words;
-use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Extraction, Job};
+use crate::types::CACHE_LINE;
 
 /// Panels of `bf16` if `BRAIN`, else of `f16`. Either way a cache line holds two depths.
 pub(crate) struct Halves<W, const BRAIN: bool>(PhantomData<W>);

@@ -8,8 +8,8 @@ use super::target::Family;
 use super::tile::{self, Addition, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
 use super::words::{SplitQuads, Words};
-use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Job};
+use crate::types::CACHE_LINE;
 
 /// One way to multiply a word of weights by activations.
 pub(crate) trait LaneDot {

@@ -7,8 +7,8 @@ use core::marker::PhantomData;
 
 use super::target::Body;
 use super::vector::Vector;
-use crate::types::CACHE_LINE;
 use crate::inventory::{Block, Job, Upcoming};
+use crate::types::CACHE_LINE;
 
 /// Tiles of up to this many tokens wait on their weights. They serve products of few tokens, or the edges of others.
 const FEW_TOKENS: usize = 3;

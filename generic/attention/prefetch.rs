@@ -4,9 +4,9 @@
 //! prefetched in address order, a few lines at a time, and only one stage before its use: the values while keys are
 //! scored, and the next keys while values are summed.
 
-use crate::types::CACHE_LINE;
 use crate::generic::vector::Vector;
 use crate::inventory::NextRows;
+use crate::types::CACHE_LINE;
 
 /// A cursor that prefetches some rows, at the pace at which its caller reads others.
 pub(super) struct Prefetcher {

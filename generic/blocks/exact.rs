@@ -4,12 +4,12 @@ use core::marker::PhantomData;
 
 use super::Encoded;
 use super::reader::{Cursor, Reader};
-use crate::types::CACHE_LINE;
 use crate::generic::target::{Body, Family};
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Extraction, Job};
+use crate::types::CACHE_LINE;
 use crate::types::{Field, Offset, Quants};
 
 /// Takes decoded weights, each vector's in depth order.

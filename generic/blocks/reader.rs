@@ -3,11 +3,11 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
-use crate::types::CACHE_LINE;
 use crate::generic::tile::prefetch_distance;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
+use crate::types::CACHE_LINE;
 use crate::types::{Encoding, Field, Offset, Quants, SubScales};
 
 /// A place in a row of blocks. Its positions count the bytes of one feature.

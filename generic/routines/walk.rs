@@ -3,10 +3,10 @@
 
 use core::ops::Range;
 
-use crate::types::CACHE_LINE;
 use crate::generic::math::{Bundle, Math};
 use crate::generic::vector::Vector;
 use crate::inventory::Pass;
+use crate::types::CACHE_LINE;
 
 /// The vectors that a loop has in flight.
 const IN_FLIGHT: usize = 4;

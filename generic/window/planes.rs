@@ -7,11 +7,11 @@ use core::marker::PhantomData;
 use super::fold::{Average, Fold};
 use super::strip::{counted, stepped};
 use super::wide;
-use crate::types::CACHE_LINE;
 use crate::generic::math::Interleave;
 use crate::generic::target::Body;
 use crate::generic::tile::{opaque, rolled};
 use crate::inventory::{Planes, Slide, Strides};
+use crate::types::CACHE_LINE;
 
 /// The vectors of a tile.
 const VECTORS: usize = 4;

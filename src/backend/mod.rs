@@ -58,8 +58,8 @@ mod system_blas;
 use core::fmt::Debug;
 use core::panic::RefUnwindSafe;
 
-pub(crate) use self::product::{Parts, Steps};
 pub use self::product::{PackedBytes, ProductSpec, WholeProduct};
+pub(crate) use self::product::{Parts, Steps};
 pub use self::system_blas::SystemBlas;
 use crate::inventory::Kernel;
 use crate::types::Result;

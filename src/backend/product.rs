@@ -132,5 +132,9 @@ impl<'a> WholeProduct<'a> {
 }
 
 fn check_type<T: Element>(data: DataType) -> Result<()> {
-    if T::TYPE == data { Ok(()) } else { Err(Error::InvalidArgument("a back end asked for an operand in another type")) }
+    if T::TYPE == data {
+        Ok(())
+    } else {
+        Err(Error::InvalidArgument("a back end asked for an operand in another type"))
+    }
 }

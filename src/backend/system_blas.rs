@@ -99,7 +99,8 @@ impl Backend for SystemBlas {
         if product.steps > 0 {
             return Err("takes no epilogue but alpha and beta");
         }
-        Stored::all([product.activations, weights, product.output]).ok_or("CBLAS cannot express these sizes or strides")?;
+        Stored::all([product.activations, weights, product.output])
+            .ok_or("CBLAS cannot express these sizes or strides")?;
         kernel.ok_or("takes only f32 and f64")
     }
 

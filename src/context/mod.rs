@@ -2,7 +2,7 @@
 
 mod scratch;
 
-pub(crate) use self::scratch::{Log, Resources};
+pub(crate) use self::scratch::Resources;
 pub use self::scratch::Scratch;
 use crate::dispatch::Planner;
 use crate::engine::Engine;

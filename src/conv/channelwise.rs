@@ -12,11 +12,11 @@ use super::sink::Block;
 use super::slide::{Area, Slide};
 use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, planes, sweeps};
-use crate::types::CACHE_LINE;
 use crate::driver::WorkerStates;
 use crate::inventory::{Operation, Pass, PostOps, Strides, Sweep};
 use crate::isa::Feature;
 use crate::product::Integers;
+use crate::types::CACHE_LINE;
 use crate::{DataType, Error, Executor, Result};
 
 const FLOAT: usize = size_of::<f32>();

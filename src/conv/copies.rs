@@ -4,9 +4,9 @@ use core::mem::MaybeUninit;
 use core::ptr;
 
 use super::tasks::even;
-use crate::types::CACHE_LINE;
 use crate::generic::tile::opaque;
 use crate::inventory::{Operation, Pass, Strides};
+use crate::types::CACHE_LINE;
 use crate::{DataType, Engine};
 
 /// The bytes that every architecture moves at once.

@@ -11,10 +11,10 @@ use super::copies::Grid;
 use super::groups::{Groups, Spacing};
 use super::image::Images;
 use super::slide::{self, Area};
-use crate::types::CACHE_LINE;
 use crate::driver::{Capacity, Gather, Unstaged, Wanted, staged_stride};
 use crate::inventory::{Form, KernelSpec, PACKED_SEGMENT, Strides};
 use crate::product::{TokenSums, byte_sum};
+use crate::types::CACHE_LINE;
 
 /// The part of the im2col matrix that is gathered at once.
 const IM2COL_BYTES: usize = 256 << 10;

@@ -7,8 +7,8 @@ use core::ops::Range;
 
 use super::image::Images;
 use super::slide::{Slide, taps_within};
-use crate::types::CACHE_LINE;
 use crate::inventory::{PACKED_SEGMENT, WIDE_CHAINS};
+use crate::types::CACHE_LINE;
 
 /// The most taps in one chain of additions, as in a product.
 const LONGEST_CHAIN: usize = PACKED_SEGMENT;

@@ -12,9 +12,9 @@ use super::runs::{self, MAX_TAPS};
 use super::slide::Area;
 use super::tasks::{Blocks, Scheduler, even};
 use super::{Layer, copies};
-use crate::types::CACHE_LINE;
 use crate::driver::{Sums, WorkerStates, staged_stride};
 use crate::inventory::{Bias, Convolve, Entry, Order, PACKED_SEGMENT, Pass, Run, Strides, Upcoming};
+use crate::types::CACHE_LINE;
 use crate::{DataType, Executor, Result};
 
 const FLOAT: usize = size_of::<f32>();

@@ -44,8 +44,8 @@ use crate::builtin::PERMISSIONS;
 use crate::generic;
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Order, Proof, Routine, Row, Spec, Tier};
 use crate::isa::{Cpu, Host, Permission};
-pub use crate::tuning::{Budgets, Rates, Tuning};
 use crate::tuning::CostModel;
+pub use crate::tuning::{Budgets, Rates, Tuning};
 pub use crate::types::Query;
 use crate::types::{DataType, Error, Format, Result};
 

@@ -62,7 +62,8 @@ pub struct Side {
 impl Blocking {
     pub(crate) fn of<const N: usize>(names: [&'static str; N], tasks: &Tasks<N>) -> Self {
         let (count, scratch_bytes) = (tasks.count(), tasks.scratch);
-        let blocking = Self { sides: Vec::new(), tasks: count, threads: tasks.threads.min(count).max(1), scratch_bytes };
+        let blocking =
+            Self { sides: Vec::new(), tasks: count, threads: tasks.threads.min(count).max(1), scratch_bytes };
         (0..N).fold(blocking, |blocking, side| blocking.with(names[side], tasks.totals[side], tasks.block[side]))
     }
 

@@ -44,7 +44,8 @@ impl Dispatcher {
     pub(crate) fn planner(&self, executor: Option<&dyn Executor>) -> Planner<'_> {
         let (threads, per_core) = executor.map_or((1, 1), |own| (own.threads().max(1), own.threads_per_core()));
         let shares_caches = threads > 1 && (per_core > 1 || self.cpu.sharing.l2 > 1);
-        let budgets = if shares_caches { self.tuning.shares.scaled(&self.cpu, threads, per_core) } else { self.budgets };
+        let budgets =
+            if shares_caches { self.tuning.shares.scaled(&self.cpu, threads, per_core) } else { self.budgets };
         Planner { dispatcher: self, model: &self.model, budgets, threads }
     }
 }

@@ -141,7 +141,11 @@ impl Blocks {
     /// The plan of an algorithm that is the loop nest on these blocks.
     pub fn summary(&self, algorithm: &'static str, schedule: &Schedule) -> PlanSummary {
         let blocking = Blocking::of(["features", "tokens", "items"], &self.tasks);
-        PlanSummary::on_kernel(algorithm, schedule.choice, blocking.with("depths", schedule.geometry.k, schedule.segment))
+        PlanSummary::on_kernel(
+            algorithm,
+            schedule.choice,
+            blocking.with("depths", schedule.geometry.k, schedule.segment),
+        )
     }
 }
 

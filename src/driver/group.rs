@@ -35,14 +35,16 @@ impl Staging {
 
     /// Whether the source is in this form already.
     pub fn is_in(&self, form: Form) -> bool {
-        self.source.dims[1] == 0 || (form, self.source.data) == (Form::F32, DataType::F32) && self.source.is_contiguous(1)
+        self.source.dims[1] == 0
+            || (form, self.source.data) == (Form::F32, DataType::F32) && self.source.is_contiguous(1)
     }
 
     /// Notes that a kernel reads this form.
     pub fn want(&mut self, planner: &Planner<'_>, form: Form) {
         self.forms |= u16::from(!self.is_in(form)) << form as usize;
         let [tokens, depth] = self.source.dims;
-        let lines = f64::from(self.forms.count_ones()) * count(tokens) * CostModel::lines(depth, self.source.data.size());
+        let lines =
+            f64::from(self.forms.count_ones()) * count(tokens) * CostModel::lines(depth, self.source.data.size());
         self.threads = planner.threads_for(lines * planner.model.convert);
     }
 
@@ -53,7 +55,8 @@ impl Staging {
 
     /// The wanted forms, each with the offset of its rows.
     fn regions(&self, tokens: usize) -> impl Iterator<Item = (Form, usize)> {
-        let (forms, mut regions) = (Form::ALL.iter().filter(|&&form| self.forms >> form as usize & 1 == 1), Regions::default());
+        let (forms, mut regions) =
+            (Form::ALL.iter().filter(|&&form| self.forms >> form as usize & 1 == 1), Regions::default());
         forms.map(move |&form| (form, regions.add(self.stride(form).saturating_mul(tokens))))
     }
 
@@ -63,7 +66,13 @@ impl Staging {
     }
 
     /// Stages some tokens, on as many threads as that repays.
-    pub fn run(&self, engine: &Engine, source: RawMatrix<'_>, room: Room<'_>, scheduler: &mut Scheduler<'_>) -> Result<()> {
+    pub fn run(
+        &self,
+        engine: &Engine,
+        source: RawMatrix<'_>,
+        room: Room<'_>,
+        scheduler: &mut Scheduler<'_>,
+    ) -> Result<()> {
         let mut tasks = Tasks::new([source.rows()], [source.rows()], self.threads);
         tasks.split_for_threads(0, |_| true);
         scheduler.run(&tasks, |[tokens], _, (): &mut ()| {
@@ -185,7 +194,11 @@ impl GroupPlan {
                         let [features, rows, item] = blocks.tasks.block(task);
                         let rows = rows.start.min(source.rows())..rows.end.min(source.rows());
                         if !rows.is_empty() {
-                            Nest::new(engine, schedule, blocks, &slab).run_task([features, rows, item], room, &mut held);
+                            Nest::new(engine, schedule, blocks, &slab).run_task(
+                                [features, rows, item],
+                                room,
+                                &mut held,
+                            );
                         }
                         return;
                     }

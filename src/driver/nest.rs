@@ -26,6 +26,7 @@ fn replace(held: &mut Option<[usize; 3]>, wanted: [usize; 3]) -> bool {
 }
 
 /// The loop nest of one call.
+#[derive(Clone, Copy)]
 pub(crate) struct Nest<'a> {
     engine: &'a Engine,
     schedule: &'a Schedule,
@@ -117,7 +118,8 @@ impl<'a> Nest<'a> {
 
     /// The task's activations at these depths, as the kernel reads them.
     fn activations<'t>(&self, task: &Task<'t>, depth: &Range<usize>, held: &mut Held) -> RawMatrix<'t> {
-        let (all, form, k) = (task.operands.activations, self.schedule.choice.kernel.activations, self.schedule.geometry.k);
+        let (all, form, k) =
+            (task.operands.activations, self.schedule.choice.kernel.activations, self.schedule.geometry.k);
         let (own, bytes) = (all.slice(0, task.tokens.clone()), form.bytes(depth.len()));
         let Some(staged) = self.blocks.activations else {
             let start = form.bytes(depth.start);
@@ -167,6 +169,10 @@ impl<'a> Nest<'a> {
 impl RawWeights<'_> {
     /// The hint with which each token prefetches this many bytes of each of these panels.
     pub fn prefetched(&self, share: usize) -> Upcoming {
-        Upcoming { address: self.origin().addr(), panel_stride: self.strides.offset(self.layout.panel_width(), 0), share }
+        Upcoming {
+            address: self.origin().addr(),
+            panel_stride: self.strides.offset(self.layout.panel_width(), 0),
+            share,
+        }
     }
 }

@@ -116,7 +116,8 @@ impl Schedule {
             choice,
             segment,
             section: (k > section && kernel.accumulator != DataType::I32).then_some(section),
-            reads_in_place: activation_form == Some(form) || takes_steps && k.min(segment) * spacing <= planner.budgets.band,
+            reads_in_place: activation_form == Some(form)
+                || takes_steps && k.min(segment) * spacing <= planner.budgets.band,
             work: 0.0,
         };
         schedule.work = schedule.multiplying(planner.model) + schedule.staging(planner.model);

@@ -35,7 +35,8 @@ impl Prepared {
             let is_one_block = n > 0 && (1..=cached_features(planner, &schedule)).contains(&m);
             needs(is_one_block && schedule.is_one_segment(), "the weights are more than one block")
         })();
-        let direct = is_direct.ok().and_then(|()| DirectCalls::new(schedule.choice.kernel, geometry.job(), weights.row));
+        let direct =
+            is_direct.ok().and_then(|()| DirectCalls::new(schedule.choice.kernel, geometry.job(), weights.row));
         let is_short = planner.model.shares(schedule.work) == 0;
         let usual_blocks = is_short.then(|| Blocks::new(planner, &schedule, Needs::USUAL, 1));
         Ok(Self { schedule, is_direct, direct, usual_blocks })

@@ -100,7 +100,8 @@ impl Engine {
         let bytes = room.rows(DataType::U8, [from.rows(), form.bytes(from.cols())], stride);
 
         // Rounding reads only contiguous f32, so anything else goes through that a piece at a time.
-        if cfg!(feature = "conversions") && form.rounds() && !(from.data == DataType::F32 && from.has_contiguous_rows()) {
+        if cfg!(feature = "conversions") && form.rounds() && !(from.data == DataType::F32 && from.has_contiguous_rows())
+        {
             let mut widened = [MaybeUninit::<f32>::uninit(); PIECE];
             for token in 0..from.rows() {
                 for depth in pieces(0..from.cols(), PIECE) {

@@ -192,7 +192,8 @@ impl<'a, T: Float> Epilogue<'a, T> {
                 Some(index) => {
                     let (operation, operand, scalars) = self.steps[index].routine();
                     let ranges = [block.tokens(), block.features()];
-                    let locate = |all: &'a Operand<'a, T>| all.block((self.batch, block.item), block.is_transposed, ranges);
+                    let locate =
+                        |all: &'a Operand<'a, T>| all.block((self.batch, block.item), block.is_transposed, ranges);
                     (operation, operand.map_or(RawMatrix::EMPTY, locate), scalars)
                 }
             };
@@ -201,7 +202,9 @@ impl<'a, T: Float> Epilogue<'a, T> {
         }
         match self.output {
             _ if last_pass_stores || block.is_in_place() => {}
-            Some((scale, zero_point)) if cfg!(feature = "conversions") => engine.quantize(sums, output, scale, zero_point),
+            Some((scale, zero_point)) if cfg!(feature = "conversions") => {
+                engine.quantize(sums, output, scale, zero_point)
+            }
             _ => engine.copy(if output.data == DataType::I32 { sums.cast(DataType::I32) } else { sums }, output),
         }
     }

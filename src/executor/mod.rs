@@ -1,6 +1,8 @@
 //! Where parallel work runs.
 
 #[cfg(feature = "std")]
+mod affinity;
+#[cfg(feature = "std")]
 mod pool;
 #[cfg(feature = "std")]
 mod process;
@@ -8,6 +10,8 @@ mod process;
 mod rayon;
 mod scheduler;
 mod tasks;
+#[cfg(feature = "std")]
+mod topology;
 #[cfg(feature = "std")]
 mod workers;
 

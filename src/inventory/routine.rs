@@ -138,7 +138,9 @@ impl Operation {
         use Operation::*;
         match self {
             Add | Mul | Blend | Sub | Div | Min | Max => Some(true),
-            Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish => Some(false),
+            Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish => {
+                Some(false)
+            }
             _ => None,
         }
     }

@@ -43,7 +43,8 @@ pub(crate) fn transposes_product(weights: Shape, activations: Shape, output: Sha
     const BRIEF: usize = 128;
     let sizes @ [m, k, n] = [weights.rows, weights.cols, activations.rows];
     let is_settled = if m < 64 { k.saturating_mul(n) <= BRIEF } else { weights.row_stride == 1 };
-    let is_in_place = || weights.row_stride == 1 && REFERENCE.across(sizes, size) <= 2.0 * REFERENCE.transposing(n, m, size);
+    let is_in_place =
+        || weights.row_stride == 1 && REFERENCE.across(sizes, size) <= 2.0 * REFERENCE.transposing(n, m, size);
     if output.col_stride == 1 && (is_settled || is_in_place()) {
         return false;
     }
@@ -64,7 +65,8 @@ fn costs_less_transposed<const SIZE: usize>(weights: Shape, activations: Shape, 
 #[inline(always)]
 fn cost(weights: Shape, activations: Shape, output: Shape, size: usize) -> Cycles {
     let sizes @ [m, k, n] = [weights.rows, weights.cols, activations.rows];
-    let transposing = |is_needed: bool, rows, cols| if is_needed { REFERENCE.transposing(rows, cols, size) } else { 0.0 };
+    let transposing =
+        |is_needed: bool, rows, cols| if is_needed { REFERENCE.transposing(rows, cols, size) } else { 0.0 };
     // Many lines that share a few sets of the L1 cache miss it with each store, and transposing takes several for each.
     let is_crowded = output.cols > 8 && output.col_stride % (2048 / size as isize) == 0;
     let sums = transposing(!output.has_contiguous_rows(), n, m) * if is_crowded { 16.0 } else { 1.0 };

@@ -19,7 +19,10 @@ use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::generic;
 use crate::numerics::has_few_features;
-use crate::types::{Block, DataType, Error, Format, IntegerTerms, Layout, Order, Precision, Quantization, Query, Result, Strides, Weight};
+use crate::types::{
+    Block, DataType, Error, Format, IntegerTerms, Layout, Order, Precision, Quantization, Query, Result, Strides,
+    Weight,
+};
 use crate::view::{MatMut, MatRef, RawWeights, Shape, WeightShape};
 
 /// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].

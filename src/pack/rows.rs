@@ -35,7 +35,8 @@ impl PackedWeights {
         let (width, strides, size) = (self.layout.panel_width(), self.strides(), size_of::<T>());
         let missing = Error::NotInBuild { feature: self.layout.format.name() };
         let decode = (self.layout.format != T::FORMAT).then(|| decoder.and_then(|row| row.entry()).ok_or(missing));
-        let (decode, output, output_strides) = (decode.transpose()?, rows.as_mut_ptr().cast::<u8>(), rows.shape().byte_strides(size));
+        let (decode, output, output_strides) =
+            (decode.transpose()?, rows.as_mut_ptr().cast::<u8>(), rows.shape().byte_strides(size));
         Scratch::with(None, |scratch| {
             let (mut scheduler, bytes) = (scratch.resources(None).scheduler, width * PACKED_SEGMENT * size);
             let decoded = if decode.is_some() { scheduler.own(bytes)?.origin_of(bytes) } else { ptr::null_mut() };

@@ -4,7 +4,8 @@ use half::{bf16, f16};
 
 use super::panels::Lane;
 use super::{PackedWeights, Source};
-use crate::inventory::{Block, Layout, PACKED_SEGMENT};
+use crate::inventory::{Block, Layout};
+use crate::numerics::PACKED_SEGMENT;
 use crate::{Error, Format, MatRef, Result};
 
 /// An array of scales. `f16` ones stay `f16` when packed.

@@ -68,7 +68,8 @@ impl Dispatcher {
         }
         let quantized = Quantized { weights: weights.integer().filter(|_| x.data.is_byte()), input: options.input };
         let ([x, y], weights) = ([x, y].map(|matrix| matrix.axes.matrix().raw(matrix.data)), weights.as_read(x.data));
-        let shape = Oriented { geometry: options.rounding(linear_geometry(&weights.raw(), &x, &y)?), is_transposed: false };
+        let shape =
+            Oriented { geometry: options.rounding(linear_geometry(&weights.raw(), &x, &y)?), is_transposed: false };
         let problem = Problem::new(shape, &mut { options.epilogue }, quantized)?;
         algorithms::explain(&self.planner(options.context.executor), &problem)
     }
@@ -76,7 +77,8 @@ impl Dispatcher {
     /// The call that a query stands for, if it has all sizes and a call can have its options.
     fn problem_of(&self, query: &Query) -> Option<Problem> {
         let (query, [m, k, n]) = (as_read(query), [query.m?, query.k?, query.n?]);
-        let layout = query.packing.or_else(|| Some(self.choose_kernel(&Query::new(query.weights).m(m).k(k)).ok()?.packing))?;
+        let layout =
+            query.packing.or_else(|| Some(self.choose_kernel(&Query::new(query.weights).m(m).k(k)).ok()?.packing))?;
         let (x, y) = (Shape::row_major(n, k), Shape::row_major(n, m));
         let unpacked = match layout.order {
             Order::Rows if query.packing.is_some() && query.allow_extractor => Some(Shape::row_major(m, k)),
@@ -108,7 +110,8 @@ fn as_read(query: &Query) -> Query {
     let is_packed = query.packing.is_none_or(|layout| layout == Layout::panels(query.weights));
     let is_few = query.m.is_some_and(|m| has_few_features(m, query.k.unwrap_or(usize::MAX), size_of::<f32>()));
     let is_in_build = crate::generic::check_in_build(query.weights).is_ok();
-    if !(is_packed && is_few && is_in_build && query.weights.as_plain().is_none() && query.activations.widens_to_f32()) {
+    if !(is_packed && is_few && is_in_build && query.weights.as_plain().is_none() && query.activations.widens_to_f32())
+    {
         return *query;
     }
     let rows = Layout { format: Format::F32, order: Order::Rows };

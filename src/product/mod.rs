@@ -142,7 +142,8 @@ impl<'a, T: Float> Product<'a, T> {
     #[inline(always)]
     pub fn matmul_if_small(self, a: MatRef<'_, T>, b: MatRef<'_, T>, c: &mut MatMut<'_, T>) -> Result<bool> {
         let shape = Oriented::of_matrices(T::FORMAT, a.shape(), b.shape(), c.shape())?;
-        let mut product = Self { epilogue: Epilogue { steps: &[], output: None, ..self.epilogue }, input: None, ..self };
+        let mut product =
+            Self { epilogue: Epilogue { steps: &[], output: None, ..self.epilogue }, input: None, ..self };
         product.context.scratch = None;
         product.run_if_small(&shape, &Matrices::Unpacked([a.raw(), b.raw(), c.reborrow().raw()]))
     }
@@ -170,7 +171,8 @@ impl<'a, T: Float> Product<'a, T> {
         y: MatMut<'_, Y>,
     ) -> Result<()> {
         let (x, weights, y) = (x.raw(), weights.as_read(X::TYPE), y.raw());
-        let shape = Oriented { geometry: self.rounding(linear_geometry(&weights.raw(), &x, &y)?), is_transposed: false };
+        let shape =
+            Oriented { geometry: self.rounding(linear_geometry(&weights.raw(), &x, &y)?), is_transposed: false };
         self.run_single(shape, Matrices::Packed(x, weights, y), weights.integer().filter(|_| X::TYPE.is_byte()), None)
     }
 
@@ -228,7 +230,8 @@ impl<'a, T: Float> Product<'a, T> {
             return Ok(());
         }
         // Copies, so that the path above can keep the originals in registers.
-        let (shape, matrices, quantized) = (&{ shape }, &{ matrices }, Quantized { weights: integers, input: self.input });
+        let (shape, matrices, quantized) =
+            (&{ shape }, &{ matrices }, Quantized { weights: integers, input: self.input });
         Request { shape, matrices, epilogue: self.epilogue, quantized }.run(self.context, held)
     }
 
@@ -247,7 +250,8 @@ impl<'a, T: Float> Product<'a, T> {
             scheduler
         });
         // SAFETY: the shape is that of the matrices.
-        unsafe { small.run(engine, matrices.addresses(shape, &NO_BATCH, 0), epilogue, scheduler.as_mut()) }.map(|()| true)
+        unsafe { small.run(engine, matrices.addresses(shape, &NO_BATCH, 0), epilogue, scheduler.as_mut()) }
+            .map(|()| true)
     }
 }
 

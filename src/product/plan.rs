@@ -29,8 +29,8 @@ use crate::view::{Extent, MatMut, MatRef, Shape};
 #[derive(Clone, Debug)]
 pub struct Plan<T> {
     pub(super) engine: Engine,
-    pub(super) shape: Oriented,
-    pub(super) prepared: Prepared,
+    pub(crate) shape: Oriented,
+    pub(crate) prepared: Prepared,
     /// Of a product with no epilogue, on one thread.
     summary: PlanSummary,
     /// Present if kernel calls are all that there is to that product.
@@ -103,7 +103,8 @@ impl<T: Float> Plan<T> {
     pub(super) fn matrices<'a>(&self, a: &'a [T], b: &'a [T], c: &'a mut [T]) -> Result<Matrices<'a>> {
         let ([a, b, c], shapes) = (self.origins(a, b, c)?, self.shapes);
         // SAFETY: the slices hold the shapes, which were checked, and are borrowed for as long.
-        let (a, b, c) = unsafe { (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2])) };
+        let (a, b, c) =
+            unsafe { (MatRef::from_raw(a, shapes[0]), MatRef::from_raw(b, shapes[1]), MatMut::from_raw(c, shapes[2])) };
         Ok(Matrices::Unpacked([a.raw(), b.raw(), c.raw()]))
     }
 }

@@ -31,7 +31,10 @@ impl Oriented {
         let (w, x, y) = if is_transposed { (a, b.transposed(), c.transposed()) } else { (b.transposed(), a, c) };
         let (layout, block, strides) = (w.layout(format), Block::plain(1, size), w.byte_strides(size));
         let weights = WeightShape { features: w.rows, depth: w.cols, layout, block, strides };
-        Ok(Self { geometry: Geometry { packed: false, ..Geometry::new(&weights, &x.raw(data), &y.raw(data)) }, is_transposed })
+        Ok(Self {
+            geometry: Geometry { packed: false, ..Geometry::new(&weights, &x.raw(data), &y.raw(data)) },
+            is_transposed,
+        })
     }
 
     /// Maps a pair that is given for `c`'s rows and columns to tokens and features, or back.
@@ -92,7 +95,11 @@ impl Problem {
     /// Checks a call's options against its geometry. At an alpha of 0, the inputs are not read: the product is then one
     /// of no depth, with an alpha of 1.
     #[inline]
-    pub fn new<T: Float>(mut shape: Oriented, epilogue: &mut Epilogue<'_, T>, quantized: Quantized<'_>) -> Result<Self> {
+    pub fn new<T: Float>(
+        mut shape: Oriented,
+        epilogue: &mut Epilogue<'_, T>,
+        quantized: Quantized<'_>,
+    ) -> Result<Self> {
         let Geometry { m, n, activation_type, output_type, .. } = shape.geometry;
         epilogue.check(output_type, shape.swapped(n, m))?;
         if quantized.input.is_some() && !activation_type.is_byte() {

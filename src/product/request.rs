@@ -26,7 +26,9 @@ impl<'a> Matrices<'a> {
     #[inline(always)]
     pub fn operands(&self, shape: &Oriented, batch: &BatchDims, item: usize) -> Operands<'a> {
         let [a, b, c] = match *self {
-            Self::Packed(activations, weights, output) => return Operands { weights: weights.raw(), activations, output },
+            Self::Packed(activations, weights, output) => {
+                return Operands { weights: weights.raw(), activations, output };
+            }
             Self::Unpacked(matrices) => matrices,
             Self::Batch(all) => items(all, batch, item),
         };
@@ -104,11 +106,13 @@ impl<'a, T: Float> Request<'a, T> {
     /// As the loop nest calls it, without the part of the epilogue that the plan leaves to the kernel.
     pub fn on_nest(&self, engine: &'a Engine, problem: &Problem, schedule: &Schedule) -> NestCall<'a, T> {
         let ((Needs { accumulates, .. }, fuses_bias), mut request) = (problem.needs(schedule), *self);
-        let bias = if fuses_bias { request.epilogue.take_bias_clamp(!self.shape.is_transposed) } else { BiasClamp::default() };
+        let bias =
+            if fuses_bias { request.epilogue.take_bias_clamp(!self.shape.is_transposed) } else { BiasClamp::default() };
         if accumulates {
             request.epilogue.beta = T::zero();
         }
-        let integers = self.quantized.weights.filter(|_| cfg!(feature = "conversions") && problem.plain_shift.is_some());
+        let integers =
+            self.quantized.weights.filter(|_| cfg!(feature = "conversions") && problem.plain_shift.is_some());
         let integers = integers.map(|weights| {
             let shift = schedule.choice.kernel.activations.shift(self.shape.geometry.activation_type);
             let mut integers = Integers::new(weights, self.quantized.input.unwrap_or(Quantization::NONE), shift);

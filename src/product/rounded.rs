@@ -65,7 +65,11 @@ impl RoundedActivations {
         let missing = Error::InvalidArgument("the activations were not rounded for weights of this format");
         let (form, (buffer, _)) = found.ok_or(missing)?;
         let (data, bytes) = (if form == Form::F32 { DataType::F32 } else { DataType::U8 }, form.bytes(self.depth));
-        let shape = RawShape { data, dims: [self.tokens, bytes / data.size()], strides: [bytes as isize, data.size() as isize] };
+        let shape = RawShape {
+            data,
+            dims: [self.tokens, bytes / data.size()],
+            strides: [bytes as isize, data.size() as isize],
+        };
         // SAFETY: the buffer holds the current rows in this form.
         Ok((form, unsafe { RawMatrix::new(buffer.as_ptr(), shape, false) }))
     }

@@ -6,7 +6,8 @@ use half::f16;
 
 use super::Expected;
 use super::reference::add_segments;
-use crate::inventory::{PACKED_SEGMENT, Summation};
+use crate::inventory::Summation;
+use crate::numerics::PACKED_SEGMENT;
 
 /// The step between the smallest values of `f16`, 2⁻²⁴.
 const LEAST_STEP: f64 = 1.0 / (1 << 24) as f64;
@@ -34,7 +35,7 @@ fn ordered_sum(chains: usize, weights: &[f32], token: &[f32]) -> f32 {
             |first| run.iter().skip(first).step_by(chains).fold(f16::ZERO, |sum, &(w, x)| f16_mul_add(w, x, sum));
         (0..chains).map(|first| chain(first).to_f32()).sum()
     };
-    let segment_sum = |segment: &[_]| segment.chunks(chains * Summation::F16_CHAIN).map(run_sum).sum::<f32>();
+    let segment_sum = |segment: &[_]| segment.chunks(chains * crate::numerics::F16_CHAIN).map(run_sum).sum::<f32>();
     add_segments(pairs.chunks(PACKED_SEGMENT).map(segment_sum), PACKED_SEGMENT)
 }
 

@@ -8,7 +8,8 @@ use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::weights::Weights;
 use crate::dispatch::{Query, Reason};
-use crate::inventory::{Kernel, Layout, Order, PACKED_SEGMENT, Tile};
+use crate::inventory::{Kernel, Layout, Order, Tile};
+use crate::numerics::PACKED_SEGMENT;
 use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
 
 /// Two rounds of the longest unrolled loop, and a remainder.
@@ -47,7 +48,7 @@ pub(super) fn check<T: Real>(engine: &Engine, kernel: &'static Kernel) -> Result
 }
 
 pub(super) fn require_chosen(engine: &Engine, kernel: &'static Kernel, query: &Query) -> Result<(), Cause> {
-    if engine.dispatcher().choose(query).is_ok_and(|choice| choice.kernel == kernel) {
+    if engine.dispatcher().choose_kernel(query).is_ok_and(|choice| choice.kernel == kernel) {
         return Ok(());
     }
     let losers = engine.dispatcher().explain(query).losers;
@@ -84,9 +85,9 @@ impl Bench {
             let segment = if let Some((stored, _)) = &stored {
                 let (w, w_shape) = stored.first_rows(m);
                 let plan = Plan::<T>::for_engine(&self.engine, x_shape, w_shape.transposed(), y_shape)?;
-                require_chosen(&self.engine, self.kernel, &plan.schedule().geometry.query())?;
+                require_chosen(&self.engine, self.kernel, &plan.shape.geometry.query())?;
                 plan.run(x, w, y.slice_mut())?;
-                plan.schedule().segment
+                plan.prepared.schedule.segment
             } else {
                 require_chosen(&self.engine, self.kernel, &Query::new(self.kernel.packing.format).m(m).k(k))?;
                 let packed = weights.packed(&self.engine, m)?;

@@ -9,8 +9,8 @@ use half::{bf16, f16};
 
 use super::call::{Input, Output};
 use super::{Cause, Expected};
-use crate::types::CACHE_LINE;
 use crate::inventory::Strides;
+use crate::types::CACHE_LINE;
 use crate::view::Extent;
 use crate::{Element, Float, Result, Shape};
 

@@ -6,7 +6,8 @@ use super::call::{Runnable, RunnableExtractor, Stored};
 use super::kernel::require_chosen;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::{Cause, Sample};
-use crate::inventory::{Block, ExtractorSpec, Kernel, Layout, Order, PACKED_SEGMENT, Tile};
+use crate::inventory::{Block, ExtractorSpec, Kernel, Layout, Order, Tile};
+use crate::numerics::PACKED_SEGMENT;
 use crate::{DataType, Element, Engine, Format, MatMut, MatRef, Precision, Product, Quantization, Shape};
 
 /// A depth for each of a sample's variants, which ends within a later block than the first, or within a later segment.

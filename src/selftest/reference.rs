@@ -6,9 +6,9 @@ use num_traits::MulAdd;
 
 use super::matrix::Number;
 use crate::Float;
-use crate::driver::section_depth;
 use crate::inventory::{KernelSpec, Operation, Summation};
 use crate::isa::{Feature, IsaSet};
+use crate::numerics::section_depth;
 
 /// A float that has a fused multiply-add, in software if need be.
 pub(super) trait Real: Float + Number + MulAdd<Output = Self> {}
@@ -17,7 +17,7 @@ impl<T: Float + Number + MulAdd<Output = T>> Real for T {}
 
 /// Whether a row's multiply-adds round once here. Relaxed SIMD leaves that to the engine, whatever the row says.
 pub(super) fn fuses(needs: IsaSet, declared: bool) -> bool {
-    if needs.contains(Feature::RelaxedSimd) { crate::engine_fuses() } else { declared }
+    if needs.contains(Feature::RelaxedSimd) { crate::wasm32::engine_fuses() } else { declared }
 }
 
 pub(super) fn mul_add<T: Real>(kernel: &KernelSpec, a: T, b: T, sum: T) -> T {

@@ -8,8 +8,9 @@ use super::matrix::{Matrix, Number, Random, padded, seeded};
 use super::reference::fuses;
 use super::routine::MAX_COLS;
 use crate::Shape;
-use crate::inventory::{Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep, WIDE_CHAINS};
+use crate::inventory::{Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep};
 use crate::isa::Feature;
+use crate::numerics::WIDE_CHAINS;
 
 /// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
 const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 2], [1, 19], [5, 8]];

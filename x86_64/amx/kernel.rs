@@ -16,10 +16,10 @@ use core::mem::MaybeUninit;
 
 use super::SIDE;
 use super::unit::{Configuration, ROWS, TileUnit, WORDS};
-use crate::types::CACHE_LINE;
 use crate::generic::panel_sums::PanelSums;
 use crate::generic::target::{Body, Target};
 use crate::inventory::{Block, Entry, Job, Tile};
+use crate::types::CACHE_LINE;
 
 const UPPER_LEFT: usize = 0;
 const UPPER_RIGHT: usize = 1;

@@ -20,9 +20,15 @@ pub(super) fn first_offer<'a>(planner: &Planner<'a>, problem: &Problem) -> Optio
 }
 
 /// Why each but the winner does not take a product.
-pub(super) fn losses(planner: &Planner<'_>, problem: &Problem, winner: &str) -> impl Iterator<Item = (&'static str, Loss)> {
+pub(super) fn losses(
+    planner: &Planner<'_>,
+    problem: &Problem,
+    winner: &str,
+) -> impl Iterator<Item = (&'static str, Loss)> {
     let others = planner.dispatcher.backends().iter().filter(move |backend| backend.name() != winner);
-    others.map(|backend| (backend.name(), offer(planner, &**backend, problem).map_or_else(Loss::Declined, |_| Loss::Overruled)))
+    others.map(|backend| {
+        (backend.name(), offer(planner, &**backend, problem).map_or_else(Loss::Declined, |_| Loss::Overruled))
+    })
 }
 
 #[inline(never)]
@@ -49,7 +55,8 @@ fn spec(planner: &Planner<'_>, problem: &Problem) -> ProductSpec {
     let geometry @ Geometry { m, k, n, layout, packed, .. } = problem.shape.geometry;
     let shape = |data, dims, Strides { row, col }| Shape::of_raw(&RawShape { data, dims, strides: [row, col] });
     let own_activations = shape(geometry.activation_type, [n, k], geometry.activations);
-    let [activations, weights] = problem.shape.swapped(own_activations, shape(layout.format.decoded(), [m, k], geometry.weights));
+    let [activations, weights] =
+        problem.shape.swapped(own_activations, shape(layout.format.decoded(), [m, k], geometry.weights));
     let output = shape(geometry.output_type, [n, m], geometry.output);
     let output = if problem.shape.is_transposed { output.transposed() } else { output };
     let layout = if packed { layout } else { weights.layout(layout.format) };

@@ -121,7 +121,9 @@ impl ProductPlan<'_> {
         let Geometry { m, k, n, .. } = problem.shape.geometry;
         let (algorithm, choice, scratch, segment) = match self {
             Self::Backend(offer) => (offer.backend.name(), Some(offer.choice), 0, k),
-            Self::Small(small) => (small::NAME, dispatcher.choose_kernel(&small.query()).ok(), small.scratch_bytes(), small.segment),
+            Self::Small(small) => {
+                (small::NAME, dispatcher.choose_kernel(&small.query()).ok(), small.scratch_bytes(), small.segment)
+            }
             Self::Direct(prepared) => (direct::NAME, Some(prepared.schedule.choice), 0, k),
             Self::Blocked(schedule, blocks) => return problem.oriented(blocks.summary(blocked::NAME, schedule)),
             #[cfg(feature = "conversions")]

@@ -35,8 +35,13 @@ fn cost(planner: &Planner<'_>, scheduled: &Scheduled<'_>) -> Cycles {
 }
 
 fn plan<'a>(planner: &Planner<'_>, Scheduled { problem, prepared }: Scheduled<'a>) -> ProductPlan<'a> {
-    let (schedule, Geometry { k, n, activation_type: data, activations, .. }) = (prepared.schedule, problem.shape.geometry);
+    let (schedule, Geometry { k, n, activation_type: data, activations, .. }) =
+        (prepared.schedule, problem.shape.geometry);
     let mut members = [Member::new(schedule, problem.needs(&schedule).0)];
-    let group = GroupPlan::new(planner, RawShape { data, dims: [n, k], strides: [activations.row, activations.col] }, &mut members);
+    let group = GroupPlan::new(
+        planner,
+        RawShape { data, dims: [n, k], strides: [activations.row, activations.col] },
+        &mut members,
+    );
     ProductPlan::SharedStaging(members[0], group)
 }

@@ -64,7 +64,8 @@ impl Small {
     /// The plan of a product that has no steps, if this algorithm applies and nothing could overrule it.
     #[inline(always)]
     pub fn new(dispatcher: &Dispatcher, geometry: &Geometry, blend: Blend) -> Option<Self> {
-        let is_chosen = Self::applies(geometry).is_ok() && dispatcher.leaves_to_costs(geometry.m * geometry.k * geometry.n);
+        let is_chosen =
+            Self::applies(geometry).is_ok() && dispatcher.leaves_to_costs(geometry.m * geometry.k * geometry.n);
         is_chosen.then(|| Self::planned(geometry, blend))
     }
 
@@ -75,12 +76,19 @@ impl Small {
         const MAX_TOKENS: usize = 128;
         // A build without a type has none of its routines either.
         let is_in_build = cfg!(feature = "f64") || data != DataType::F64;
-        needs(layout.format.as_plain() == Some(data) && output_type == data && is_in_build, "takes only f32 or f64 throughout")?;
+        needs(
+            layout.format.as_plain() == Some(data) && output_type == data && is_in_build,
+            "takes only f32 or f64 throughout",
+        )?;
         let has_order = matches!(layout.order, Order::Columns | Order::Rows) || layout == Layout::panels(layout.format);
         needs(has_order, "the weights need an extractor")?;
-        let (most, within) = (unpacked::IN_ANY_L2 / data.size(), |size: usize, most: usize| size.wrapping_sub(1) < most);
+        let (most, within) =
+            (unpacked::IN_ANY_L2 / data.size(), |size: usize, most: usize| size.wrapping_sub(1) < most);
         let has_sizes = within(m, most) && within(k, most) && within(n, MAX_TOKENS);
-        needs(has_sizes && m * k <= most && m * n <= most && m * k * n < MAX_WORK / data.size(), "the product is too large, or empty")
+        needs(
+            has_sizes && m * k <= most && m * n <= most && m * k * n < MAX_WORK / data.size(),
+            "the product is too large, or empty",
+        )
     }
 
     #[inline(always)]
@@ -96,7 +104,8 @@ impl Small {
             _ if activations.col != size as isize => Transposed::Activations,
             _ => Transposed::Neither,
         };
-        let segment = if packed || k <= PACKED_SEGMENT { PACKED_SEGMENT } else { unpacked::even_segment(k, PACKED_SEGMENT) };
+        let segment =
+            if packed || k <= PACKED_SEGMENT { PACKED_SEGMENT } else { unpacked::even_segment(k, PACKED_SEGMENT) };
         let fits = output.col == size as isize;
         let accumulates = fits && blend == Blend::Add && k <= segment;
         let writes_output = accumulates || fits && matches!(blend, Blend::Nothing | Blend::Scale);
@@ -185,7 +194,14 @@ impl Small {
         /// # Safety
         /// The addresses must be valid for the job.
         #[inline(never)]
-        unsafe fn by_regions(engine: &Engine, known: &SmallKernel, layout: Layout, job: &mut Job, stride: isize, at: Addresses) -> Result<()> {
+        unsafe fn by_regions(
+            engine: &Engine,
+            known: &SmallKernel,
+            layout: Layout,
+            job: &mut Job,
+            stride: isize,
+            at: Addresses,
+        ) -> Result<()> {
             let kernel = known.kernel(engine.dispatcher(), layout, job.features, job.tokens)?;
             let Some(tiles) = kernel.entry() else { unreachable!("an engine's kernels have code") };
             for_each_call((kernel, tiles), job, stride, |entry, job, offsets| {
@@ -239,7 +255,8 @@ impl Small {
             let sums = if self.writes_output { output } else { room.at(sums_offset).matrix(T::TYPE, [n, m]) };
             (from.2, staged.strides[2]) = (sums.origin_mut(), sums.job_strides());
             for depth in pieces(0..k, self.segment) {
-                let part = Self { sizes: [m, depth.len(), n], accumulates: self.accumulates || depth.start > 0, ..staged };
+                let part =
+                    Self { sizes: [m, depth.len(), n], accumulates: self.accumulates || depth.start > 0, ..staged };
                 let [weights, activations] = [0, 1].map(|index| staged.strides[index].offset(0, depth.start));
                 // SAFETY: the operands are the caller's, or their copies, and have these depths.
                 unsafe { part.multiply(engine, from.offset([weights, activations, 0]))? };

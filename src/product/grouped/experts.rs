@@ -9,7 +9,9 @@ use super::Projection;
 use super::routes::{Routes, SortedAssignments};
 use crate::context::Resources;
 use crate::dispatch::{Blocking, PlanSummary, Planner};
-use crate::driver::{Blocks, Call, Geometry, Held, MAX_NEST_BYTES, MAX_SCRATCH_BYTES, Needs, Nest, Operands, Schedule, Staging};
+use crate::driver::{
+    Blocks, Call, Geometry, Held, MAX_NEST_BYTES, MAX_SCRATCH_BYTES, Needs, Nest, Operands, Schedule, Staging,
+};
 use crate::engine::Engine;
 use crate::epilogue::Sums;
 use crate::executor::Tasks;
@@ -83,7 +85,8 @@ pub(super) fn run(
         for class in (0..CLASSES).filter(|class| classes >> class & 1 == 1) {
             let schedule = schedules.get(planner, &Geometry { n: 1 << class, ..part.geometry })?.schedule;
             staging.want(planner, schedule.choice.kernel.activations);
-            threads = threads.max(planner.threads_for(schedule.work * count((assignments >> class).max(1) * projections)));
+            threads =
+                threads.max(planner.threads_for(schedule.work * count((assignments >> class).max(1) * projections)));
             part.schedules[class] = Some(schedule);
         }
     }
@@ -95,13 +98,15 @@ pub(super) fn run(
         let band = m.div_ceil(bands).max(1).next_multiple_of(BAND);
         part.tasks = Tasks { scratch: THREAD_BYTES, ..Tasks::new([m, sorted.experts()], [band, together], threads) };
         for schedule in part.schedules.iter().flatten() {
-            let blocking = || Blocking::of(["features", "experts"], &part.tasks).with("depths", part.geometry.k, schedule.segment);
+            let blocking =
+                || Blocking::of(["features", "experts"], &part.tasks).with("depths", part.geometry.k, schedule.segment);
             log.record(Some(schedule.choice.kernel), || PlanSummary::on_kernel("experts", schedule.choice, blocking()));
         }
     }
 
     // Activations too many to stage beforehand are staged as they are gathered.
-    let staged = (staging.token_bytes().saturating_mul(source.rows()) <= MAX_STAGED_BYTES).then(|| shared.at(SORTED_BYTES));
+    let staged =
+        (staging.token_bytes().saturating_mul(source.rows()) <= MAX_STAGED_BYTES).then(|| shared.at(SORTED_BYTES));
     if let Some(staged) = staged.filter(|_| staging.token_bytes() > 0) {
         staging.run(engine, source, staged, &mut scheduler)?;
     }

@@ -77,7 +77,8 @@ impl<'a> Projection<'a> {
     fn problem(&mut self, x: &RawShape<2>, precision: Precision, f16_sums: bool) -> Result<Problem> {
         let first = self.weights.first().ok_or(Error::InvalidArgument("a projection has at least one expert"))?;
         let x = RawShape { dims: [self.output.rows(), x.dims[1]], ..*x };
-        let geometry = Geometry { precision, f16_sums, ..linear_geometry(&first.as_read(x.data).raw(), &x, &self.output)? };
+        let geometry =
+            Geometry { precision, f16_sums, ..linear_geometry(&first.as_read(x.data).raw(), &x, &self.output)? };
         if !x.data.widens_to_f32() || !geometry.output_type.widens_to_f32() {
             return Err(Error::InvalidArgument("a group's input and outputs are f32, f16 or bf16"));
         }
@@ -142,7 +143,8 @@ impl<'a> Grouped<'a> {
             Error::check_size("experts of a projection that is not routed", 1, projections[index].weights.len())?;
             Ok(problem)
         })?;
-        let matrices = projections.each_ref().map(|own| Matrices::Packed(x, own.weights[0].as_read(x.data), own.output));
+        let matrices =
+            projections.each_ref().map(|own| Matrices::Packed(x, own.weights[0].as_read(x.data), own.output));
         self.context.open(|engine, planner, Resources { mut scheduler, schedules, log }| {
             let mut members = try_from_fn::<_, N>(|index| {
                 let schedule = schedules.get(planner, &problems[index].shape.geometry)?.schedule;
@@ -152,7 +154,12 @@ impl<'a> Grouped<'a> {
             let calls: [_; N] = array::from_fn(|index| {
                 let (problem, member, epilogue) = (&problems[index], &members[index], projections[index].epilogue);
                 log.record(Some(member.schedule.choice.kernel), || plan.summary("grouped", member));
-                let request = Request { shape: &problem.shape, matrices: &matrices[index], epilogue, quantized: Quantized::default() };
+                let request = Request {
+                    shape: &problem.shape,
+                    matrices: &matrices[index],
+                    epilogue,
+                    quantized: Quantized::default(),
+                };
                 request.on_nest(engine, problem, &member.schedule)
             });
             plan.run(engine, x, (&members, &calls.each_ref().map(|call| call as &dyn Call)), &mut scheduler)

@@ -5,8 +5,8 @@ use core::ops::Range;
 use core::ptr;
 
 use super::require;
-use crate::buffer::CACHE_LINE;
 use crate::inventory::Strides;
+use crate::types::CACHE_LINE;
 use crate::{Element, PackedWeights, Result};
 
 /// The size of an `f32` or an `i32`.

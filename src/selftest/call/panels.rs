@@ -4,10 +4,11 @@ use core::ptr;
 
 use super::memory::{WORD, grid};
 use super::{Input, Output, Runnable, RunnableExtractor, require};
-use crate::driver::Unstaged;
-use crate::inventory::{Block, Extraction, Job, KernelSpec, Layout, Order, PACKED_SEGMENT, Strides, Tile, TileEntry};
+use crate::inventory::{Block, Extraction, Job, KernelSpec, Layout, Order, Strides, Tile, TileEntry};
+use crate::numerics::PACKED_SEGMENT;
 use crate::selftest::Sample;
 use crate::selftest::matrix::{Matrix, padded};
+use crate::view::{RawMatrix, Room};
 use crate::{DataType, Engine, Error, Format, PackedWeights, Result};
 
 /// The weights that an extractor reads.
@@ -84,11 +85,8 @@ impl Runnable<KernelSpec, TileEntry> {
         require((1..=PACKED_SEGMENT).contains(&depth) && depth.is_multiple_of(Sample::depth_step(layout.format)))?;
         require(holds_panels(panels, layout, sums.len(), depth))?;
 
-        let mut staged = Matrix::<u8>::output(padded(1, self.activations.bytes(depth)))?;
-        let (staged, strides) = (staged.as_output(), Strides { row: 0, col: WORD as isize });
-        let token = Unstaged { origin: token.as_ptr().cast(), data: DataType::F32, strides, tokens: 1, depth };
-        // SAFETY: the forms of `f32` sums are made from `f32`, and the staged row has the size of this one.
-        unsafe { token.stage(engine, self.activations, staged.as_mut_ptr(), 0) };
+        let mut staged = crate::buffer::Buffer::new(self.activations.bytes(depth))?;
+        let staged = engine.stage(RawMatrix::of_slice(token), self.activations, Room::of(staged.as_uninit()), 0);
 
         let strides = layout.packed_strides(block, depth);
         for (panel, sums) in sums.chunks_mut(Block::PANEL).enumerate() {
@@ -97,7 +95,7 @@ impl Runnable<KernelSpec, TileEntry> {
             let weights = panels.offset(strides.offset(panel * Block::PANEL, 0));
             let entry = (self.entry)(Tile { features, tokens: 1 });
             // SAFETY: this CPU may run the code, and the job is one of the panels, which no tile is narrower than.
-            unsafe { entry(&job, weights.as_ptr(), staged.as_mut_ptr(), sums.as_mut_ptr().cast()) };
+            unsafe { entry(&job, weights.as_ptr(), staged.origin(), sums.as_mut_ptr().cast()) };
         }
         Ok(())
     }
