@@ -1,10 +1,14 @@
 //! Lists of steps over a matrix.
 
-use super::io::Io;
-use super::place::{Passes, Place};
-use super::split::{HOT_BLOCK, Split};
-use super::{InOut, Operand, Routines, Step};
-use crate::{DataType, Error, Result};
+use core::ops::Range;
+
+use super::io::{Io, is_workable};
+use super::split::{Split, hot_block};
+use super::{InOut, Routines};
+use crate::engine::Engine;
+use crate::step::{Operand, Step};
+use crate::types::{Error, Result};
+use crate::view::{NO_BATCH, RawMatrix};
 
 impl Routines<'_> {
     /// Applies the steps in order to each element, in blocks that stay in the L1 cache. With no steps, it converts
@@ -14,46 +18,44 @@ impl Routines<'_> {
         self.run_steps(steps, &Io::of_floats(io)?)
     }
 
-    fn run_steps(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
-        let Io { input, output, rows, cols } = *io;
+    fn run_steps(&mut self, steps: &[Step<'_>], io: &Io<'_>) -> Result<()> {
+        let (Io { input, output }, [rows, cols]) = (*io, io.dims());
         for step in steps {
             check(step, rows, cols)?;
         }
+        let engine = self.context.engine()?;
         // Work that needs no blocks, no scratch and no threads goes straight to its routines.
         let is_direct = match steps.len() {
-            0 => input.has_contiguous_rows() && output.has_contiguous_rows() && io.has_workable_side(),
-            count => io.is_workable() && (count == 1 || rows * cols <= HOT_BLOCK),
+            0 => io.is_contiguous() && io.has_workable_side(),
+            count => io.is_workable() && (count == 1 || rows * cols <= hot_block(engine, None)),
         };
-        if !is_direct || rows == 0 || cols < rows.min(2) || self.threads_for(rows * cols) > 1 {
-            return self.map_blocks(steps, io);
+        if !is_direct || rows == 0 || cols < rows.min(2) || self.threads_for(engine, rows * cols) > 1 {
+            return self.map_blocks(engine, steps, io);
         }
-        let passes = Passes { engine: self.context.engine()?, rows, cols };
-        // SAFETY: the steps were checked against both matrices, which are borrowed for the call.
-        unsafe {
-            if steps.is_empty() {
-                passes.convert(input, output);
-            }
-            apply(passes, steps, input, output, |operand| operand);
+        if steps.is_empty() {
+            engine.copy(input, output);
         }
+        apply(engine, steps, [input, output], false, [0..rows, 0..cols]);
         Ok(())
     }
 
     #[inline(never)]
-    fn map_blocks(&mut self, steps: &[Step<'_>], io: &Io) -> Result<()> {
-        let (io @ Io { input, output, rows, cols }, transposed) = io.along_output();
+    fn map_blocks(&mut self, engine: &Engine, steps: &[Step<'_>], io: &Io<'_>) -> Result<()> {
+        let (io @ Io { input, output }, transposed) = io.along_output();
         let only_converts = steps.is_empty() && io.has_workable_side();
         let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
-        let elements = if is_one_pass { self.task_of(rows * cols) } else { HOT_BLOCK };
-        let split = Split::of(&io, elements).staged_if(!only_converts && !output.is_workable());
-        self.share(split, &|block| {
+        let elements =
+            if is_one_pass { self.task_of(engine, io.dims()) } else { hot_block(engine, self.context.executor) };
+        let split = Split::of(&io, elements).staged_if(!only_converts && !is_workable(&output));
+        self.share(engine, split, &|block| {
             let (input, output) = (block.of(input), block.of(output));
-            let workplace = block.workplace(output);
-            // SAFETY: the steps were checked against both matrices, and the block and its scratch are this thread's.
-            unsafe {
-                let x = block.fetch(input, workplace);
-                let locate = |operand: Place| block.of(operand.transposed_if(transposed));
-                block.deliver(apply(block.passes, steps, x, workplace, locate), output);
+            if only_converts {
+                return block.deliver(input, output);
             }
+            let workplace = block.workplace(output);
+            let x = block.fetch(input, workplace);
+            apply(engine, steps, [x, workplace], transposed, [block.rows.clone(), block.cols.clone()]);
+            block.deliver(workplace, output);
         })
     }
 }
@@ -66,24 +68,23 @@ fn check(step: &Step<'_>, rows: usize, cols: usize) -> Result<()> {
     }
 }
 
-/// Runs the steps on `x`, and says where the results are: in the workplace, unless there are no steps.
-///
-/// # Safety
-/// Both must be workable and cover the block, as must each operand once it is located.
+/// Runs the steps from `x` into the workplace, both of which are this block of the perhaps transposed matrix.
 #[inline(always)]
-unsafe fn apply(
-    passes: Passes<'_>,
+fn apply<'a>(
+    engine: &Engine,
     steps: &[Step<'_>],
-    mut x: Place,
-    workplace: Place,
-    locate: impl Fn(Place) -> Place,
-) -> Place {
+    [mut x, workplace]: [RawMatrix<'a>; 2],
+    is_transposed: bool,
+    block: [Range<usize>; 2],
+) {
     for step in steps {
-        let (operation, operand, scalars) = step.routine();
-        let y = operand.map_or(Place::NOWHERE, |operand| locate(operand.place()));
-        // SAFETY: the caller's promises are the same.
-        unsafe { passes.step(operation, DataType::F32, [x, y, workplace], scalars.map(f64::from)) };
+        let (operation, operand, [a, b]) = step.routine();
+        let y = match operand {
+            // Batches were refused, and leaving them out here keeps their code off the path of small calls.
+            None | Some(Operand::Batch(_)) => RawMatrix::EMPTY,
+            Some(operand) => operand.block((&NO_BATCH, 0), is_transposed, block.clone()),
+        };
+        engine.elementwise(operation, [x, y, workplace], [a.into(), b.into()]);
         x = workplace;
     }
-    x
 }

@@ -3,20 +3,16 @@
 mod io;
 mod map;
 mod moves;
-mod place;
 mod quantize;
 mod rotary;
 mod rows;
 mod split;
-mod step;
 
 pub use self::io::{InOut, Input, Output};
-pub(crate) use self::place::{Passes, Place};
 pub use self::rotary::{Pairing, Rotary};
 pub use self::rows::Norm;
 #[cfg(feature = "convolution")]
 pub(crate) use self::rows::are_surely_finite;
-pub use self::step::{Operand, Step};
 use crate::context::{Context, context_methods};
 
 /// The options of one call of an elementwise or row operator.

@@ -5,14 +5,15 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::io::sealed::Resolvable;
-use super::io::{Io, check_float};
-use super::place::{Passes, Place};
-use super::split::{Block, HOT_BLOCK, Split, TASK};
+use super::io::{Io, check_float, is_workable};
+use super::rows::reduce_rows;
+use super::split::{Split, TASK, hot_block};
 use super::{Input, Output, Routines};
 use crate::generic::convert::Affine;
 use crate::generic::round_to_even;
-use crate::inventory::{Operation, Strides};
-use crate::{DataType, Error, Quantization, Result};
+use crate::inventory::Operation;
+use crate::types::{DataType, Error, Quantization, Result};
+use crate::view::{RawMatrix, Room};
 
 /// The most scales that one block has.
 const MAX_PAIRS: usize = 512;
@@ -39,7 +40,7 @@ impl Routines<'_> {
         self.quantize_to_range(io.resolve()?)
     }
 
-    fn quantize_to_range(mut self, io: Io) -> Result<(f32, i32)> {
+    fn quantize_to_range(mut self, io: Io<'_>) -> Result<(f32, i32)> {
         check_float(io.input.data)?;
         if io.output.data != DataType::U8 {
             return Err(Error::InvalidArgument("dynamic quantisation gives u8"));
@@ -55,24 +56,21 @@ impl Routines<'_> {
     }
 
     /// How far the input reaches below 0, and above.
-    fn reach(&mut self, io: Io) -> Result<[f32; 2]> {
-        let (Io { input, rows, cols, .. }, _) = Io { output: io.input, ..io }.along_output();
-        let is_dense = input.strides.row == input.strides.col.wrapping_mul(cols as isize);
-        let (rows, cols) = if is_dense { (1, rows * cols) } else { (rows, cols) };
+    fn reach(&mut self, io: Io<'_>) -> Result<[f32; 2]> {
+        let (engine, (Io { input, .. }, _)) = (self.context.engine()?, Io { output: io.input, ..io }.along_output());
+        let input = if input.is_joinable(0, 1) { input.joined(0, 1) } else { input };
         // The bits of magnitudes are in their order, with NaN above all.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
-        self.share(Split::new(rows, cols, TASK, TASK).staged_if(!input.is_workable()), &|block| {
+        self.share(engine, Split::new(input.dims, TASK, TASK).staged_if(!is_workable(&input)), &|block| {
             let input = block.of(input);
-            // SAFETY: the block's scratch is this thread's.
-            let x = unsafe { block.fetch(input, block.workplace(input)) };
+            let x = block.fetch(input, block.workplace(input));
             for ((operation, sign), reach) in
                 [(Operation::RowMin, -1.0), (Operation::RowMax, 1.0)].into_iter().zip(&reach)
             {
-                let magnitudes = (0..block.passes.rows).map(|row| {
-                    let mut extreme = 0.0f32;
-                    let places = [x.from(row, 0), Place::NOWHERE, Place::dense(&raw mut extreme, 1)];
-                    // SAFETY: the row is workable, and has one result.
-                    unsafe { Passes { rows: 1, ..block.passes }.run(operation, DataType::F32, places, [0.0; 2]) };
+                let magnitudes = (0..x.rows()).map(|row| {
+                    let mut extreme = [0.0f32];
+                    reduce_rows(engine, operation, &x.slice(0, row..row + 1), &RawMatrix::of_mut_slice(&mut extreme));
+                    let [extreme] = extreme;
                     if sign * extreme < 0.0 { 0 } else { extreme.abs().to_bits() }
                 });
                 let bits = magnitudes.max().unwrap_or_default();
@@ -84,50 +82,42 @@ impl Routines<'_> {
         Ok(reach.map(|bits| f32::from_bits(bits.into_inner())))
     }
 
-    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: Io) -> Result<()> {
+    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: Io<'_>) -> Result<()> {
         let to_bytes = operation == Operation::Quantize;
-        let (Io { input, output, rows, cols }, transposed) = io.along_output();
+        let (Io { input, output }, transposed) = io.along_output();
         let (floats, bytes) = if to_bytes { (input, output) } else { (output, input) };
         check_float(floats.data)?;
         if !bytes.data.is_byte() {
             return Err(Error::InvalidArgument("quantised values are i8 or u8"));
         }
-        quantization.check(bytes.data, io.rows)?;
+        quantization.check(bytes.data, io.input.rows())?;
 
         let varies = quantization.scales.len() > 1 || quantization.zero_points.len() > 1;
-        let elements = if floats.is_workable() { self.task_of(rows * cols) } else { HOT_BLOCK };
-        let mut split = Split::new(rows, cols, elements, if varies && transposed { MAX_PAIRS } else { elements });
+        let (engine, is_staged) = (self.context.engine()?, !is_workable(&floats));
+        let elements =
+            if is_staged { hot_block(engine, self.context.executor) } else { self.task_of(engine, input.dims) };
+        let mut split = Split::new(input.dims, elements, if varies && transposed { MAX_PAIRS } else { elements });
         if varies && !transposed {
-            split.block.0 = split.block.0.min(MAX_PAIRS);
+            split.height = split.height.min(MAX_PAIRS);
         }
-        self.share(split.staged_if(!floats.is_workable()), &|block| {
+        self.share(engine, split.staged_if(is_staged), &|block| {
             let mut memory = [MaybeUninit::<Affine>::uninit(); MAX_PAIRS];
-            let (first, count, strides) =
-                if varies { scales_of(block, transposed) } else { (0, 1, Strides::default()) };
-            for (index, pair) in (first..).zip(&mut memory[..count]) {
+            let scales = if varies { if transposed { &block.cols } else { &block.rows }.clone() } else { 0..1 };
+            let memory = &mut memory[..scales.len()];
+            for (index, pair) in scales.clone().zip(&mut *memory) {
                 pair.write(Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 });
             }
-            let pairs = Place::new(memory.as_ptr().cast::<f32>(), strides);
+            // The view has each pair's scale, and the routine finds the zero point after it.
+            let pairs = Room::of(memory).rows(DataType::F32, [scales.len(), 1], size_of::<Affine>());
+            let pairs = pairs.transposed_if(transposed).broadcast_block(0..block.rows.len(), 0..block.cols.len());
             let (floats, bytes) = (block.of(floats), block.of(bytes));
             let workplace = block.workplace(floats);
-            // SAFETY: the pairs cover the block, and it and its scratch are this thread's.
-            unsafe {
-                if to_bytes {
-                    block.passes.run(operation, bytes.data, [block.fetch(floats, workplace), pairs, bytes], [0.0; 2]);
-                } else {
-                    block.passes.run(operation, bytes.data, [bytes, pairs, workplace], [0.0; 2]);
-                    block.deliver(workplace, floats);
-                }
+            let (x, results) = if to_bytes { (block.fetch(floats, workplace), bytes) } else { (bytes, workplace) };
+            // SAFETY: all three have the block's size. The floats are workable, and the bytes may have any strides.
+            unsafe { engine.pass((operation, bytes.data), [&x, &pairs, &results], [0.0; 2]) };
+            if !to_bytes {
+                block.deliver(workplace, floats);
             }
         })
-    }
-}
-
-/// The first of a block's scales and their count, and the strides of their pairs.
-fn scales_of(block: &Block<'_>, per_column: bool) -> (usize, usize, Strides) {
-    let step = size_of::<Affine>() as isize;
-    match per_column {
-        true => (block.col, block.passes.cols, Strides { row: 0, col: step }),
-        false => (block.row, block.passes.rows, Strides { row: step, col: 0 }),
     }
 }

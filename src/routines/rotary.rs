@@ -3,10 +3,11 @@
 use core::ptr;
 
 use super::io::Io;
-use super::place::{Passes, Place};
+use super::rows::pass_over;
 use super::{InOut, Routines};
-use crate::inventory::{Operation, Rotate};
-use crate::{DataType, Error, MatRef, Result};
+use crate::inventory::{Operation, Pass, Rotate};
+use crate::types::{DataType, Error, Result};
+use crate::view::MatRef;
 
 /// Which elements of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,26 +90,28 @@ impl Routines<'_> {
         self.rotate(&rotary, &Io::of_floats(io)?)
     }
 
-    fn rotate(self, rotary: &Rotary<'_>, io: &Io) -> Result<()> {
-        rotary.check(io.rows, io.cols)?;
+    fn rotate(self, rotary: &Rotary<'_>, io: &Io<'_>) -> Result<()> {
+        rotary.check(io.input.rows(), io.input.cols())?;
         let operation = match rotary.pairing {
             Pairing::Halves => Operation::RotaryHalves,
             Pairing::Adjacent => Operation::RotaryAdjacent,
         };
-        let (heads, pairs, tables) = (rotary.heads, rotary.angles[0].shape().cols, rotary.angles.map(Place::of));
-        self.transform_rows(io, |passes, first, x, results| {
-            let (entry, mut done) = (passes.engine.routine(operation, DataType::F32), 0);
-            while done < passes.rows {
-                let (position, rows) = rotary.run_from(first + done, passes.rows - done);
+        let (heads, tables) = (rotary.heads, rotary.angles.map(MatRef::raw));
+        self.transform_rows(io, |engine, first, x, results| {
+            let (entry, mut done) = (engine.routine(operation, DataType::F32), 0);
+            while done < x.rows() {
+                let (position, rows) = rotary.run_from(first + done, x.rows() - done);
+                let (x, results) = (x.slice(0, done..done + rows), results.slice(0, done..done + rows));
+                let angles = |table: usize| tables[table].slice(0, position..position + rows).origin().cast();
                 let job = Rotate {
-                    pass: Passes { rows, cols: passes.cols / heads, ..passes }.job(x, results),
+                    pass: Pass { cols: x.cols() / heads, ..pass_over(&x, &results) },
                     heads,
-                    pairs,
-                    angles: tables.map(|table| table.from(position, 0).origin.cast_const().cast()),
-                    angle_strides: tables.map(|table| table.strides.row),
+                    pairs: tables[0].cols(),
+                    angles: [angles(0), angles(1)],
+                    angle_strides: [tables[0].strides[0], tables[1].strides[0]],
                 };
-                // SAFETY: both places are workable and have these rows, whose positions the tables were found to have.
-                unsafe { entry(&job, x.from(done, 0).origin, ptr::null(), results.from(done, 0).origin) };
+                // SAFETY: both views are workable, and the tables were checked against their heads.
+                unsafe { entry(&job, x.origin(), ptr::null(), results.origin_mut()) };
                 done += rows;
             }
         })

@@ -1,13 +1,15 @@
 //! Operators that need a whole row: reductions, softmax and norms.
 
-use core::{ptr, slice};
+use core::ptr;
 
-use super::io::{Io, View, check_float};
-use super::place::{Passes, Place};
-use super::split::{HOT_BLOCK, Split, TASK};
+use super::io::{Io, check_float, is_workable};
+use super::split::{Split, TASK, hot_block};
 use super::{InOut, Input, Routines};
-use crate::inventory::{Normalize, Operation, Pass, Strides};
-use crate::{DataType, Engine, Error, Result, Scratch};
+use crate::context::Scratch;
+use crate::engine::Engine;
+use crate::inventory::{Normalize, Operation, Pass};
+use crate::types::{DataType, Error, Result};
+use crate::view::{RawMatrix, RawShape, require};
 
 /// The longest row that scratch can hold.
 const MAX_STAGED_COLS: usize = Scratch::MAX_BYTES_PER_THREAD / size_of::<f32>();
@@ -53,25 +55,29 @@ impl Routines<'_> {
     /// The sum of each row; 0 if it is empty.
     #[inline]
     pub fn sum(self, input: impl Input, sums: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowSum, &input.view(), sums, Some(0.0))
+        self.summarize(Operation::RowSum, &input.view().matrix, &column(sums), Some(0.0))
     }
 
     /// The least value of each row: NaN if it has one, and infinity if it is empty.
     #[inline]
     pub fn min(self, input: impl Input, least: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMin, &input.view(), least, Some(f32::INFINITY))
+        self.summarize(Operation::RowMin, &input.view().matrix, &column(least), Some(f32::INFINITY))
     }
 
     /// The greatest value of each row: NaN if it has one, and minus infinity if it is empty.
     #[inline]
     pub fn max(self, input: impl Input, greatest: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMax, &input.view(), greatest, Some(f32::NEG_INFINITY))
+        self.summarize(Operation::RowMax, &input.view().matrix, &column(greatest), Some(f32::NEG_INFINITY))
     }
 
     /// The column of each row's greatest value, the first if there are several. NaN counts as the greatest.
     #[inline]
     pub fn argmax(self, input: impl Input, columns: &mut [usize]) -> Result<()> {
-        self.summarize(Operation::ArgMax, &input.view(), columns, None)
+        const SIZE: usize = size_of::<usize>();
+        let shape = RawShape { data: DataType::U8, dims: [columns.len(), SIZE], strides: [SIZE as isize, 1] };
+        // SAFETY: no `DataType` is a `usize`, so each row is the bytes of one. They are borrowed for the call.
+        let columns = unsafe { RawMatrix::new(columns.as_mut_ptr().cast(), shape, true) };
+        self.summarize(Operation::ArgMax, &input.view().matrix, &columns, None)
     }
 
     /// The softmax of each row. Minus infinity gives 0. A row whose greatest value is not finite gives NaN.
@@ -98,81 +104,119 @@ impl Routines<'_> {
         self.normalize(Operation::RmsNorm, &norm, &Io::of_floats(io)?)
     }
 
-    fn run_on_rows(self, operation: Operation, io: &Io) -> Result<()> {
-        // SAFETY: both places are workable, and cover the block.
-        self.transform_rows(io, |passes, _, x, results| unsafe {
-            passes.run(operation, DataType::F32, [x, Place::NOWHERE, results], [0.0; 2]);
+    fn run_on_rows(self, operation: Operation, io: &Io<'_>) -> Result<()> {
+        // SAFETY: both views are workable, and have one size.
+        self.transform_rows(io, |engine, _, x, results| unsafe {
+            engine.pass((operation, DataType::F32), [x, &RawMatrix::EMPTY, results], [0.0; 2]);
         })
     }
 
-    fn normalize(self, operation: Operation, norm: &Norm<'_>, io: &Io) -> Result<()> {
-        norm.check(io.cols)?;
-        self.transform_rows(io, |passes, _, x, results| {
+    fn normalize(self, operation: Operation, norm: &Norm<'_>, io: &Io<'_>) -> Result<()> {
+        norm.check(io.input.cols())?;
+        self.transform_rows(io, |engine, _, x, results| {
             let [scale, bias] = [norm.scale, norm.bias].map(|values| values.map_or(ptr::null(), <[f32]>::as_ptr));
-            let job = Normalize { pass: passes.job(x, results), scale, bias, epsilon: norm.epsilon };
-            // SAFETY: both places are workable and cover the block, and the parameters have its columns.
-            unsafe { passes.engine.routine(operation, DataType::F32)(&job, x.origin, ptr::null(), results.origin) }
+            let job = Normalize { pass: pass_over(x, results), scale, bias, epsilon: norm.epsilon };
+            // SAFETY: both views are workable and have one size, and the parameters have their columns.
+            unsafe { engine.routine(operation, DataType::F32)(&job, x.origin(), ptr::null(), results.origin_mut()) }
         })
     }
 
-    /// Gives `work` blocks of whole rows: the number of the first, and workable places for their values and results.
+    /// Gives `work` blocks of whole rows, none empty: the number of the first, and workable views of their values and
+    /// results.
     #[inline(always)]
     pub(super) fn transform_rows(
         mut self,
-        io: &Io,
-        work: impl Fn(Passes<'_>, usize, Place, Place) + Sync,
+        io: &Io<'_>,
+        work: impl Fn(&Engine, usize, &RawMatrix<'_>, &RawMatrix<'_>) + Sync,
     ) -> Result<()> {
-        let Io { input, output, rows, cols } = *io;
-        if io.is_workable() && rows * cols > 0 && self.threads_for(rows * cols) == 1 {
-            work(Passes { engine: self.context.engine()?, rows, cols }, 0, input, output);
+        let (engine, [rows, cols]) = (self.context.engine()?, io.dims());
+        if io.is_workable() && rows * cols > 0 && self.threads_for(engine, rows * cols) == 1 {
+            work(engine, 0, &io.input, &io.output);
             return Ok(());
         }
-        self.share(whole_rows(io, !output.is_workable())?, &|block| {
-            let (input, output) = (block.of(input), block.of(output));
+        self.share(engine, self.whole_rows(engine, io)?, &|block| {
+            let (input, output) = (block.of(io.input), block.of(io.output));
             let workplace = block.workplace(output);
-            // SAFETY: the block and its scratch are this thread's.
-            unsafe {
-                work(block.passes, block.row, block.fetch(input, workplace), workplace);
-                block.deliver(workplace, output);
-            }
+            work(engine, block.rows.start, &block.fetch(input, workplace), &workplace);
+            block.deliver(workplace, output);
         })
     }
 
-    /// `T` must be the operation's output.
-    fn summarize<T: Copy>(
+    /// Reduces each row to one row of `results`, which is `of_none` if the input's is empty.
+    fn summarize(
         mut self,
         operation: Operation,
-        view: &View,
-        results: &mut [T],
-        of_none: Option<T>,
+        input: &RawMatrix<'_>,
+        results: &RawMatrix<'_>,
+        of_none: Option<f32>,
     ) -> Result<()> {
-        let View { place: input, rows, cols, .. } = *view;
+        let [rows, cols] = input.dims;
         check_float(input.data)?;
-        Error::check_size("results, one for each row", rows, results.len())?;
+        Error::check_size("results, one for each row", rows, results.rows())?;
         let engine = self.context.engine()?;
         if rows > 0 && cols == 0 {
-            results.fill(of_none.ok_or(Error::InvalidArgument("an empty row has no greatest value to point to"))?);
+            let value = of_none.ok_or(Error::InvalidArgument("an empty row has no greatest value to point to"))?;
+            (0..rows).for_each(|row| results.set([row, 0], value));
             return Ok(());
         }
-        let strides = Strides { row: size_of::<T>() as isize, col: 0 };
-        let output = Place { origin: results.as_mut_ptr().cast(), strides, ..Place::NOWHERE };
-        // SAFETY: both callers give it workable rows, and the results that belong to them.
-        let run = |passes: Passes<'_>, x, results| unsafe {
-            passes.run(operation, DataType::F32, [x, Place::NOWHERE, results], [0.0; 2]);
+        let run = |x: &RawMatrix<'_>, results: &RawMatrix<'_>| {
+            reduce_rows(engine, operation, x, results);
             if operation == Operation::RowSum {
-                redo_overflowed_sums(passes, x, slice::from_raw_parts_mut(results.origin.cast(), passes.rows));
+                redo_overflowed_sums(engine, x, results);
             }
         };
-        if input.is_workable() && rows > 0 && self.threads_for(rows * cols) == 1 {
-            run(Passes { engine, rows, cols }, input, output);
+        if is_workable(input) && rows > 0 && self.threads_for(engine, rows * cols) == 1 {
+            run(input, results);
             return Ok(());
         }
-        self.share(whole_rows(&Io { input, output: input, rows, cols }, !input.is_workable())?, &|block| {
-            let input = block.of(input);
-            // SAFETY: the block's scratch is this thread's.
-            run(block.passes, unsafe { block.fetch(input, block.workplace(input)) }, block.of(output));
+        self.share(engine, self.whole_rows(engine, &Io { input: *input, output: *input })?, &|block| {
+            let input = block.of(*input);
+            run(&block.fetch(input, block.workplace(input)), &results.slice(0, block.rows.clone()));
         })
     }
+
+    /// Blocks of whole rows, with scratch for them unless the output is workable.
+    fn whole_rows(&self, engine: &Engine, io: &Io<'_>) -> Result<Split> {
+        /// The rows that make whole cache lines of a matrix that lies in columns.
+        const CROSSWISE_ROWS: usize = 16;
+        let [rows, cols] = io.dims();
+        let is_staged = !is_workable(&io.output) && rows > 0;
+        if is_staged && cols > MAX_STAGED_COLS {
+            return Err(Error::RowTooLong { len: cols, limit: MAX_STAGED_COLS });
+        }
+        let least = if io.is_contiguous() { 0 } else { cols.saturating_mul(CROSSWISE_ROWS) };
+        let elements = match io.is_workable() {
+            true => TASK,
+            false => hot_block(engine, self.context.executor).max(least).min(MAX_STAGED_COLS),
+        };
+        Ok(Split::new([rows, cols], elements, cols).staged_if(is_staged))
+    }
+}
+
+#[inline(always)]
+fn column(values: &mut [f32]) -> RawMatrix<'_> {
+    RawMatrix::of_mut_slice(values).transposed()
+}
+
+/// A pass with no operand.
+#[inline(always)]
+pub(super) fn pass_over(x: &RawMatrix<'_>, output: &RawMatrix<'_>) -> Pass {
+    Pass { rows: x.rows(), cols: x.cols(), input: x.job_strides(), output: output.job_strides(), ..Pass::default() }
+}
+
+/// Reduces each workable row to one row of `results`: an `f32`, or for an argmax the bytes of a `usize`.
+#[inline(always)]
+pub(super) fn reduce_rows(engine: &Engine, operation: Operation, x: &RawMatrix<'_>, results: &RawMatrix<'_>) {
+    let has_room = match operation {
+        Operation::RowSum | Operation::RowMin | Operation::RowMax => {
+            results.data == DataType::F32 && results.cols() == 1
+        }
+        Operation::ArgMax => results.cols() == size_of::<usize>() && results.is_contiguous(1),
+        _ => false,
+    };
+    require(is_workable(x) && has_room && results.rows() == x.rows());
+    // SAFETY: all was checked just now.
+    unsafe { engine.pass((operation, DataType::F32), [x, &RawMatrix::EMPTY, results], [0.0; 2]) }
 }
 
 /// A quick test, which values fail if any is not finite, and may fail if they are huge.
@@ -182,45 +226,18 @@ pub(crate) fn are_surely_finite(engine: &Engine, values: &[f32]) -> bool {
     if values.len() < MANY {
         return values.iter().all(|value| value.is_finite());
     }
-    let (pass, mut sum) = (Pass { rows: 1, cols: values.len(), ..Pass::default() }, 0.0f32);
-    // SAFETY: the values are the pass's one row, and there is room for its sum.
-    unsafe {
-        engine.routine(Operation::RowSum, DataType::F32)(
-            &pass,
-            values.as_ptr().cast(),
-            ptr::null(),
-            (&raw mut sum).cast(),
-        )
-    };
-    sum.is_finite()
+    let mut sum = [0.0];
+    reduce_rows(engine, Operation::RowSum, &RawMatrix::of_slice(values), &column(&mut sum));
+    sum[0].is_finite()
 }
 
 /// Takes each sum that is not finite again in `f64`, since partial sums may overflow `f32` although the whole fits.
-///
-/// # Safety
-/// `x` must have a row of `cols` contiguous `f32`s for each sum.
-unsafe fn redo_overflowed_sums(Passes { engine, cols, .. }: Passes<'_>, x: Place, sums: &mut [f32]) {
-    if are_surely_finite(engine, sums) {
+fn redo_overflowed_sums(engine: &Engine, x: &RawMatrix<'_>, sums: &RawMatrix<'_>) {
+    let sums = sums.transposed();
+    if sums.with_row(0, |sums| are_surely_finite(engine, sums)) {
         return;
     }
-    for (row, sum) in sums.iter_mut().enumerate().filter(|(_, sum)| !sum.is_finite()) {
-        // SAFETY: the caller vouches for the row.
-        let values = unsafe { slice::from_raw_parts(x.from(row, 0).origin.cast::<f32>(), cols) };
-        *sum = values.iter().copied().map(f64::from).sum::<f64>() as f32;
+    for (row, sum) in sums.cells::<f32>(0).iter().enumerate().filter(|(_, sum)| !sum.get().is_finite()) {
+        sum.set(x.with_row(row, |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>()) as f32);
     }
-}
-
-/// Blocks of whole rows, with scratch for them if they are `staged`.
-fn whole_rows(io: &Io, staged: bool) -> Result<Split> {
-    /// The rows that make whole cache lines of a matrix that lies in columns.
-    const CROSSWISE_ROWS: usize = 16;
-    if staged && io.rows > 0 && io.cols > MAX_STAGED_COLS {
-        return Err(Error::RowTooLong { len: io.cols, limit: MAX_STAGED_COLS });
-    }
-    let elements = match io.input.has_contiguous_rows() && io.output.has_contiguous_rows() {
-        true if io.is_workable() => TASK,
-        true => HOT_BLOCK,
-        false => io.cols.saturating_mul(CROSSWISE_ROWS).clamp(HOT_BLOCK, MAX_STAGED_COLS),
-    };
-    Ok(Split::new(io.rows, io.cols, elements, io.cols).staged_if(staged && io.rows > 0))
 }
