@@ -1,12 +1,13 @@
 //! Masks, and what they do to a block of keys.
 
-use core::marker::PhantomData;
 use core::ops::Range;
 
 use half::{bf16, f16};
 
-use super::rows::{Heads, Matrix, Queries};
-use crate::{DataType, Element, Error, Result, TensorRef};
+use super::problem::check_rank;
+use super::rows::Queries;
+use crate::types::{DataType, Element, Error, Result};
+use crate::view::{Raw, RawMatrix, TensorRef};
 
 /// What [`Attention`](super::Attention) adds to scores, or which keys it lets each query see.
 ///
@@ -14,8 +15,7 @@ use crate::{DataType, Element, Error, Result, TensorRef};
 /// then be left out. Blocks of keys that it hides from all nearby queries are skipped.
 #[derive(Clone, Copy, Debug)]
 pub struct Mask<'a> {
-    pub(super) heads: Heads,
-    borrow: PhantomData<&'a [u8]>,
+    pub(super) tensor: Raw<'a, 4>,
 }
 
 impl<'a> Mask<'a> {
@@ -40,7 +40,8 @@ impl<'a> Mask<'a> {
     }
 
     fn new<T: Element>(tensor: TensorRef<'a, T>) -> Result<Self> {
-        Ok(Self { heads: Heads::new(tensor.origin(), &tensor.axes, T::TYPE)?, borrow: PhantomData })
+        check_rank(&[&tensor.axes])?;
+        Ok(Self { tensor: tensor.raw() })
     }
 }
 
@@ -52,39 +53,38 @@ pub(super) enum Effect {
     Mixed,
 }
 
-/// # Safety
-/// The mask must broadcast to these queries and keys, of which there are some.
-pub(super) unsafe fn effect(mask: &Heads, queries: &Queries, keys: &Range<usize>) -> Effect {
-    // SAFETY: each arm reads elements of the mask's size.
-    unsafe {
-        match mask.data {
-            DataType::U8 => effect_in(mask, queries, keys, [1u8, 0]),
-            DataType::F16 => effect_in(mask, queries, keys, [0, f16::NEG_INFINITY.to_bits()]),
-            DataType::Bf16 => effect_in(mask, queries, keys, [0, bf16::NEG_INFINITY.to_bits()]),
-            _ => effect_in(mask, queries, keys, [0, f32::NEG_INFINITY.to_bits()]),
-        }
+/// What a mask does to these queries and keys, of which there are some.
+pub(super) fn effect(mask: &Raw<'_, 4>, queries: &Queries, keys: &Range<usize>) -> Effect {
+    if !mask.is_contiguous(3) {
+        return Effect::Mixed;
+    }
+    match mask.data {
+        DataType::U8 => effect_in(mask, queries, keys, [1, 0], |seen: u8| seen),
+        DataType::F16 => effect_in(mask, queries, keys, [f16::ZERO, f16::NEG_INFINITY], f16::to_bits),
+        DataType::Bf16 => effect_in(mask, queries, keys, [bf16::ZERO, bf16::NEG_INFINITY], bf16::to_bits),
+        _ => effect_in(mask, queries, keys, [0.0, f32::NEG_INFINITY], f32::to_bits),
     }
 }
 
-unsafe fn effect_in<T: Copy + Eq>(
-    mask: &Heads,
+/// The same on contiguous rows of one type, given the values that show a key and that hide it.
+fn effect_in<T: Element, Bits: Copy + Eq>(
+    mask: &Raw<'_, 4>,
     queries: &Queries,
     keys: &Range<usize>,
     [open, hidden]: [T; 2],
+    bits: impl Fn(T) -> Bits,
 ) -> Effect {
-    let mut common = None;
-    for run in mask.runs(queries) {
-        let matrix = run.matrix.from(0, keys.start);
-        if !matrix.has_contiguous_rows() {
-            return Effect::Mixed;
-        }
-        for row in 0..if matrix.strides.row == 0 { 1 } else { run.rows } {
-            // SAFETY: the row is contiguous, and has these keys.
-            let row = unsafe { core::slice::from_raw_parts(matrix.from(row, 0).origin.cast::<T>(), keys.len()) };
-            let value = *common.get_or_insert(row[0]);
-            // With no early exit inside a row, the comparisons run in vectors.
-            if value != open && value != hidden || row.iter().fold(false, |differs, &other| differs | (other != value))
-            {
+    let (open, hidden, mut common) = (bits(open), bits(hidden), None);
+    for run in queries.runs(mask) {
+        let matrix = run.matrix.slice(1, keys.clone());
+        for row in 0..if matrix.strides[0] == 0 { 1 } else { matrix.rows() } {
+            let is_mixed = matrix.with_row(row, |row: &[T]| {
+                let value = *common.get_or_insert(bits(row[0]));
+                // With no early exit inside a row, the comparisons run in vectors.
+                value != open && value != hidden
+                    || row.iter().fold(false, |differs, &other| differs | (bits(other) != value))
+            });
+            if is_mixed {
                 return Effect::Mixed;
             }
         }
@@ -92,20 +92,15 @@ unsafe fn effect_in<T: Copy + Eq>(
     if common == Some(open) { Effect::Nothing } else { Effect::HidesAll }
 }
 
-/// # Safety
-/// Both matrices must have these sizes, and the rows of `to` must be contiguous `f32`.
-pub(super) unsafe fn booleans_to_bias(from: Matrix, to: Matrix, rows: usize, cols: usize) {
-    for row in 0..rows {
-        let (seen, bias) = (from.from(row, 0).origin, to.from(row, 0).origin.cast::<f32>());
-        let convert = |stride: isize| {
-            for col in 0..cols {
-                // SAFETY: both rows have this column.
-                unsafe {
-                    bias.add(col).write(if *seen.offset(col as isize * stride) == 0 { f32::NEG_INFINITY } else { 0.0 })
-                }
-            }
-        };
-        // Twice, so that the usual stride is a constant that the loop vectorises on.
-        if from.strides.col == 1 { convert(1) } else { convert(from.strides.col) }
+/// Writes contiguous rows of `f32` that hide each key whose byte is 0.
+pub(super) fn booleans_to_bias(from: RawMatrix<'_>, to: RawMatrix<'_>) {
+    let bias_of = |seen: u8| if seen == 0 { f32::NEG_INFINITY } else { 0.0 };
+    for row in 0..from.rows() {
+        let bias = to.cells::<f32>(row);
+        if from.has_contiguous_rows() {
+            from.with_row(row, |seen| bias.iter().zip(seen).for_each(|(bias, &seen)| bias.set(bias_of(seen))));
+        } else {
+            bias.iter().enumerate().for_each(|(col, bias)| bias.set(bias_of(from.get([row, col]))));
+        }
     }
 }

@@ -1,19 +1,23 @@
 //! Scaled dot-product attention, computed as flash attention: a block of keys at a time, with an online softmax.
 
-mod decode;
+mod algorithms;
+mod call;
+mod layout;
 mod mask;
-mod prefill;
 mod problem;
 mod rows;
 mod totals;
 mod walk;
 
+use alloc::vec::Vec;
+
+use self::call::Call;
 pub use self::mask::Mask;
-use self::problem::Problem;
-use self::rows::Heads;
-use crate::context::{Context, context_methods};
-use crate::inventory::Attend;
-use crate::{Element, Result, Scratch, TensorMut, TensorRef};
+use self::problem::{Problem, check_rank};
+use crate::context::{Context, Resources, context_methods};
+use crate::dispatch::{Dispatcher, ExplainedPlan};
+use crate::types::{Element, Error, Result};
+use crate::view::{Raw, TensorMut, TensorRef, TensorSpec};
 
 /// The options of one call: `output = softmax(scale * queries * keysᵀ + mask) * values`.
 ///
@@ -113,45 +117,31 @@ impl<'a> Attention<'a> {
         values: TensorRef<'_, C>,
         output: TensorMut<'_, O>,
     ) -> Result<()> {
-        let tensors = [
-            Heads::new(queries.origin(), &queries.axes, Q::TYPE)?,
-            Heads::new(keys.origin(), &keys.axes, C::TYPE)?,
-            Heads::new(values.origin(), &values.axes, C::TYPE)?,
-            Heads::new(output.origin(), &output.axes, O::TYPE)?,
-        ];
-        // SAFETY: the views are checked, and borrowed until the call ends.
-        unsafe { self.run_erased(tensors) }
+        check_rank(&[&queries.axes, &keys.axes, &values.axes, &output.axes])?;
+        self.run_raw(&[queries.raw(), keys.raw(), values.raw(), output.raw()])
     }
 
-    /// # Safety
-    /// The tensors must be valid, and the last one writable.
-    unsafe fn run_erased(self, tensors: [Heads; 4]) -> Result<()> {
-        let Some(problem) = Problem::new(self.context.engine()?, self.options, tensors)? else { return Ok(()) };
-        let Context { executor, scratch, .. } = self.context;
-        // SAFETY: the problem's tensors are the caller's.
-        Scratch::with(scratch, |scratch| unsafe {
-            match problem.is_decoding() {
-                true => decode::run(&problem, executor, scratch.workers()),
-                false => prefill::run(&problem, executor, scratch.workers()),
-            }
+    fn run_raw(self, tensors: &[Raw<'_, 4>; 4]) -> Result<()> {
+        let Self { options, context } = self;
+        context.open(|engine, planner, Resources { mut scheduler, log, .. }| {
+            let Some(problem) = Problem::new(&options, tensors.each_ref().map(Raw::shape))? else { return Ok(()) };
+            let (plan, _) = algorithms::plan(planner, &problem);
+            log.record(None, || plan.summary(planner.dispatcher));
+            (plan.run)(&Call::new(engine, &problem, tensors, options.mask), &plan, &mut scheduler)
         })
     }
 }
 
-/// Lays out scratch, in floats. Each part starts on a cache line.
-#[derive(Default)]
-struct Parts {
-    floats: usize,
-}
-
-impl Parts {
-    fn add(&mut self, floats: usize) -> usize {
-        let start = self.floats;
-        self.floats += floats.next_multiple_of(Attend::LANES);
-        start
-    }
-
-    fn bytes(&self) -> usize {
-        self.floats * size_of::<f32>()
+impl Dispatcher {
+    /// The plan of [`Attention::run`] on these queries, keys, values and output, or none if the output is empty. The
+    /// options' executor gives the threads, and their engine is not looked at.
+    pub fn plan_attention(&self, options: &Attention<'_>, tensors: [TensorSpec; 4]) -> Result<Vec<ExplainedPlan>> {
+        if tensors[1].data != tensors[2].data {
+            return Err(Error::InvalidArgument("the keys and the values have one type"));
+        }
+        check_rank(&tensors.each_ref().map(|tensor| &tensor.axes))?;
+        let problem = Problem::new(&options.options, tensors.map(|tensor| tensor.axes.raw(tensor.data)))?;
+        let planner = self.planner(options.context.executor);
+        Ok(problem.iter().map(|problem| algorithms::explain(&planner, problem)).collect())
     }
 }

@@ -6,10 +6,12 @@
 //!
 //! A section in which a query sees no key changes none of its bits, so it does not matter which queries share a task.
 
+use core::cell::Cell;
 use core::f64::consts::LN_2;
-use core::ops::Range;
 
 use crate::inventory::Attend;
+use crate::numerics::attention::{PREFILL_VALUES_SECTION_KEYS, SECTION_KEYS};
+use crate::view::RawMatrix;
 
 /// Some of a state's sums, which have totals of their own.
 #[derive(Clone, Copy)]
@@ -21,21 +23,17 @@ pub(super) enum Sums {
 }
 
 impl Sums {
-    /// The keys of the shortest section. All others are multiples of it.
-    pub const SHORTEST_SECTION: usize = 1024;
-
-    /// The keys of a section. It shapes the result's bits.
+    /// The keys of a section.
     pub fn section_keys(self) -> usize {
         match self {
-            Self::Decoded | Self::PrefillWeights => Self::SHORTEST_SECTION,
-            // These take one addition for each block, and not for each key. They are also many, and slow to move.
-            Self::PrefillValues => 16 * Self::SHORTEST_SECTION,
+            Self::Decoded | Self::PrefillWeights => SECTION_KEYS,
+            Self::PrefillValues => PREFILL_VALUES_SECTION_KEYS,
         }
     }
 
-    /// The floats of scratch that their totals take, if they end this many floats into a state that sees these keys.
-    pub fn total_floats(self, state: usize, keys: usize) -> usize {
-        if keys > self.section_keys() { state * size_of::<f64>() / size_of::<f32>() } else { 0 }
+    /// The rows of their totals, for a state of this many.
+    pub fn total_rows(self, state_rows: usize) -> usize {
+        if let Self::PrefillWeights = self { Attend::HEADER_ROWS } else { state_rows }
     }
 }
 
@@ -48,64 +46,60 @@ pub(super) enum Section {
     Last,
 }
 
-/// The totals of some sums, and the greatest scores that they are relative to. They are laid out as the state is.
-#[derive(Clone, Copy)]
-pub(super) struct Totals {
-    pub sums: Sums,
-    pub memory: *mut f64,
-}
+impl Section {
+    /// Notes a query's greatest score beside its totals, and gives the factor by which they have decayed.
+    #[inline(always)]
+    fn decay(self, greatest: &Cell<f32>, noted: &Cell<f64>) -> f64 {
+        let greatest = f64::from(greatest.get());
+        let decay = if self == Self::First { 0.0 } else { exp2_nonpositive(noted.get() - greatest) };
+        noted.set(greatest);
+        decay
+    }
 
-impl Totals {
-    /// Moves a state's sums to the totals; or after the last section, back.
-    ///
-    /// # Safety
-    /// The state must be the job's, and the memory must have room for the totals, which the first section writes.
-    pub unsafe fn end(self, section: Section, job: &Attend, state: *mut f32) {
-        // SAFETY: these are the layouts of the two routines' states.
-        unsafe {
-            let prefill = |rows| end_columns::<{ Attend::QUERIES }>(section, state, self.memory, rows, job.queries);
-            match self.sums {
-                Sums::PrefillWeights => prefill(1..Attend::HEADER_ROWS),
-                Sums::PrefillValues => prefill(Attend::HEADER_ROWS..Attend::HEADER_ROWS + job.value_size),
-                Sums::Decoded => (0..job.queries).map(|query| query * job.record()).for_each(|record| {
-                    end_columns::<1>(
-                        section,
-                        state.add(record),
-                        self.memory.add(record),
-                        Attend::LANES..job.record(),
-                        1,
-                    );
-                }),
-            }
-        }
+    /// Moves one sum to its total, which the first section only writes.
+    #[inline(always)]
+    fn carry(self, sum: &Cell<f32>, total: &Cell<f64>, decay: f64) {
+        let latest = f64::from(sum.get());
+        let so_far = if self == Self::First { latest } else { total.get() * decay + latest };
+        total.set(so_far);
+        sum.set(if self == Self::Last { so_far as f32 } else { 0.0 });
     }
 }
 
-/// Each query is a column of rows that are `STRIDE` apart. Row 0 has its greatest score, and `rows` have its sums.
-unsafe fn end_columns<const STRIDE: usize>(
-    section: Section,
-    state: *mut f32,
-    totals: *mut f64,
-    rows: Range<usize>,
-    queries: usize,
-) {
-    let mut decays = [0.0; STRIDE];
-    let decays = &mut decays[..queries];
-    // SAFETY: both have these rows of these queries, and the first section reads no total.
-    unsafe {
-        for (query, decay) in decays.iter_mut().enumerate() {
-            let greatest = f64::from(*state.add(query));
-            if section != Section::First {
-                *decay = exp2_nonpositive(*totals.add(query) - greatest);
+/// The totals of some sums, and the greatest scores that they are relative to. They are laid out as the state is.
+#[derive(Clone, Copy)]
+pub(super) struct Totals<'a> {
+    pub sums: Sums,
+    pub matrix: RawMatrix<'a>,
+}
+
+impl Totals<'_> {
+    /// Moves the sums of a state with this many queries to the totals; or after the last section, back.
+    pub fn end(&self, section: Section, state: RawMatrix<'_>, queries: usize) {
+        let row = |row: usize| state.cells::<f32>(row).iter().zip(self.matrix.cells::<f64>(row));
+        let first_sums = match self.sums {
+            Sums::Decoded => {
+                // Each query is a row, which starts with a vector of copies of its greatest score.
+                for query in 0..queries {
+                    let (sums, totals) = (state.cells(query), self.matrix.cells(query));
+                    let decay = section.decay(&sums[0], &totals[0]);
+                    for (sum, total) in sums[Attend::LANES..].iter().zip(&totals[Attend::LANES..]) {
+                        section.carry(sum, total, decay);
+                    }
+                }
+                return;
             }
-            totals.add(query).write(greatest);
+            Sums::PrefillWeights => 1,
+            Sums::PrefillValues => Attend::HEADER_ROWS,
+        };
+        // Each query is a column, and the first row has the greatest scores.
+        let decays = &mut [0.0; Attend::QUERIES][..queries];
+        for ((greatest, noted), decay) in row(0).zip(&mut *decays) {
+            *decay = section.decay(greatest, noted);
         }
-        for row in rows {
-            for (query, decay) in decays.iter().enumerate() {
-                let (sum, total) = (state.add(row * STRIDE + query), totals.add(row * STRIDE + query));
-                let so_far = if section == Section::First { f64::from(*sum) } else { *total * decay + f64::from(*sum) };
-                total.write(so_far);
-                sum.write(if section == Section::Last { so_far as f32 } else { 0.0 });
+        for sums in first_sums..self.matrix.rows() {
+            for ((sum, total), &decay) in row(sums).zip(&*decays) {
+                section.carry(sum, total, decay);
             }
         }
     }

@@ -1,150 +1,236 @@
-//! Flash attention's loop over blocks of keys, which prefill and decoding share.
+//! Flash attention's loop over blocks of keys, which prefill and decoding share. It alone calls their routines.
 
+use core::cell::Cell;
 use core::ops::Range;
 use core::ptr;
 
+use super::call::Call;
+use super::layout::{Layout, Steps};
 use super::mask::{self, Effect};
-use super::problem::Problem;
-use super::rows::{Heads, Matrix, Queries};
-use super::totals::{Section, Sums, Totals};
+use super::rows::Queries;
+use super::totals::{Section, Totals};
 use crate::inventory::{Attend, Entry, NextRows, Phase};
+use crate::numerics::attention::SECTION_KEYS;
+use crate::types::DataType::{F32, F64};
+use crate::view::{Raw, RawMatrix, Room, require};
 
-/// One thread's way through the keys of some queries.
+/// One thread's routine, and the views of its scratch, which are checked once for all its tasks.
+pub(super) struct Worker<'a> {
+    pub call: &'a Call<'a>,
+    pub steps: &'a Steps,
+    entry: Entry<Attend>,
+    positions: &'a [Cell<f32>],
+    /// The algorithm fills it before a walk.
+    pub query_data: RawMatrix<'a>,
+    /// A row of [`Attend::KEYS`] for each query.
+    bias_rows: RawMatrix<'a>,
+    bias_columns: Option<RawMatrix<'a>>,
+    staged: Option<[RawMatrix<'a>; 2]>,
+    totals: [Option<Totals<'a>>; 2],
+}
+
+impl<'a> Worker<'a> {
+    #[inline]
+    pub fn new(call: &'a Call<'a>, layout: &'a Layout, scratch: Room<'a>) -> Self {
+        let (steps, floats) = (&layout.steps, |offset: usize, dims| scratch.at(offset).matrix(F32, dims));
+        let has_whole_vectors = steps.sizes.iter().all(|size| size.is_multiple_of(Attend::LANES));
+        require(match steps.is_prefill() {
+            true => steps.queries <= Attend::QUERIES && steps.pieces == 1,
+            false => steps.queries <= Attend::FEW_QUERIES && steps.pieces <= Attend::LANES && has_whole_vectors,
+        });
+        let staged = layout.staged.map(|at| [0, 1].map(|side| floats(at[side], [Attend::KEYS, steps.sizes[side]])));
+        for side in 0..2 {
+            let kv = &call.kv_cache[side];
+            let is_readable = kv.data == steps.data && kv.dims[3] == steps.sizes[side] && kv.is_contiguous(3);
+            require(if staged.is_some() { steps.data == F32 } else { is_readable });
+        }
+        let query_data = floats(layout.queries, steps.query_dims());
+        if steps.sizes != call.problem.sizes() {
+            // The padding is never written again.
+            query_data.fill(0);
+            staged.iter().flatten().for_each(|rows| rows.fill(0));
+        }
+        let [state_rows, state_cols] = steps.state_dims();
+        Self {
+            call,
+            steps,
+            entry: call.engine.routine(steps.operation, steps.data),
+            positions: floats(layout.positions, [1, steps.queries.next_multiple_of(Attend::LANES)]).cells(0),
+            query_data,
+            bias_rows: floats(layout.rows, [steps.queries, Attend::KEYS]),
+            bias_columns: layout.bias_columns.map(|offset| floats(offset, [Attend::KEYS, Attend::QUERIES])),
+            staged,
+            totals: layout.totals.map(|totals| {
+                let (sums, offset) = totals?;
+                Some(Totals { sums, matrix: scratch.at(offset).matrix(F64, [sums.total_rows(state_rows), state_cols]) })
+            }),
+        }
+    }
+
+    /// Begins a task, and writes the positions of its queries.
+    #[inline]
+    pub fn walk(&'a self, queries: &'a Queries) -> Walk<'a> {
+        let (problem, count) = (self.call.problem, queries.rows.len());
+        require((1..=self.steps.queries).contains(&count));
+        queries.write_positions(&self.positions[..count.next_multiple_of(Attend::LANES)]);
+        let job = Attend {
+            phase: Phase::Start,
+            queries: count,
+            keys: 0,
+            pieces: self.steps.pieces,
+            key_size: self.steps.sizes[0],
+            value_size: self.steps.sizes[1],
+            key_stride: 0,
+            value_stride: 0,
+            prefetch: Default::default(),
+            query_data: self.query_data.origin_mut().cast(),
+            positions: self.positions.as_ptr().cast(),
+            reach: [0.0; 2],
+            scale: problem.scale,
+            cap: problem.cap,
+            bias: ptr::null(),
+            shared_bias: false,
+            skips_zeros: false,
+            finite: Cell::new(true),
+        };
+        Walk { worker: self, queries, job }
+    }
+}
+
+/// One task's way through keys.
 pub(super) struct Walk<'a> {
-    pub problem: &'a Problem<'a>,
-    pub entry: Entry<Attend>,
-    /// The keys of a block: a power of two, up to [`Attend::KEYS`].
-    pub block: usize,
-    pub prefetches: bool,
-    /// Where blocks of keys and of values are brought into the routine's form, unless it reads them where they lie.
-    pub staged: [Option<Matrix>; 2],
-    /// Room for a row of [`Attend::KEYS`] for each query, with their padding.
-    pub bias_rows: *mut f32,
-    /// Where the bias is transposed to, if the routine wants a row for each key.
-    pub bias_columns: Option<Matrix>,
-    /// Together they cover all of a state's sums.
-    pub totals: [Option<Totals>; 2],
+    worker: &'a Worker<'a>,
+    queries: &'a Queries,
+    /// Its pointers are to the worker's views, which have room for its sizes.
+    job: Attend,
 }
 
 impl Walk<'_> {
     /// Starts a state, and takes in these keys. Blocks end at multiples of their size, whoever the queries are.
     /// Sections are counted from the key `origin`, which must start a block.
-    ///
-    /// # Safety
-    /// The job must be that of these queries, the keys must exist, and all scratch must be as large as the job needs.
-    pub unsafe fn run(&self, job: &mut Attend, queries: &Queries, keys: Range<usize>, origin: usize, state: *mut f32) {
-        let problem = self.problem;
-        let kv = [&problem.keys, &problem.values].map(|kv| kv.head(queries.item, queries.head));
-        job.phase = Phase::Start;
-        // SAFETY: each block lies within the keys.
-        unsafe {
-            (self.entry)(job, ptr::null(), ptr::null(), state.cast());
-            job.phase = Phase::Block;
-            let (mut start, mut sections) = (keys.start, [Section::First; 2]);
-            while start < keys.end {
-                if start > keys.start && (start - origin).is_multiple_of(Sums::SHORTEST_SECTION) {
-                    for (totals, section) in self.totals.iter().flatten().zip(&mut sections) {
-                        if (start - origin).is_multiple_of(totals.sums.section_keys()) {
-                            totals.end(core::mem::replace(section, Section::Middle), job, state);
-                        }
+    pub fn run(&mut self, keys: Range<usize>, origin: usize, state: Room<'_>) {
+        let (Worker { call, steps, totals, .. }, queries) = (self.worker, self.queries);
+        let kv = [queries.kv_head(&call.kv_cache[0]), queries.kv_head(&call.kv_cache[1])];
+        let end = |totals: &Totals<'_>, section| {
+            totals.end(section, state.matrix(F32, steps.state_dims()), queries.rows.len())
+        };
+        self.job.phase = Phase::Start;
+        let memory = state.origin_of(steps.state_bytes());
+        // SAFETY: the job is valid, and the state has its size.
+        unsafe { (self.worker.entry)(&self.job, ptr::null(), ptr::null(), memory) };
+        self.job.phase = Phase::Block;
+        let (mut start, mut sections) = (keys.start, [Section::First; 2]);
+        while start < keys.end {
+            if start > keys.start && (start - origin).is_multiple_of(SECTION_KEYS) {
+                for (totals, section) in totals.iter().flatten().zip(&mut sections) {
+                    if (start - origin).is_multiple_of(totals.sums.section_keys()) {
+                        end(totals, core::mem::replace(section, Section::Middle));
                     }
                 }
-                let mut block = start..keys.end.min((start | (self.block - 1)) + 1);
-                start = block.end;
-                if self.prefetches {
-                    job.prefetch = self.rows_to_prefetch(kv, &block);
-                }
-                if let Some(mask) = &problem.mask {
-                    block = self.apply(mask, job, queries, block);
-                }
-                if !block.is_empty() {
-                    self.take_in(job, kv, queries.tokens.start, block, state);
-                }
             }
-            for (totals, section) in self.totals.iter().flatten().zip(sections) {
-                if section != Section::First {
-                    totals.end(Section::Last, job, state);
-                }
+            let mut block = start..keys.end.min((start | (steps.keys - 1)) + 1);
+            start = block.end;
+            if steps.prefetches {
+                self.job.prefetch = self.rows_to_prefetch(&kv, &block);
+            }
+            if let Some(mask) = &call.mask {
+                block = self.apply(mask, block);
+            }
+            if !block.is_empty() {
+                let [keys, values] = self.load(&kv, block);
+                // SAFETY: the job describes the block, whose rows the worker found readable, and the state was started.
+                unsafe { (self.worker.entry)(&self.job, keys, values, memory) };
+            }
+        }
+        for (totals, section) in totals.iter().flatten().zip(sections) {
+            if section != Section::First {
+                end(totals, Section::Last);
             }
         }
     }
 
-    /// Turns a state's sums into results, and says whether they are all finite.
+    /// Merges the states of all pieces into the first, and turns its sums into results. Says whether they are final.
     ///
-    /// # Safety
-    /// The state must be the job's.
-    pub unsafe fn finish(&self, job: &mut Attend, state: *mut f32) -> bool {
-        job.phase = Phase::Finish;
-        // SAFETY: the caller's promise is the same.
-        unsafe { (self.entry)(job, ptr::null(), ptr::null(), state.cast()) };
-        job.finite.get()
+    /// If some are not finite, a hidden value may be the cause. The task must then be run once more, with more care.
+    pub fn finish(&mut self, states: Room<'_>) -> bool {
+        self.job.phase = Phase::Finish;
+        let memory = states.origin_of(self.job.pieces * self.worker.steps.state_bytes());
+        // SAFETY: the job is valid, and there is a state for each piece.
+        unsafe { (self.worker.entry)(&self.job, ptr::null(), ptr::null(), memory) };
+        core::mem::replace(&mut self.job.skips_zeros, true) || self.job.finite.get()
     }
 
     /// What to prefetch, which is what is read soonest after a block's keys: its values, and then the next block's
     /// keys.
-    fn rows_to_prefetch(&self, kv: [Matrix; 2], block: &Range<usize>) -> [NextRows; 2] {
-        let rows = |side: usize, first: usize| {
-            let rows = self.block.min(self.problem.keys.dims[2] - first);
-            kv[side].from(first, 0).rows_to_prefetch(rows, self.problem.sizes()[side])
+    #[inline(always)]
+    fn rows_to_prefetch(&self, [keys, values]: &[RawMatrix<'_>; 2], block: &Range<usize>) -> [NextRows; 2] {
+        let steps = self.worker.steps;
+        let rows = |all: &RawMatrix<'_>, first: usize| {
+            let rest = all.slice(0, first..all.rows());
+            let (stride, row_bytes) =
+                if all.is_contiguous(1) { (all.strides[0], all.cols() * all.data.size()) } else { (0, 0) };
+            NextRows { origin: rest.origin(), stride, rows: steps.keys.min(rest.rows()), row_bytes }
         };
         // Staged values have been read before the job starts.
-        [rows(1, if self.staged[1].is_some() { block.end } else { block.start }), rows(0, block.end)]
+        [rows(values, if steps.is_staged { block.end } else { block.start }), rows(keys, block.end)]
     }
 
-    unsafe fn take_in(&self, job: &mut Attend, kv: [Matrix; 2], token: usize, block: Range<usize>, state: *mut f32) {
+    /// Describes a block in the job, and gives the addresses of its keys and values, which it stages if need be.
+    #[inline(always)]
+    fn load(&mut self, kv: &[RawMatrix<'_>; 2], block: Range<usize>) -> [*const u8; 2] {
         /// Further than any key of a block is from any query of a job.
         const FAR: i128 = (Attend::QUERIES + Attend::KEYS) as i128;
-        let [keys, values] = [0, 1].map(|side| {
-            let rows = kv[side].from(block.start, 0);
-            let Some(staged) = self.staged[side] else { return rows };
-            // SAFETY: scratch has room for a block.
-            unsafe { rows.copy_to(self.problem.engine, staged, block.len(), self.problem.sizes()[side]) };
-            staged
-        });
-        let shift = token as i128 - block.start as i128;
-        job.reach = self.problem.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
-        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.strides.row, values.strides.row);
-        // SAFETY: the job describes the block.
-        unsafe { (self.entry)(job, keys.origin, values.origin, state.cast()) };
+        let (Worker { call, staged, .. }, job) = (self.worker, &mut self.job);
+        require(block.len() <= Attend::KEYS);
+        let rows = |side: usize| {
+            let rows = kv[side].slice(0, block.clone());
+            let Some(staged) = staged else { return (rows.origin(), rows.strides[0]) };
+            call.engine.copy(rows, staged[side].block(0..rows.rows(), 0..rows.cols()));
+            (staged[side].origin(), staged[side].strides[0])
+        };
+        let (keys, values) = (rows(0), rows(1));
+        let shift = self.queries.tokens.start as i128 - block.start as i128;
+        job.reach = call.problem.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
+        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.1, values.1);
+        [keys.0, values.0]
     }
 
     /// Gives the job the bias of a block, and returns the keys that are left of it.
-    unsafe fn apply(&self, mask: &Heads, job: &mut Attend, queries: &Queries, block: Range<usize>) -> Range<usize> {
-        let (engine, rows) = (self.problem.engine, Matrix::floats(self.bias_rows, Attend::KEYS));
-        job.shared_bias = mask.is_shared_by(queries);
-        let first =
-            Queries { rows: queries.rows.start..queries.rows.start + 1, tokens: queries.tokens.clone(), ..*queries };
-        let queries = if job.shared_bias { &first } else { queries };
-        // SAFETY: the mask broadcasts to the scores, and scratch has room for the queries and their padding.
-        unsafe {
-            match mask::effect(mask, queries, &block) {
-                Effect::HidesAll => return 0..0,
-                Effect::Nothing => {
-                    job.bias = ptr::null();
-                    return block;
-                }
-                Effect::Mixed => job.bias = self.bias_rows,
-            }
-            let columns = self.bias_columns.filter(|_| !job.shared_bias);
-            let direct = mask.as_floats(queries).filter(|_| queries.rows.len().is_multiple_of(Attend::LANES));
-            if let (Some(columns), Some(rows)) = (columns, direct) {
-                rows.from(0, block.start).transposed().copy_to(engine, columns, block.len(), queries.rows.len());
-                job.bias = columns.origin.cast();
+    fn apply(&mut self, mask: &Raw<'_, 4>, block: Range<usize>) -> Range<usize> {
+        let (Worker { call: Call { engine, .. }, steps, bias_rows, bias_columns, .. }, job) =
+            (self.worker, &mut self.job);
+        job.shared_bias = self.queries.share_a_row_of(mask);
+        let queries = if job.shared_bias { &self.queries.first() } else { self.queries };
+        match mask::effect(mask, queries, &block) {
+            Effect::HidesAll => return 0..0,
+            Effect::Nothing => {
+                job.bias = ptr::null();
                 return block;
             }
-            let padded = queries.rows.len().next_multiple_of(if columns.is_some() { Attend::LANES } else { 1 });
-            let unwritten = if block.len() < Attend::KEYS { 0 } else { queries.rows.len() };
-            self.bias_rows.add(unwritten * Attend::KEYS).write_bytes(0, (padded - unwritten) * Attend::KEYS);
-            mask.gather(engine, queries, &block, rows);
-            if let Some(columns) = columns {
-                rows.transposed().copy_to(engine, columns, Attend::KEYS, padded);
-                job.bias = columns.origin.cast();
-            }
-            if !job.shared_bias {
-                return block;
-            }
-            let bias = core::slice::from_raw_parts(self.bias_rows, block.len());
-            block.start..block.end - bias.iter().rev().take_while(|&&bias| bias == f32::NEG_INFINITY).count()
+            Effect::Mixed => job.bias = bias_rows.origin().cast(),
         }
+        require(bias_columns.is_some() == steps.is_prefill());
+        let (count, columns) = (queries.rows.len(), bias_columns.as_ref().filter(|_| !job.shared_bias));
+        if let Some(columns) = columns {
+            job.bias = columns.origin().cast();
+            if let Some(rows) = queries.as_floats(mask).filter(|_| count.is_multiple_of(Attend::LANES)) {
+                engine.copy(rows.slice(1, block.clone()).transposed(), columns.block(0..block.len(), 0..count));
+                return block;
+            }
+        }
+        let padded = if columns.is_some() { count.next_multiple_of(Attend::LANES) } else { count };
+        let unwritten = if block.len() < Attend::KEYS { 0..padded } else { count..padded };
+        if !unwritten.is_empty() {
+            bias_rows.slice(0, unwritten).fill(0);
+        }
+        queries.gather(engine, mask, block.clone(), bias_rows);
+        if let Some(columns) = columns {
+            engine.copy(bias_rows.slice(0, 0..padded).transposed(), columns.slice(1, 0..padded));
+        }
+        if !job.shared_bias {
+            return block;
+        }
+        let hidden = |bias: &[f32]| bias.iter().rev().take_while(|&&bias| bias == f32::NEG_INFINITY).count();
+        block.start..block.end - bias_rows.slice(1, 0..block.len()).with_row(0, hidden)
     }
 }
