@@ -71,31 +71,27 @@ pub(super) struct Layout {
 
 impl Layout {
     /// For states that each take in keys from the first `span` after the origin of their sections.
-    #[inline]
+    #[inline(always)]
     pub fn new(steps: Steps, span: usize, has_mask: bool) -> Self {
         let (Steps { sizes: [key_size, value_size], queries, .. }, is_prefill) = (steps, steps.is_prefill());
         let ([state_rows, state_cols], mut regions) = (steps.state_dims(), Regions::default());
         let mut add = |dims| regions.add(float_bytes(dims));
         let row = if is_prefill { key_size.max(value_size).max(Attend::KEYS) } else { Attend::KEYS };
-        let sums = if is_prefill {
-            [Some(Sums::PrefillWeights), Some(Sums::PrefillValues)]
-        } else {
-            [Some(Sums::Decoded), None]
+        let positions = add([1, if is_prefill { Attend::QUERIES } else { Attend::LANES }]);
+        let (query_data, states) = (add(steps.query_dims()), add([steps.pieces * state_rows, state_cols]));
+        let rows = add([queries, row]);
+        let bias_columns = (is_prefill && has_mask).then(|| add([Attend::KEYS, Attend::QUERIES]));
+        let staged = steps.is_staged.then(|| [add([Attend::KEYS, key_size]), add([Attend::KEYS, value_size])]);
+        let mut totals = |sums: Sums| {
+            let bytes = sums.total_rows(state_rows) * state_cols * size_of::<f64>();
+            (span > sums.section_keys()).then(|| (sums, regions.add(bytes)))
         };
-        Self {
-            steps,
-            positions: add([1, if is_prefill { Attend::QUERIES } else { Attend::LANES }]),
-            queries: add(steps.query_dims()),
-            states: add([steps.pieces * state_rows, state_cols]),
-            rows: add([queries, row]),
-            bias_columns: (is_prefill && has_mask).then(|| add([Attend::KEYS, Attend::QUERIES])),
-            staged: steps.is_staged.then(|| steps.sizes.map(|size| add([Attend::KEYS, size]))),
-            totals: sums.map(|sums| {
-                let sums = sums.filter(|sums| span > sums.section_keys())?;
-                Some((sums, regions.add(sums.total_rows(state_rows) * state_cols * size_of::<f64>())))
-            }),
-            bytes: regions.bytes,
-        }
+        let totals = if is_prefill {
+            [totals(Sums::PrefillWeights), totals(Sums::PrefillValues)]
+        } else {
+            [totals(Sums::Decoded), None]
+        };
+        Self { steps, positions, queries: query_data, states, rows, bias_columns, staged, totals, bytes: regions.bytes }
     }
 }
 

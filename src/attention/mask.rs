@@ -1,13 +1,11 @@
 //! Masks, and what they do to a block of keys.
 
-use core::ops::Range;
-
 use half::{bf16, f16};
 
 use super::problem::check_rank;
-use super::rows::Queries;
+use crate::inventory::Attend;
 use crate::types::{DataType, Element, Error, Result};
-use crate::view::{Raw, RawMatrix, TensorRef};
+use crate::view::{Raw, RawMatrix, TensorRef, require};
 
 /// What [`Attention`](super::Attention) adds to scores, or which keys it lets each query see.
 ///
@@ -53,30 +51,29 @@ pub(super) enum Effect {
     Mixed,
 }
 
-/// What a mask does to these queries and keys, of which there are some.
-pub(super) fn effect(mask: &Raw<'_, 4>, queries: &Queries, keys: &Range<usize>) -> Effect {
+/// What these blocks of a mask do, none of which is empty.
+#[inline(always)]
+pub(super) fn effect<'a>(mask: &Raw<'_, 4>, blocks: impl Iterator<Item = RawMatrix<'a>>) -> Effect {
     if !mask.is_contiguous(3) {
         return Effect::Mixed;
     }
     match mask.data {
-        DataType::U8 => effect_in(mask, queries, keys, [1, 0], |seen: u8| seen),
-        DataType::F16 => effect_in(mask, queries, keys, [f16::ZERO, f16::NEG_INFINITY], f16::to_bits),
-        DataType::Bf16 => effect_in(mask, queries, keys, [bf16::ZERO, bf16::NEG_INFINITY], bf16::to_bits),
-        _ => effect_in(mask, queries, keys, [0.0, f32::NEG_INFINITY], f32::to_bits),
+        DataType::U8 => effect_in(blocks, [1, 0], |seen: u8| seen),
+        DataType::F16 => effect_in(blocks, [f16::ZERO, f16::NEG_INFINITY], f16::to_bits),
+        DataType::Bf16 => effect_in(blocks, [bf16::ZERO, bf16::NEG_INFINITY], bf16::to_bits),
+        _ => effect_in(blocks, [0.0, f32::NEG_INFINITY], f32::to_bits),
     }
 }
 
 /// The same on contiguous rows of one type, given the values that show a key and that hide it.
-fn effect_in<T: Element, Bits: Copy + Eq>(
-    mask: &Raw<'_, 4>,
-    queries: &Queries,
-    keys: &Range<usize>,
+#[inline(always)]
+fn effect_in<'a, T: Element, Bits: Copy + Eq>(
+    blocks: impl Iterator<Item = RawMatrix<'a>>,
     [open, hidden]: [T; 2],
     bits: impl Fn(T) -> Bits,
 ) -> Effect {
     let (open, hidden, mut common) = (bits(open), bits(hidden), None);
-    for run in queries.runs(mask) {
-        let matrix = run.matrix.slice(1, keys.clone());
+    for matrix in blocks {
         for row in 0..if matrix.strides[0] == 0 { 1 } else { matrix.rows() } {
             let is_mixed = matrix.with_row(row, |row: &[T]| {
                 let value = *common.get_or_insert(bits(row[0]));
@@ -93,12 +90,22 @@ fn effect_in<T: Element, Bits: Copy + Eq>(
 }
 
 /// Writes contiguous rows of `f32` that hide each key whose byte is 0.
+#[inline(always)]
 pub(super) fn booleans_to_bias(from: RawMatrix<'_>, to: RawMatrix<'_>) {
     let bias_of = |seen: u8| if seen == 0 { f32::NEG_INFINITY } else { 0.0 };
+    require(from.dims == to.dims);
     for row in 0..from.rows() {
         let bias = to.cells::<f32>(row);
         if from.has_contiguous_rows() {
-            from.with_row(row, |seen| bias.iter().zip(seen).for_each(|(bias, &seen)| bias.set(bias_of(seen))));
+            from.with_row(row, |seen: &[u8]| {
+                // Going through arrays tells the compiler that the two rows do not overlap.
+                let ((seen, last_seen), (bias, last_bias)) =
+                    (seen.as_chunks::<{ Attend::LANES }>(), bias.as_chunks::<{ Attend::LANES }>());
+                for (bias, &seen) in bias.iter().zip(seen) {
+                    (0..Attend::LANES).for_each(|lane| bias[lane].set(bias_of(seen[lane])));
+                }
+                last_bias.iter().zip(last_seen).for_each(|(bias, &seen)| bias.set(bias_of(seen)));
+            });
         } else {
             bias.iter().enumerate().for_each(|(col, bias)| bias.set(bias_of(from.get([row, col]))));
         }

@@ -122,12 +122,13 @@ impl<'a> Attention<'a> {
     }
 
     fn run_raw(self, tensors: &[Raw<'_, 4>; 4]) -> Result<()> {
-        let Self { options, context } = self;
-        context.open(|engine, planner, Resources { mut scheduler, log, .. }| {
-            let Some(problem) = Problem::new(&options, tensors.each_ref().map(Raw::shape))? else { return Ok(()) };
-            let (plan, _) = algorithms::plan(planner, &problem);
+        let options = &self.options;
+        self.context.open(|engine, planner, Resources { mut scheduler, log, .. }| {
+            let [queries, keys, values, output] = tensors;
+            let Some(problem) = &Problem::new(options, [queries, keys, values, output])? else { return Ok(()) };
+            let plan = &algorithms::plan(planner, problem);
             log.record(None, || plan.summary(planner.dispatcher));
-            (plan.run)(&Call::new(engine, &problem, tensors, options.mask), &plan, &mut scheduler)
+            (plan.run)(&Call::new(engine, problem, tensors, &options.mask), plan, &mut scheduler)
         })
     }
 }
@@ -140,7 +141,8 @@ impl Dispatcher {
             return Err(Error::InvalidArgument("the keys and the values have one type"));
         }
         check_rank(&tensors.each_ref().map(|tensor| &tensor.axes))?;
-        let problem = Problem::new(&options.options, tensors.map(|tensor| tensor.axes.raw(tensor.data)))?;
+        let shapes = tensors.map(|tensor| tensor.axes.raw(tensor.data));
+        let problem = Problem::new(&options.options, shapes.each_ref())?;
         let planner = self.planner(options.context.executor);
         Ok(problem.iter().map(|problem| algorithms::explain(&planner, problem)).collect())
     }

@@ -11,8 +11,10 @@ use crate::view::{Axes, MAX_RANK, RawShape};
 
 /// All that a plan may depend on.
 pub(super) struct Problem {
-    /// The queries, keys, values and output, with a stride of 0 along each dimension of 1.
-    pub shapes: [RawShape<4>; 4],
+    /// The keys and the values, with a stride of 0 along each dimension of 1.
+    pub kv_cache: [RawShape<4>; 2],
+    /// The queries of each query head.
+    pub tokens: usize,
     pub has_mask: bool,
     /// The heads of the KV cache, over the whole batch.
     pub heads: usize,
@@ -31,8 +33,9 @@ pub(super) struct Problem {
 
 impl Problem {
     /// Nothing, if the output is empty.
-    pub fn new(options: &Options<'_>, mut shapes: [RawShape<4>; 4]) -> Result<Option<Self>> {
-        check_sizes(&shapes, options.mask.map(|mask| mask.tensor.dims))?;
+    #[inline(always)]
+    pub fn new(options: &Options<'_>, shapes: [&RawShape<4>; 4]) -> Result<Option<Self>> {
+        check_sizes(shapes, options.mask.as_ref().map(|mask| &mask.tensor.dims))?;
         let ([batch, query_heads, tokens, key_size], [_, heads, length, value_size]) = (shapes[0].dims, shapes[2].dims);
         let refusals = [
             (shapes.iter().any(|shape| !shape.data.widens_to_f32()), "attention takes f32, f16 and bf16"),
@@ -50,26 +53,27 @@ impl Problem {
             return Ok(None);
         }
         // A stride that is never followed may be anything, and must neither sway the plan nor reach a routine.
-        for RawShape { dims, strides, .. } in &mut shapes {
-            *strides = core::array::from_fn(|axis| if dims[axis] > 1 { strides[axis] } else { 0 });
-        }
+        let tidied = |shape: &RawShape<4>| {
+            let stride = |axis: usize| if shape.dims[axis] > 1 { shape.strides[axis] } else { 0 };
+            RawShape { strides: [stride(0), stride(1), stride(2), stride(3)], ..*shape }
+        };
 
         let position = options.offset.map_or(length as i128 - tokens as i128, |offset| offset as i128);
         let window = options.window.map_or(i128::MAX / 2, |window| window as i128);
         let group = query_heads / heads;
-        let mut problem = Self {
-            shapes,
+        let reach = [position + 1 - window, position + if options.causal { 1 } else { window }];
+        Ok(Some(Self {
+            kv_cache: [tidied(shapes[1]), tidied(shapes[2])],
+            tokens,
             has_mask: options.mask.is_some(),
             heads: batch.saturating_mul(heads),
             rows: group.saturating_mul(tokens),
             group,
             scale: options.scale.unwrap_or_else(|| inverse_sqrt(key_size as f64) as f32),
             cap: options.cap.unwrap_or(0.0),
-            reach: [position + 1 - window, position + if options.causal { 1 } else { window }],
-            seen: 0..0,
-        };
-        problem.seen = problem.seen_by(&(0..tokens));
-        Ok(Some(problem))
+            reach,
+            seen: seen_by(reach, &(0..tokens), length),
+        }))
     }
 
     /// Whether vectors run along the head.
@@ -77,40 +81,40 @@ impl Problem {
         attention_decodes(self.rows, self.length(), self.sizes())
     }
 
-    /// The keys and the values.
-    pub fn kv_cache(&self) -> [&RawShape<4>; 2] {
-        [&self.shapes[1], &self.shapes[2]]
-    }
-
     /// The keys of each head.
     pub fn length(&self) -> usize {
-        self.shapes[1].dims[2]
+        self.kv_cache[0].dims[2]
     }
 
     /// The sizes of a key and of a value.
     pub fn sizes(&self) -> [usize; 2] {
-        [self.shapes[1].dims[3], self.shapes[2].dims[3]]
+        [self.kv_cache[0].dims[3], self.kv_cache[1].dims[3]]
     }
 
     /// Some rows of one of [`Problem::heads`].
+    #[inline(always)]
     pub fn select(&self, head: usize, rows: Range<usize>) -> Queries {
-        let (heads, group) = (self.shapes[1].dims[1], self.group);
-        Queries {
-            item: head / heads,
-            head: head % heads,
-            group,
-            tokens: rows.start / group..rows.end.div_ceil(group),
-            rows,
-        }
+        let (heads, group) = (self.kv_cache[0].dims[1], self.group);
+        // Dividing takes much of a small task's time, and the usual ones need none.
+        let (item, head) = if head < heads { (0, head) } else { (head / heads, head % heads) };
+        let tokens =
+            if rows.len() == self.rows { 0..self.tokens } else { rows.start / group..rows.end.div_ceil(group) };
+        Queries { item, head, group, tokens, rows }
     }
 
     /// The keys that causality and the window leave to any of these tokens.
     pub fn seen_by(&self, tokens: &Range<usize>) -> Range<usize> {
-        let key = |side: usize, token: usize| (self.reach[side] + token as i128).clamp(0, self.length() as i128);
-        key(0, tokens.start) as usize..key(1, tokens.end - 1) as usize
+        seen_by(self.reach, tokens, self.length())
     }
 }
 
+#[inline(always)]
+fn seen_by(reach: [i128; 2], tokens: &Range<usize>, length: usize) -> Range<usize> {
+    let key = |side: usize, token: usize| (reach[side] + token as i128).clamp(0, length as i128) as usize;
+    key(0, tokens.start)..key(1, tokens.end - 1)
+}
+
+#[inline]
 pub(super) fn check_rank(tensors: &[&Axes]) -> Result<()> {
     if tensors.iter().any(|axes| axes.padded[..MAX_RANK - 4].iter().any(|axis| axis.len != 1)) {
         return Err(Error::InvalidArgument("attention's tensors have at most 4 dimensions"));
@@ -118,7 +122,7 @@ pub(super) fn check_rank(tensors: &[&Axes]) -> Result<()> {
     Ok(())
 }
 
-fn check_sizes([queries, keys, values, output]: &[RawShape<4>; 4], mask: Option<[usize; 4]>) -> Result<()> {
+fn check_sizes([queries, keys, values, output]: [&RawShape<4>; 4], mask: Option<&[usize; 4]>) -> Result<()> {
     let ([batch, query_heads, tokens, key_size], [_, heads, length, _]) = (queries.dims, keys.dims);
     Error::check_size("the keys' batch, as the queries'", batch, keys.dims[0])?;
     Error::check_size("the keys' head size, as the queries'", key_size, keys.dims[3])?;
@@ -129,7 +133,8 @@ fn check_sizes([queries, keys, values, output]: &[RawShape<4>; 4], mask: Option<
     Error::check_size("the output's heads, as the queries'", query_heads, output.dims[1])?;
     Error::check_size("the output's length, as the queries'", tokens, output.dims[2])?;
     Error::check_size("the output's head size, as the values'", values.dims[3], output.dims[3])?;
-    let dims = mask.into_iter().flatten().zip([batch, query_heads, tokens, length]);
+    let Some(mask) = mask else { return Ok(()) };
+    let dims = mask.iter().copied().zip([batch, query_heads, tokens, length]);
     dims.filter(|&(found, _)| found != 1).try_for_each(|(found, expected)| {
         Error::check_size("a dimension of the mask, which is 1 or that of the scores", expected, found)
     })

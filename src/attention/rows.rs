@@ -57,9 +57,12 @@ impl Queries {
     /// Their rows, if those are one matrix of `f32` and so can be transposed where they lie.
     #[inline]
     pub fn as_floats<'a>(&self, tensor: &Raw<'a, 4>) -> Option<RawMatrix<'a>> {
-        if tensor.data != DataType::F32 {
-            return None;
-        }
+        if tensor.data == DataType::F32 { self.as_matrix(tensor) } else { None }
+    }
+
+    /// Their rows, if those are one matrix.
+    #[inline]
+    pub fn as_matrix<'a>(&self, tensor: &Raw<'a, 4>) -> Option<RawMatrix<'a>> {
         self.runs(tensor).next().map(|run| run.matrix).filter(|matrix| matrix.rows() == self.rows.len())
     }
 
@@ -68,11 +71,10 @@ impl Queries {
         (mask.strides[1] == 0 || self.group == 1) && (mask.strides[2] == 0 || self.tokens.len() == 1)
     }
 
-    /// Copies these columns of their rows to the first rows and columns of `to`. Bytes are booleans, and become a bias.
+    /// Copies these columns of their rows to the first rows and columns of `to`.
     pub fn gather(&self, engine: &Engine, tensor: &Raw<'_, 4>, cols: Range<usize>, to: &RawMatrix<'_>) {
         for run in self.runs(tensor) {
-            let (from, to) = (run.matrix.slice(1, cols.clone()), run.among(to).slice(1, 0..cols.len()));
-            if from.data == DataType::U8 { booleans_to_bias(from, to) } else { engine.copy(from, to) }
+            to_floats(engine, run.matrix.slice(1, cols.clone()), run.among(to).slice(1, 0..cols.len()));
         }
     }
 
@@ -94,6 +96,12 @@ impl Queries {
             }
         }
     }
+}
+
+/// Copies to contiguous rows of `f32`. Bytes are booleans, and become a bias.
+#[inline(always)]
+pub(super) fn to_floats(engine: &Engine, from: RawMatrix<'_>, to: RawMatrix<'_>) {
+    if from.data == DataType::U8 { booleans_to_bias(from, to) } else { engine.copy(from, to) }
 }
 
 /// The rows of every `step`th of some queries, from `first` on.

@@ -2,13 +2,13 @@
 
 use core::cell::Cell;
 use core::ops::Range;
-use core::ptr;
+use core::{iter, ptr};
 
 use super::call::Call;
 use super::layout::{Layout, Steps};
 use super::mask::{self, Effect};
-use super::rows::Queries;
-use super::totals::{Section, Totals};
+use super::rows::{Queries, to_floats};
+use super::totals::{Section, Sums, Totals};
 use crate::inventory::{Attend, Entry, NextRows, Phase};
 use crate::numerics::attention::SECTION_KEYS;
 use crate::types::DataType::{F32, F64};
@@ -26,11 +26,12 @@ pub(super) struct Worker<'a> {
     bias_rows: RawMatrix<'a>,
     bias_columns: Option<RawMatrix<'a>>,
     staged: Option<[RawMatrix<'a>; 2]>,
-    totals: [Option<Totals<'a>>; 2],
+    layout: &'a Layout,
+    scratch: Room<'a>,
 }
 
 impl<'a> Worker<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(call: &'a Call<'a>, layout: &'a Layout, scratch: Room<'a>) -> Self {
         let (steps, floats) = (&layout.steps, |offset: usize, dims| scratch.at(offset).matrix(F32, dims));
         let has_whole_vectors = steps.sizes.iter().all(|size| size.is_multiple_of(Attend::LANES));
@@ -38,7 +39,8 @@ impl<'a> Worker<'a> {
             true => steps.queries <= Attend::QUERIES && steps.pieces == 1,
             false => steps.queries <= Attend::FEW_QUERIES && steps.pieces <= Attend::LANES && has_whole_vectors,
         });
-        let staged = layout.staged.map(|at| [0, 1].map(|side| floats(at[side], [Attend::KEYS, steps.sizes[side]])));
+        let block = |offset: usize, side: usize| floats(offset, [Attend::KEYS, steps.sizes[side]]);
+        let staged = layout.staged.map(|[keys, values]| [block(keys, 0), block(values, 1)]);
         for side in 0..2 {
             let kv = &call.kv_cache[side];
             let is_readable = kv.data == steps.data && kv.dims[3] == steps.sizes[side] && kv.is_contiguous(3);
@@ -50,7 +52,6 @@ impl<'a> Worker<'a> {
             query_data.fill(0);
             staged.iter().flatten().for_each(|rows| rows.fill(0));
         }
-        let [state_rows, state_cols] = steps.state_dims();
         Self {
             call,
             steps,
@@ -60,15 +61,21 @@ impl<'a> Worker<'a> {
             bias_rows: floats(layout.rows, [steps.queries, Attend::KEYS]),
             bias_columns: layout.bias_columns.map(|offset| floats(offset, [Attend::KEYS, Attend::QUERIES])),
             staged,
-            totals: layout.totals.map(|totals| {
-                let (sums, offset) = totals?;
-                Some(Totals { sums, matrix: scratch.at(offset).matrix(F64, [sums.total_rows(state_rows), state_cols]) })
-            }),
+            layout,
+            scratch,
         }
     }
 
+    /// Ends a section of the sums whose totals lie at this offset.
+    #[inline(never)]
+    fn end_section(&self, (sums, offset): (Sums, usize), section: Section, state: Room<'_>, queries: usize) {
+        let dims @ [rows, cols] = self.steps.state_dims();
+        let totals = Totals { sums, matrix: self.scratch.at(offset).matrix(F64, [sums.total_rows(rows), cols]) };
+        totals.end(section, state.matrix(F32, dims), queries);
+    }
+
     /// Begins a task, and writes the positions of its queries.
-    #[inline]
+    #[inline(always)]
     pub fn walk(&'a self, queries: &'a Queries) -> Walk<'a> {
         let (problem, count) = (self.call.problem, queries.rows.len());
         require((1..=self.steps.queries).contains(&count));
@@ -109,11 +116,14 @@ impl Walk<'_> {
     /// Starts a state, and takes in these keys. Blocks end at multiples of their size, whoever the queries are.
     /// Sections are counted from the key `origin`, which must start a block.
     pub fn run(&mut self, keys: Range<usize>, origin: usize, state: Room<'_>) {
-        let (Worker { call, steps, totals, .. }, queries) = (self.worker, self.queries);
+        let (Worker { call, steps, layout: Layout { totals, .. }, .. }, queries) = (self.worker, self.queries);
         let kv = [queries.kv_head(&call.kv_cache[0]), queries.kv_head(&call.kv_cache[1])];
-        let end = |totals: &Totals<'_>, section| {
-            totals.end(section, state.matrix(F32, steps.state_dims()), queries.rows.len())
-        };
+        let worker = self.worker;
+        let end = |totals, section| worker.end_section(totals, section, state, queries.rows.len());
+        let mask = call.mask.as_ref().map(|mask| {
+            self.job.shared_bias = queries.share_a_row_of(mask);
+            (mask, if self.job.shared_bias { queries.first().as_matrix(mask) } else { queries.as_matrix(mask) })
+        });
         self.job.phase = Phase::Start;
         let memory = state.origin_of(steps.state_bytes());
         // SAFETY: the job is valid, and the state has its size.
@@ -122,8 +132,8 @@ impl Walk<'_> {
         let (mut start, mut sections) = (keys.start, [Section::First; 2]);
         while start < keys.end {
             if start > keys.start && (start - origin).is_multiple_of(SECTION_KEYS) {
-                for (totals, section) in totals.iter().flatten().zip(&mut sections) {
-                    if (start - origin).is_multiple_of(totals.sums.section_keys()) {
+                for (&totals, section) in totals.iter().flatten().zip(&mut sections) {
+                    if (start - origin).is_multiple_of(totals.0.section_keys()) {
                         end(totals, core::mem::replace(section, Section::Middle));
                     }
                 }
@@ -133,8 +143,8 @@ impl Walk<'_> {
             if steps.prefetches {
                 self.job.prefetch = self.rows_to_prefetch(&kv, &block);
             }
-            if let Some(mask) = &call.mask {
-                block = self.apply(mask, block);
+            if let Some((mask, rows)) = &mask {
+                block = self.apply(mask, rows.as_ref(), block);
             }
             if !block.is_empty() {
                 let [keys, values] = self.load(&kv, block);
@@ -142,7 +152,7 @@ impl Walk<'_> {
                 unsafe { (self.worker.entry)(&self.job, keys, values, memory) };
             }
         }
-        for (totals, section) in totals.iter().flatten().zip(sections) {
+        for (&totals, section) in totals.iter().flatten().zip(sections) {
             if section != Section::First {
                 end(totals, Section::Last);
             }
@@ -182,26 +192,29 @@ impl Walk<'_> {
         const FAR: i128 = (Attend::QUERIES + Attend::KEYS) as i128;
         let (Worker { call, staged, .. }, job) = (self.worker, &mut self.job);
         require(block.len() <= Attend::KEYS);
-        let rows = |side: usize| {
-            let rows = kv[side].slice(0, block.clone());
-            let Some(staged) = staged else { return (rows.origin(), rows.strides[0]) };
-            call.engine.copy(rows, staged[side].block(0..rows.rows(), 0..rows.cols()));
-            (staged[side].origin(), staged[side].strides[0])
-        };
-        let (keys, values) = (rows(0), rows(1));
+        let (mut keys, mut values) = (kv[0].slice(0, block.clone()), kv[1].slice(0, block.clone()));
+        if let Some([staged_keys, staged_values]) = staged {
+            call.engine.copy(keys, staged_keys.block(0..keys.rows(), 0..keys.cols()));
+            call.engine.copy(values, staged_values.block(0..values.rows(), 0..values.cols()));
+            (keys, values) = (*staged_keys, *staged_values);
+        }
         let shift = self.queries.tokens.start as i128 - block.start as i128;
         job.reach = call.problem.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
-        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.1, values.1);
-        [keys.0, values.0]
+        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.strides[0], values.strides[0]);
+        [keys.origin(), values.origin()]
     }
 
-    /// Gives the job the bias of a block, and returns the keys that are left of it.
-    fn apply(&mut self, mask: &Raw<'_, 4>, block: Range<usize>) -> Range<usize> {
+    /// Gives the job the bias of a block, and returns the keys that are left of it. The queries' `rows` of the mask
+    /// are given if they are one matrix, as a shared row always is.
+    fn apply(&mut self, mask: &Raw<'_, 4>, rows: Option<&RawMatrix<'_>>, block: Range<usize>) -> Range<usize> {
         let (Worker { call: Call { engine, .. }, steps, bias_rows, bias_columns, .. }, job) =
             (self.worker, &mut self.job);
-        job.shared_bias = self.queries.share_a_row_of(mask);
-        let queries = if job.shared_bias { &self.queries.first() } else { self.queries };
-        match mask::effect(mask, queries, &block) {
+        let (queries, rows) = (self.queries, rows.map(|rows| rows.slice(1, block.clone())));
+        let effect = match rows {
+            Some(rows) => mask::effect(mask, iter::once(rows)),
+            None => mask::effect(mask, queries.runs(mask).map(|run| run.matrix.slice(1, block.clone()))),
+        };
+        match effect {
             Effect::HidesAll => return 0..0,
             Effect::Nothing => {
                 job.bias = ptr::null();
@@ -210,11 +223,11 @@ impl Walk<'_> {
             Effect::Mixed => job.bias = bias_rows.origin().cast(),
         }
         require(bias_columns.is_some() == steps.is_prefill());
-        let (count, columns) = (queries.rows.len(), bias_columns.as_ref().filter(|_| !job.shared_bias));
+        let (count, columns) = if job.shared_bias { (1, None) } else { (queries.rows.len(), bias_columns.as_ref()) };
         if let Some(columns) = columns {
             job.bias = columns.origin().cast();
-            if let Some(rows) = queries.as_floats(mask).filter(|_| count.is_multiple_of(Attend::LANES)) {
-                engine.copy(rows.slice(1, block.clone()).transposed(), columns.block(0..block.len(), 0..count));
+            if let Some(rows) = rows.filter(|rows| rows.data == F32 && count.is_multiple_of(Attend::LANES)) {
+                engine.copy(rows.transposed(), columns.block(0..block.len(), 0..count));
                 return block;
             }
         }
@@ -223,7 +236,10 @@ impl Walk<'_> {
         if !unwritten.is_empty() {
             bias_rows.slice(0, unwritten).fill(0);
         }
-        queries.gather(engine, mask, block.clone(), bias_rows);
+        match rows {
+            Some(rows) => to_floats(engine, rows, bias_rows.block(0..count, 0..block.len())),
+            None => queries.gather(engine, mask, block.clone(), bias_rows),
+        }
         if let Some(columns) = columns {
             engine.copy(bias_rows.slice(0, 0..padded).transposed(), columns.slice(1, 0..padded));
         }

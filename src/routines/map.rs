@@ -6,9 +6,10 @@ use super::io::{Io, is_workable};
 use super::split::{Split, hot_block};
 use super::{InOut, Routines};
 use crate::engine::Engine;
+use crate::inventory::Operation;
 use crate::step::{Operand, Step};
-use crate::types::{Error, Result};
-use crate::view::{NO_BATCH, RawMatrix};
+use crate::types::{DataType, Error, Result};
+use crate::view::{NO_BATCH, RawMatrix, require};
 
 impl Routines<'_> {
     /// Applies the steps in order to each element, in blocks that stay in the L1 cache. With no steps, it converts
@@ -19,7 +20,7 @@ impl Routines<'_> {
     }
 
     fn run_steps(&mut self, steps: &[Step<'_>], io: &Io<'_>) -> Result<()> {
-        let (Io { input, output }, [rows, cols]) = (*io, io.dims());
+        let (Io { input, output }, rows, cols) = (io, io.input.rows(), io.input.cols());
         for step in steps {
             check(step, rows, cols)?;
         }
@@ -33,7 +34,8 @@ impl Routines<'_> {
             return self.map_blocks(engine, steps, io);
         }
         if steps.is_empty() {
-            engine.copy(input, output);
+            engine.copy(*input, *output);
+            return Ok(());
         }
         apply(engine, steps, [input, output], false, [0..rows, 0..cols]);
         Ok(())
@@ -54,7 +56,7 @@ impl Routines<'_> {
             }
             let workplace = block.workplace(output);
             let x = block.fetch(input, workplace);
-            apply(engine, steps, [x, workplace], transposed, [block.rows.clone(), block.cols.clone()]);
+            apply(engine, steps, [&x, &workplace], transposed, [block.rows.clone(), block.cols.clone()]);
             block.deliver(workplace, output);
         })
     }
@@ -70,21 +72,43 @@ fn check(step: &Step<'_>, rows: usize, cols: usize) -> Result<()> {
 
 /// Runs the steps from `x` into the workplace, both of which are this block of the perhaps transposed matrix.
 #[inline(always)]
-fn apply<'a>(
+fn apply(
     engine: &Engine,
     steps: &[Step<'_>],
-    [mut x, workplace]: [RawMatrix<'a>; 2],
+    [mut x, workplace]: [&RawMatrix<'_>; 2],
     is_transposed: bool,
     block: [Range<usize>; 2],
 ) {
+    require(is_workable(x) && is_workable(workplace));
+    require(x.rows() == workplace.rows() && x.cols() == workplace.cols());
+    require(x.rows() == block[0].len() && x.cols() == block[1].len());
     for step in steps {
         let (operation, operand, [a, b]) = step.routine();
-        let y = match operand {
-            // Batches were refused, and leaving them out here keeps their code off the path of small calls.
-            None | Some(Operand::Batch(_)) => RawMatrix::EMPTY,
-            Some(operand) => operand.block((&NO_BATCH, 0), is_transposed, block.clone()),
+        // SAFETY: a step's routine is elementwise, and its views are workable. Its operand is `f32`, of their size.
+        let pass = |y: &RawMatrix<'_>| unsafe {
+            engine.pass((operation, DataType::F32), [x, y, workplace], [a.into(), b.into()])
         };
-        engine.elementwise(operation, [x, y, workplace], [a.into(), b.into()]);
+        // The usual operands have arms of their own, since a view that is built in memory stalls a small call.
+        match operand {
+            None => pass(&RawMatrix::EMPTY),
+            Some(operand @ Operand::PerColumn(_)) => pass(&operand.block((&NO_BATCH, 0), is_transposed, block.clone())),
+            Some(operand @ Operand::Scalar(_)) => pass(&operand.block((&NO_BATCH, 0), is_transposed, block.clone())),
+            Some(operand @ Operand::Matrix(_)) => pass(&operand.block((&NO_BATCH, 0), is_transposed, block.clone())),
+            Some(operand) => apply_any(engine, operation, operand, [x, workplace], is_transposed, block.clone()),
+        }
         x = workplace;
     }
+}
+
+/// One step, whose operand may have 16 bits.
+#[inline(never)]
+fn apply_any(
+    engine: &Engine,
+    operation: Operation,
+    operand: &Operand<'_>,
+    [x, workplace]: [&RawMatrix<'_>; 2],
+    is_transposed: bool,
+    block: [Range<usize>; 2],
+) {
+    engine.elementwise(operation, [*x, operand.block((&NO_BATCH, 0), is_transposed, block), *workplace], [0.0; 2]);
 }

@@ -94,6 +94,14 @@ impl Routines<'_> {
 
         let varies = quantization.scales.len() > 1 || quantization.zero_points.len() > 1;
         let (engine, is_staged) = (self.context.engine()?, !is_workable(&floats));
+        // SAFETY: both callers give it views of one size. The floats are workable, and the bytes may have any strides.
+        let pass = |views: [&RawMatrix<'_>; 3]| unsafe { engine.pass((operation, bytes.data), views, [0.0; 2]) };
+        let pair = |index| Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 };
+        if !varies && !is_staged && !input.is_empty() && self.threads_for(engine, input.rows() * input.cols()) == 1 {
+            let mut memory = [MaybeUninit::new(pair(0))];
+            pass([&input, &Room::of(&mut memory).view(DataType::F32, input.dims, [0, 0]), &output]);
+            return Ok(());
+        }
         let elements =
             if is_staged { hot_block(engine, self.context.executor) } else { self.task_of(engine, input.dims) };
         let mut split = Split::new(input.dims, elements, if varies && transposed { MAX_PAIRS } else { elements });
@@ -104,8 +112,8 @@ impl Routines<'_> {
             let mut memory = [MaybeUninit::<Affine>::uninit(); MAX_PAIRS];
             let scales = if varies { if transposed { &block.cols } else { &block.rows }.clone() } else { 0..1 };
             let memory = &mut memory[..scales.len()];
-            for (index, pair) in scales.clone().zip(&mut *memory) {
-                pair.write(Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 });
+            for (index, slot) in scales.clone().zip(&mut *memory) {
+                slot.write(pair(index));
             }
             // The view has each pair's scale, and the routine finds the zero point after it.
             let pairs = Room::of(memory).rows(DataType::F32, [scales.len(), 1], size_of::<Affine>());
@@ -113,8 +121,7 @@ impl Routines<'_> {
             let (floats, bytes) = (block.of(floats), block.of(bytes));
             let workplace = block.workplace(floats);
             let (x, results) = if to_bytes { (block.fetch(floats, workplace), bytes) } else { (bytes, workplace) };
-            // SAFETY: all three have the block's size. The floats are workable, and the bytes may have any strides.
-            unsafe { engine.pass((operation, bytes.data), [&x, &pairs, &results], [0.0; 2]) };
+            pass([&x, &pairs, &results]);
             if !to_bytes {
                 block.deliver(workplace, floats);
             }

@@ -32,8 +32,8 @@ fn cost(planner: &Planner<'_>, problem: &Problem) -> Cycles {
 
 pub(super) fn plan(planner: &Planner<'_>, problem: &Problem) -> Plan {
     let (pieces, sizes) = (Pieces::of(&problem.seen), padded_sizes(problem));
-    let is_staged = sizes != problem.sizes() || problem.kv_cache().iter().any(|kv| !kv.is_contiguous(3));
-    let data = if is_staged { F32 } else { problem.kv_cache()[0].data };
+    let is_staged = sizes != problem.sizes() || problem.kv_cache.iter().any(|kv| !kv.is_contiguous(3));
+    let data = if is_staged { F32 } else { problem.kv_cache[0].data };
     let steps = Steps {
         operation: Operation::Decode,
         data,
@@ -57,7 +57,8 @@ pub(super) fn plan(planner: &Planner<'_>, problem: &Problem) -> Plan {
 
 /// The sizes of a key and a value in whole vectors.
 pub(super) fn padded_sizes(problem: &Problem) -> [usize; 2] {
-    problem.sizes().map(|size| size.next_multiple_of(Attend::LANES))
+    let [key_size, value_size] = problem.sizes();
+    [key_size.next_multiple_of(Attend::LANES), value_size.next_multiple_of(Attend::LANES)]
 }
 
 fn run(call: &Call<'_>, plan @ Plan { tasks, layout, .. }: &Plan, scheduler: &mut Scheduler<'_>) -> Result<()> {
@@ -81,10 +82,10 @@ pub(super) struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(worker: &'a Worker<'a>, plan: &'a Plan, queries: &'a Queries) -> Self {
         let (call, pieces) = (worker.call, plan.pieces.as_ref().expect("a decoding plan has pieces"));
-        queries.gather(call.engine, &call.queries, 0..call.queries.dims[3], &worker.query_data);
+        queries.gather(call.engine, call.queries, 0..call.queries.dims[3], &worker.query_data);
         Self { worker, pieces, queries, walk: worker.walk(queries) }
     }
 
@@ -105,6 +106,6 @@ impl<'a> Head<'a> {
             self.all_pieces(states);
         }
         let (call, state) = (self.worker.call, states.matrix(F32, self.worker.steps.state_dims()));
-        self.queries.scatter(call.engine, &state.slice(1, Attend::HEADER..state.cols()), &call.output);
+        self.queries.scatter(call.engine, &state.slice(1, Attend::HEADER..state.cols()), call.output);
     }
 }

@@ -37,15 +37,15 @@ impl Plan {
     }
 }
 
-#[inline]
-pub(super) fn plan(planner: &Planner<'_>, problem: &Problem) -> (Plan, Cycles) {
-    let (row, cycles) = planner.choose(&ROWS, problem);
-    ((row.plan)(planner, problem), cycles)
+#[inline(always)]
+pub(super) fn plan(planner: &Planner<'_>, problem: &Problem) -> Plan {
+    (planner.choose(&ROWS, problem).0.plan)(planner, problem)
 }
 
 /// The same with its reasons.
 pub(super) fn explain(planner: &Planner<'_>, problem: &Problem) -> ExplainedPlan {
-    let ((plan, cycles), dispatcher) = (plan(planner, problem), planner.dispatcher);
+    let ((_, cycles), plan) = (planner.choose(&ROWS, problem), plan(planner, problem));
+    let dispatcher = planner.dispatcher;
     dispatcher.explained((plan.summary(dispatcher), Some(cycles)), planner.losses(&ROWS, problem, plan.algorithm), None)
 }
 

@@ -36,7 +36,7 @@ fn plan(planner: &Planner<'_>, problem: &Problem) -> Plan {
     // A short head stays in the L2 cache from one task to the next.
     let is_short = problem.length() <= planner.budgets.band / USUAL_KV_BYTES;
     // Rows that lie far apart share few cache sets, so a copy pays if there are many and several strips will read it.
-    let is_in_place = problem.kv_cache().iter().all(|kv| {
+    let is_in_place = problem.kv_cache.iter().all(|kv| {
         let is_close = kv.strides[2].unsigned_abs() <= kv.dims[3] * size_of::<f32>();
         kv.data == F32 && kv.is_contiguous(3) && (is_close || is_short || problem.rows <= STRIP)
     });
@@ -84,10 +84,10 @@ fn attend(worker: &Worker<'_>, queries: &Queries, rows: Room<'_>, state: Room<'_
     let ([key_size, value_size], mut walk) = (problem.sizes(), worker.walk(queries));
     loop {
         // Fewer rows than a vector has lanes would be transposed one element at a time.
-        let source = queries.as_floats(&call.queries).filter(|_| count >= Attend::LANES).unwrap_or_else(|| {
+        let source = queries.as_floats(call.queries).filter(|_| count >= Attend::LANES).unwrap_or_else(|| {
             let gathered = rows.matrix(F32, [count.max(Attend::LANES), key_size]);
             gathered.slice(0, count..gathered.rows()).fill(0);
-            queries.gather(engine, &call.queries, 0..key_size, &gathered);
+            queries.gather(engine, call.queries, 0..key_size, &gathered);
             gathered
         });
         engine.copy(source.transposed(), worker.query_data.slice(1, 0..source.rows()));
@@ -100,11 +100,11 @@ fn attend(worker: &Worker<'_>, queries: &Queries, rows: Room<'_>, state: Room<'_
 
     let state = state.matrix(F32, worker.steps.state_dims());
     let results = state.block(Attend::HEADER_ROWS..state.rows(), 0..count).transposed();
-    if let Some(output) = queries.as_floats(&call.output) {
+    if let Some(output) = queries.as_floats(call.output) {
         engine.copy(results, output);
     } else {
         let rows = rows.matrix(F32, [count, value_size]);
         engine.copy(results, rows);
-        queries.scatter(engine, &rows, &call.output);
+        queries.scatter(engine, &rows, call.output);
     }
 }
