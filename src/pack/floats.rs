@@ -7,7 +7,23 @@ use super::{PackedWeights, Source};
 use crate::buffer::Buffer;
 use crate::dispatch::Query;
 use crate::inventory::{Extraction, Layout, Operation, Order, Pass};
-use crate::{Engine, Format, Result, Shape, generic};
+use crate::{DataType, Engine, Format, MatRef, Result, Shape, generic};
+
+impl PackedWeights {
+    /// Packs `f32` weights with portable code, and so without an engine. `order` is rows or panels.
+    pub(crate) fn portable(weights: MatRef<'_, f32>, order: Order) -> Result<Self> {
+        let (source, layout) = (Source::of(weights), Layout { format: Format::F32, order });
+        let Source { origin, shape: Shape { rows: features, cols: depth, .. }, strides } = source;
+        let mut packed = Self::uninitialised(layout, layout.block(), features, depth)?;
+        if features > 0 && depth > 0 {
+            // Rows are panels of one feature.
+            let job = Extraction { features, depth, strides, panel_width: layout.panel_width(), block: layout.block() };
+            // SAFETY: the view is checked, the buffer holds the padded panels, and portable rows run anywhere.
+            unsafe { generic::any_width_packer(DataType::F32)(&job, origin, ptr::null(), packed.buffer.as_mut_ptr()) };
+        }
+        Ok(packed)
+    }
+}
 
 pub(super) fn pack(engine: &Engine, format: Format, source: Source) -> Result<PackedWeights> {
     match format {
