@@ -119,7 +119,7 @@ pub use conv::{Channels, FilterSpec, Filters, Pooling, Same, Window};
 pub use engine::Engine;
 pub use executor::*;
 pub use half::{bf16, f16};
-pub use pack::{Fp8, NBits, PackedWeights, Scales, ZeroPoints};
+pub use pack::{Fp8, NBits, PackedWeights, Packer, Scales, ZeroPoints};
 pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, Routes, matmul};
 #[cfg(feature = "routines")]
 pub use routines::{InOut, Input, Norm, Output, Pairing, Rotary, Routines};

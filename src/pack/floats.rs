@@ -2,85 +2,150 @@
 
 use core::ptr;
 
+use half::f16;
+
 use super::panels::Lane;
-use super::{PackedWeights, Source};
+use super::{PackedWeights, Packer, read_piece};
 use crate::buffer::Buffer;
-use crate::dispatch::Query;
-use crate::inventory::{Extraction, Layout, Operation, Order, Pass};
-use crate::{DataType, Engine, Format, MatRef, Result, Shape, generic};
+use crate::generic;
+use crate::inventory::{Entry, Extraction};
+use crate::types::{DataType, Format, Layout, Order, Query, Result};
+use crate::view::{MatRef, RawMatrix, Room, Shape};
+
+/// The 16-bit floats of a feature that are packed at once.
+const PIECE: usize = 32;
 
 impl PackedWeights {
     /// Packs `f32` weights with portable code, and so without an engine. `order` is rows or panels.
+    #[cfg_attr(not(feature = "convolution"), allow(dead_code, reason = "only filters are packed so"))]
     pub(crate) fn portable(weights: MatRef<'_, f32>, order: Order) -> Result<Self> {
-        let (source, layout) = (Source::of(weights), Layout { format: Format::F32, order });
-        let Source { origin, shape: Shape { rows: features, cols: depth, .. }, strides } = source;
-        let mut packed = Self::uninitialised(layout, layout.block(), features, depth)?;
-        if features > 0 && depth > 0 {
-            // Rows are panels of one feature.
-            let job = Extraction { features, depth, strides, panel_width: layout.panel_width(), block: layout.block() };
-            // SAFETY: the view is checked, the buffer holds the padded panels, and portable rows run anywhere.
-            unsafe { generic::any_width_packer(DataType::F32)(&job, origin, ptr::null(), packed.buffer.as_mut_ptr()) };
+        let (layout, extract) = (Layout { format: Format::F32, order }, generic::any_width_packer(DataType::F32));
+        // SAFETY: this portable row runs anywhere and takes any strides. To it, rows are panels of one feature.
+        unsafe { Packer::new().extracted(weights.raw(), layout, extract) }
+    }
+}
+
+impl Packer<'_> {
+    /// Packs `f32` or `f64`, as the engine's kernel for their size reads them.
+    pub(super) fn wide_floats(&self, format: Format, source: RawMatrix<'_>) -> Result<PackedWeights> {
+        let (engine, [features, depth]) = (self.chosen_engine()?, source.dims);
+        let layout = engine.dispatcher().choose_kernel(&Query::new(format).m(features).k(depth))?.packing;
+        if layout.order == Order::Rows {
+            let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+            return self.write_panels(packed, &|features, rows| {
+                let from = source.slice(0, features);
+                engine.copy(from, Room::of(rows).matrix(from.data, from.dims));
+                Ok(())
+            });
         }
-        Ok(packed)
-    }
-}
-
-pub(super) fn pack(engine: &Engine, format: Format, source: Source) -> Result<PackedWeights> {
-    match format {
-        Format::F16 => pack_halves::<1>(format, source),
-        Format::Bf16 => pack_halves::<2>(format, source),
-        _ => pack_wide(engine, format, source),
-    }
-}
-
-/// `bytes` must hold exactly the rows.
-pub(super) fn pack_bytes(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
-    let (shape, size) = (Shape::row_major(features, depth), format.row_bytes(1)?);
-    let source = Source { origin: bytes.as_ptr(), shape, strides: shape.byte_strides(size) };
-    if size == size_of::<u16>() || bytes.as_ptr().addr().is_multiple_of(size) {
-        return pack(Engine::native()?, format, source);
-    }
-    let mut aligned = Buffer::new(bytes.len())?;
-    // SAFETY: the buffer is new, and as long.
-    unsafe { aligned.as_mut_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    pack(Engine::native()?, format, Source { origin: aligned.as_ptr(), ..source })
-}
-
-fn pack_wide(engine: &Engine, format: Format, source: Source) -> Result<PackedWeights> {
-    let Source { origin, shape: Shape { rows: features, cols: depth, .. }, strides } = source;
-    let layout = engine.dispatcher().choose_kernel(&Query::new(format).m(features).k(depth))?.packing;
-    let mut packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
-    if features == 0 || depth == 0 {
-        return Ok(packed);
+        let extractor = engine.dispatcher().extractor(Shape::of_raw(&source).layout(format), layout);
+        let extract = extractor.and_then(|row| row.entry()).unwrap_or(generic::any_width_packer(source.data));
+        // SAFETY: it was chosen for just these layouts, and an engine's rows are runnable.
+        unsafe { self.extracted(source, layout, extract) }
     }
 
-    let target = packed.buffer.as_mut_ptr();
-    if layout.order == Order::Rows {
-        let pass = Pass { rows: features, cols: depth, input: strides, output: packed.strides(), ..Pass::default() };
-        // SAFETY: the view is checked, and the buffer holds `features` rows of `depth` elements.
-        unsafe { engine.routine(Operation::Copy, format.decoded())(&pass, origin, ptr::null(), target) };
-    } else {
-        let extractor = engine.dispatcher().extractor(source.shape.layout(format), layout);
-        let extract = extractor.and_then(|row| row.entry()).unwrap_or(generic::any_width_packer(format.decoded()));
-        let job = Extraction { features, depth, strides, panel_width: layout.panel_width(), block: layout.block() };
-        // SAFETY: the view is checked, the buffer holds the padded panels, and an engine's rows are runnable.
-        unsafe { extract(&job, origin, ptr::null(), target) };
+    /// `bytes` must hold exactly the rows.
+    pub(super) fn wide_float_bytes(
+        &self,
+        format: Format,
+        bytes: &[u8],
+        features: usize,
+        depth: usize,
+    ) -> Result<PackedWeights> {
+        let data = format.decoded();
+        if bytes.as_ptr().addr().is_multiple_of(data.size()) {
+            // SAFETY: the bytes are aligned, and hold that many floats.
+            let source = unsafe { RawMatrix::new(bytes.as_ptr(), Shape::row_major(features, depth).raw(data), false) };
+            return self.wide_floats(format, source);
+        }
+        let (mut aligned, row_bytes) = (Buffer::new(bytes.len())?, depth * data.size());
+        self.for_each_range([features, depth], 1, (aligned.as_uninit(), row_bytes), &|features, rows| {
+            rows.write_copy_of_slice(&bytes[features.start * row_bytes..features.end * row_bytes]);
+            Ok(())
+        })?;
+        self.wide_floats(format, Room::of(aligned.as_uninit()).matrix(data, [features, depth]))
     }
-    Ok(packed)
-}
 
-/// Packs 16-bit floats, `RUN` depths of a feature side by side.
-fn pack_halves<const RUN: usize>(format: Format, source: Source) -> Result<PackedWeights> {
-    const PIECE: usize = 32;
-    let layout = Layout::panels(format);
-    let packed = PackedWeights::uninitialised(layout, layout.block(), source.shape.rows, source.shape.cols)?;
-    let write = |lane: &mut Lane<'_>, runs: &[[u16; RUN]]| runs.iter().for_each(|&run| lane.push(run));
-    packed.filled(PIECE, |feature, start, lane| {
-        let mut piece = [0u16; PIECE];
-        // SAFETY: both formats have 16 bits.
-        let count = unsafe { source.read(feature, start, &mut piece) };
-        let (runs, _) = piece.as_chunks();
-        // Twice, so that the usual length is a constant that the loop unrolls on.
-        if count == PIECE { write(lane, runs) } else { write(lane, &runs[..count.div_ceil(RUN)]) }
-    })
+    /// # Safety
+    /// `extract` must be runnable, and lead from weights of the source's type and strides to this layout.
+    unsafe fn extracted(
+        &self,
+        source: RawMatrix<'_>,
+        layout: Layout,
+        extract: Entry<Extraction>,
+    ) -> Result<PackedWeights> {
+        let ([features, depth], strides, block) = (source.dims, source.job_strides(), layout.block());
+        self.write_panels(PackedWeights::uninitialised(layout, block, features, depth)?, &|features, panels| {
+            let job = Extraction { features: features.len(), depth, strides, panel_width: layout.panel_width(), block };
+            // SAFETY: the view has these features, and `panels` has room for them with their padding.
+            unsafe { extract(&job, source.slice(0, features).origin(), ptr::null(), panels.as_mut_ptr().cast()) };
+            Ok(())
+        })
+    }
+
+    /// Packs `f16` or `bf16`. Their bits are only moved, so both are read as `f16`.
+    pub(super) fn halves(&self, format: Format, source: RawMatrix<'_>) -> Result<PackedWeights> {
+        let source = source.cast(DataType::F16);
+        self.halves_from(format, source.dims, move |feature, start, piece| read_piece(source, feature, start, piece))
+    }
+
+    /// `bytes` must hold exactly the rows. They may have any alignment, which a view may not.
+    pub(super) fn half_bytes(
+        &self,
+        format: Format,
+        bytes: &[u8],
+        features: usize,
+        depth: usize,
+    ) -> Result<PackedWeights> {
+        let (pairs, _) = bytes.as_chunks();
+        self.halves_from(format, [features, depth], move |feature, start, piece| {
+            let (first, count) = (feature * depth + start, PIECE.min(depth - start));
+            let mut copy = |count: usize| {
+                piece
+                    .iter_mut()
+                    .zip(&pairs[first..first + count])
+                    .for_each(|(value, &pair)| *value = f16::from_le_bytes(pair));
+            };
+            // Twice, so that the usual length is a constant.
+            if count == PIECE {
+                copy(PIECE)
+            } else {
+                copy(count)
+            }
+            count
+        })
+    }
+
+    /// `read` does as [`read_piece`] does.
+    fn halves_from(
+        &self,
+        format: Format,
+        [features, depth]: [usize; 2],
+        read: impl Fn(usize, usize, &mut [f16; PIECE]) -> usize + Sync + Copy,
+    ) -> Result<PackedWeights> {
+        let layout = Layout::panels(format);
+        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        if format == Format::F16 { self.fill_runs::<1>(packed, read) } else { self.fill_runs::<2>(packed, read) }
+    }
+
+    /// Writes 16-bit floats, `RUN` depths of a feature side by side.
+    fn fill_runs<const RUN: usize>(
+        &self,
+        packed: PackedWeights,
+        read: impl Fn(usize, usize, &mut [f16; PIECE]) -> usize + Sync + Copy,
+    ) -> Result<PackedWeights> {
+        let write = |lane: &mut Lane<'_>, runs: &[[f16; RUN]]| runs.iter().for_each(|&run| lane.push(run));
+        self.fill(packed, PIECE, move |feature, start, lane| {
+            let mut piece = [f16::ZERO; PIECE];
+            let count = read(feature, start, &mut piece);
+            let (runs, _) = piece.as_chunks();
+            // Twice, so that the usual length is a constant that the loop unrolls on.
+            if count == PIECE {
+                write(lane, runs)
+            } else {
+                write(lane, &runs[..count.div_ceil(RUN)])
+            }
+            Ok(())
+        })
+    }
 }

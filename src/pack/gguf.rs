@@ -2,43 +2,48 @@
 
 use core::array::from_fn;
 
-use super::PackedWeights;
 use super::panels::{Lane, low_bits};
-use crate::inventory::Layout;
-use crate::{Error, Format, Result};
+use super::{PackedWeights, Packer};
+use crate::types::{Error, Format, Layout, Result};
 
-/// `bytes` must hold exactly the rows.
-pub(super) fn pack(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
-    let layout = Layout::panels(format);
-    let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
-    match format {
-        Format::Q4_0 | Format::Iq4Nl => each_block(packed, bytes, q4_0),
-        Format::Q4_1 => each_block(packed, bytes, q4_1),
-        Format::Q5_0 => each_block(packed, bytes, q5_0),
-        Format::Q5_1 => each_block(packed, bytes, q5_1),
-        Format::Q8_0 => each_block(packed, bytes, q8_0),
-        Format::Q2_K => each_block(packed, bytes, q2_k),
-        Format::Q3_K => each_block(packed, bytes, q3_k),
-        Format::Q4_K => each_block(packed, bytes, q4_k),
-        Format::Q5_K => each_block(packed, bytes, q5_k),
-        Format::Q6_K => each_block(packed, bytes, q6_k),
-        Format::Iq4Xs => each_block(packed, bytes, iq4_xs),
-        Format::Mxfp4 => each_block(packed, bytes, mxfp4),
-        Format::Tq1_0 => each_block(packed, bytes, tq1_0),
-        Format::Tq2_0 => each_block(packed, bytes, tq2_0),
-        _ => Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
+impl Packer<'_> {
+    /// `bytes` must hold exactly the rows.
+    pub(super) fn gguf(&self, format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
+        let layout = Layout::panels(format);
+        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        match format {
+            Format::Q4_0 | Format::Iq4Nl => self.each_block(packed, bytes, q4_0),
+            Format::Q4_1 => self.each_block(packed, bytes, q4_1),
+            Format::Q5_0 => self.each_block(packed, bytes, q5_0),
+            Format::Q5_1 => self.each_block(packed, bytes, q5_1),
+            Format::Q8_0 => self.each_block(packed, bytes, q8_0),
+            Format::Q2_K => self.each_block(packed, bytes, q2_k),
+            Format::Q3_K => self.each_block(packed, bytes, q3_k),
+            Format::Q4_K => self.each_block(packed, bytes, q4_k),
+            Format::Q5_K => self.each_block(packed, bytes, q5_k),
+            Format::Q6_K => self.each_block(packed, bytes, q6_k),
+            Format::Iq4Xs => self.each_block(packed, bytes, iq4_xs),
+            Format::Mxfp4 => self.each_block(packed, bytes, mxfp4),
+            Format::Tq1_0 => self.each_block(packed, bytes, tq1_0),
+            Format::Tq2_0 => self.each_block(packed, bytes, tq2_0),
+            _ => Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
+        }
     }
-}
 
-#[inline(never)]
-fn each_block<const N: usize>(
-    packed: PackedWeights,
-    bytes: &[u8],
-    unpack: impl Fn(&[u8; N], &mut Lane<'_>),
-) -> Result<PackedWeights> {
-    let block_depth = usize::from(packed.block.depth);
-    let (blocks, per_row, shift) = (bytes.as_chunks().0, packed.depth / block_depth, block_depth.ilog2());
-    packed.filled(block_depth, |feature, start, lane| unpack(&blocks[feature * per_row + (start >> shift)], lane))
+    #[inline(never)]
+    fn each_block<const N: usize>(
+        &self,
+        packed: PackedWeights,
+        bytes: &[u8],
+        unpack: impl Fn(&[u8; N], &mut Lane<'_>) + Sync + Copy,
+    ) -> Result<PackedWeights> {
+        let block_depth = usize::from(packed.block.depth);
+        let (blocks, per_row, shift) = (bytes.as_chunks().0, packed.depth / block_depth, block_depth.ilog2());
+        self.fill(packed, block_depth, move |feature, start, lane| {
+            unpack(&blocks[feature * per_row + (start >> shift)], lane);
+            Ok(())
+        })
+    }
 }
 
 #[inline(always)]
@@ -87,7 +92,7 @@ fn push_centred<const QUADS: usize>(scales: [u32; QUADS], lane: &mut Lane<'_>) {
 }
 
 #[inline(always)]
-fn q4_0(block: &[u8; 18], lane: &mut Lane<'_>) {
+pub(super) fn q4_0(block: &[u8; 18], lane: &mut Lane<'_>) {
     lane.push(half(block, 0));
     lane.push_quads(4, &fields::<4, 16, 8>(&block[2..]));
 }
@@ -119,7 +124,7 @@ fn q5_1(block: &[u8; 24], lane: &mut Lane<'_>) {
 }
 
 #[inline(always)]
-fn q8_0(block: &[u8; 34], lane: &mut Lane<'_>) {
+pub(super) fn q8_0(block: &[u8; 34], lane: &mut Lane<'_>) {
     lane.push(half(block, 0));
     lane.push_quads(8, &from_fn::<_, 8, _>(|quad| word(block, 2 + 4 * quad) ^ 0x8080_8080));
 }

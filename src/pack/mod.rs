@@ -3,6 +3,7 @@
 mod floats;
 mod gguf;
 mod integers;
+mod packer;
 mod panels;
 mod quantize;
 mod rows;
@@ -13,6 +14,7 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+pub use self::packer::Packer;
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::backend::PackedBytes;
 use crate::buffer::Buffer;
@@ -20,16 +22,17 @@ use crate::engine::Engine;
 use crate::generic;
 use crate::numerics::has_few_features;
 use crate::types::{
-    Block, DataType, Error, Format, IntegerTerms, Layout, Order, Precision, Quantization, Query, Result, Strides,
-    Weight,
+    Block, DataType, Element, Error, Format, IntegerTerms, Layout, Order, Precision, Query, Result, Strides, Weight,
 };
-use crate::view::{MatMut, MatRef, RawWeights, Shape, WeightShape};
+use crate::view::{MatRef, RawMatrix, RawWeights, Room, WeightShape};
 
 /// An m x k matrix of weights in the layout that kernels read, for [`Product::linear`].
 ///
 /// It serves every n and both precisions, and threads can share it. Narrow formats stay narrow. A token's result does
 /// not depend on the other tokens, on the number of threads or on the CPU, as long as the kernel has fused
 /// multiply-add.
+///
+/// Its constructors work on the calling thread. A [`Packer`] has the same ones for several threads.
 ///
 /// [`Product::linear`]: crate::Product::linear
 pub struct PackedWeights {
@@ -51,31 +54,18 @@ impl PackedWeights {
     ///
     /// `i8` and `u8` weights get a scale of 1 and a zero point of 0; see [`PackedWeights::from_integers`].
     pub fn new<T: Weight>(weights: MatRef<'_, T>) -> Result<Self> {
-        Self::for_engine(Engine::native()?, weights)
+        Packer::new().pack(weights)
     }
 
     /// Packs weights that have one row for each output feature, in the layout that `engine` chooses.
     pub fn for_engine<T: Weight>(engine: &Engine, weights: MatRef<'_, T>) -> Result<Self> {
-        match T::FORMAT {
-            Format::I8 => Self::from_integers(weights, Quantization::NONE),
-            format => floats::pack(engine, format, Source::of(weights)),
-        }
+        Packer::new().engine(engine).pack(weights)
     }
 
     /// Packs `features` rows of `depth` weights as a GGUF or safetensors file holds them: little-endian, with no gaps
     /// and at any alignment.
     pub fn from_bytes(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<Self> {
-        let expected = format.row_bytes(depth)?.checked_mul(features).ok_or(Error::SizeOverflow)?;
-        Error::check_size("bytes of weights", expected, bytes.len())?;
-        match format {
-            Format::F32 | Format::F64 | Format::F16 | Format::Bf16 => {
-                floats::pack_bytes(format, bytes, features, depth)
-            }
-            Format::I8 => {
-                integers::pack(Source::of(MatRef::row_major(bytes, features, depth)?), true, Quantization::NONE)
-            }
-            _ => gguf::pack(format, bytes, features, depth),
-        }
+        Packer::new().from_bytes(format, bytes, features, depth)
     }
 
     fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
@@ -133,14 +123,11 @@ impl PackedWeights {
         }
         let layout = Layout { format: Format::F32, order: Order::Rows };
         let mut rows = Self::uninitialised(layout, layout.block(), self.features, self.depth)?;
-        let values = rows.buffer.as_uninit();
-        values.fill(core::mem::MaybeUninit::new(0));
-        // SAFETY: the buffer is aligned, and now holds that many zeros.
-        let values = unsafe { core::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), self.features * self.depth) };
+        let values = Room::of(rows.buffer.as_uninit()).matrix(DataType::F32, [self.features, self.depth]);
         let features: Vec<_> = (0..self.features).collect();
         let decoder = generic::extractor(self.layout, Layout::panels(Format::F32));
         // SAFETY: the output has a row for each feature, and portable rows run anywhere.
-        unsafe { self.decode_rows::<f32>(decoder, &features, MatMut::row_major(values, self.features, self.depth)?)? };
+        unsafe { self.decode_rows::<f32>(decoder, &features, values)? };
         Ok(Self { rows: Some(Box::new(rows)), ..self })
     }
 
@@ -192,38 +179,17 @@ impl fmt::Debug for PackedWeights {
     }
 }
 
-/// A checked view of m x k weights, without its type. It lives no longer than the call that made it.
-#[derive(Clone, Copy)]
-struct Source {
-    origin: *const u8,
-    shape: Shape,
-    strides: Strides,
-}
-
-impl Source {
-    fn of<T: Weight>(view: MatRef<'_, T>) -> Self {
-        Self { origin: view.as_ptr().cast(), shape: view.shape(), strides: view.shape().byte_strides(size_of::<T>()) }
+/// Copies a feature's weights from `start` on, until `target` is full or the row ends. Returns how many.
+#[inline(always)]
+fn read_piece<T: Element>(source: RawMatrix<'_>, feature: usize, start: usize, target: &mut [T]) -> usize {
+    let count = target.len().min(source.cols() - start);
+    if !source.is_contiguous(1) {
+        target[..count].iter_mut().zip(start..).for_each(|(value, depth)| *value = source.get([feature, depth]));
+    } else if count == target.len() {
+        // Apart from the last arm, so that the usual length is a constant that the copy unrolls on.
+        source.with_row(feature, |row| target.copy_from_slice(&row[start..][..target.len()]));
+    } else {
+        source.with_row(feature, |row| target[..count].copy_from_slice(&row[start..]));
     }
-
-    /// Copies a feature's weights from `start` on, until `target` is full or the row ends. Returns how many.
-    ///
-    /// # Safety
-    /// `T` must have the size of the view's elements, and be valid for all their values.
-    #[inline(always)]
-    unsafe fn read<T>(self, feature: usize, start: usize, target: &mut [T]) -> usize {
-        assert!(feature < self.shape.rows && start < self.shape.cols);
-        let count = target.len().min(self.shape.cols - start);
-        // SAFETY: the elements lie within the view.
-        unsafe {
-            let first = self.origin.offset(self.strides.offset(feature, start));
-            if self.strides.col == size_of::<T>() as isize && count == target.len() {
-                first.copy_to_nonoverlapping(target.as_mut_ptr().cast(), size_of_val(target));
-            } else {
-                for (index, value) in target[..count].iter_mut().enumerate() {
-                    *value = first.offset(index as isize * self.strides.col).cast::<T>().read_unaligned();
-                }
-            }
-        }
-        count
-    }
+    count
 }

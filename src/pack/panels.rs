@@ -2,9 +2,9 @@
 
 use core::mem::MaybeUninit;
 
-use super::PackedWeights;
-use crate::Result;
-use crate::inventory::Block;
+use super::packer::WriteRange;
+use super::{PackedWeights, Packer};
+use crate::types::{Block, Result};
 
 /// The mask of the low bits of each byte in a word.
 #[inline(always)]
@@ -67,28 +67,48 @@ impl Lane<'_> {
     }
 }
 
-impl PackedWeights {
-    /// Fills the buffer a piece of `step` depths at a time, so that what is written stays in cache until it is whole.
+impl Packer<'_> {
+    /// Has the panels of new weights written, a range at a time. `write` must set all their bytes, padding included.
+    pub(super) fn write_panels(
+        &self,
+        mut packed: PackedWeights,
+        write: &WriteRange<'_, MaybeUninit<u8>>,
+    ) -> Result<PackedWeights> {
+        let (dims, row_bytes) = ([packed.features, packed.depth], packed.block.row_bytes(packed.depth));
+        self.for_each_range(dims, packed.layout.panel_width(), (packed.buffer.as_uninit(), row_bytes), write)?;
+        Ok(packed)
+    }
+
+    /// Fills each panel a piece of `step` depths at a time, so that what is written stays in cache until it is whole.
     /// `write` is given a feature and the piece's first depth, and must write all of that feature's fields for it.
     #[inline(always)]
-    pub(super) fn filled(mut self, step: usize, mut write: impl FnMut(usize, usize, &mut Lane<'_>)) -> Result<Self> {
-        let (features, depth, block) = (self.features, self.depth, self.block);
-        let mut rest = self.buffer.as_uninit();
-        for first in (0..if depth > 0 { features } else { 0 }).step_by(Block::PANEL) {
-            let panel = first..features.min(first + Block::PANEL);
-            for start in (0..depth).step_by(step) {
-                let piece;
-                (piece, rest) = rest.split_at_mut(Block::PANEL * block.row_bytes(step.min(depth - start)));
-                if panel.len() < Block::PANEL {
-                    piece.fill(MaybeUninit::new(0));
-                }
-                for feature in panel.clone() {
-                    let mut lane = Lane { rest: piece, feature };
-                    write(feature, start, &mut lane);
-                    assert!(lane.rest.is_empty(), "a packer left part of a block unwritten");
+    pub(super) fn fill(
+        &self,
+        packed: PackedWeights,
+        step: usize,
+        write: impl Fn(usize, usize, &mut Lane<'_>) -> Result<()> + Sync + Copy,
+    ) -> Result<PackedWeights> {
+        let (depth, block) = (packed.depth, packed.block);
+        let packed = self.write_panels(packed, &|features, mut rest| {
+            // What a local copy captures can stay in registers, since no store to a panel can alias it.
+            let (write, depth, block, step) = (write, depth, block, step);
+            for first in features.clone().step_by(Block::PANEL) {
+                let panel = first..features.end.min(first + Block::PANEL);
+                for start in (0..depth).step_by(step) {
+                    let piece;
+                    (piece, rest) = rest.split_at_mut(Block::PANEL * block.row_bytes(step.min(depth - start)));
+                    if panel.len() < Block::PANEL {
+                        piece.fill(MaybeUninit::new(0));
+                    }
+                    for feature in panel.clone() {
+                        let mut lane = Lane { rest: piece, feature };
+                        write(feature, start, &mut lane)?;
+                        assert!(lane.rest.is_empty(), "a packer left part of a block unwritten");
+                    }
                 }
             }
-        }
-        self.completed()
+            Ok(())
+        })?;
+        packed.completed()
     }
 }

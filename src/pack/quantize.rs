@@ -5,31 +5,32 @@ use alloc::vec::Vec;
 use half::f16;
 use num_traits::float::FloatCore;
 
-use super::{PackedWeights, Quantization, Source};
+use super::panels::Lane;
+use super::{PackedWeights, Packer, gguf, read_piece};
 use crate::buffer::zeros;
-use crate::{Error, Format, MatRef, Result};
+use crate::generic::round_to_even;
+use crate::numerics::PACKED_SEGMENT;
+use crate::types::{DataType, Error, Format, Layout, Quantization, Result};
+use crate::view::{MatRef, RawMatrix};
 
 const BLOCK: usize = 32;
+const UNSUPPORTED: Error = Error::InvalidArgument("weights can be quantised to q4_0, q8_0 and i8");
+
+/// Writes the GGUF block of some weights.
+type Quantizer = fn(&[f32; BLOCK], &mut [u8]);
 
 impl Format {
     /// Quantises weights to rows of `q4_0` or `q8_0` blocks: the same bytes as GGUF's own tools write.
     pub fn quantize(self, weights: MatRef<'_, f32>) -> Result<Vec<u8>> {
-        let quantize: fn(&[f32; BLOCK], &mut [u8]) = match self {
+        let quantize: Quantizer = match self {
             Self::Q4_0 => q4_0,
             Self::Q8_0 => q8_0,
-            _ => return Err(Error::InvalidArgument("weights can be quantised to q4_0, q8_0 and i8")),
+            _ => return Err(UNSUPPORTED),
         };
-        let (source, shape) = (Source::of(weights), weights.shape());
+        let (source, shape) = (weights.raw(), weights.shape());
         let mut bytes = zeros(self.row_bytes(shape.cols)?.checked_mul(shape.rows).ok_or(Error::SizeOverflow)?)?;
         for (index, block) in bytes.chunks_exact_mut(self.row_bytes(BLOCK)?).enumerate() {
-            let mut values = [0.0; BLOCK];
-            // SAFETY: the view holds f32.
-            unsafe { source.read(index * BLOCK / shape.cols, index * BLOCK % shape.cols, &mut values) };
-            check_finite(&values)?;
-            quantize(&values, block);
-            if f16::from_le_bytes([block[0], block[1]]).is_infinite() {
-                return Err(Error::InvalidArgument("a weight is too large for its block's f16 scale"));
-            }
+            quantize_block(quantize, source, index * BLOCK / shape.cols, index * BLOCK % shape.cols, block)?;
         }
         Ok(bytes)
     }
@@ -38,30 +39,89 @@ impl Format {
 impl PackedWeights {
     /// Quantises weights to `q4_0`, `q8_0` or `i8`, and packs them. For `i8`, each feature's largest becomes ±127.
     pub fn quantize(format: Format, weights: MatRef<'_, f32>) -> Result<Self> {
-        let (source, features, depth) = (Source::of(weights), weights.shape().rows, weights.shape().cols);
-        if format != Format::I8 {
-            return Self::from_bytes(format, &format.quantize(weights)?, features, depth);
-        }
-        if features == 0 || depth == 0 {
-            return Self::from_integers(MatRef::<i8>::row_major(&[], features, depth)?, Quantization::NONE);
-        }
-        let (mut quants, mut scales, mut row) = (zeros::<i8>(features * depth)?, zeros(features)?, zeros(depth)?);
-        for (feature, quants) in quants.chunks_exact_mut(depth).enumerate() {
-            // SAFETY: the view holds f32.
-            unsafe { source.read(feature, 0, &mut row) };
-            check_finite(&row)?;
-            let scale = largest(&row).abs() / 127.0;
-            quants
-                .iter_mut()
-                .zip(&row)
-                .for_each(|(quant, value)| *quant = crate::generic::round_to_even(value / scale) as i8);
-            scales[feature] = scale;
-        }
-        Self::from_integers(
-            MatRef::row_major(&quants, features, depth)?,
-            Quantization { scales: &scales, zero_points: &[0] },
-        )
+        Packer::new().quantize(format, weights)
     }
+}
+
+impl Packer<'_> {
+    /// As [`PackedWeights::quantize`].
+    pub fn quantize(&self, format: Format, weights: MatRef<'_, f32>) -> Result<PackedWeights> {
+        match format {
+            Format::Q4_0 => self.quantize_blocks(format, weights.raw(), q4_0, gguf::q4_0),
+            Format::Q8_0 => self.quantize_blocks(format, weights.raw(), q8_0, gguf::q8_0),
+            Format::I8 => self.quantize_features(weights.raw()),
+            _ => Err(UNSUPPORTED),
+        }
+    }
+
+    /// Each block goes straight into its panel, so no quantised copy of the matrix is made.
+    fn quantize_blocks<const N: usize>(
+        &self,
+        format: Format,
+        source: RawMatrix<'_>,
+        quantize: Quantizer,
+        unpack: impl Fn(&[u8; N], &mut Lane<'_>) + Sync + Copy,
+    ) -> Result<PackedWeights> {
+        let ([features, depth], layout) = (source.dims, Layout::panels(format));
+        // This refuses a partial block.
+        format.row_bytes(depth)?;
+        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        self.fill(packed, BLOCK, move |feature, start, lane| {
+            let mut block = [0; N];
+            quantize_block(quantize, source, feature, start, &mut block).map(|()| unpack(&block, lane))
+        })
+    }
+
+    /// One pass finds each feature's scale, and a second rounds its weights into their panel.
+    fn quantize_features(&self, source: RawMatrix<'_>) -> Result<PackedWeights> {
+        if source.is_empty() {
+            return self.integers_from(DataType::I8, source.dims, Quantization::NONE, |_, _, _| 0);
+        }
+        let mut scales = zeros(source.rows())?;
+        self.for_each_range(source.dims, 1, (&mut scales, 1), &|features, scales: &mut [f32]| {
+            let mut values = [0.0f32; PACKED_SEGMENT];
+            for (feature, scale) in features.zip(scales) {
+                // Magnitudes are in the order of their bits, with NaNs last, and a maximum of integers vectorises.
+                let mut most = 0;
+                for start in (0..source.cols()).step_by(PACKED_SEGMENT) {
+                    let count = read_piece(source, feature, start, &mut values);
+                    most = values[..count].iter().fold(most, |most, value| most.max(value.abs().to_bits()));
+                }
+                *scale = f32::from_bits(most) / 127.0;
+            }
+            Ok(())
+        })?;
+        check_finite(&scales)?;
+        let scales = &scales[..];
+        let quantization = Quantization { scales, zero_points: &[0] };
+        self.integers_from(DataType::I8, source.dims, quantization, move |feature, start, quants| {
+            let (mut values, scale) = ([0.0f32; PACKED_SEGMENT], scales[feature]);
+            let count = read_piece(source, feature, start, &mut values);
+            for (quant, value) in quants.iter_mut().zip(&values[..count]) {
+                *quant = round_to_even(value / scale) as i8 as u8;
+            }
+            count
+        })
+    }
+}
+
+/// Writes the block of a feature that starts at this depth.
+#[inline(always)]
+fn quantize_block(
+    quantize: Quantizer,
+    source: RawMatrix<'_>,
+    feature: usize,
+    start: usize,
+    block: &mut [u8],
+) -> Result<()> {
+    let mut values = [0.0; BLOCK];
+    read_piece(source, feature, start, &mut values);
+    check_finite(&values)?;
+    quantize(&values, block);
+    if f16::from_le_bytes([block[0], block[1]]).is_infinite() {
+        return Err(Error::InvalidArgument("a weight is too large for its block's f16 scale"));
+    }
+    Ok(())
 }
 
 fn check_finite(values: &[f32]) -> Result<()> {

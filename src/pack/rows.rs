@@ -3,9 +3,12 @@
 use core::ptr;
 
 use super::PackedWeights;
-use crate::inventory::{Extraction, Extractor, Layout};
+use crate::context::Scratch;
+use crate::engine::Engine;
+use crate::inventory::{Extraction, Extractor};
 use crate::numerics::PACKED_SEGMENT;
-use crate::{Engine, Error, Float, MatMut, Result, Scratch};
+use crate::types::{Error, Float, Layout, Result};
+use crate::view::{MatMut, RawMatrix};
 
 impl PackedWeights {
     /// Writes the dequantised weights of these features, one to each row of `rows`. With it, a model whose embedding
@@ -21,7 +24,7 @@ impl PackedWeights {
         }
         let decoder = Engine::native()?.dispatcher().extractor(self.layout, Layout::panels(T::FORMAT));
         // SAFETY: all was checked just now, and an engine's rows are runnable.
-        unsafe { self.decode_rows(decoder, features, rows) }
+        unsafe { self.decode_rows::<T>(decoder, features, rows.raw()) }
     }
 
     /// # Safety
@@ -30,13 +33,12 @@ impl PackedWeights {
         &self,
         decoder: Option<&Extractor>,
         features: &[usize],
-        mut rows: MatMut<'_, T>,
+        rows: RawMatrix<'_>,
     ) -> Result<()> {
         let (width, strides, size) = (self.layout.panel_width(), self.strides(), size_of::<T>());
         let missing = Error::NotInBuild { feature: self.layout.format.name() };
         let decode = (self.layout.format != T::FORMAT).then(|| decoder.and_then(|row| row.entry()).ok_or(missing));
-        let (decode, output, output_strides) =
-            (decode.transpose()?, rows.as_mut_ptr().cast::<u8>(), rows.shape().byte_strides(size));
+        let decode = decode.transpose()?;
         Scratch::with(None, |scratch| {
             let (mut scheduler, bytes) = (scratch.resources(None).scheduler, width * PACKED_SEGMENT * size);
             let decoded = if decode.is_some() { scheduler.own(bytes)?.origin_of(bytes) } else { ptr::null_mut() };
@@ -44,8 +46,8 @@ impl PackedWeights {
                 let (depth, mut held) = (PACKED_SEGMENT.min(self.depth - start), ptr::null());
                 for (row, &feature) in features.iter().enumerate() {
                     let (lane, block) = (feature % width, start / usize::from(self.block.depth));
-                    // SAFETY: the feature and the segment lie within the weights, and the row within the output.
-                    // Weights that need no decoder are of the output's type.
+                    // SAFETY: the feature and the segment lie within the weights, which are of the output's type if they
+                    // need no decoder.
                     unsafe {
                         let mut panel = self.origin().offset(strides.offset(feature - lane, block));
                         if let Some(decode) = decode {
@@ -63,7 +65,7 @@ impl PackedWeights {
                         }
                         for place in 0..depth {
                             let weight = panel.cast::<T>().add(place * width + lane).read();
-                            output.offset(output_strides.offset(row, start + place)).cast::<T>().write(weight);
+                            rows.set([row, start + place], weight);
                         }
                     }
                 }

@@ -3,10 +3,10 @@
 use half::{bf16, f16};
 
 use super::panels::Lane;
-use super::{PackedWeights, Source};
-use crate::inventory::{Block, Layout};
+use super::{PackedWeights, Packer, read_piece};
 use crate::numerics::PACKED_SEGMENT;
-use crate::{Error, Format, MatRef, Result};
+use crate::types::{Block, Error, Format, Layout, Result};
+use crate::view::MatRef;
 
 /// An array of scales. `f16` ones stay `f16` when packed.
 #[derive(Clone, Copy, Debug)]
@@ -102,23 +102,25 @@ impl NBits<'_> {
     }
 
     #[inline(never)]
-    fn pack<const BITS: usize>(&self, packed: PackedWeights) -> Result<PackedWeights> {
+    fn pack<const BITS: usize>(&self, packer: &Packer<'_>, packed: PackedWeights) -> Result<PackedWeights> {
         let (blocks, step) = (self.depth.div_ceil(self.block_size), usize::from(packed.block.depth));
         let (row_bytes, shift) = (blocks * (self.block_size / 8 * BITS), self.block_size.ilog2());
         let field = |bytes: &[u8], index: usize| bytes[index * BITS / 8] >> (index * BITS % 8) & u8::MAX >> (8 - BITS);
-        packed.filled(step, |feature, start, lane| {
+        let Self { depth, quants, scales, zero_points, .. } = *self;
+        packer.fill(packed, step, move |feature, start, lane| {
             let block = start >> shift;
-            self.scales.push(feature * blocks + block, lane);
-            match self.zero_points {
+            scales.push(feature * blocks + block, lane);
+            match zero_points {
                 ZeroPoints::Absent => {}
                 ZeroPoints::Packed(bytes) => lane.push(field(&bytes[feature * (blocks * BITS).div_ceil(8)..], block)),
                 ZeroPoints::Floats(values) => values.push(feature * blocks + block, lane),
             }
-            let count = step.min((self.depth - start).next_multiple_of(Block::STEP));
-            let bytes = &self.quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8];
+            let count = step.min((depth - start).next_multiple_of(Block::STEP));
+            let bytes = &quants[feature * row_bytes + start * BITS / 8..][..count * BITS / 8];
             let (fours, rest) = bytes.as_chunks().0.as_chunks::<4>();
             fours.iter().for_each(|four| four.map(into_quads::<BITS>).into_iter().for_each(|word| lane.push(word)));
             rest.iter().for_each(|&word| lane.push(into_quads::<BITS>(word)));
+            Ok(())
         })
     }
 }
@@ -141,6 +143,18 @@ fn into_quads<const BITS: usize>(word: [u8; 4]) -> u32 {
 impl PackedWeights {
     /// Packs the weights of an ONNX `MatMulNBits` node. Its `accuracy_level` 4 is [`Precision::Fast`](crate::Precision).
     pub fn from_nbits(weights: NBits<'_>) -> Result<Self> {
+        Packer::new().from_nbits(weights)
+    }
+
+    /// Packs FP8 weights. Both precisions compute them exactly.
+    pub fn from_fp8(weights: Fp8<'_>) -> Result<Self> {
+        Packer::new().from_fp8(weights)
+    }
+}
+
+impl Packer<'_> {
+    /// As [`PackedWeights::from_nbits`].
+    pub fn from_nbits(&self, weights: NBits<'_>) -> Result<PackedWeights> {
         let NBits { features, depth, bits, block_size, .. } = weights;
         let format = weights.format()?;
         let blocks = depth.div_ceil(block_size);
@@ -168,16 +182,16 @@ impl PackedWeights {
             depth,
         )?;
         match bits {
-            2 => weights.pack::<2>(packed),
-            4 => weights.pack::<4>(packed),
-            _ => weights.pack::<8>(packed),
+            2 => weights.pack::<2>(self, packed),
+            4 => weights.pack::<4>(self, packed),
+            _ => weights.pack::<8>(self, packed),
         }
     }
 
-    /// Packs FP8 weights. Both precisions compute them exactly.
-    pub fn from_fp8(weights: Fp8<'_>) -> Result<Self> {
+    /// As [`PackedWeights::from_fp8`].
+    pub fn from_fp8(&self, weights: Fp8<'_>) -> Result<PackedWeights> {
         let Fp8 { codes, scales, tile_features, tile_depth } = weights;
-        let (source, features, depth) = (Source::of(codes), codes.shape().rows, codes.shape().cols);
+        let (source, features, depth) = (codes.raw(), codes.shape().rows, codes.shape().cols);
         let tile_depth = if tile_depth >= depth { usize::MAX } else { tile_depth };
         if tile_features == 0 || tile_depth < depth && !(tile_depth.is_power_of_two() && tile_depth >= Block::STEP) {
             return Err(Error::InvalidArgument(
@@ -189,14 +203,19 @@ impl PackedWeights {
 
         let packed = Self::with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
         let step = usize::from(packed.block.depth);
-        packed.filled(step, |feature, start, lane| {
+        self.fill(packed, step, move |feature, start, lane| {
             scales.push(feature / tile_features * across + start / tile_depth, lane);
-            for start in (start..depth.min(start + step)).step_by(Block::STEP) {
+            let (end, mut done) = (depth.min(start + step), start);
+            if source.is_contiguous(1) {
+                done = end - (end - start) % Block::STEP;
+                source.with_row(feature, |row| lane.push_bytes(&row[start..done]));
+            }
+            for start in (done..end).step_by(Block::STEP) {
                 let mut piece = [0u8; Block::STEP];
-                // SAFETY: the codes are bytes.
-                unsafe { source.read(feature, start, &mut piece) };
+                read_piece(source, feature, start, &mut piece);
                 lane.push_bytes(&piece);
             }
+            Ok(())
         })
     }
 
@@ -207,10 +226,10 @@ impl PackedWeights {
         [scale, offset]: [u8; 2],
         features: usize,
         depth: usize,
-    ) -> Result<Self> {
+    ) -> Result<PackedWeights> {
         let layout = Layout::panels(format);
         let block =
             layout.encoding().map_or(layout.block(), |own| own.block_with(length.min(PACKED_SEGMENT), scale, offset));
-        Self::uninitialised(layout, block, features, depth)
+        PackedWeights::uninitialised(layout, block, features, depth)
     }
 }
