@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
-use millstone::{Pool, Precision};
+use millstone::{Packer, Pool, Precision};
 use millstone_models::printable;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
@@ -61,7 +61,8 @@ fn run(args: Args) -> Result<()> {
     // The folder may hold GGUF files of the same model too.
     let usual = ["model.safetensors", "model.safetensors.index.json"].map(|name| args.folder.join(name));
     let weights = args.gguf.or(usual.into_iter().find(|path| path.exists())).unwrap_or(args.folder.clone());
-    let model = Model::load(&args.folder.join("config.json"), &weights)?;
+    let pool = Pool::with_threads(args.threads);
+    let model = Model::load(&args.folder.join("config.json"), &weights, Packer::new().executor(&pool))?;
     let tokenizer = tokenizers::from_file(args.folder.join("tokenizer.json")).map_err(|error| anyhow!(error))?;
 
     let chat = format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", args.prompt);
@@ -71,7 +72,6 @@ fn run(args: Args) -> Result<()> {
     let (capacity, limit) = (prompt.len() + count, model.config.max_position_embeddings);
     ensure!(capacity <= limit, "the prompt and the answer take {capacity} tokens, and the model has room for {limit}");
 
-    let pool = Pool::with_threads(args.threads);
     let precision = if args.fast { Precision::Fast } else { Precision::Exact };
     let mut session = Session::new(&model, &pool, precision, capacity, BATCH.min(prompt.len()));
     let (mut choice, mut prefill) = (0, Duration::ZERO);

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use millstone::{MatMut, PackedWeights, Pairing};
+use millstone::{MatMut, PackedWeights, Packer, Pairing};
 use millstone_models::{ModelFile, Tensor};
 use serde::Deserialize;
 
@@ -42,11 +42,11 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(config: &Path, weights: &Path) -> Result<Self> {
+    pub fn load(config: &Path, weights: &Path, packer: Packer<'_>) -> Result<Self> {
         let config: Config = serde_json::from_slice(&fs::read(config).with_context(|| config.display().to_string())?)?;
         ensure!(config.num_attention_heads > 0 && config.num_hidden_layers > 0, "the model has no heads or no layers");
         let file = ModelFile::open(weights).with_context(|| weights.display().to_string())?;
-        let tensors = Tensors(file.tensors()?.0);
+        let tensors = Tensors { all: file.tensors()?.0, packer };
         ensure!(
             tensors.find("output").or(tensors.find("lm_head")).is_err(),
             "only a model whose output layer is its embedding table is supported"
@@ -85,11 +85,14 @@ impl Model {
     }
 }
 
-struct Tensors<'a>(Vec<Tensor<'a>>);
+struct Tensors<'a> {
+    all: Vec<Tensor<'a>>,
+    packer: Packer<'a>,
+}
 
 impl Tensors<'_> {
     fn find(&self, name: &str) -> Result<&Tensor<'_>> {
-        let found = self.0.iter().find(|tensor| tensor.name.strip_suffix(".weight") == Some(name));
+        let found = self.all.iter().find(|tensor| tensor.name.strip_suffix(".weight") == Some(name));
         found.with_context(|| format!("the model has no tensor named {name}.weight"))
     }
 
@@ -97,10 +100,8 @@ impl Tensors<'_> {
     fn matrix(&self, name: &str) -> Result<PackedWeights> {
         let tensor = self.find(name)?;
         match (&tensor.data, &tensor.shape[..]) {
-            (&Ok((format, bytes)), &[features, depth]) => {
-                Ok(PackedWeights::from_bytes(format, bytes, features, depth)?)
-            }
-            (&Ok((format, bytes)), &[depth]) => Ok(PackedWeights::from_bytes(format, bytes, 1, depth)?),
+            (&Ok((format, bytes)), &[features, depth]) => Ok(self.packer.from_bytes(format, bytes, features, depth)?),
+            (&Ok((format, bytes)), &[depth]) => Ok(self.packer.from_bytes(format, bytes, 1, depth)?),
             (Ok(_), shape) => bail!("{name} has the shape {shape:?}"),
             (Err(kind), _) => bail!("{name} has the unsupported type {kind}"),
         }

@@ -132,7 +132,10 @@ mod tests {
         let weights = load(&Matrix::new(String::new(), format, M, K), rng).unwrap();
         let (x, mut y) = (random::<f32>(N, K, rng).unwrap(), vec![0.0; N * M]);
         let (input, output) = (MatRef::row_major(&x, N, K).unwrap(), MatMut::row_major(&mut y, N, M).unwrap());
-        Product::<f32>::new().precision(Precision::Fast).linear(input, &weights.pack().unwrap(), output).unwrap();
+        Product::<f32>::new()
+            .precision(Precision::Fast)
+            .linear(input, &weights.pack(millstone::Packer::new()).unwrap(), output)
+            .unwrap();
         spoil(&mut y);
         verify(&*weights, M, K, &[Digest::new(&x, &y, N, form, rng)])[0].wrong_features
     }

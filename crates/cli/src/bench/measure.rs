@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use millstone::dispatch::{Choice, Query};
-use millstone::{DataType, Engine, Float, Format, MatMut, MatRef, PackedWeights, Pool, Precision, Product};
+use millstone::{DataType, Engine, Float, Format, MatMut, MatRef, PackedWeights, Packer, Pool, Precision, Product};
 
 use super::check::{self, Digest, Verdict};
 use super::matrix::{self, Matrix};
@@ -64,7 +64,7 @@ impl Bench<'_> {
     ) -> Result<(PackedWeights, Vec<Run>)> {
         let rng = &mut Rng::with_seed(SEED);
         let weights = weights::load(matrix, rng)?;
-        let packed = weights.pack()?;
+        let packed = weights.pack(Packer::new().executor(self.pool))?;
         let time = if matrix.format.decoded() == DataType::F64 { Self::time::<f64> } else { Self::time::<f32> };
         let (mut timed, mut digests) = (Vec::new(), Vec::new());
         for &n in tokens {

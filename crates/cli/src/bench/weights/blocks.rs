@@ -6,7 +6,7 @@ use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 use fastrand::Rng;
-use millstone::{Format, PackedWeights, bf16, f16};
+use millstone::{Format, PackedWeights, Packer, bf16, f16};
 
 use super::{Weights, field, random_bytes};
 use crate::bench::matrix::Matrix;
@@ -38,8 +38,8 @@ impl<'a> Blocks<'a> {
 }
 
 impl Weights for Blocks<'_> {
-    fn pack(&self) -> millstone::Result<PackedWeights> {
-        PackedWeights::from_bytes(self.format, &self.bytes, self.m, self.k)
+    fn pack(&self, packer: Packer<'_>) -> millstone::Result<PackedWeights> {
+        packer.from_bytes(self.format, &self.bytes, self.m, self.k)
     }
 
     fn decode(&self, feature: usize, row: &mut [f64]) {

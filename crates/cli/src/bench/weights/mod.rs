@@ -5,7 +5,7 @@ mod scaled;
 
 use anyhow::Result;
 use fastrand::Rng;
-use millstone::{Format, PackedWeights};
+use millstone::{Format, PackedWeights, Packer};
 
 use self::blocks::Blocks;
 use self::scaled::{Bytes, NBits};
@@ -13,7 +13,7 @@ use super::matrix::Matrix;
 
 /// A matrix's values, in one family of formats.
 pub trait Weights {
-    fn pack(&self) -> millstone::Result<PackedWeights>;
+    fn pack(&self, packer: Packer<'_>) -> millstone::Result<PackedWeights>;
 
     /// Decodes one feature's weights, without the help of the library.
     fn decode(&self, feature: usize, row: &mut [f64]);

@@ -4,7 +4,7 @@ use std::iter::repeat_with;
 
 use anyhow::Result;
 use fastrand::Rng;
-use millstone::{Format, Fp8, MatRef, PackedWeights, Quantization, Scales, ZeroPoints};
+use millstone::{Format, Fp8, MatRef, PackedWeights, Packer, Quantization, Scales, ZeroPoints};
 
 use super::{Weights, field, random_bytes};
 use crate::bench::matrix::{Matrix, collect};
@@ -45,14 +45,14 @@ fn e4m3(code: u8) -> f64 {
 }
 
 impl Weights for Bytes {
-    fn pack(&self) -> millstone::Result<PackedWeights> {
+    fn pack(&self, packer: Packer<'_>) -> millstone::Result<PackedWeights> {
         let (m, k, scales) = (self.scales.len(), self.k, &self.scales[..]);
         if self.format == Format::Fp8 {
             let codes = MatRef::row_major(&self.codes, m, k)?;
-            PackedWeights::from_fp8(Fp8 { codes, scales: Scales::F32(scales), tile_features: 1, tile_depth: k })
+            packer.from_fp8(Fp8 { codes, scales: Scales::F32(scales), tile_features: 1, tile_depth: k })
         } else {
             let quants = MatRef::<i8>::row_major(bytemuck::cast_slice(&self.codes), m, k)?;
-            PackedWeights::from_integers(quants, Quantization { scales, ..Quantization::NONE })
+            packer.from_integers(quants, Quantization { scales, ..Quantization::NONE })
         }
     }
 
@@ -107,8 +107,8 @@ impl NBits {
 }
 
 impl Weights for NBits {
-    fn pack(&self) -> millstone::Result<PackedWeights> {
-        PackedWeights::from_nbits(millstone::NBits {
+    fn pack(&self, packer: Packer<'_>) -> millstone::Result<PackedWeights> {
+        packer.from_nbits(millstone::NBits {
             features: self.m,
             depth: self.k,
             bits: self.bits,
