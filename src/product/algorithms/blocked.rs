@@ -14,15 +14,19 @@ pub(super) const fn row<'a>() -> Row<'a> {
 pub(super) const START: f64 = 8.0;
 
 #[inline]
-fn cost(planner: &Planner<'_>, scheduled @ Scheduled { problem, prepared }: &Scheduled<'_>) -> Cycles {
-    let (schedule, mut cost) = (&prepared.schedule, scheduled.work() + START * planner.model.call);
+fn cost(planner: &Planner<'_>, scheduled: &Scheduled<'_>) -> Cycles {
+    let (schedule, mut cost) = (&scheduled.prepared.schedule, scheduled.work() + START * planner.model.call);
     if cfg!(feature = "conversions") && planner.threads > 1 && !schedule.reads_in_place {
         // Threads that share a block of tokens each stage it.
-        let tasks = prepared.blocks(planner, problem.needs(schedule).0).tasks;
-        let sharers = tasks.threads.div_ceil(tasks.along(1).saturating_mul(problem.items).max(1)).min(tasks.along(0));
-        cost += count(sharers.saturating_sub(1)) * schedule.staging(planner.model);
+        cost += count(sharers(planner, scheduled).saturating_sub(1)) * schedule.staging(planner.model);
     }
     cost
+}
+
+/// How many threads read each block of tokens.
+pub(super) fn sharers(planner: &Planner<'_>, Scheduled { problem, prepared }: &Scheduled<'_>) -> usize {
+    let tasks = prepared.blocks(planner, problem.needs(&prepared.schedule).0).tasks;
+    tasks.threads.div_ceil(tasks.along(1).saturating_mul(problem.items).max(1)).min(tasks.along(0))
 }
 
 #[inline]

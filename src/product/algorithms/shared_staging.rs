@@ -28,10 +28,14 @@ fn slab(scheduled: &Scheduled<'_>) -> Option<usize> {
 
 fn cost(planner: &Planner<'_>, scheduled: &Scheduled<'_>) -> Cycles {
     let (model, slabs) = (planner.model, scheduled.problem.shape.geometry.n.div_ceil(slab(scheduled).unwrap_or(1)));
-    // Each thread waits for all others after each step, and fetches what those have staged.
-    let waits = count(2 * slabs) * model.thread;
-    let fetching = scheduled.prepared.schedule.staging(model) / 2.0;
-    scheduled.work() + blocked::START * model.call + count(planner.threads_for(scheduled.work())) * (waits + fetching)
+    let (schedule, threads) = (&scheduled.prepared.schedule, planner.threads_for(scheduled.work()));
+    // All threads read a single tile of tokens, which spares a short call the blocking that would tell.
+    let is_one_tile = schedule.geometry.n <= schedule.choice.kernel.tile.tokens;
+    let sharers = if is_one_tile { threads } else { blocked::sharers(planner, scheduled) };
+    // Each thread waits for all others after each step, and fetches the staged tokens of its own blocks only.
+    let waits = count(threads) * count(2 * slabs) * model.thread;
+    let fetching = count(sharers) * schedule.staging(model) / 2.0;
+    scheduled.work() + blocked::START * model.call + waits + fetching
 }
 
 fn plan<'a>(planner: &Planner<'_>, Scheduled { problem, prepared }: Scheduled<'a>) -> ProductPlan<'a> {
