@@ -93,16 +93,16 @@ impl Packer<'_> {
             // What a local copy captures can stay in registers, since no store to a panel can alias it.
             let (write, depth, block, step) = (write, depth, block, step);
             for first in features.clone().step_by(Block::PANEL) {
-                let panel = first..features.end.min(first + Block::PANEL);
+                let lanes = Block::PANEL.min(features.end - first);
                 for start in (0..depth).step_by(step) {
                     let piece;
                     (piece, rest) = rest.split_at_mut(Block::PANEL * block.row_bytes(step.min(depth - start)));
-                    if panel.len() < Block::PANEL {
+                    if lanes < Block::PANEL {
                         piece.fill(MaybeUninit::new(0));
                     }
-                    for feature in panel.clone() {
+                    for feature in 0..lanes {
                         let mut lane = Lane { rest: piece, feature };
-                        write(feature, start, &mut lane)?;
+                        write(first + feature, start, &mut lane)?;
                         assert!(lane.rest.is_empty(), "a packer left part of a block unwritten");
                     }
                 }
