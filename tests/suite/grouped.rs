@@ -74,9 +74,10 @@ impl Options {
         Product::new().engine(&engines()[self.engine]).precision(self.precision)
     }
 
-    /// Returns the number of parallel calls, which is at most 1.
+    /// Returns the number of parallel calls. Each slab of tokens has at most one to stage it, and one to multiply.
     fn grouped(self, call: impl FnOnce(Grouped<'_>) -> millstone::Result<()>) -> usize {
         let (executor, mut scratch) = (Counting(Spawner::new(self.threads), AtomicUsize::new(0)), Scratch::new());
+        scratch.record_plans(true);
         call(
             Grouped::new()
                 .engine(&engines()[self.engine])
@@ -87,7 +88,8 @@ impl Options {
         .unwrap();
         assert!(scratch.bytes() <= self.threads * Scratch::MAX_BYTES_PER_THREAD);
         let calls = executor.1.into_inner();
-        assert!(calls <= 1);
+        let staged = scratch.take_plans().first().and_then(|plan| plan.blocking.side("staged tokens"));
+        assert!(calls <= 2 * staged.map_or(1, |side| side.total.div_ceil(side.block.max(1))));
         calls
     }
 }
@@ -207,13 +209,15 @@ proptest! {
 
 #[test]
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-fn activations_too_many_to_share_are_staged_by_each_thread_in_one_call() {
+fn activations_too_many_to_share_go_in_slabs_or_are_staged_by_each_thread() {
     let (options, k, n) = (Options { engine: 0, precision: Precision::Fast, threads: 3 }, 16 * BLOCK, 280);
-    let (x, weights) = (
-        matrix::<f32>(n, k, Lay::COLUMNS),
-        [Format::F32, Format::Q4_0, Format::Q4_K].map(|format| packed(format, 17, k, 0)),
-    );
-    assert_eq!(check_linear(options, &x, &weights, Lay::ROWS), 1);
+    let calls = |x: &Matrix<f32>| {
+        let weights = [Format::F32, Format::Q4_0, Format::Q4_K].map(|format| packed(format, 17, x.shape.cols, 0));
+        check_linear(options, x, &weights, Lay::ROWS)
+    };
+    let x = matrix::<f32>(n, k, Lay::COLUMNS);
+    assert_eq!(calls(&x), 6, "three slabs are each staged and multiplied");
+    assert_eq!(calls(&matrix(n / 4, 4 * k, Lay::COLUMNS)), 1, "a slab of rows this long would be too short");
     for format in [Format::F32, Format::Q8_0] {
         assert_eq!(check_routed(options, &x, &[0, 1].map(|seed| packed(format, 17, k, seed)), &ids(n, 2), 1, true), 1);
     }

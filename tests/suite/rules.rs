@@ -41,7 +41,8 @@ fn a_packing_with_a_gemv_alone_is_passed_over() {
 
 #[test]
 fn views_are_packed_if_their_columns_leave_the_cache_or_their_rows_are_very_short() {
-    let plain = dispatcher(&[], &[]);
+    // The small algorithm has no use for extractors.
+    let plain = dispatcher(&[], &[]).forcing_algorithm("blocked");
     let is_packed = |order, k, n| {
         plain.choose(&Query::stored(Layout { order, ..PANELS }).m(64).k(k).n(n)).unwrap().extractor.is_some()
     };
