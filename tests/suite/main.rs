@@ -12,6 +12,7 @@ mod arm32_riscv;
 mod arm64;
 #[cfg(feature = "attention")]
 mod attention;
+mod backends;
 mod batches;
 mod blocking;
 mod boundaries;
@@ -28,6 +29,7 @@ mod isa;
 mod long_sums;
 mod narrow;
 mod packing;
+mod plans;
 mod products;
 #[cfg(feature = "routines")]
 mod routines;

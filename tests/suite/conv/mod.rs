@@ -1,10 +1,10 @@
 //! Convolution and pooling.
 
-mod case;
+pub mod case;
 mod convolutions;
-mod depthwise;
+pub mod depthwise;
 mod errors;
 mod large_windows;
-mod pooling;
+pub mod pooling;
 mod same_bits;
-mod tensor;
+pub mod tensor;

@@ -94,7 +94,7 @@ impl Case {
     }
 }
 
-fn any_case() -> impl Strategy<Value = Case> {
+pub fn any_case() -> impl Strategy<Value = Case> {
     let kind = prop::sample::select(&[Kind::Max, Kind::Average, Kind::PaddedAverage][..]);
     (Frame::any(), kind, any::<bool>(), 1..3usize, 1..80usize, [Storage::any(), Storage::any()]).prop_map(
         |(frame, kind, ceil, images, channels, storage)| Case { frame, kind, ceil, images, channels, storage },
