@@ -38,6 +38,9 @@ impl Dispatcher {
     ///
     /// It stands for a product with no epilogue and no zero points, whose activations and output are row-major, and
     /// whose matrices have no gaps. Unpacked weights are given to [`matmul`](Product::matmul) as `b`.
+    ///
+    /// Weights of `i8`, FP8 and `MatMulNBits` choose their own block, for which a [typical one](Layout::block) stands
+    /// here. That may change the blocking, which [`plan_linear`](Dispatcher::plan_linear) gives exactly.
     pub fn plan(&self, query: &Query, executor: Option<&dyn Executor>) -> Result<ExplainedPlan> {
         self.choose_kernel(&as_read(query))?;
         let unknown = Error::InvalidArgument("a whole plan needs m, k and n, and options that a call can have");

@@ -219,7 +219,10 @@ proptest! {
         for query in queries {
             assert_eq!(dispatcher.choose(&query).ok(), plans[0].choice, "{query}");
             assert_eq!(dispatcher.explain(&query).choice, plans[0].choice, "{query}");
-            assert_eq!(dispatcher.plan(&query, Some(&watcher)).unwrap().plan, plans[0], "{query}");
+            // A query does not know the block of weights that choose their own.
+            let is_whole = !["i8", "fp8", "nbits"].iter().any(|name| query.weights.to_string().starts_with(name));
+            let named = dispatcher.plan(&query, Some(&watcher)).unwrap().plan;
+            assert!(named.choice == plans[0].choice && (named == plans[0] || !is_whole), "{query}: {named:?} {plans:?}");
         }
     }
 }
