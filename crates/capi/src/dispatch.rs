@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::ffi::{c_char, c_void};
 use std::fmt::Display;
 
-use millstone::Format;
 use millstone::dispatch::{Dispatcher, Query};
 use millstone::inventory::{Inventory, Layout, Order};
 use millstone::isa::Cpu;
+use millstone::{Executor, Format};
 
 use crate::context::{Place, millstone_context};
 use crate::pack::millstone_weights;
@@ -208,8 +208,22 @@ pub unsafe extern "C" fn millstone_explain(
     // SAFETY: the header's contract.
     guard(|| unsafe {
         let (dispatcher, query) = ask(context, query)?;
-        visit_each(visit, user, dispatcher.explain(&query).losers.iter().map(|(kernel, why)| (kernel.name, why)))
+        visit_each(visit, user, reasons(&dispatcher, &query, Place::of(context)?.executor))
     })
+}
+
+/// Why each kernel lost. Callers take every visit for a kernel, so a whole plan is told after the first reason instead
+/// of in a visit of its own.
+fn reasons(dispatcher: &Dispatcher, query: &Query, executor: Option<&dyn Executor>) -> Vec<(&'static str, String)> {
+    let (losers, plan) = match dispatcher.plan(query, executor) {
+        Ok(explained) => (explained.kernels, Some(explained.plan)),
+        Err(_) => (dispatcher.explain(query).losers, None),
+    };
+    let mut reasons: Vec<_> = losers.iter().map(|(kernel, why)| (kernel.name, why.to_string())).collect();
+    if let (Some((_, first)), Some(plan)) = (reasons.first_mut(), plan) {
+        *first += &format!("; the plan's algorithm is {}, and its blocking is {}", plan.algorithm, plan.blocking);
+    }
+    reasons
 }
 
 /// Describes the context's CPU, or a named one, after any edits of its features. Both strings may be null.
@@ -235,4 +249,17 @@ pub unsafe extern "C" fn millstone_describe_cpu(
 pub unsafe extern "C" fn millstone_list_cpus(visit: millstone_visit, user: *mut c_void) -> millstone_status {
     // SAFETY: the header's contract.
     guard(|| unsafe { visit_each(visit, user, Cpu::described().map(|cpu| (cpu.core, cpu.isa))) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_reason_tells_the_plan_of_known_sizes() {
+        let dispatcher = Dispatcher::new(Inventory::builtin(), Cpu::named("haswell").unwrap());
+        let query = Query::new(Format::F32).m(4096).k(4096);
+        let tells = |query| reasons(&dispatcher, &query, None)[0].1.contains("; the plan's algorithm is blocked, and");
+        assert!(tells(query.n(512)) && !tells(query));
+    }
 }

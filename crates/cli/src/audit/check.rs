@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::Audit;
-use super::facts::facts;
+use super::facts::{self, facts, is_plan};
+use super::{Audit, VERSION};
 use crate::input;
 use crate::output::{Report, count, printable};
 
@@ -21,6 +21,9 @@ const MAX_CPUS: usize = 256;
 pub struct Comparison {
     changed: bool,
     changes: Vec<Change>,
+    saved_version: u32,
+    /// The choices that a version 1 audit lacks, besides all plans.
+    not_compared: usize,
 }
 
 #[derive(Serialize)]
@@ -31,8 +34,13 @@ struct Change {
 }
 
 pub fn check(path: &Path, unproven: bool) -> Result<Comparison> {
-    let saved = read(path).with_context(|| format!("cannot read the audit {}", path.display()))?;
-    let now = facts(&super::run(unproven).text())?;
+    let (saved_version, saved) = read(path).with_context(|| format!("cannot read the audit {}", path.display()))?;
+    let mut now = facts(&super::run(unproven).text())?;
+    let mut not_compared = 0;
+    if saved_version < VERSION {
+        not_compared = now.keys().filter(|&subject| !is_plan(subject) && !saved.contains_key(subject)).count();
+        now.retain(|subject, _| saved.contains_key(subject));
+    }
     let subjects = saved.keys().merge(now.keys()).dedup();
     let all = subjects.map(|subject| Change {
         subject: subject.clone(),
@@ -40,18 +48,22 @@ pub fn check(path: &Path, unproven: bool) -> Result<Comparison> {
         now: now.get(subject).cloned(),
     });
     let changes: Vec<_> = all.filter(|change| change.saved != change.now).collect();
-    Ok(Comparison { changed: !changes.is_empty(), changes })
+    Ok(Comparison { changed: !changes.is_empty(), changes, saved_version, not_compared })
 }
 
-fn read(path: &Path) -> Result<BTreeMap<String, String>> {
+fn read(path: &Path) -> Result<(u32, BTreeMap<String, String>)> {
     let mut text = input::read_text(path)?;
     if text.trim_start().starts_with('{') {
         let audit: Audit = serde_json::from_str(&text).context("it is not the JSON of an audit")?;
         ensure!(audit.cpus.len() <= MAX_CPUS, "it is past the limit of {MAX_CPUS} CPUs");
         text = audit.text();
     }
+    let version = facts::version(&text)?;
+    ensure!((1..=VERSION).contains(&version), "it is of version {version}, and this command reads 1 to {VERSION}");
     ensure!(text.lines().any(|line| line.starts_with("cpu ")), "it names no CPU; save one with `millstone audit`");
-    facts(&text)
+    let facts = facts(&text)?;
+    // One that has lost its first line is still told by its plans.
+    Ok((if facts.keys().any(|subject| is_plan(subject)) { VERSION } else { version }, facts))
 }
 
 impl Report for Comparison {
@@ -66,7 +78,15 @@ impl Report for Comparison {
         };
         let more = self.changes.len().saturating_sub(MOST_LISTED);
         let more = if more > 0 { format!("... and {more} more, which --json lists.") } else { String::new() };
-        vec![changes.join("\n"), more, verdict]
+        let age = match self.not_compared {
+            _ if self.saved_version == VERSION => String::new(),
+            0 => "The saved audit is of version 1 and has no plans, so none were compared.".into(),
+            others => format!(
+                "The saved audit is of version 1 and has no plans, so none were compared, nor {} that it lacks.",
+                count(others, "choice", "choices")
+            ),
+        };
+        vec![changes.join("\n"), more, age, verdict]
     }
 
     fn passed(&self) -> bool {

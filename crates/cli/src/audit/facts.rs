@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 /// Stands for the name of each format or operation in a group.
 pub const FORMAT: &str = "*";
+const PLAN: &str = ": the plan of ";
 const LONGEST_NAME: usize = 32;
 /// Folds multiply, so a small file could unfold to any size.
 const MAX_UNFOLDED_BYTES: usize = 64 << 20;
@@ -17,16 +18,38 @@ pub fn spelt_in_rows(name: &str) -> String {
     name.replace('-', "_")
 }
 
+/// The version that an audit's text states.
+pub fn version(text: &str) -> Result<u32> {
+    let stated = text.lines().find_map(|line| match line.split_whitespace().collect_vec()[..] {
+        ["audit", "version", number] => Some(number),
+        _ => None,
+    });
+    stated.map_or(Ok(super::first_version()), |number| number.parse().context("its version is not a number"))
+}
+
+/// Whether a subject is a CPU's plan for a call.
+pub fn is_plan(subject: &str) -> bool {
+    subject.contains(PLAN)
+}
+
 /// What the text says of each subject, whatever its spacing and folding. A stray line is a fact too, and so a change.
 pub fn facts(text: &str) -> Result<BTreeMap<String, String>> {
     let mut facts = Facts::default();
     let (mut cpu, mut class, mut formats) = ("", String::new(), Vec::<&str>::new());
+    let mut call = None;
     for line in text.lines() {
         let words: Vec<_> = line.split_whitespace().collect();
         match (&words[..], words.iter().position(|word| word.ends_with(':'))) {
-            ([], _) => {}
+            ([] | ["audit", "version", _], _) => {}
+            (["plan", words @ ..], _) => (call, formats) = (Some(words.join(" ")), Vec::new()),
+            (["on", ..], Some(last)) if call.is_some() => {
+                let (call, plan) = (call.as_deref().unwrap_or_default(), words[last + 1..].join(" "));
+                for cpu in &words[1..=last] {
+                    facts.add(cpu.trim_end_matches(':'), format!("{PLAN}{call}"), plan.clone())?;
+                }
+            }
             (["cpu", name, description @ ..], _) => {
-                (cpu, formats) = (name, Vec::new());
+                (cpu, formats, call) = (name, Vec::new(), None);
                 facts.add(cpu, String::new(), description.join(" "))?;
             }
             (["as", other], _) if facts.by_cpu.contains_key(other) => {

@@ -2,6 +2,7 @@
 
 mod check;
 mod facts;
+mod plans;
 mod routines;
 mod text;
 
@@ -15,6 +16,7 @@ use millstone::isa::Cpu;
 use millstone::{DataType, Format, Precision};
 use serde::{Deserialize, Serialize};
 
+use self::plans::{AuditedPlan, Calls};
 use self::routines::AuditedRoutine;
 
 const EXAMPLES: &str = "\
@@ -24,7 +26,7 @@ Examples:
   millstone audit --check audit.txt
   millstone audit --check audit.txt --unproven";
 
-/// Show every described CPU's choice for each weight format, precision, shape class and routine, with gaps flagged
+/// Show every described CPU's kernels and routines, with gaps flagged, and its plans for common calls
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -36,6 +38,8 @@ pub struct Args {
     pub unproven: bool,
 }
 
+/// Of the saved forms. Version 1 has no plans, and does not state its version.
+const VERSION: u32 = 2;
 /// One token, a few, a batch and a prompt.
 const TOKENS: [usize; 4] = [1, 3, 16, 512];
 const LARGE: usize = 4096;
@@ -45,7 +49,13 @@ const RELAXATIONS: [fn(Query) -> Query; 2] =
 
 #[derive(Serialize, Deserialize)]
 pub struct Audit {
+    #[serde(default = "first_version")]
+    version: u32,
     cpus: Vec<AuditedCpu>,
+}
+
+fn first_version() -> u32 {
+    1
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +65,8 @@ struct AuditedCpu {
     features: Vec<String>,
     classes: Vec<AuditedClass>,
     routines: Vec<AuditedRoutine>,
+    #[serde(default)]
+    plans: Vec<AuditedPlan>,
 }
 
 /// What is absent is as usual: packed weights, float activations, exact precision and no `f16` sums.
@@ -87,6 +99,7 @@ struct Answer {
 }
 
 pub fn run(unproven: bool) -> Audit {
+    let calls = Calls::new();
     let cpus = Cpu::described().map(|cpu| {
         let dispatcher = Dispatcher::new(Inventory::builtin(), cpu).with_unproven(unproven);
         let audited =
@@ -102,10 +115,10 @@ pub fn run(unproven: bool) -> Audit {
         }
         classes.extend(audited(&[bytes]));
         let features = cpu.isa.iter().map(|feature| feature.to_string()).collect();
-        let routines = routines::audit(&dispatcher);
-        AuditedCpu { cpu: cpu.core.into(), arch: cpu.arch.to_string(), features, classes, routines }
+        let (routines, plans) = (routines::audit(&dispatcher), calls.audit(&dispatcher));
+        AuditedCpu { cpu: cpu.core.into(), arch: cpu.arch.to_string(), features, classes, routines, plans }
     });
-    Audit { cpus: cpus.collect() }
+    Audit { version: VERSION, cpus: cpus.collect() }
 }
 
 /// A query of unknown n for each order and size of weights.

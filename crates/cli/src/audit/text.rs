@@ -1,6 +1,7 @@
 //! The audit's text form, which folds what is alike.
 //!
 //! ```text
+//! audit version 2
 //! cpu haswell (x86_64): x86_64 avx avx2 fma f16c
 //!   4096x4096 fast: q4_0 q5_0
 //!     n = 1          */panels16  avx2_*_fast_16x1
@@ -8,25 +9,71 @@
 //!     by avx2_f32_*
 //! cpu zen3 (x86_64): x86_64 avx avx2 fma f16c
 //!   as haswell
+//! plan -m 4096 -k 4096 -n 1
+//!   on haswell zen3: blocked  avx2_f32_64x1  64 of 4096 features, 1024 of 4096 depths
 //! ```
+
+use std::collections::HashMap;
+use std::hash::Hash;
 
 use itertools::Itertools;
 
 use super::facts::{FORMAT, spelt_in_rows};
-use super::{Answer, Audit, AuditedClass, AuditedCpu, AuditedRoutine, Entry};
+use super::{Answer, Audit, AuditedClass, AuditedCpu, AuditedPlan, AuditedRoutine, Entry};
 use crate::output::Report;
 
 impl Report for Audit {
     // Nothing wraps and no width depends on the content, so a diff shows only what changed.
     fn paragraphs(&self) -> Vec<String> {
-        let section = |AuditedCpu { cpu, arch, features, classes, routines }: &AuditedCpu| {
+        let section = |AuditedCpu { cpu, arch, features, classes, routines, .. }: &AuditedCpu| {
             let body = match self.cpus.iter().find(|first| (&first.classes, &first.routines) == (classes, routines)) {
                 Some(first) if first.cpu != *cpu => format!("  as {}", first.cpu),
                 _ => format!("{}\n{}", folded(classes), folded_routines(routines)),
             };
             format!("cpu {cpu} ({arch}): {}\n{body}", features.join(" "))
         };
-        self.cpus.iter().map(section).collect()
+        let version = format!("audit version {}", self.version);
+        [version].into_iter().chain(self.cpus.iter().map(section)).chain(folded_plans(&self.cpus)).collect()
+    }
+}
+
+/// A paragraph for each call, with the CPUs that plan it alike on one line.
+fn folded_plans(cpus: &[AuditedCpu]) -> Vec<String> {
+    let plans = cpus.iter().flat_map(|cpu| cpu.plans.iter().map(|plan| (&plan.call, (plan.line(), &cpu.cpu))));
+    let paragraphs = grouped_in_order(plans).into_iter().map(|(call, plans)| {
+        let mut lines =
+            grouped_in_order(plans).into_iter().map(|(plan, cpus)| format!("  on {}: {plan}", cpus.iter().join(" ")));
+        format!("plan {call}\n{}", lines.join("\n"))
+    });
+    paragraphs.collect()
+}
+
+/// The values of each key, with the keys in the order of their first appearance.
+fn grouped_in_order<K: Clone + Eq + Hash, V>(pairs: impl IntoIterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::new());
+    for (key, value) in pairs {
+        let place = *places.entry(key.clone()).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push((key, Vec::new()));
+        }
+        groups[place].1.push(value);
+    }
+    groups
+}
+
+impl AuditedPlan {
+    fn line(&self) -> String {
+        let Self { algorithm, transposed, kernel, routine, extractor, blocking, threads, .. } = self;
+        let parts = [
+            Some(algorithm.clone().unwrap_or("GAP: no plan".into())),
+            transposed.then(|| "transposed".into()),
+            kernel.clone(),
+            routine.clone(),
+            extractor.as_ref().map(|extractor| format!("via {extractor}")),
+            blocking.clone(),
+            (*threads > 1).then(|| format!("{threads} threads")),
+        ];
+        parts.into_iter().flatten().join("  ")
     }
 }
 

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use millstone::dispatch::{Choice, Query};
-use millstone::{DataType, Engine, Float, Format, MatMut, MatRef, PackedWeights, Pool, Precision, Product};
+use millstone::dispatch::{Choice, PlanSummary, Query};
+use millstone::{
+    DataType, Engine, Error, Float, Format, MatMut, MatRef, PackedWeights, Pool, Precision, Product, TensorSpec,
+};
 
 use super::check::{self, Digest, Verdict};
 use super::matrix::{self, Matrix};
@@ -46,13 +48,27 @@ impl Bench<'_> {
         weights.query(n, format.decoded(), self.precision_for(format))
     }
 
+    /// The kernel in the plan of [`Bench::multiply`], whose algorithm may depend on the threads.
     pub fn choice(&self, weights: &PackedWeights, n: usize) -> millstone::Result<Choice> {
-        self.engine.dispatcher().choose(&self.query(weights, n))
+        let is_f64 = weights.layout().format.decoded() == DataType::F64;
+        let plan = if is_f64 { self.plan::<f64>(weights, n) } else { self.plan::<f32>(weights, n) }?;
+        plan.choice.ok_or(Error::NoKernel(self.query(weights, n)))
+    }
+
+    fn plan<T: Float>(&self, weights: &PackedWeights, n: usize) -> millstone::Result<PlanSummary> {
+        let [x, y] = [weights.depth(), weights.features()].map(|cols| TensorSpec::new(T::TYPE, &[n, cols]));
+        Ok(self.engine.dispatcher().plan_linear(&self.options::<T>(weights), x?, weights, y?)?.plan)
+    }
+
+    fn options<T: Float>(&self, weights: &PackedWeights) -> Product<'_, T> {
+        Product::<T>::new()
+            .engine(self.engine)
+            .executor(self.pool)
+            .precision(self.precision_for(weights.layout().format))
     }
 
     pub fn multiply<T: Float>(&self, x: MatRef<T>, weights: &PackedWeights, y: MatMut<T>) -> millstone::Result<()> {
-        let product = Product::<T>::new().engine(self.engine).executor(self.pool);
-        product.precision(self.precision_for(weights.layout().format)).linear(x, weights, y)
+        self.options::<T>(weights).linear(x, weights, y)
     }
 
     /// Runs the matrix with each number of tokens, repeating the product for as long as `budget` allows.
@@ -100,13 +116,15 @@ impl Bench<'_> {
             outcome.map(|()| seconds)
         };
         let seconds = time(self, budget)?;
-        let form = self.choice(weights, n)?.kernel.activations;
-        let fastest =
-            self.rivals.then(|| rivals::fastest(self, &self.query(weights, n), budget, &mut time)).transpose()?;
+        let kernel = self.choice(weights, n)?.kernel;
+        let fastest = self
+            .rivals
+            .then(|| rivals::fastest(self, kernel, &self.query(weights, n), budget, &mut time))
+            .transpose()?;
         // The check is of the chosen kernel's outputs.
         if fastest.is_some() {
             time(self, Duration::ZERO)?;
         }
-        Ok((seconds, fastest, Digest::new(&activations, &outputs, n, form, rng)))
+        Ok((seconds, fastest, Digest::new(&activations, &outputs, n, kernel.activations, rng)))
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use millstone::Result;
 use millstone::dispatch::Query;
+use millstone::inventory::Kernel;
 use serde::Serialize;
 
 use super::measure::Bench;
@@ -25,16 +26,17 @@ pub struct Fastest {
 /// Each kernel gets up to half of `budget`. Portable ones are left out unless one of them is chosen.
 pub fn fastest(
     bench: &Bench,
+    chosen: &'static Kernel,
     query: &Query,
     budget: Duration,
     mut time: impl FnMut(&Bench, Duration) -> Result<f64>,
 ) -> Result<Fastest> {
-    let dispatcher = bench.engine.dispatcher();
-    let chosen = dispatcher.choose(query)?.kernel;
-    let rivals = dispatcher.suitable(query).map(|way| way.kernel);
+    let rivals = bench.engine.dispatcher().suitable(query).map(|way| way.kernel).filter(|&kernel| kernel != chosen);
     let rivals = rivals.filter(|kernel| chosen.needs.is_empty() || !kernel.needs.is_empty());
     let mut field: Vec<_> =
         rivals.map(|kernel| Ok((kernel, bench.engine.forcing(kernel.name)?, f64::INFINITY))).collect::<Result<_>>()?;
+    // Forcing a kernel can change the algorithm, so the chosen one runs in its own plan.
+    field.insert(0, (chosen, bench.engine.clone(), f64::INFINITY));
     let (mut best, mut own) = ((chosen, f64::INFINITY), f64::INFINITY);
     for _ in 0..ROUNDS {
         for (kernel, engine, seconds) in &mut field {

@@ -1,5 +1,7 @@
 //! `audit`
 
+use std::collections::BTreeSet;
+
 use millstone::Format;
 use millstone::inventory::Inventory;
 use millstone::isa::Cpu;
@@ -98,4 +100,56 @@ fn check_refuses_what_is_no_audit() {
     millstone("audit --check").file(&file(r#"{"cpus": ["#)).refuses("not the JSON of an audit");
     let folds = format!("cpu x\n8x8: {}\nn = {} k\n", "f ".repeat(9999), "1,".repeat(9999));
     millstone("audit --check").file(&file(folds)).refuses("it unfolds to more than the limit");
+}
+
+#[test]
+fn its_plans_are_those_of_explain_and_show_every_algorithm() {
+    let audit = millstone("audit").json();
+    let plans = || items(&audit["cpus"]).iter().flat_map(|cpu| items(&cpu["plans"]));
+    let shown: BTreeSet<_> = plans().map(|plan| plan["algorithm"].as_str().expect("every call has a plan")).collect();
+    let haswell = items(&audit["cpus"]).iter().find(|cpu| cpu["cpu"] == "haswell").unwrap();
+    for audited in items(&haswell["plans"]) {
+        let answer = millstone(&format!("explain {} --cpu haswell", audited["call"].as_str().unwrap())).json();
+        let plan = answer.get("plans").map_or(&answer, |plans| &plans[0]);
+        assert!(["algorithm", "kernel", "routine"].iter().all(|&key| plan[key] == audited[key]), "{audited}");
+        assert_eq!(plan["blocking"]["text"], audited["blocking"]);
+        for loser in items(&plan["losing_algorithms"]) {
+            assert!(shown.contains(loser["algorithm"].as_str().unwrap()), "no call shows {loser}");
+        }
+    }
+}
+
+#[test]
+fn check_reports_plans_that_changed_or_are_missing() {
+    for form in ["audit", "audit --json"] {
+        let edited = file(millstone(form).text().replacen("blocked", "retired", 1));
+        let [changes, _] = millstone("audit --check").file(&edited).exits(1);
+        assert!(changes.contains("nehalem: the plan of ") && changes.contains("\n  saved  retired "), "{changes}");
+    }
+    let saved = millstone("audit").text();
+    let [changes, _] = millstone("audit --check").file(&file(saved.split_once("\nplan ").unwrap().0)).exits(1);
+    assert!(changes.contains("saved  (absent)") && !changes.contains("version 1"), "{changes}");
+}
+
+#[test]
+fn check_compares_only_what_an_audit_of_version_1_holds() {
+    for saved in [include_str!("fixtures/audit-v1.txt"), include_str!("fixtures/audit-v1.json")] {
+        let report = millstone("audit --check").file(&file(saved)).text();
+        assert!(report.starts_with("The saved audit is of version 1 and has no plans, so none were compared"));
+        assert!(report.ends_with("\n\nThe audit is unchanged.\n") && report.lines().count() == 3, "{report}");
+
+        let edited = file(saved.replace("avx2_f32_64x1", "retired").replace("avx2_f64_", "old_"));
+        let [changes, _] = millstone("audit --check").file(&edited).exits(1);
+        for subject in ["haswell: f32 4096x4096, n = 1\n", "zen3: mul among the f64 routines\n"] {
+            assert!(changes.contains(subject) && !changes.contains("the plan of"), "{changes}");
+        }
+    }
+}
+
+#[test]
+fn check_refuses_a_later_version() {
+    let json = r#"{"version": 3, "cpus": []}"#;
+    for saved in ["audit version 3\ncpu haswell", json] {
+        millstone("audit --check").file(&file(saved)).refuses("it is of version 3");
+    }
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod bench;
+mod explain;
 mod gguf;
 mod inspect;
 #[cfg(target_os = "linux")]
@@ -84,7 +85,8 @@ fn items(array: &Value) -> &[Value] {
 
 #[test]
 fn each_help_has_examples() {
-    for subcommand in ["", "isa", "kernels", "explain", "audit", "selftest", "bench"] {
+    let operators = ["explain convolution", "explain pooling", "explain attention"];
+    for subcommand in ["", "isa", "kernels", "explain", "audit", "selftest", "bench"].into_iter().chain(operators) {
         assert!(millstone(&format!("{subcommand} --help")).text().contains("Examples:\n  millstone "));
     }
 }

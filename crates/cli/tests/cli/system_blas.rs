@@ -5,7 +5,7 @@ use std::io::Write;
 use crate::millstone;
 
 #[test]
-fn explain_names_the_tier_from_its_least_size() {
+fn explain_names_the_back_end_from_its_least_size() {
     millstone("explain --system-blas libmillstone-none.so")
         .refuses("cannot load the system BLAS `libmillstone-none.so`");
     millstone("explain --system-blas libblas.so.3 --cpu haswell").refuses("cannot be used with");
@@ -17,5 +17,6 @@ fn explain_names_the_tier_from_its_least_size() {
     }
     let taken = millstone(&format!("{query} -n 10")).json();
     assert_eq!([&taken["kernel"], &taken["tier"]], ["cblas_sgemm", "system-blas"]);
+    assert!(taken["algorithm"] == "system-blas" && taken["modelled_cycles"].is_null());
     assert_ne!(millstone(&format!("{query} -n 9")).json()["tier"], "system-blas");
 }
