@@ -23,6 +23,7 @@ const CALLS: &[&str] = &[
     "pool --input 1x112x112x64 --layout nhwc --kernel 3 --stride 2 --padding 1",
     "pool --input 1x2048x7x7 --average --global",
     "attention --heads 32 --kv-heads 8 --queries 512 --head-size 128 --cache f16 --causal",
+    "attention --heads 32 --kv-heads 8 --keys 512 --head-size 128 --cache f16",
     "attention --heads 32 --kv-heads 8 --keys 4096 --head-size 128 --cache f16 --threads 16",
 ];
 
