@@ -1,128 +1,74 @@
-//! Some taps of all filters, in the order that their kernels read.
+//! Packs some taps of all filters, in the order that their kernels read.
 
-use alloc::vec;
 use alloc::vec::Vec;
-use core::marker::PhantomData;
-use core::ops::Range;
 
-use super::channelwise::LINE;
-use super::groups::{Groups, PANEL, Spacing};
-use super::{Channels, runs, winograd};
-use crate::buffer::{self, Buffer};
-use crate::pack::IntegerTerms;
-use crate::{DataType, Element, Engine, Error, MatRef, PackedWeights, Quantization, Result, TensorRef, Weight};
+use super::packing::{FilterDims, Groups, MATRICES, Packing, depthwise_row};
+use super::phases::Taps;
+use crate::buffer::zeros;
+use crate::pack::PackedWeights;
+use crate::types::{DataType, Element, IntegerTerms, Order, Quantization, Result};
+use crate::view::{MatRef, Raw, RawWeights};
 
-/// From this many filters on one channel, their product fills its vectors.
-const DENSE_MULTIPLIER: usize = 8;
-/// With [a routine](has_routine), fewer do too if they have so few taps that repeating their input would take longer.
-const TAPS_PER_MULTIPLE: usize = 5;
-/// So few filters, on more than a vector of channels, may be packed as rows, which fill their vectors but need im2col.
-const ROW_FILTERS: usize = 4;
-/// Deeper filters fill their words, and merging them would only crowd the cache.
-const MERGED_DEPTH: usize = 4096;
-/// This many products of two bytes, each less its zero point, add up exactly in `f32`.
-const EXACT_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
-
-/// The taps that a bank has along one axis, in its order.
-#[derive(Clone, Copy)]
-pub(super) struct Run {
-    pub first: usize,
-    pub step: isize,
-    pub len: usize,
+/// The caller's weights, and the taps to take of them.
+pub(super) struct Source<'a> {
+    /// Rows, columns, the channels of one group on one side, and those of all groups on the other.
+    pub weights: Raw<'a, 4>,
+    pub dims: &'a FilterDims,
+    /// Whether the channels of all groups are the inputs, and not the outputs.
+    pub is_transposed: bool,
+    pub taps: [Taps; 2],
 }
 
-impl Run {
-    fn taps(self) -> impl Iterator<Item = usize> {
-        (0..self.len as isize).map(move |index| self.first.wrapping_add_signed(index * self.step))
-    }
-}
-
-type Taps = [Run; 2];
-
-/// The caller's weights, checked.
-pub(super) struct Source<'a, T> {
-    pub rank: usize,
-    pub taps: [usize; 2],
-    pub groups: usize,
-    /// The channels of one group.
-    pub inputs: usize,
-    pub outputs: usize,
-    origin: *const T,
-    /// From one group, output, input, row and column to the next.
-    strides: [isize; 5],
-    borrow: PhantomData<&'a [T]>,
-}
-
-impl<'a, T: Weight> Source<'a, T> {
-    /// The first dimension holds the outputs of all groups; or if `transposed`, their inputs.
-    pub fn new(weights: &TensorRef<'a, T>, groups: usize, transposed: bool) -> Result<Self> {
-        let axes @ [all, own, rows, cols] = Channels::First.axes(weights.axes.own())?;
-        if axes.iter().any(|axis| axis.len == 0) {
-            return Err(Error::InvalidArgument("filters have at least one channel and one tap"));
+impl Source<'_> {
+    /// Visits one output channel's weights, each with its place among the taps and its input channel.
+    #[inline]
+    fn for_each_weight<T: Element>(&self, channel: usize, mut visit: impl FnMut([usize; 2], usize, T)) {
+        let (FilterDims { inputs, outputs, .. }, weights) = (*self.dims, self.weights.cast(T::TYPE));
+        let filter = match self.is_transposed {
+            true => weights.slice(2, channel % outputs..outputs).slice(3, channel / outputs * inputs..weights.dims[3]),
+            false => weights.slice(3, channel..channel + 1).axes([0, 1, 3, 2]),
+        };
+        for (down, row) in self.taps[0].iter().enumerate() {
+            for (across, col) in self.taps[1].iter().enumerate() {
+                (0..inputs).for_each(|input| visit([down, across], input, filter.get([row, col, 0, input])));
+            }
         }
-        if !all.len.is_multiple_of(groups) {
-            return Err(Error::UnevenGroups { channels: all.len, groups });
+    }
+
+    fn channels(&self) -> usize {
+        self.dims.groups * self.dims.outputs
+    }
+
+    /// All filters as the rows of a matrix. `value` is given an output channel and one of its weights, or none for a gap.
+    fn matrix<T: Element, V: Element>(&self, groups: &Groups, value: impl Fn(usize, Option<T>) -> V) -> Result<Vec<V>> {
+        let (depth, filters) = (groups.weights.depth, groups.filters());
+        let mut rows = zeros::<V>((groups.count * groups.pitch()).saturating_mul(depth))?;
+        for channel in 0..self.channels() {
+            let row = &mut rows[(channel / filters * groups.pitch() + channel % filters) * depth..][..depth];
+            row.fill(value(channel, None));
+            // The groups that were merged each have their own inputs.
+            let own = &mut row[channel % filters / self.dims.outputs * self.dims.inputs..];
+            self.for_each_weight(channel, |tap, input, weight| {
+                own[groups.spacing.start(tap) + input] = value(channel, Some(weight));
+            });
         }
-        let shared = crate::view::Axis { len: all.len / groups, ..all };
-        let (outputs, inputs) = if transposed { (own, shared) } else { (shared, own) };
-        let group_stride = shared.stride.wrapping_mul(shared.len as isize);
-        Ok(Self {
-            rank: weights.axes.own().len() - 2,
-            taps: [rows.len, cols.len],
-            groups,
-            inputs: inputs.len,
-            outputs: outputs.len,
-            origin: weights.origin().cast(),
-            strides: [group_stride, outputs.stride, inputs.stride, rows.stride, cols.stride],
-            borrow: PhantomData,
-        })
+        Ok(rows)
     }
 
-    pub fn all_taps(&self) -> Taps {
-        self.taps.map(|len| Run { first: 0, step: 1, len })
-    }
-
-    fn is_depthwise(&self) -> bool {
-        let is_small = self.taps[0] * self.taps[1] <= TAPS_PER_MULTIPLE * self.outputs;
-        self.inputs == 1 && self.outputs < if is_small && has_routine(T::TYPE) { 2 } else { DENSE_MULTIPLIER }
-    }
-
-    /// One filter's weights at one tap.
-    fn tap(&self, group: usize, output: usize, [row, col]: [usize; 2]) -> impl Iterator<Item = T> {
-        assert!(group < self.groups && output < self.outputs && row < self.taps[0] && col < self.taps[1]);
-        let place = [group, output, 0, row, col].into_iter().zip(self.strides);
-        let first: isize = place.map(|(index, stride)| index as isize * stride).sum();
-        // SAFETY: each index is within its dimension of a checked view.
-        (0..self.inputs as isize).map(move |input| unsafe { *self.origin.offset(first + input * self.strides[2]) })
-    }
-
-    /// One filter's weights at these taps, with the input channels innermost.
-    fn filter(&self, group: usize, output: usize, [rows, cols]: &Taps) -> impl Iterator<Item = T> {
-        let taps = rows.taps().flat_map(move |row| cols.taps().map(move |col| [row, col]));
-        taps.flat_map(move |tap| self.tap(group, output, tap))
-    }
-
-    /// The filters of some groups as the rows of a matrix. Each `merged` groups become one, which starts a
-    /// panel. `value` is given an output channel and one of its weights, or none where it has none.
-    fn matrix<V: Element>(
-        &self,
-        (groups, merged): (Range<usize>, usize),
-        (taps, spacing): (&Taps, Spacing),
-        value: impl Fn(usize, Option<T>) -> V,
-    ) -> Result<Vec<V>> {
-        let (depth, pitch) = (spacing.depth(taps.map(|run| run.len)), (merged * self.outputs).next_multiple_of(PANEL));
-        let mut rows = buffer::zeros::<V>((groups.len() / merged).saturating_mul(pitch).saturating_mul(depth))?;
-        for (index, group) in groups.enumerate() {
-            for output in 0..self.outputs {
-                let row = index / merged * pitch + index % merged * self.outputs + output;
-                let (row, channel) = (&mut rows[row * depth..][..depth], group * self.outputs + output);
-                row.fill(value(channel, None));
-                for (down, tap_row) in taps[0].taps().enumerate() {
-                    for (across, tap_col) in taps[1].taps().enumerate() {
-                        let own = &mut row[spacing.start([down, across]) + index % merged * self.inputs..];
-                        for (place, weight) in own.iter_mut().zip(self.tap(group, output, [tap_row, tap_col])) {
-                            *place = value(channel, Some(weight));
-                        }
+    /// The same for Winograd's matrices of 3 x 3 filters. Each weight is rounded once.
+    fn transforms(&self, groups: &Groups) -> Result<Vec<f32>> {
+        let (FilterDims { inputs, outputs, .. }, pitch) = (*self.dims, groups.pitch());
+        let mut rows = zeros::<f32>((groups.count * MATRICES).saturating_mul(pitch * inputs))?;
+        let mut filter = zeros::<[[f64; 3]; 3]>(inputs)?;
+        let spread = |[a, b, c]: [f64; 3]| [a, (a + b + c) / 2.0, (a - b + c) / 2.0, c];
+        for channel in 0..self.channels() {
+            self.for_each_weight(channel, |[row, col], input, weight: f32| filter[input][row][col] = weight.into());
+            for (input, taps) in filter.iter().enumerate() {
+                let across = taps.map(spread);
+                for col in 0..4 {
+                    for (row, weight) in spread(across.map(|taps| taps[col])).into_iter().enumerate() {
+                        let matrix = channel / outputs * MATRICES + 4 * row + col;
+                        rows[(matrix * pitch + channel % outputs) * inputs + input] = weight as f32;
                     }
                 }
             }
@@ -130,138 +76,86 @@ impl<'a, T: Weight> Source<'a, T> {
         Ok(rows)
     }
 
-    /// How many groups had best become one whose other weights are 0, to fill vectors and words. Only integers can,
-    /// since an infinite input would spoil the other groups.
-    fn merged_groups(&self, word: usize) -> usize {
-        let depth = self.taps[0] * self.taps[1] * self.inputs;
-        let fits = |&merged: &usize| self.groups.is_multiple_of(merged) && merged * depth <= MERGED_DEPTH;
-        let work = |&merged: &usize| {
-            self.groups / merged * (merged * self.outputs).div_ceil(PANEL) * (merged * self.inputs).div_ceil(word)
-        };
-        (1..=PANEL).rev().filter(fits).min_by_key(work).unwrap_or(1)
-    }
-
     /// `value` is given an output channel and one of its weights.
-    fn depthwise(&self, taps: &Taps, value: impl Fn(usize, T) -> f32) -> Result<Bank> {
-        let (channels, count) = (self.groups * self.outputs, taps[0].len * taps[1].len);
-        let stride = channels.next_multiple_of(LINE).saturating_mul(size_of::<f32>());
-        let mut weights = Buffer::new(stride.checked_mul(count).ok_or(Error::SizeOverflow)?)?;
-        for channel in 0..channels {
-            for (tap, weight) in self.filter(channel / self.outputs, channel % self.outputs, taps).enumerate() {
-                // SAFETY: the buffer has a row of all channels for each tap.
-                unsafe {
-                    weights.as_mut_ptr().add(tap * stride).cast::<f32>().add(channel).write(value(channel, weight))
-                };
-            }
+    fn depthwise<T: Element>(&self, value: impl Fn(usize, T) -> f32) -> Result<PackedWeights> {
+        let ([rows, cols], width) = (self.taps.map(|taps| taps.len), depthwise_row(self.channels()));
+        let mut taps = zeros::<f32>((rows * cols).saturating_mul(width))?;
+        for channel in 0..self.channels() {
+            self.for_each_weight(channel, |[row, col], _, weight| {
+                taps[(row * cols + col) * width + channel] = value(channel, weight);
+            });
         }
-        Ok(Bank::Depthwise { weights, stride })
+        PackedWeights::portable(MatRef::row_major(&taps, rows * cols, width)?, Order::Rows)
     }
 }
 
-pub(super) enum Bank {
-    /// The weights of each group's product.
-    Dense(Groups),
-    /// For each group, the transformed weights of each of Winograd's matrices in turn.
-    Winograd(Vec<PackedWeights>),
-    /// For each tap a row of `f32`s, one for each output channel. Rows are `stride` bytes apart.
-    Depthwise { weights: Buffer, stride: usize },
+/// The weights in each form of a [`Packing`].
+pub(super) struct Bank {
+    dense: Option<PackedWeights>,
+    depthwise: Option<PackedWeights>,
 }
 
 impl Bank {
-    pub fn of_floats(source: &Source<'_, f32>, taps: &Taps) -> Result<Self> {
-        if source.is_depthwise() {
-            return source.depthwise(taps, |_, weight| weight);
-        }
-        let (count, filters, spacing) =
-            (source.groups, source.outputs, Spacing::new(source.inputs, taps[1].len, 1, true));
-        let depth = spacing.depth(taps.map(|run| run.len));
-        let pack = |groups: Range<usize>, rows: usize| {
-            let matrix = source.matrix((groups, 1), (taps, spacing), |_, weight| weight.unwrap_or(0.0))?;
-            PackedWeights::new(MatRef::row_major(&matrix[..rows * depth], rows, depth)?)
+    pub fn of_floats(source: &Source<'_>, packing: &Packing) -> Result<Self> {
+        let dense = |groups: &Groups| {
+            let rows = match packing.is_winograd {
+                true => source.transforms(groups)?,
+                false => source.matrix(groups, |_, weight: Option<f32>| weight.unwrap_or(0.0))?,
+            };
+            let (depth, order) = (groups.weights.depth, groups.weights.layout.order);
+            PackedWeights::portable(MatRef::row_major(&rows, rows.len() / depth, depth)?, order)
         };
-        let packed = match filters <= ROW_FILTERS && source.inputs > LINE {
-            true => (0..count).map(|group| pack(group..group + 1, filters)).collect::<Result<_>>()?,
-            false => vec![pack(0..count, count * filters.next_multiple_of(PANEL))?],
-        };
-        Ok(Self::Dense(Groups { packed, count, filters, spacing }))
+        Ok(Self {
+            dense: packing.groups.as_ref().map(dense).transpose()?,
+            depthwise: packing.is_depthwise.then(|| source.depthwise(|_, weight: f32| weight)).transpose()?,
+        })
     }
 
-    /// The filters must have 3 x 3 taps.
-    pub fn of_transforms(source: &Source<'_, f32>) -> Result<Self> {
-        let (inputs, padded) = (source.inputs, source.outputs.next_multiple_of(PANEL));
-        let mut rows = buffer::zeros::<f32>(winograd::MATRICES * padded * inputs)?;
-        let pack_group = |group| {
-            for output in 0..source.outputs {
-                let filter: Vec<_> = source.filter(group, output, &source.all_taps()).collect();
-                for input in 0..inputs {
-                    let taps = [0, 1, 2].map(|row| [0, 1, 2].map(|col| filter[(3 * row + col) * inputs + input]));
-                    for (matrix, &weight) in winograd::transform(taps).as_flattened().iter().enumerate() {
-                        rows[(matrix * padded + output) * inputs + input] = weight;
-                    }
-                }
-            }
-            PackedWeights::new(MatRef::row_major(&rows, winograd::MATRICES * padded, inputs)?)
-        };
-        (0..source.groups).map(pack_group).collect::<Result<_>>().map(Self::Winograd)
-    }
-
-    /// Also gives the terms of all groups together. The weights must be bytes. `is_dilated` is about the taps of a row.
-    pub fn of_integers<T: Weight>(
-        source: &Source<'_, T>,
-        quantization: Quantization<'_>,
-        is_dilated: bool,
+    /// Also gives the terms of all groups together. The quantisation must have been checked, and have this reach.
+    pub fn of_integers(
+        source: &Source<'_>,
+        packing: &Packing,
+        (quantization, reach): (Quantization<'_>, usize),
     ) -> Result<(Self, IntegerTerms)> {
-        let (taps, channels) = (source.all_taps(), source.groups * source.outputs);
-        let reach = quantization.check(T::TYPE, channels)?;
+        // Weights are stored as `i8`.
+        let (flip, shift) = if source.weights.data == DataType::U8 { (i8::MIN, -128) } else { (0, 0) };
+        let zero_point = |channel: usize| quantization.zero_point(channel) + shift;
+        let centred = |channel, weight: i8| (i32::from(weight ^ flip) - zero_point(channel)) as f32;
+        let depthwise = packing.is_depthwise.then(|| source.depthwise(centred)).transpose()?;
         let mut terms =
             IntegerTerms { scales: quantization.scales.to_vec(), zero_points: Vec::new(), sums: Vec::new(), reach };
-        if source.is_depthwise() && source.taps[0] * source.taps[1] <= EXACT_TAPS {
-            let value = |channel, weight: T| (integer(weight) - quantization.zero_point(channel)) as f32;
-            return Ok((source.depthwise(&taps, value)?, terms));
-        }
+        let Some(groups) = &packing.groups else { return Ok((Self { dense: None, depthwise }, terms)) };
 
-        // Weights are stored as `i8`.
-        let shift = if T::TYPE == DataType::U8 { -128 } else { 0 };
-        let zero_point = |channel: usize| quantization.zero_point(channel) + shift;
-        if (0..channels).any(|channel| zero_point(channel) != 0) {
-            terms.zero_points = (0..channels).map(zero_point).collect();
-        }
-        let word = if terms.zero_points.is_empty() && has_routine(T::TYPE) { size_of::<i32>() } else { 1 };
-        let merged = source.merged_groups(word);
-        let (count, filters) = (source.groups / merged, merged * source.outputs);
-        let spacing = Spacing::new(merged * source.inputs, taps[1].len, word, count == 1 && !is_dilated);
-        let (depth, pitch) = (spacing.depth(source.taps), filters.next_multiple_of(PANEL));
-        let value = |channel, weight: Option<T>| weight.map_or(zero_point(channel), |own| integer(own) + shift) as i8;
-        let matrix = source.matrix((0..source.groups, merged), (&taps, spacing), value)?;
-        let packed =
-            PackedWeights::from_integers(MatRef::row_major(&matrix, count * pitch, depth)?, Quantization::NONE)?;
-        let sums = packed.integer().map_or(&[][..], |terms| &terms.sums);
+        let (depth, filters) = (groups.weights.depth, groups.filters());
+        let stored = |channel, weight: Option<i8>| weight.map_or(zero_point(channel) as i8, |weight| weight ^ flip);
+        let rows = source.matrix(groups, stored)?;
+        let dense =
+            PackedWeights::from_integers(MatRef::row_major(&rows, rows.len() / depth, depth)?, Quantization::NONE)?;
+        let sums = dense.integer().map_or(&[][..], |terms| &terms.sums);
         let sum = |channel: usize| {
-            sums[channel / filters * pitch + channel % filters]
-                .wrapping_sub(zero_point(channel).wrapping_mul(depth as i32))
+            let stored = sums[channel / filters * groups.pitch() + channel % filters];
+            stored.wrapping_sub(zero_point(channel).wrapping_mul(depth as i32))
         };
-        terms.sums = (0..channels).map(sum).collect();
-        Ok((Self::Dense(Groups { packed: vec![packed], count, filters, spacing }), terms))
+        terms.sums = (0..source.channels()).map(sum).collect();
+        if groups.has_zero_points {
+            terms.zero_points = (0..source.channels()).map(zero_point).collect();
+        }
+        Ok((Self { dense: Some(dense), depthwise }, terms))
+    }
+
+    /// The dense weights of all groups.
+    #[inline]
+    pub fn dense(&self) -> RawWeights<'_> {
+        self.dense.as_ref().expect("a plan reads only forms that were packed").raw()
+    }
+
+    /// A feature for each tap, and a depth for each output channel.
+    #[inline]
+    pub fn depthwise(&self) -> RawWeights<'_> {
+        self.depthwise.as_ref().expect("a plan reads only forms that were packed").raw()
     }
 
     pub fn bytes(&self) -> usize {
-        match self {
-            Self::Dense(Groups { packed, .. }) | Self::Winograd(packed) => {
-                packed.iter().map(PackedWeights::bytes).sum()
-            }
-            Self::Depthwise { weights, .. } => weights.len(),
-        }
+        self.dense.iter().chain(&self.depthwise).map(PackedWeights::bytes).sum()
     }
-}
-
-/// Whether this CPU sums whole windows of this type. Packing to suit that changes no result.
-fn has_routine(data: DataType) -> bool {
-    Engine::native().is_ok_and(|engine| runs::routine(engine, data).is_some())
-}
-
-/// The value of an `i8` or a `u8`.
-fn integer<T: Weight>(weight: T) -> i32 {
-    let weight: &dyn core::any::Any = &weight;
-    let signed = weight.downcast_ref::<i8>().map(|&weight| weight.into());
-    signed.or(weight.downcast_ref::<u8>().map(|&weight| weight.into())).unwrap_or_default()
 }

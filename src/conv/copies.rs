@@ -1,13 +1,13 @@
 //! Copies of the short runs and the small matrices that images are cut into.
 
 use core::mem::MaybeUninit;
-use core::ptr;
 
-use super::tasks::even;
+use super::image::{CHANNEL, COL, Image, ROW};
+use crate::engine::Engine;
+use crate::executor::even;
 use crate::generic::tile::opaque;
-use crate::inventory::{Operation, Pass, Strides};
-use crate::types::CACHE_LINE;
-use crate::{DataType, Engine};
+use crate::types::{CACHE_LINE, DataType, Strides};
+use crate::view::{RawMatrix, require};
 
 /// The bytes that every architecture moves at once.
 const CHUNK: usize = 16;
@@ -17,79 +17,103 @@ const CROWDED_STRIDE: isize = 1024;
 /// A run of more bytes repays a call.
 const SHORT_RUN: usize = 192;
 
-/// Pixels that each have one run to copy, with the longer side as columns.
+/// Copies between any strides. The two must not overlap.
+#[inline]
+pub(super) fn copy(engine: &Engine, from: &Image<'_>, to: &Image<'_>) {
+    require((from.data, from.dims) == (to.data, to.dims));
+    let (mut from, mut to) = (*from, *to);
+    if from.is_empty() {
+        return;
+    }
+    if from.is_nhwc() && to.is_nhwc() && from.is_joinable(COL, CHANNEL) && to.is_joinable(COL, CHANNEL) {
+        (from, to) = (from.joined(COL, CHANNEL), to.joined(COL, CHANNEL));
+    } else if from.has_even_pixels() && to.has_even_pixels() {
+        (from, to) = (from.joined(ROW, COL), to.joined(ROW, COL));
+    }
+    // The inner loop takes the longer side, unless that would spoil a transposition.
+    let ([rows, cols], is_transposed) = (from.pixels(), from.is_contiguous(COL) && !from.is_nhwc());
+    if cols < rows.min(if is_transposed { 2 } else { CHUNK }) {
+        (from, to) = (from.axes([COL, ROW, CHANNEL]), to.axes([COL, ROW, CHANNEL]));
+    }
+    let bytes = from.channels() * from.data.size();
+    if from.is_nhwc() && to.is_nhwc() && (bytes <= SHORT_RUN || from.data != DataType::F32) {
+        let (source, target) = ((from.origin(), from.strides_of(ROW, COL)), (to.origin_mut(), to.strides_of(ROW, COL)));
+        // SAFETY: each pixel of both views has these contiguous bytes.
+        return unsafe { Grid { pixels: from.pixels(), from: source, to: target }.copy(bytes) };
+    }
+    for row in 0..from.dims[ROW] {
+        copy_matrix(engine, from.line(row), to.line(row));
+    }
+}
+
+/// The same for a matrix, which must not be empty.
+pub(super) fn copy_matrix(engine: &Engine, from: RawMatrix<'_>, to: RawMatrix<'_>) {
+    require((from.data, from.dims) == (to.data, to.dims) && !from.is_empty());
+    let ([rows, cols], size, input, output) = (from.dims, from.data.size(), from.job_strides(), to.job_strides());
+    let (is_contiguous, source, target) =
+        (from.is_contiguous(1) && to.is_contiguous(1), from.origin(), to.origin_mut());
+    // SAFETY: each arm moves just the elements of both views.
+    unsafe {
+        match (size, input, output) {
+            _ if is_contiguous && (size < 4 || cols * size <= SHORT_RUN) => {
+                Grid::new([rows, 1], (source, input), (target, output)).copy(cols * size)
+            }
+            (4, ..) if is_contiguous || rows.min(cols) >= 4 => engine.copy(from, to),
+            (1, Strides { row: 1, .. }, Strides { col: 1, .. })
+                if try_transpose_bytes([cols, rows], (source, input.col), (target, output.row)) => {}
+            (1, Strides { col: 1, .. }, Strides { row: 1, .. })
+                if try_transpose_bytes([rows, cols], (source, input.row), (target, output.col)) => {}
+            _ => Grid::new([rows, cols], (source, input), (target, output)).copy(size),
+        }
+    }
+}
+
+/// Pixels that each have one contiguous run to copy.
 #[derive(Clone, Copy)]
-pub(super) struct Grid {
+struct Grid {
     pixels: [usize; 2],
     from: (*const u8, Strides),
     to: (*mut u8, Strides),
 }
 
 impl Grid {
-    pub fn new([rows, cols]: [usize; 2], from: (*const u8, Strides), to: (*mut u8, Strides)) -> Self {
+    /// With the longer side as columns.
+    fn new([rows, cols]: [usize; 2], from: (*const u8, Strides), to: (*mut u8, Strides)) -> Self {
         match cols >= rows.min(CHUNK) {
             true => Self { pixels: [rows, cols], from, to },
             false => Self { pixels: [cols, rows], from: (from.0, from.1.transposed()), to: (to.0, to.1.transposed()) },
         }
     }
 
-    /// Makes each run contiguous, whose `len` elements are `step` bytes apart.
-    ///
     /// # Safety
-    /// All runs must be valid on both sides, not empty, and must not overlap.
-    pub unsafe fn copy(self, engine: &Engine, data: DataType, len: usize, step: isize) {
-        let size = data.size();
-        // SAFETY: the caller's promises are the same.
-        unsafe {
-            if step == size as isize && (len * size <= SHORT_RUN || data != DataType::F32) {
-                return self.copy_bytes(len * size);
-            }
-            let (input, output) =
-                (Strides { row: self.from.1.col, col: step }, Strides { row: self.to.1.col, col: size as isize });
-            let pass = Pass { rows: self.pixels[1], cols: len, input, output, ..Pass::default() };
-            for row in 0..self.pixels[0] {
-                copy(
-                    engine,
-                    data,
-                    &pass,
-                    self.from.0.offset(self.from.1.offset(row, 0)),
-                    self.to.0.offset(self.to.1.offset(row, 0)),
-                );
-            }
+    /// Runs of `len` bytes, at least 1, must be valid on both sides, and must not overlap.
+    unsafe fn copy(self, len: usize) {
+        /// Copies each run as a first piece and a last, which may overlap. Pieces of a constant size are a few moves.
+        macro_rules! ends {
+            ($first:literal, $last:literal) => {
+                self.each(|from, to| {
+                    from.copy_to_nonoverlapping(to, $first);
+                    from.add(len - $last).copy_to_nonoverlapping(to.add(len - $last), $last);
+                })
+            };
         }
-    }
-
-    /// Copies contiguous runs.
-    ///
-    /// # Safety
-    /// As for [`Grid::copy`].
-    pub unsafe fn copy_bytes(self, len: usize) {
         // SAFETY: each arm's pieces lie within a run.
         unsafe {
             match len {
-                1 => self.each(|from, to| piece::<1>(from, to, 0)),
-                2..4 => self.ends::<2, 2>(len),
-                4 => self.each(|from, to| piece::<4>(from, to, 0)),
-                5..=8 => self.ends::<4, 4>(len),
-                9..=16 => self.ends::<8, 8>(len),
-                17..=32 => self.ends::<16, 16>(len),
-                33..=48 => self.ends::<32, 16>(len),
-                49..=64 => self.ends::<32, 32>(len),
-                65..=96 => self.ends::<64, 32>(len),
-                97..=128 => self.ends::<64, 64>(len),
-                129..=SHORT_RUN => self.ends::<128, 64>(len),
+                1 => ends!(1, 0),
+                2..4 => ends!(2, 2),
+                4 => ends!(4, 0),
+                5..=8 => ends!(4, 4),
+                9..=16 => ends!(8, 8),
+                17..=32 => ends!(16, 16),
+                33..=48 => ends!(32, 16),
+                49..=64 => ends!(32, 32),
+                65..=96 => ends!(64, 32),
+                97..=128 => ends!(64, 64),
+                129..=SHORT_RUN => ends!(128, 64),
                 _ => self.each(|from, to| from.copy_to_nonoverlapping(to, len)),
             }
         }
-    }
-
-    /// Copies each run as a first piece and a last, which may overlap.
-    unsafe fn ends<const FIRST: usize, const LAST: usize>(self, len: usize) {
-        // SAFETY: neither piece is longer than the caller's runs.
-        self.each(|from, to| unsafe {
-            piece::<FIRST>(from, to, 0);
-            piece::<LAST>(from, to, len - LAST);
-        })
     }
 
     #[inline(always)]
@@ -108,39 +132,10 @@ impl Grid {
     }
 }
 
-#[inline(always)]
-unsafe fn piece<const SIZE: usize>(from: *const u8, to: *mut u8, at: usize) {
-    // SAFETY: the caller has these bytes on both sides.
-    unsafe { from.add(at).copy_to_nonoverlapping(to.add(at), SIZE) }
-}
-
-/// Copies a matrix between any strides.
+/// Transposes bytes between two matrices of contiguous rows, each with its stride, unless they are too small to gain.
 ///
 /// # Safety
-/// Both matrices must be valid for the pass, which must not be empty, and they must not overlap.
-pub(super) unsafe fn copy(engine: &Engine, data: DataType, pass: &Pass, from: *const u8, to: *mut u8) {
-    let (Pass { rows, cols, input, output, .. }, size) = (*pass, data.size());
-    let (is_contiguous, bytes) = ((input.col, output.col) == (size as isize, size as isize), cols * size);
-    // SAFETY: the caller's promises are the same.
-    unsafe {
-        match (size, input, output) {
-            _ if is_contiguous && (size < 4 || bytes <= SHORT_RUN) => {
-                Grid::new([rows, 1], (from, input), (to, output)).copy_bytes(bytes)
-            }
-            (4, ..) if is_contiguous || rows.min(cols) >= 4 => {
-                engine.routine(Operation::Copy, DataType::F32)(pass, from, ptr::null(), to)
-            }
-            (1, Strides { row: 1, .. }, Strides { col: 1, .. })
-                if try_transpose_bytes([cols, rows], (from, input.col), (to, output.row)) => {}
-            (1, Strides { col: 1, .. }, Strides { row: 1, .. })
-                if try_transpose_bytes([rows, cols], (from, input.row), (to, output.col)) => {}
-            _ => Grid::new([rows, cols], (from, input), (to, output)).copy_bytes(size),
-        }
-    }
-}
-
-/// Transposes bytes between two matrices of contiguous rows, each with its stride, unless they are too small to gain.
-/// The source has these sizes.
+/// The source must have these sizes, and the target their transpose.
 unsafe fn try_transpose_bytes(
     sizes @ [rows, cols]: [usize; 2],
     from: (*const u8, isize),
@@ -165,11 +160,11 @@ unsafe fn try_transpose_bytes(
         let lines = |stride| Strides { row: stride, col: 0 };
         squares(sizes, square, from, to, |source, target| {
             if is_crowded(from.1, rows) {
-                Grid::new([height, 1], (source, lines(from.1)), (buffer.0, lines(buffer.1))).copy_bytes(width);
+                Grid::new([height, 1], (source, lines(from.1)), (buffer.0, lines(buffer.1))).copy(width);
                 transpose(square, (buffer.0, buffer.1), (target, to.1));
             } else {
                 transpose(square, (source, from.1), buffer);
-                Grid::new([width, 1], (buffer.0, lines(buffer.1)), (target, lines(to.1))).copy_bytes(height);
+                Grid::new([width, 1], (buffer.0, lines(buffer.1)), (target, lines(to.1))).copy(height);
             }
         });
     }
@@ -195,6 +190,8 @@ fn squares(
     }
 }
 
+/// # Safety
+/// As for [`try_transpose_bytes`], and the source must be as large as a block.
 unsafe fn transpose<const ROWS: usize, const COLS: usize>(
     sizes: [usize; 2],
     from: (*const u8, isize),
@@ -206,6 +203,8 @@ unsafe fn transpose<const ROWS: usize, const COLS: usize>(
     });
 }
 
+/// # Safety
+/// The source must have the block, and the target its transpose.
 #[inline(never)]
 unsafe fn transpose_block<const ROWS: usize, const COLS: usize>(from: (*const u8, isize), to: (*mut u8, isize)) {
     // SAFETY: the caller has the block on both sides.

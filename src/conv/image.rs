@@ -1,15 +1,28 @@
-//! A batch of images without its type or its layout, and copies of its parts.
+//! Images as raw views, whose axes are in one order whatever their layout in memory, and blocks of them.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use super::Channels;
-use super::copies::copy;
 use super::slide::Area;
-use crate::inventory::{Pass, Strides};
-use crate::view::Axes;
-use crate::{DataType, Engine, Error, Result};
+use crate::types::{CACHE_LINE, DataType, Error, Result, Strides};
+use crate::view::{Axes, Axis, Raw, RawMatrix, RawShape, Room};
 
-/// The sizes of a batch of images.
+pub(super) const ROW: usize = 0;
+pub(super) const COL: usize = 1;
+pub(super) const CHANNEL: usize = 2;
+pub(super) const IMAGE: usize = 3;
+
+pub(super) const FLOAT: usize = size_of::<f32>();
+/// The `f32` channels of the widest vector.
+pub(super) const LINE: usize = CACHE_LINE / FLOAT;
+
+/// Rows, columns and channels.
+pub(super) type Image<'a> = Raw<'a, 3>;
+/// A batch of them, along a fourth axis.
+pub(super) type Images<'a> = Raw<'a, 4>;
+
+/// The sizes of a batch of images, as callers give them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sizes {
     /// An image's own dimensions: 1 or 2.
@@ -20,10 +33,14 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
+    #[inline]
+    pub fn new(layout: Channels, axes: &[Axis]) -> Result<Self> {
+        let [images, channels, rows, cols] = layout.axes(axes)?.map(|axis| axis.len);
+        Ok(Self { rank: axes.len() - 2, images, channels, pixels: [rows, cols] })
+    }
+
     pub fn of_dims(layout: Channels, dims: &[usize]) -> Result<Self> {
-        let axes: Vec<_> = dims.iter().map(|&len| crate::view::Axis { len, stride: 0 }).collect();
-        let [images, channels, rows, cols] = layout.axes(&axes)?.map(|axis| axis.len);
-        Ok(Self { rank: dims.len() - 2, images, channels, pixels: [rows, cols] })
+        Self::new(layout, &Vec::from_iter(dims.iter().map(|&len| Axis { len, stride: 0 })))
     }
 
     pub fn dims(&self, layout: Channels) -> Vec<usize> {
@@ -34,15 +51,8 @@ impl Sizes {
         }
     }
 
-    /// The items, rows and columns that an epilogue sees.
-    pub fn as_matrices(&self, layout: Channels) -> [usize; 3] {
-        match layout {
-            Channels::First => [self.images, self.channels, self.area()],
-            Channels::Last => [self.images, self.area(), self.channels],
-        }
-    }
-
     /// Checks an output against these sizes.
+    #[inline]
     pub fn check_output(&self, found: &Self) -> Result<()> {
         Error::check_size("dimensions of y", self.rank + 2, found.rank + 2)?;
         Error::check_size("images of y", self.images, found.images)?;
@@ -50,139 +60,174 @@ impl Sizes {
         Error::check_size("the height of y", self.pixels[0], found.pixels[0])?;
         Error::check_size("the width of y", self.pixels[1], found.pixels[1])
     }
+}
+
+impl Channels {
+    /// Where a tensor of 3 or 4 dimensions has its rows, columns, channels and images among the last four.
+    #[inline(always)]
+    fn order(self, axes: &Axes) -> [usize; 4] {
+        match (self, axes.own().len()) {
+            (Self::First, 3) => [0, 3, 2, 1],
+            (Self::First, _) => [2, 3, 1, 0],
+            (Self::Last, 3) => [0, 2, 3, 1],
+            (Self::Last, _) => [1, 2, 3, 0],
+        }
+    }
+
+    /// The shape of such a tensor as images.
+    #[inline]
+    pub(super) fn shape(self, axes: &Axes, data: DataType) -> RawShape<4> {
+        let (own, order) = (axes.raw::<4>(data), self.order(axes));
+        let mut shape = RawShape { data, dims: order.map(|at| own.dims[at]), strides: order.map(|at| own.strides[at]) };
+        // The strides of an empty view are unchecked.
+        if shape.is_empty() {
+            shape.strides = [0; 4];
+        } else if shape.channels() == 1 {
+            shape.strides[CHANNEL] = data.size() as isize;
+        }
+        shape.every([1, 1], shape.pixels())
+    }
+
+    /// Its view as images.
+    #[inline]
+    pub(super) fn images<'a>(self, axes: &Axes, tensor: Raw<'a, 4>) -> Images<'a> {
+        tensor.axes(self.order(axes))
+    }
+}
+
+impl<const N: usize> RawShape<N> {
+    pub(super) fn pixels(&self) -> [usize; 2] {
+        [self.dims[ROW], self.dims[COL]]
+    }
+
+    pub(super) fn channels(&self) -> usize {
+        self.dims[CHANNEL]
+    }
 
     /// The pixels of one image. It saturates, which only those of an empty batch can.
-    pub fn area(&self) -> usize {
-        self.pixels[0].saturating_mul(self.pixels[1])
+    pub(super) fn area(&self) -> usize {
+        self.dims[ROW].saturating_mul(self.dims[COL])
     }
 
-    pub fn is_empty(&self) -> bool {
-        [self.images, self.channels, self.area()].contains(&0)
-    }
-}
-
-/// A checked view, with strides in bytes. It lives no longer than the call that made it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Images {
-    origin: *mut u8,
-    pub data: DataType,
-    pub sizes: Sizes,
-    image_stride: isize,
-    pub channel_stride: isize,
-    pub pixel_strides: Strides,
-}
-
-// SAFETY: it stands for a borrowed view. Inputs are only read, and each task writes its own outputs.
-unsafe impl Sync for Images {}
-
-impl Images {
-    pub fn new(origin: *const u8, axes: &Axes, data: DataType, layout: Channels) -> Result<Self> {
-        let [images, channels, rows, cols] = layout.axes(axes.own())?;
-        let sizes = Sizes {
-            rank: axes.own().len() - 2,
-            images: images.len,
-            channels: channels.len,
-            pixels: [rows.len, cols.len],
-        };
-        // The strides of an empty view are unchecked.
-        let size = if sizes.is_empty() { 0 } else { data.size() as isize };
-        let bytes = |stride: isize| stride.wrapping_mul(size);
-        let this = Self {
-            origin: origin.cast_mut(),
-            data,
-            sizes,
-            image_stride: bytes(images.stride),
-            channel_stride: bytes(if channels.len == 1 { 1 } else { channels.stride }),
-            pixel_strides: Strides { row: bytes(rows.stride), col: bytes(cols.stride) },
-        };
-        Ok(this.part([0, 0], [1, 1], sizes.pixels))
-    }
-
-    /// The images of every `step`th pixel from `first` on.
-    pub fn part(&self, first: [usize; 2], step: [usize; 2], pixels: [usize; 2]) -> Self {
-        let Strides { mut row, mut col } = self.steps(step);
+    /// The shape of so many pixels that are these steps apart.
+    #[inline]
+    pub(super) fn every(mut self, steps: [usize; 2], pixels: [usize; 2]) -> Self {
+        let Strides { row, col } = self.steps(steps);
         // A stride that is never followed is given the value that makes the pixels even.
-        match pixels {
-            [1, 1] => (row, col) = (0, 0),
-            [_, 1] => col = row,
-            [1, cols] => row = col.wrapping_mul(cols as isize),
-            _ => {}
-        }
-        let (origin, sizes) = (self.at(0, 0, first), Sizes { pixels, ..self.sizes });
-        Self { origin, sizes, pixel_strides: Strides { row, col }, ..*self }
+        (self.strides[ROW], self.strides[COL]) = match pixels {
+            [1, 1] => (0, 0),
+            [_, 1] => (row, row),
+            [1, cols] => (col.wrapping_mul(cols as isize), col),
+            _ => (row, col),
+        };
+        [self.dims[ROW], self.dims[COL]] = pixels;
+        self
     }
 
     /// The strides of steps of this many rows and columns. One that is never taken may wrap.
-    pub fn steps(&self, [rows, cols]: [usize; 2]) -> Strides {
-        let Strides { row, col } = self.pixel_strides;
-        Strides { row: row.wrapping_mul(rows as isize), col: col.wrapping_mul(cols as isize) }
-    }
-
-    /// The first image is this one, and its first channel is that one.
-    pub fn from(&self, image: usize, channel: usize) -> Self {
-        Self { origin: self.at(image, channel, [0, 0]), ..*self }
-    }
-
-    /// An area of this many channels, as images of their own.
-    pub fn cropped(&self, [rows, cols]: &Area, channels: usize) -> Self {
-        let part = self.part([rows.start, cols.start], [1, 1], [rows.len(), cols.len()]);
-        Self { sizes: Sizes { channels, ..part.sizes }, ..part }
-    }
-
-    pub fn at(&self, image: usize, channel: usize, [row, col]: [usize; 2]) -> *mut u8 {
-        let outer = image as isize * self.image_stride + channel as isize * self.channel_stride;
-        self.origin.wrapping_offset(outer).wrapping_offset(self.pixel_strides.offset(row, col))
-    }
-
-    pub fn has_contiguous_channels(&self) -> bool {
-        self.channel_stride == self.data.size() as isize
-    }
-
-    /// Whether one stride leads from each pixel to the next, across the ends of rows too.
-    pub fn has_even_pixels(&self) -> bool {
-        self.pixel_strides.row == self.pixel_strides.col.wrapping_mul(self.sizes.pixels[1] as isize)
-    }
-
-    pub fn has_contiguous_pixels(&self) -> bool {
-        self.has_even_pixels() && self.pixel_strides.col == self.data.size() as isize
-    }
-
-    /// The strides of a matrix of pixels by channels.
-    pub fn by_pixel(&self) -> Strides {
-        Strides { row: self.pixel_strides.col, col: self.channel_stride }
-    }
-
-    /// One image of this size, of which only `area` exists: at `memory`, in NHWC order and with no gaps.
-    pub fn slab(&self, memory: *mut u8, data: DataType, area: &Area, channels: usize) -> Self {
-        let col = (channels * data.size()) as isize;
-        let pixel_strides = Strides { row: col * area[1].len() as isize, col };
-        Self {
-            origin: memory.wrapping_offset(-pixel_strides.offset(area[0].start, area[1].start)),
-            data,
-            sizes: Sizes { images: 1, channels, ..self.sizes },
-            image_stride: 0,
-            channel_stride: data.size() as isize,
-            pixel_strides,
+    pub(super) fn steps(&self, [rows, cols]: [usize; 2]) -> Strides {
+        Strides {
+            row: self.strides[ROW].wrapping_mul(rows as isize),
+            col: self.strides[COL].wrapping_mul(cols as isize),
         }
     }
 
-    /// The matrices of pixels by channels that make up an area: each one's first pixel, and their height.
-    pub fn runs(&self, [rows, cols]: &Area) -> (impl Iterator<Item = [usize; 2]> + use<>, usize) {
-        let is_one = self.has_even_pixels() && cols.len() == self.sizes.pixels[1];
-        let (rows_at_once, col) = (if is_one { rows.len().max(1) } else { 1 }, cols.start);
-        let rows = if cols.is_empty() { 0..0 } else { rows.clone() };
-        (rows.step_by(rows_at_once).map(move |row| [row, col]), rows_at_once * cols.len())
+    /// Whether each pixel's channels are contiguous.
+    pub(super) fn is_nhwc(&self) -> bool {
+        self.is_contiguous(CHANNEL)
     }
 
-    /// Copies the first image's `area` to a [slab](Images::slab) of the same type.
-    ///
-    /// # Safety
-    /// The area and the slab's channels must lie within the image, and the slab must have been made for that area.
-    pub unsafe fn copy_to(&self, engine: &Engine, slab: &Self, area: &Area) {
-        let (runs, rows) = self.runs(area);
-        let (channels, input, output) = (slab.sizes.channels, self.by_pixel(), slab.by_pixel());
-        let pass = Pass { rows, cols: channels, input, output, ..Pass::default() };
-        // SAFETY: each run lies within both.
-        runs.for_each(|first| unsafe { copy(engine, self.data, &pass, self.at(0, 0, first), slab.at(0, 0, first)) });
+    /// Whether one stride leads from each pixel to the next, across the ends of rows too.
+    pub(super) fn has_even_pixels(&self) -> bool {
+        self.is_joinable(ROW, COL)
+    }
+
+    pub(super) fn has_contiguous_pixels(&self) -> bool {
+        self.has_even_pixels() && self.is_contiguous(COL)
+    }
+
+    /// Even pixels by this many channels.
+    pub(super) fn matrix(&self, channels: usize) -> RawShape<2> {
+        RawShape { data: self.data, dims: [self.area(), channels], strides: [self.strides[COL], self.strides[CHANNEL]] }
+    }
+}
+
+impl<'a> Images<'a> {
+    /// Some channels of one image.
+    #[inline(always)]
+    pub(super) fn image(&self, image: usize, channels: Range<usize>) -> Image<'a> {
+        self.slice(IMAGE, image..image + 1).slice(CHANNEL, channels).axes([ROW, COL, CHANNEL])
+    }
+}
+
+impl<'a> Image<'a> {
+    #[inline(always)]
+    pub(super) fn cropped(self, [rows, cols]: &Area) -> Self {
+        self.slice(ROW, rows.clone()).slice(COL, cols.clone())
+    }
+
+    /// The matrix at one index of its first axis, such as the pixels of a row.
+    #[inline(always)]
+    pub(super) fn line(&self, index: usize) -> RawMatrix<'a> {
+        self.slice(0, index..index + 1).axes([1, 2])
+    }
+
+    /// A row of channels for each pixel. They must be [even](RawShape::has_even_pixels).
+    #[inline(always)]
+    pub(super) fn by_pixel(self) -> RawMatrix<'a> {
+        self.joined(ROW, COL).axes([COL, CHANNEL])
+    }
+
+    /// The same elements of `count` windows along each row, which start `step` columns apart from `first` on. Elements
+    /// are counted through a pixel's channels, and on into the next pixels if those follow with no gaps.
+    #[inline(always)]
+    pub(super) fn windows(self, [first, step, count]: [usize; 3], elements: Range<usize>) -> Self {
+        let channels = self.channels();
+        if elements.end <= channels {
+            return self.stepped(COL, first, step, count).slice(CHANNEL, elements);
+        }
+        let rows = self.joined(COL, CHANNEL);
+        let rest = rows.slice(CHANNEL, first * channels + elements.start..rows.channels());
+        rest.runs(COL, CHANNEL, count, step.saturating_mul(channels), elements.len())
+    }
+}
+
+impl<'a> Room<'a> {
+    /// An NHWC image with no gaps.
+    #[inline(always)]
+    pub(super) fn image(self, data: DataType, [rows, cols]: [usize; 2], channels: usize) -> Image<'a> {
+        let pixel = channels * data.size();
+        self.view(data, [rows, cols, channels], [cols * pixel, pixel, data.size()])
+    }
+}
+
+/// Some outputs of one image, which one thread makes together.
+pub(super) struct Block {
+    pub image: usize,
+    pub area: Area,
+    pub channels: Range<usize>,
+}
+
+impl Block {
+    pub fn pixels(&self) -> [usize; 2] {
+        [self.area[0].len(), self.area[1].len()]
+    }
+}
+
+/// Makes an area smaller, and says whether it could. Square ones share the least of their input with their neighbours.
+pub(super) fn halve(rows: &mut usize, cols: &mut usize) -> bool {
+    let longer = if 4 * *rows > *cols && *rows > 1 { rows } else { cols };
+    core::mem::replace(longer, longer.div_ceil(2)) > 1
+}
+
+/// Names the input that a thread's latest block left in scratch, which the next often needs too.
+#[derive(Default)]
+pub(super) struct Held(Option<[usize; 4]>);
+
+impl Held {
+    /// Whether the input of this block and group is yet to be made. From now on it counts as held.
+    pub fn replace(&mut self, Block { image, area: [rows, cols], .. }: &Block, group: usize) -> bool {
+        let wanted = [*image, group, rows.start, cols.start];
+        self.0.replace(wanted) != Some(wanted)
     }
 }

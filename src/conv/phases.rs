@@ -3,8 +3,21 @@
 //! Input `i` adds to output `i * stride + tap * dilation - before`. So outputs that are a stride apart get the same
 //! taps, from inputs that are next to one another: a convolution of stride 1, which writes each output once.
 
-use super::bank::Run;
 use super::slide::Slide;
+
+/// Some of the filters' taps along one axis, in the order in which they are packed.
+#[derive(Clone, Copy)]
+pub(super) struct Taps {
+    pub first: usize,
+    pub step: isize,
+    pub len: usize,
+}
+
+impl Taps {
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..self.len as isize).map(move |index| self.first.wrapping_add_signed(index * self.step))
+    }
+}
 
 /// The phases along one axis. Each that has any taps is named by its first.
 #[derive(Clone, Copy)]
@@ -40,13 +53,13 @@ impl Phases {
     }
 
     /// The taps of each of those, in the order of the inputs that they read.
-    pub fn taps(self) -> impl Iterator<Item = Run> {
-        (0..self.named()).map(move |name| self.run(name))
+    pub fn taps(self) -> impl Iterator<Item = Taps> {
+        (0..self.named()).map(move |name| self.taps_of(name))
     }
 
-    fn run(&self, name: usize) -> Run {
+    fn taps_of(&self, name: usize) -> Taps {
         let len = (self.taps - name).div_ceil(self.period);
-        Run { first: name + (len - 1) * self.period, step: -(self.period as isize), len }
+        Taps { first: name + (len - 1) * self.period, step: -(self.period as isize), len }
     }
 
     /// All phases of an output. `forward` leads from that output to the input.
@@ -58,7 +71,7 @@ impl Phases {
             let source = |tap: usize| first as isize + forward.before - (tap * forward.dilation) as isize;
             let name = (0..self.named()).find(|&tap| source(tap) % stride == 0);
             let slide = name.map_or(Slide::without_taps(output), |name| {
-                let Run { first: tap, len: taps, .. } = self.run(name);
+                let Taps { first: tap, len: taps, .. } = self.taps_of(name);
                 let before = -source(tap) / stride;
                 Slide { input: forward.output, output, taps, stride: 1, dilation: self.dilation, before }
             });

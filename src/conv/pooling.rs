@@ -1,23 +1,21 @@
 //! Max and average pooling.
 
 use alloc::vec::Vec;
-use core::slice;
 
-use super::channelwise::{self, Fold};
-use super::image::{Images, Sizes};
-use super::sink::Sink;
+use super::algorithms::{self, POOLING};
+use super::call::Call;
+use super::image::{COL, Images, ROW, Sizes};
+use super::layer::{Fold, Layer};
+use super::sink::PostOps;
 use super::slide::{Slide, taps_within};
-use super::{Channels, Layer, Window};
+use super::{Channels, Window, check_ranks};
 use crate::context::{Context, context_methods};
-use crate::product::BiasClamp;
+use crate::dispatch::{Dispatcher, ExplainedPlan};
+use crate::epilogue::{BiasClamp, Epilogue};
+use crate::numerics::windows::{is_wide_average, redoes_overflowed_averages};
 use crate::routines::are_surely_finite;
-use crate::{DataType, Element, Error, Product, Result, Scratch, TensorMut, TensorRef};
-
-/// A larger window with no padding often covers a whole plane, which is summed far faster in interleaved chains.
-const MOST_TAPS_IN_A_CHAIN: usize = 32;
-
-/// Looking through the averages of smaller windows for overflow would add much to their time.
-const MOST_UNCHECKED_TAPS: usize = 1024;
+use crate::types::{DataType, Element, Error, Result};
+use crate::view::{TensorMut, TensorRef, TensorSpec};
 
 /// The options of one pooling, over each channel on its own.
 ///
@@ -93,10 +91,10 @@ impl<'a> Pooling<'a> {
 
     /// Pools each image of `x` into `y`.
     pub fn run<T: Element>(self, x: TensorRef<'_, T>, y: TensorMut<'_, T>) -> Result<()> {
-        let x = Images::new(x.origin(), &x.axes, T::TYPE, self.window.channels)?;
-        let y = Images::new(y.origin(), &y.axes, T::TYPE, self.window.channels)?;
-        // SAFETY: both views are checked, and borrowed for the call.
-        unsafe { self.run_images(x, y) }
+        let (specs, layout) = ([(&x).into(), (&y).into()], self.window.channels);
+        check_ranks(layout, &specs)?;
+        let [x, y] = [layout.images(&specs[0].axes, x.raw()), layout.images(&specs[1].axes, y.raw())];
+        self.run_images(specs.each_ref(), x, &y)
     }
 
     /// The sizes of the output, how the window moves, and the padding after the image.
@@ -108,72 +106,80 @@ impl<'a> Pooling<'a> {
         Ok((Sizes { pixels: [down.output, across.output], ..*x }, [down, across], [below, right]))
     }
 
-    unsafe fn run_images(self, mut x: Images, y: Images) -> Result<()> {
-        if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) {
+    /// Checks a call. It has no layer if its output is empty.
+    #[inline]
+    fn layer(&self, [x, y]: [&TensorSpec; 2]) -> Result<Option<Layer>> {
+        if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) || y.data != x.data {
             return Err(Error::InvalidArgument("pooling takes f32 images, and max pooling also i8 and u8"));
         }
-        let (sizes, mut slides, after) = self.slides(&x.sizes)?;
-        sizes.check_output(&y.sizes)?;
-        let taps = slides.map(|slide| slide.taps);
-        if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() && !sizes.is_empty() {
+        let layout = self.window.channels;
+        let (sizes, mut slides, after) = self.slides(&Sizes::new(layout, x.axes.own())?)?;
+        sizes.check_output(&Sizes::new(layout, y.axes.own())?)?;
+        let ([mut x, y], taps) = ([x, y].map(|own| layout.shape(&own.axes, own.data)), slides.map(|slide| slide.taps));
+        if y.is_empty() {
+            return Ok(None);
+        }
+        if slides.iter().all(Slide::is_global) && after == [0, 0] && x.has_even_pixels() {
             // The same taps in the same order, with no ends of rows.
             let whole = |taps| Slide { input: taps, output: 1, taps, stride: 1, dilation: 1, before: 0 };
-            (slides, x.sizes.pixels) = ([whole(1), whole(x.sizes.area())], [1, x.sizes.area()]);
+            (slides, x) = ([whole(1), whole(x.area())], x.every([1, 1], [1, x.area()]));
         }
         let padded = |axis: usize| {
             let slide = slides[axis];
             Slide { input: slide.before as usize + slide.input + after[axis], before: 0, ..slide }
         };
-        let is_whole = !self.window.is_padded() && !self.ceil_mode;
-        let is_wide = is_whole && taps[0].saturating_mul(taps[1]) > MOST_TAPS_IN_A_CHAIN;
-        let counted = if self.count_padding { [padded(0), padded(1)] } else { slides };
+        let is_wide = is_wide_average(taps, !self.window.is_padded() && !self.ceil_mode);
+        let counted = if self.count_padding { [padded(ROW), padded(COL)] } else { slides };
         let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, is_wide, taps } };
+        Ok(Some(Layer::new(x, y, slides, fold)))
+    }
 
-        let (layout, product) = (self.window.channels, Product::within(self.context));
-        let product = if y.data.is_byte() { product.output_quantization(1.0, 0) } else { product };
-        let (finisher, Context { executor, scratch, .. }) = product.finisher(y.data, sizes.as_matrices(layout))?;
-        if sizes.is_empty() {
-            return Ok(());
+    fn run_images(self, specs: [&TensorSpec; 2], mut x: Images<'_>, y: &Images<'_>) -> Result<()> {
+        let Some(layer) = &self.layer(specs)? else { return self.context.engine().map(drop) };
+        if layer.x.pixels() != x.pixels() {
+            x = x.restrided(self.window.channels.shape(&specs[0].axes, x.data)).joined(ROW, COL);
         }
-        let layer = Layer { x, slides, zero_point: 0, sink: Sink::new(&finisher, BiasClamp::default(), y, layout) };
-        // SAFETY: the output has the input's channels, and the slides' pixels.
-        Scratch::with(scratch, |scratch| unsafe { channelwise::run(&layer, fold, executor, scratch.workers()) })?;
-        if !self.is_max && (self.taps.is_none() || taps[0].saturating_mul(taps[1]) > MOST_UNCHECKED_TAPS) {
-            // SAFETY: as above, and averages are of `f32`s.
-            unsafe { redo_overflowed_averages(&layer, &counted) };
-        }
-        Ok(())
+        let epilogue = Epilogue { output: y.data.is_byte().then_some((1.0, 0)), ..Epilogue::plain() };
+        let post_ops = PostOps { bias_clamp: BiasClamp::default(), epilogue, layout: self.window.channels };
+        self.context.open(|engine, planner, mut resources| {
+            let call = Call::new(engine, layer, [&x, y], &post_ops);
+            algorithms::run(&POOLING, planner, &call, &mut resources)?;
+            if let Fold::Average { counted, taps, .. } = &layer.fold
+                && redoes_overflowed_averages(*taps, self.taps.is_none())
+            {
+                (0..layer.images()).for_each(|image| redo_overflowed_averages(&call, image, counted));
+            }
+            Ok(())
+        })
     }
 }
 
 /// Takes each average that is not finite again in `f64`, since a sum may overflow `f32` although its average fits.
-///
-/// # Safety
-/// The layer's images must be `f32`s, and its output must have been written.
-unsafe fn redo_overflowed_averages(layer: &Layer<'_>, counted: &[Slide; 2]) {
-    let (Layer { x, slides: [down, across], .. }, y) = (layer, &layer.sink.y);
-    let pixels = (0..down.output).flat_map(|row| (0..across.output).map(move |col| [row, col]));
-    for (image, pixel @ [row, col]) in (0..y.sizes.images).flat_map(|image| pixels.clone().map(move |at| (image, at))) {
-        // SAFETY: the pixel has these channels, and the slice is made only if they are contiguous.
-        let averages = || unsafe { slice::from_raw_parts(y.at(image, 0, pixel).cast(), y.sizes.channels) };
-        if y.has_contiguous_channels() && are_surely_finite(layer.sink.finisher.engine, averages()) {
+fn redo_overflowed_averages(call: &Call<'_>, image: usize, counted: &[Slide; 2]) {
+    let ([down, across], channels) = (&call.layer.slides, 0..call.x.channels());
+    let (x, y) = (call.x.image(image, channels.clone()), call.sink.y.image(image, channels.clone()));
+    for pixel @ [row, col] in (0..down.output).flat_map(|row| (0..across.output).map(move |col| [row, col])) {
+        let averages = y.line(row);
+        if y.is_nhwc() && averages.with_row(col, |averages| are_surely_finite(call.engine, averages)) {
             continue;
         }
-        for channel in 0..y.sizes.channels {
-            let output = y.at(image, channel, pixel).cast::<f32>();
-            // SAFETY: the output has this pixel, and only taps that lie within the input are read.
-            unsafe {
-                if output.read().is_finite() {
-                    continue;
+        for channel in channels.clone().filter(|&channel| !averages.get::<f32>([col, channel]).is_finite()) {
+            let mut sum = 0.0;
+            for input_row in down.taps_of(row).map(|tap| down.input_of(row, tap)) {
+                for input_col in across.taps_of(col).map(|tap| across.input_of(col, tap)) {
+                    sum += f64::from(x.get::<f32>([input_row, input_col, channel]));
                 }
-                let mut sum = 0.0;
-                for input_row in down.taps_of(row).map(|tap| down.input_of(row, tap)) {
-                    for input_col in across.taps_of(col).map(|tap| across.input_of(col, tap)) {
-                        sum += f64::from(x.at(image, channel, [input_row, input_col]).cast::<f32>().read());
-                    }
-                }
-                output.write((sum / taps_within(counted, pixel)) as f32);
             }
+            averages.set([col, channel], (sum / taps_within(counted, pixel)) as f32);
         }
+    }
+}
+
+impl Dispatcher {
+    /// The plan of [`Pooling::run`], or none if the output is empty. The options' executor gives the threads, and their
+    /// engine is not looked at.
+    pub fn plan_pooling(&self, options: &Pooling<'_>, x: TensorSpec, y: TensorSpec) -> Result<Vec<ExplainedPlan>> {
+        let planner = self.planner(options.context.executor);
+        options.layer([&x, &y])?.iter().map(|layer| algorithms::explain(&POOLING, &planner, layer)).collect()
     }
 }

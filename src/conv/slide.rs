@@ -4,7 +4,7 @@ use core::iter;
 use core::ops::Range;
 
 pub(super) use crate::inventory::Slide;
-use crate::inventory::{Strides, steps_within};
+use crate::inventory::steps_within;
 
 /// Rows and columns of pixels.
 pub(super) type Area = [Range<usize>; 2];
@@ -39,11 +39,16 @@ impl Slide {
         Self { output: outputs.len(), before: -self.start(outputs.start), ..*self }
     }
 
-    /// The slide of just some taps, over just the inputs that they read. Also the first of those.
-    pub(super) fn of_taps(&self, taps: &Range<usize>) -> (Self, usize) {
+    /// The slide of just some outputs, over just some inputs, which must have all that their windows read.
+    pub(super) fn over(&self, outputs: &Range<usize>, inputs: &Range<usize>) -> Self {
+        Self { input: inputs.len(), before: inputs.start as isize - self.start(outputs.start), ..self.part(outputs) }
+    }
+
+    /// The slide of just some taps, over just the inputs that they read. Also those inputs.
+    pub(super) fn of_taps(&self, taps: &Range<usize>) -> (Self, Range<usize>) {
         let slide = Self { taps: taps.len(), before: self.before - (taps.start * self.dilation) as isize, ..*self };
         let reach = slide.reach(&(0..self.output));
-        (Self { input: reach.len(), before: slide.before + reach.start as isize, ..slide }, reach.start)
+        (slide.over(&(0..self.output), &reach), reach)
     }
 
     /// The slide, with no dilation, of one of its [phases](Slide::phases) over just the inputs that it reads. Also the
@@ -54,7 +59,7 @@ impl Slide {
         let (before, first) = (-start.div_euclid(dilation), start.rem_euclid(dilation));
         let input = steps_within(self.input as isize - first, self.dilation, self.input);
         let output = steps_within((self.output - phase) as isize, phases, self.output);
-        (Self { input, output, taps: self.taps, stride, dilation: 1, before }, first as usize)
+        (Self { input, output, taps: self.taps, stride, dilation: 1, before }, self.input.min(first as usize))
     }
 
     /// The outputs whose windows have this tap within the input.
@@ -81,7 +86,6 @@ impl Slide {
             let first = outputs.clone().next()?;
             let (taps, start) = (self.taps_of(first), self.start(first));
             outputs.start = match taps.len() {
-                _ if self.taps == 0 => outputs.end,
                 whole if whole == self.taps => {
                     outputs.end.min(first + 1 + (self.input - self.extent() - start as usize) / self.stride)
                 }
@@ -123,31 +127,17 @@ pub(super) fn areas(mut pixels: Range<usize>, width: usize) -> impl Iterator<Ite
     })
 }
 
-/// Cuts an area of the output into rectangles whose windows all have the same taps within the input.
-pub(super) fn rectangles([down, across]: [Slide; 2], [rows, cols]: Area) -> impl Iterator<Item = [Span; 2]> {
-    down.spans(rows).flat_map(move |rows| across.spans(cols.clone()).map(move |cols| [rows.clone(), cols]))
+/// The inputs that the windows of an area cover.
+pub(super) fn reach([down, across]: &[Slide; 2], [rows, cols]: &Area) -> Area {
+    [down.reach(rows), across.reach(cols)]
 }
 
-/// Pixels that follow one another along a row or a column of a rectangle.
-pub(super) struct Line {
-    /// The first window's first tap that lies within the image, and the stride to the next window's.
-    pub input: (*const u8, isize),
-    /// The first pixel's results, and the stride to the next's.
-    pub output: (*mut u8, isize),
-    pub pixels: usize,
+/// The slides of an area over some inputs, which must have all of its [`reach`].
+pub(super) fn over([down, across]: &[Slide; 2], [rows, cols]: &Area, inputs: &Area) -> [Slide; 2] {
+    [down.over(rows, &inputs[0]), across.over(cols, &inputs[1])]
 }
 
-/// Cuts a rectangle along its longer side, given its first input and output and their strides from pixel to pixel.
-pub(super) fn lines(
-    spans: &[Span; 2],
-    (from, to): (*const u8, *mut u8),
-    strides: [Strides; 2],
-) -> impl Iterator<Item = Line> + use<> {
-    let [height, width] = spans.each_ref().map(|span| span.outputs.len());
-    let [input, output] = if width >= height { strides } else { strides.map(Strides::transposed) };
-    (0..height.min(width) as isize).map(move |line| Line {
-        input: (from.wrapping_offset(line.wrapping_mul(input.row)), input.col),
-        output: (to.wrapping_offset(line * output.row), output.col),
-        pixels: height.max(width),
-    })
+/// The most pixels that the windows of an area of this size cover. It saturates.
+pub(super) fn largest_reach([down, across]: &[Slide; 2], [rows, cols]: [usize; 2]) -> usize {
+    down.longest_reach(rows).saturating_mul(across.longest_reach(cols))
 }

@@ -1,8 +1,9 @@
 //! How a window moves over an image, as callers say it.
 
 use super::slide::Slide;
-use crate::view::Axis;
-use crate::{Element, Error, Operand, Result, TensorRef};
+use crate::step::Operand;
+use crate::types::{Element, Error, Result};
+use crate::view::{Axis, TensorRef};
 
 /// Where the channels are among a tensor's dimensions. An image of one dimension has no H.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +40,7 @@ impl Channels {
     }
 
     /// A tensor's axes as images, channels, rows and columns.
+    #[inline]
     pub(super) fn axes(self, axes: &[Axis]) -> Result<[Axis; 4]> {
         match (self, axes) {
             (Self::First, &[batch, channels, cols]) | (Self::Last, &[batch, cols, channels]) => {

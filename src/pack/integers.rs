@@ -9,6 +9,9 @@ use crate::types::{Block, DataType, Error, Format, IntegerTerms, Layout, Quantiz
 use crate::view::{MatRef, RawMatrix};
 
 impl PackedWeights {
+    /// The block of 8-bit weights. It is one segment, so a kernel call finds just one header, at its start.
+    pub(crate) const I8_BLOCK: Block = Format::I8.encoding().unwrap().block_with(PACKED_SEGMENT, 4, 4);
+
     /// Packs `i8` or `u8` weights that have one row for each output feature.
     ///
     /// With 8-bit activations their sums are exact. With float activations they are a block format like any other.
@@ -38,7 +41,7 @@ impl Packer<'_> {
         })
     }
 
-    /// A block is one segment, so a kernel call finds just one header, at its start. `read` does as [`read_piece`] does.
+    /// `read` does as [`read_piece`] does.
     pub(super) fn integers_from(
         &self,
         data: DataType,
@@ -48,9 +51,9 @@ impl Packer<'_> {
     ) -> Result<PackedWeights> {
         let reach = quantization.check(data, features)?;
         let (flip, shift) = if data == DataType::I8 { (0, 0) } else { (0x80, -128) };
-        let block = const { Format::I8.encoding().unwrap().block_with(PACKED_SEGMENT, 4, 4) };
 
-        let packed = PackedWeights::uninitialised(Layout::panels(Format::I8), block, features, depth)?;
+        let packed =
+            PackedWeights::uninitialised(Layout::panels(Format::I8), PackedWeights::I8_BLOCK, features, depth)?;
         let mut sums = zeros::<i32>(if depth > 0 { features } else { 0 })?;
         let totals = RawMatrix::of_mut_slice(&mut sums);
         let packed = self.fill(packed, PACKED_SEGMENT, move |feature, start, lane| {

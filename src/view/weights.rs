@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 use core::ops::{Deref, Range};
 
-use super::{RawMatrix, require};
+use super::{RawMatrix, RawShape, require};
 use crate::types::{Block, Layout, Order, Strides};
 
 /// All of some weights but their address.
@@ -85,6 +85,22 @@ impl<'a> RawWeights<'a> {
         self.origin = self.origin.wrapping_offset(self.strides.offset(features.start, 0));
         self.shape.features = features.len();
         self
+    }
+
+    /// The first panel of plain floats, with a row for each feature.
+    #[inline]
+    pub fn panel(self) -> RawMatrix<'a> {
+        let data = self.layout.format.decoded();
+        require(self.layout == Layout::panels(self.layout.format) && self.layout.format.as_plain() == Some(data));
+        let dims = [self.features.min(self.layout.panel_width()), self.depth];
+        // SAFETY: at each depth, such a panel has the weights of its features side by side.
+        unsafe {
+            RawMatrix::new(
+                self.origin,
+                RawShape { data, dims, strides: [data.size() as isize, self.strides.col] },
+                false,
+            )
+        }
     }
 
     /// Some depths, which must start a block.

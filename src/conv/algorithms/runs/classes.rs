@@ -3,6 +3,7 @@
 use core::ops::Range;
 
 use crate::conv::slide::Slide;
+use crate::tuning::count;
 
 /// How windows move along one axis, with only some of the filters' taps.
 #[derive(Clone, Copy)]
@@ -16,16 +17,16 @@ pub(super) struct Axis {
     may_skip: bool,
 }
 
-/// What the parts of a layer cost, in products of vectors.
+/// What the parts of a layer cost, in cycles.
 pub(super) struct Costs {
     /// One tap of one pixel.
-    pub tap: f32,
+    pub tap: f64,
     /// In pixels: what the last tile of a class sums in vain, and the least that a class costs.
-    pub spare_pixels: f32,
-    pub least_pixels: f32,
-    pub class: f32,
+    pub spare_pixels: f64,
+    pub least_pixels: f64,
+    pub class: f64,
     /// Copying the input, if only the padding calls for that.
-    pub band: f32,
+    pub band: f64,
     /// Whether rows of taps are summed apart anyway.
     pub is_segmented: bool,
 }
@@ -76,13 +77,13 @@ impl Axis {
 
     /// For all outputs in blocks of this many: the classes, the taps of those, and the taps of all outputs.
     #[inline(never)]
-    fn census(&self, block: usize) -> [f32; 3] {
+    fn census(&self, block: usize) -> [f64; 3] {
         let seams = (self.slide.output - 1) / block;
         let mut counts = [seams, seams * self.slide.taps, 0];
         for [outputs, taps] in self.classes(0..self.slide.output) {
             counts = [counts[0] + 1, counts[1] + taps.len(), counts[2] + outputs.len() * taps.len()];
         }
-        counts.map(|count| count as isize as f32)
+        counts.map(count)
     }
 }
 
@@ -97,10 +98,10 @@ pub(super) fn skip_padding(axes: &mut [Axis; 2], block: [usize; 2], costs: &Cost
         let [(_, whole), (_, skipping)] = &mut ways[0];
         (skipping[0], skipping[1]) = (whole[0], whole[1]);
     }
-    let mut least = f32::INFINITY;
+    let mut least = f64::INFINITY;
     for (pads_rows, rows) in ways[0] {
         for (pads_cols, cols) in ways[1] {
-            let [classes, class_taps, taps] = [0, 1, 2].map(|count| rows[count] * cols[count]);
+            let [classes, class_taps, taps] = [0, 1, 2].map(|kind| rows[kind] * cols[kind]);
             let band = if pads_rows || pads_cols { costs.band } else { 0.0 };
             let billed = (taps + costs.spare_pixels * class_taps).max(costs.least_pixels * class_taps);
             let cost = billed * costs.tap + classes * costs.class + band;

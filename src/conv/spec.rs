@@ -1,0 +1,163 @@
+//! Filters without their weights, and the layers that a convolution by them consists of.
+
+use alloc::vec::Vec;
+
+use super::image::Sizes;
+use super::layer::{Fold, Layer};
+use super::packing::{FilterDims, Packing};
+use super::phases::Phases;
+use super::sink::PostOps;
+use super::slide::Slide;
+use super::{Channels, Window};
+use crate::epilogue::{BiasClamp, Epilogue};
+use crate::numerics::windows::WINOGRAD_CHANNELS;
+use crate::types::{DataType, Error, Quantization, Result};
+use crate::view::{NO_BATCH, TensorSpec};
+
+/// The sizes, the kind and the window of [`Filters`](super::Filters), which is all that a plan depends on.
+///
+/// Each constructor takes the dimensions of the weights where that of `Filters` takes the weights.
+#[derive(Clone, Copy, Debug)]
+pub struct FilterSpec {
+    pub(super) window: Window,
+    /// An image's own dimensions: 1 or 2.
+    pub(super) rank: usize,
+    pub(super) dims: FilterDims,
+    /// Of all taps together.
+    pub(super) packing: Packing,
+    is_integer: bool,
+    /// For a transposed convolution: the pixels that are added after its output.
+    pub(super) output_padding: Option<[usize; 2]>,
+}
+
+impl FilterSpec {
+    /// That of [`Filters::new`](super::Filters::new).
+    pub fn new(dims: &[usize], groups: usize, window: Window) -> Result<Self> {
+        Self::checked(dims, groups, window, None)
+    }
+
+    /// That of [`Filters::winograd`](super::Filters::winograd).
+    pub fn winograd(dims: &[usize], groups: usize, window: Window) -> Result<Self> {
+        let mut spec @ Self { dims, .. } = Self::new(dims, groups, window)?;
+        let is_small = dims.taps == [3, 3] && [0, 1].map(|axis| window.steps(axis)) == [(1, 1); 2];
+        if is_small && WINOGRAD_CHANNELS.contains(&dims.inputs) && WINOGRAD_CHANNELS.contains(&dims.outputs) {
+            spec.packing = Packing::of_transforms(&dims);
+        }
+        Ok(spec)
+    }
+
+    /// That of [`Filters::from_integers`](super::Filters::from_integers). The weights have zero points unless all of
+    /// those are 0 for `i8`, or 128 for `u8`.
+    pub fn integers(dims: &[usize], has_zero_points: bool, groups: usize, window: Window) -> Result<Self> {
+        let spec = Self::new(dims, groups, window)?;
+        let packing = Packing::of_integers(&spec.dims, has_zero_points, window.steps(1).1 > 1);
+        Ok(Self { packing, is_integer: true, ..spec })
+    }
+
+    /// That of [`Filters::transposed`](super::Filters::transposed).
+    pub fn transposed(dims: &[usize], groups: usize, mut window: Window, output_padding: &[usize]) -> Result<Self> {
+        let output_padding = window.list(output_padding, 0);
+        Self::checked(dims, groups, window, Some(output_padding))
+    }
+
+    fn checked(dims: &[usize], groups: usize, window: Window, output_padding: Option<[usize; 2]>) -> Result<Self> {
+        let Sizes { rank, images: all, channels: own, pixels: taps } = Sizes::of_dims(Channels::First, dims)?;
+        if dims.contains(&0) {
+            return Err(Error::InvalidArgument("filters have at least one channel and one tap"));
+        }
+        if !all.is_multiple_of(groups) {
+            return Err(Error::UnevenGroups { channels: all, groups });
+        }
+        window.check(rank, taps)?;
+        // Padding to panels and words grows them by less than this.
+        dims.iter().try_fold(1 << 7, |count: usize, &len| count.checked_mul(len)).ok_or(Error::SizeOverflow)?;
+        let (outputs, inputs) = if output_padding.is_some() { (own, all / groups) } else { (all / groups, own) };
+        let dims = FilterDims { taps, groups, inputs, outputs };
+        Ok(Self { window, rank, dims, packing: Packing::of_floats(&dims, taps), is_integer: false, output_padding })
+    }
+
+    /// The dimensions of the output for an input of these.
+    pub fn output_dims(&self, input: &[usize]) -> Result<Vec<usize>> {
+        let layout = self.window.channels;
+        Ok(self.slides(&Sizes::of_dims(layout, input)?)?.1.dims(layout))
+    }
+
+    /// How the filters move over an input, and the sizes of the output. Transposed filters move over the output.
+    #[inline]
+    fn slides(&self, x: &Sizes) -> Result<([Slide; 2], Sizes)> {
+        let FilterDims { taps, groups, inputs, outputs } = self.dims;
+        Error::check_size("dimensions of x, as many as the filters'", self.rank + 2, x.rank + 2)?;
+        Error::check_size("channels of x", groups * inputs, x.channels)?;
+        let along = |axis: usize| match self.output_padding {
+            None => self.window.slide(axis, x.pixels[axis], taps[axis], false).map(|(slide, _)| slide),
+            Some(extra) => self.window.transposed_slide(axis, x.pixels[axis], taps[axis], extra[axis]),
+        };
+        let slides = [along(0)?, along(1)?];
+        let pixels = slides.map(|slide| if self.output_padding.is_some() { slide.input } else { slide.output });
+        Ok((slides, Sizes { channels: groups * outputs, pixels, ..*x }))
+    }
+
+    pub(super) fn phases(&self) -> [Phases; 2] {
+        [0, 1].map(|axis| Phases::new(self.dims.taps[axis], self.window.steps(axis)))
+    }
+
+    /// Checks the types of a call, and gives the input's zero point.
+    fn check_types(&self, x: DataType, input: Option<Quantization<'_>>, y: DataType) -> Result<i32> {
+        let why = match self.is_integer {
+            false if x != DataType::F32 => "f32 filters take f32 images",
+            false if input.is_some() => "`input_quantization` is for i8 and u8 images",
+            false if y == DataType::I32 => "only 8-bit filters give an i32 output",
+            true if !x.is_byte() => "8-bit filters take i8 or u8 images",
+            _ => return input.map_or(Ok(0), |input| input.check(x, 1).map(|_| input.zero_point(0))),
+        };
+        Err(Error::InvalidArgument(why))
+    }
+
+    /// Checks a call, and visits its layers: one, or one for each phase of a transposed convolution, or none if its
+    /// output is empty.
+    pub(super) fn for_each_layer(
+        &self,
+        (epilogue, input): (&Epilogue<'_>, Option<Quantization<'_>>),
+        [x, y]: [&TensorSpec; 2],
+        visit: &mut dyn FnMut(&Layer, &PostOps<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let layout = self.window.channels;
+        let (slides, sizes) = self.slides(&Sizes::new(layout, x.axes.own())?)?;
+        sizes.check_output(&Sizes::new(layout, y.axes.own())?)?;
+        let ([x, y], mut batch) = ([x, y].map(|tensor| layout.shape(&tensor.axes, tensor.data)), NO_BATCH);
+        batch[NO_BATCH.len() - 1] = sizes.images;
+        let (mut epilogue, is_last) = (Epilogue { batch: &batch, ..*epilogue }, layout == Channels::Last);
+        epilogue.check(y.data, if is_last { [y.area(), y.channels()] } else { [y.channels(), y.area()] })?;
+        let zero_point = self.check_types(x.data, input, y.data)?;
+        if y.is_empty() {
+            return Ok(());
+        }
+
+        // At an alpha of 0, the input is not read.
+        let wants_zeros = epilogue.alpha == 0.0;
+        if wants_zeros {
+            epilogue.alpha = 1.0;
+        }
+        let bias_clamp = if self.is_integer { BiasClamp::default() } else { epilogue.take_bias_clamp(is_last) };
+        let post_ops = &PostOps { bias_clamp, epilogue, layout };
+        let fold = if wants_zeros { Fold::Zeros } else { Fold::Filters { bank: 0, packing: self.packing } };
+        let mut layer = Layer { zero_point, reads_output: epilogue.reads_output(), ..Layer::new(x, y, slides, fold) };
+        if wants_zeros {
+            return visit(&layer, post_ops);
+        } else if self.output_padding.is_none() {
+            layer.skip_unread_pixels();
+            return visit(&layer, post_ops);
+        }
+        let ([down, across], steps) = (self.phases(), slides.map(|slide| slide.stride));
+        for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {
+            let (slides, first_output) = ([row.slide, col.slide], [row.first, col.first]);
+            let fold = row.name.zip(col.name).map_or(Fold::Zeros, |(row, col)| Fold::Filters {
+                bank: row * across.named() + col,
+                packing: Packing::of_floats(&self.dims, slides.map(|slide| slide.taps)),
+            });
+            let y = y.every(steps, slides.map(|slide| slide.output));
+            visit(&Layer { y, slides, fold, first_output, output_steps: steps, ..layer }, post_ops)?;
+        }
+        Ok(())
+    }
+}
