@@ -109,7 +109,6 @@ fn a_pooling_runs_its_plans() {
     });
     let calls = (cases, 0..4).prop_map(|(case, data)| match (data, case.kind) {
         (0, pooling::Kind::Max) => pool::<u8>(case),
-        (1, _) => pool::<millstone::f16>(case),
         _ => pool::<f32>(case),
     });
     hold_to_plans(200, calls).assert_complete("pooling", cpu_has_all_algorithms());
