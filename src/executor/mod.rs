@@ -41,6 +41,8 @@ pub trait Executor: Sync {
     }
 
     /// Called around each task of a shared call, on the thread that claimed it. A profiler overrides it to time them.
+    ///
+    /// The task runs exactly once: at the first call of `task`, or after this returns if there was none.
     fn around_task(&self, task: &mut dyn FnMut()) {
         task();
     }

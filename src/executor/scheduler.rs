@@ -1,18 +1,20 @@
 //! The work-stealing scheduler: it hands the tasks of every operator, and scratch, to an executor's threads.
 //!
 //! It trusts the executor with nothing. Each task is done once and no two threads share scratch, whether the executor
-//! calls a worker twice, late or never.
+//! calls a worker or a task twice, late or never. If it swallows a panic, and so leaves tasks undone, the call panics.
 
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use super::{Executor, Tasks};
 use crate::buffer::Buffer;
 use crate::types::{CACHE_LINE, Error, Result};
 use crate::view::{Room, require};
+
+const SWALLOWED_PANIC: &str = "the executor caught a panic and did not pass it on";
 
 /// One worker thread's scratch and queue of tasks. Aligned so that claiming a task causes no false sharing.
 #[derive(Default)]
@@ -26,6 +28,8 @@ struct WorkerState {
     start: usize,
     end: AtomicUsize,
     unclaimed: AtomicUsize,
+    /// Whether a thread took this state and has not returned. After the call, that means it unwound.
+    working: AtomicBool,
 }
 
 impl WorkerState {
@@ -83,10 +87,24 @@ impl Claims<'_> {
             while workers[victim].claim() {
                 let task = if victim == index { next } else { workers[victim].end.fetch_sub(1, Relaxed) - 1 };
                 next += 1;
-                executor.around_task(&mut || work(task));
+                run_once(executor, &mut || work(task));
             }
         }
     }
+}
+
+/// Runs `task` to its end exactly once, however often the executor calls it: later code reads what tasks have written.
+fn run_once(executor: &dyn Executor, task: &mut dyn FnMut()) {
+    let (mut pending, mut finished) = (Some(task), false);
+    let mut once = || {
+        if let Some(task) = pending.take() {
+            task();
+            finished = true;
+        }
+    };
+    executor.around_task(&mut once);
+    once();
+    assert!(finished, "{SWALLOWED_PANIC}");
 }
 
 /// A call's threads and their scratch.
@@ -156,19 +174,23 @@ impl<'a> Scheduler<'a> {
             *worker.vacant.get_mut() = worker.buffer.as_mut_ptr();
             (worker.start, *worker.end.get_mut()) = (boundary(index), boundary(index + 1));
             *worker.unclaimed.get_mut() = boundary(index + 1) - worker.start;
+            *worker.working.get_mut() = false;
         }
         let workers = &self.workers.0[..threads];
         let run_worker = |index: usize| {
             let scratch =
                 workers.get(index).map_or(ptr::null_mut(), |worker| worker.vacant.swap(ptr::null_mut(), Relaxed));
             if !scratch.is_null() {
+                workers[index].working.store(true, Relaxed);
                 // SAFETY: the buffer has these bytes, and no other thread gets its address.
                 work(unsafe { Room::new(scratch, bytes) }, &Claims::Shared(Thread { executor, workers, index }));
+                workers[index].working.store(false, Relaxed);
             }
         };
         executor.run(threads, &run_worker);
         // Any one thread does all that is left, so this finds work only if the executor called none.
         run_worker(0);
+        assert!(!workers.iter().any(|worker| worker.working.load(Relaxed)), "{SWALLOWED_PANIC}");
         Ok(())
     }
 }

@@ -42,6 +42,33 @@ fn stampede(threads: usize, work: Work) {
     thread::scope(|scope| (0..2 * threads.min(3) + 2).for_each(|index| drop(scope.spawn(move || work(index / 2)))));
 }
 
+/// Two threads, with its own idea of what to do around a task. It swallows their panics.
+struct Meddler {
+    tasks: AtomicUsize,
+    around_task: fn(&mut dyn FnMut()),
+}
+
+impl Meddler {
+    fn new(around_task: fn(&mut dyn FnMut())) -> Self {
+        Self { tasks: AtomicUsize::new(0), around_task }
+    }
+}
+
+impl Executor for Meddler {
+    fn threads(&self) -> usize {
+        2
+    }
+
+    fn run(&self, threads: usize, work: Work) {
+        (0..threads).for_each(|index| drop(catch_unwind(AssertUnwindSafe(|| work(index)))));
+    }
+
+    fn around_task(&self, task: &mut dyn FnMut()) {
+        self.tasks.fetch_add(1, Relaxed);
+        (self.around_task)(task);
+    }
+}
+
 fn values(len: usize) -> Vec<f32> {
     noise(len as u64).take(len).map(|bits| bits as i32 as f32 / 2f32.powi(31)).collect()
 }
@@ -136,6 +163,28 @@ fn no_executor_changes_a_bit() {
             assert!(outputs(operator, &executor) == alone, "operator {index}");
             assert!(executor.calls.into_inner() > 0, "operator {index} is too small to be shared");
         }
+    }
+}
+
+/// The first operator adds to its output, so a task that ran twice shows as well as one that never ran.
+#[test]
+fn a_task_runs_once_however_often_the_executor_calls_it() {
+    let hooks: [fn(&mut dyn FnMut()); 2] = [|_| (), |task| (0..2).for_each(|_| task())];
+    for (index, &operator) in OPERATORS.iter().enumerate() {
+        let alone = outputs(operator, &Pool::with_threads(1));
+        for executor in hooks.map(Meddler::new) {
+            assert!(outputs(operator, &executor) == alone, "operator {index}");
+            assert!(executor.tasks.into_inner() > 1, "operator {index} is too small to be shared");
+        }
+    }
+}
+
+#[test]
+fn a_call_does_not_go_on_without_the_tasks_that_a_swallowed_panic_skipped() {
+    for (index, &operator) in OPERATORS.iter().enumerate() {
+        let payload = catch_unwind(|| outputs(operator, &Meddler::new(|_| panic_any(())))).unwrap_err();
+        let message = payload.downcast_ref::<String>();
+        assert!(message.is_some_and(|message| message.contains("caught a panic")), "operator {index}");
     }
 }
 
