@@ -9,9 +9,8 @@ use core::marker::PhantomData;
 use super::target::{Family, Target};
 use super::tile::{self, Edge, Microkernel, Place, Tiled};
 use super::vector::Vector;
-use crate::Float;
 use crate::inventory::{Entry, Job};
-use crate::types::CACHE_LINE;
+use crate::types::{CACHE_LINE, Float};
 
 /// Where a kernel finds its weights.
 pub(crate) trait Source {

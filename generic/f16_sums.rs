@@ -31,7 +31,7 @@ macro_rules! f16_sum_rows {
         #[cfg($built)]
         const _: () = assert!(<$panel>::CHAINS == Summation::$summation.f16_chains());
         const fn spec(name: &'static str, features: usize, tokens: usize) -> KernelSpec {
-            let (packing, sizes) = (Layout::panels($crate::Format::F16), [features, tokens, Block::PANEL]);
+            let (packing, sizes) = (Layout::panels($crate::types::Format::F16), [features, tokens, Block::PANEL]);
             let spec = $crate::generic::kernel_spec::<$target>(name, packing, Form::F16, sizes, true);
             KernelSpec { summation: Summation::$summation, boost: $boost, ..spec }
         }

@@ -40,7 +40,7 @@ use self::portable_words::PortableWords;
 use self::target::Target;
 use crate::inventory::{Entry, Extraction, Extractor, Layout, Proof, Rows};
 use crate::isa::Arch;
-use crate::{DataType, Error, Format, Result};
+use crate::types::{DataType, Error, Format, Result};
 
 target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 

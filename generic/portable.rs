@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use super::vector::Vector;
-use crate::Float;
+use crate::types::Float;
 
 /// One 16-byte group of lanes; or more, for kernels that never shuffle.
 #[derive(Clone, Copy)]

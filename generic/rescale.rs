@@ -8,8 +8,8 @@ use super::math::Math;
 use super::target::Body;
 use super::vector::Vector;
 use super::words::Words;
-use crate::DataType;
 use crate::inventory::{Rescale, Token, Values};
+use crate::types::DataType;
 
 pub(crate) struct Rescaling<W>(PhantomData<W>);
 

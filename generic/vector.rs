@@ -1,6 +1,6 @@
 //! What generic bodies need of a vector register.
 
-use crate::Float;
+use crate::types::Float;
 
 /// The bytes of the groups of lanes that shuffles can cheaply stay within.
 pub(crate) const GROUP_BYTES: usize = 16;

@@ -44,21 +44,7 @@ extern crate alloc;
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
-#[path = "../generic/mod.rs"]
-#[macro_use]
-mod generic;
-#[path = "../arm32/mod.rs"]
-mod arm32;
-#[path = "../arm64/mod.rs"]
-mod arm64;
-#[path = "../riscv64/mod.rs"]
-mod riscv64;
-#[path = "../wasm32/mod.rs"]
-mod wasm32;
-#[path = "../x86_64/mod.rs"]
-mod x86_64;
-
-// Each of these uses only those before it. The kernels above come between `step` and `builtin`.
+// Each of these uses only those before it. `scripts/check-structure` checks that.
 mod types;
 
 mod buffer;
@@ -74,6 +60,20 @@ mod numerics;
 pub mod inventory;
 
 mod step;
+
+#[path = "../generic/mod.rs"]
+#[macro_use]
+mod generic;
+#[path = "../arm32/mod.rs"]
+mod arm32;
+#[path = "../arm64/mod.rs"]
+mod arm64;
+#[path = "../riscv64/mod.rs"]
+mod riscv64;
+#[path = "../wasm32/mod.rs"]
+mod wasm32;
+#[path = "../x86_64/mod.rs"]
+mod x86_64;
 
 mod builtin;
 

@@ -3,7 +3,7 @@
 use super::amx;
 use crate::inventory::{Query, Rows, Tier, reaches};
 use crate::isa::Cpu;
-use crate::{Format, Precision};
+use crate::types::{Format, Precision};
 
 pub(super) const ROWS: Rows = Rows {
     tiers: &[

@@ -9,7 +9,7 @@ use crate::generic::kernel_spec;
 use crate::generic::target::Target;
 use crate::inventory::{Form, Kernel, KernelSpec, Layout, Order, Proof, Query, Rows, Tier, extractor_to, reaches};
 use crate::isa::{Arch, Cpu, Feature};
-use crate::{DataType, Format, Precision};
+use crate::types::{DataType, Format, Precision};
 
 target!(Dotprod for Arch::Aarch64, enable "neon,dotprod", built if target_arch = "aarch64", proof Proof::Emulated);
 

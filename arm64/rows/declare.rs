@@ -7,7 +7,7 @@ macro_rules! packed_rows {
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident: $gemv:literal x 1, $features:literal x $tokens:literal;
     ) => {{
-        use $crate::Format;
+        use $crate::types::Format;
         use $crate::inventory::*;
 
         macro_rules! kernel {
@@ -39,7 +39,7 @@ macro_rules! signed_rows {
     ) => {{
         #[cfg(target_arch = "aarch64")]
         use $crate::generic::{blocks::{Packed, Signed, Unpack, first_alike_signed}, target::Target};
-        use $crate::Format;
+        use $crate::types::Format;
         use $crate::generic::{extractor_spec, kernel_spec};
         use $crate::inventory::*;
 

@@ -5,7 +5,7 @@
 use crate::generic::kernel_spec;
 use crate::inventory::{Form, Kernel, KernelSpec, Layout, Proof, Query, Rows, Tier, reaches};
 use crate::isa::{Arch, Cpu};
-use crate::{DataType, Format};
+use crate::types::{DataType, Format};
 
 target!(I8mm for Arch::Aarch64, enable "neon,dotprod,i8mm", built if target_arch = "aarch64", proof Proof::Emulated);
 

@@ -10,10 +10,10 @@ mod tests;
 
 use super::rows::exact;
 use super::rows::floats::{NEON_F32, Neon};
-use crate::Format;
 use crate::generic::kernel_spec;
 use crate::inventory::{Block, Extractor, Form, KernelSpec, Layout, Query, extractor_to, reaches};
 use crate::isa::{Arch, IsaSet};
+use crate::types::Format;
 
 /// A tile is four panels wide at 512 bits and up. With shorter vectors, the kernel crosses it in several steps.
 const FEATURES: usize = 4 * Block::PANEL;

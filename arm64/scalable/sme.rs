@@ -3,7 +3,7 @@
 use super::{F32_PANELS, FEATURES, Unit, spec, suits_f32_panels};
 use crate::inventory::{Form, Kernel, KernelSpec, Layout, Query, Rows, Tier, reaches};
 use crate::isa::Cpu;
-use crate::{Format, Precision};
+use crate::types::{Format, Precision};
 
 /// A tier defers where its kernel cannot run, so SME serves a CPU or an assembler that lacks SME2.
 pub(in crate::arm64) const ROWS: Rows = Rows {

@@ -6,7 +6,7 @@ use super::{F32_PANELS, FEATURES, Unit, is_packed, repays, spec, suits_f32_panel
 use crate::arm64::rows::i8mm;
 use crate::inventory::{Form, Group32, Kernel, KernelSpec, Layout, Order, Query, Rows, Tier, reaches};
 use crate::isa::{Cpu, Feature};
-use crate::{DataType, Format, Precision};
+use crate::types::{DataType, Format, Precision};
 
 pub(in crate::arm64) const ROWS: Rows =
     Rows { kernels: KERNELS, tiers: &[Tier { name: "sve", precedence: -2, choose }], ..Rows::NONE };

@@ -12,8 +12,7 @@ mod unpack;
 pub(crate) use self::exact::{Decode, Exact};
 pub(crate) use self::fast::Fast;
 pub(crate) use self::unpack::Unpack;
-use crate::Format;
-use crate::types::Encoding;
+use crate::types::{Encoding, Format};
 
 /// An encoding, as a type.
 pub(crate) trait Encoded {

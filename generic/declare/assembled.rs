@@ -56,7 +56,7 @@ macro_rules! assembled_rows {
                     }
                     TABLE[tile.$side - 1]
                 }
-                const PACKING: Layout = assembled_rows!($order of $crate::Format::$format);
+                const PACKING: Layout = assembled_rows!($order of $crate::types::Format::$format);
                 &[$(row!(
                     $assembly.spec(concat!($prefix, "_", $features, "x", $tokens), PACKING, Form::$form, [$features, $tokens, $lanes]),
                     built if assembled = $source, entry

@@ -93,7 +93,7 @@ macro_rules! rows_of {
 macro_rules! routine {
     ($name:expr, for $target:ident, built if $built:meta: $operation:ident of $data:ident, $job:ident => $body:ty) => {
         row!(
-            $crate::generic::routine_spec::<$target>($name, $crate::inventory::Operation::$operation, $crate::DataType::$data),
+            $crate::generic::routine_spec::<$target>($name, $crate::inventory::Operation::$operation, $crate::types::DataType::$data),
             built if $built,
             $crate::inventory::RoutineEntry($crate::inventory::Code::$job(<$target as $crate::generic::target::Target>::run::<$body>))
         )
@@ -115,7 +115,7 @@ macro_rules! panel_rows {
         const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
         const KERNELS: &[Kernel] = &[$(row!(
             $crate::generic::kernel_spec::<$target>(
-                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::Format::$data), Form::$data, [$features, $tokens, $lanes], $fused,
+                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::types::Format::$data), Form::$data, [$features, $tokens, $lanes], $fused,
             ),
             built if $built, tiles::<$target, dense::Panels<$vector>, { $features / $lanes }, $tokens>
         )),+];
@@ -135,13 +135,13 @@ macro_rules! view_rows {
         #[cfg($built)]
         use $crate::generic::{copy, dense, dot, routines::elementwise, target::{Target, tiles}, vector::Vector};
         use $crate::inventory::*;
-        use $crate::Format;
+        use $crate::types::Format;
 
         #[cfg($built)]
         const _: () = assert!(<$vector>::LANES == $lanes && <$vector>::FUSED == $fused);
         const PANELS: Layout = Layout::panels(Format::$data);
         /// The tokens from which packing columns, and rows, beats reading them in place. Wide vectors do that well.
-        const BREAK_EVENS: [usize; 2] = match $lanes * $crate::DataType::$data.size() {
+        const BREAK_EVENS: [usize; 2] = match $lanes * $crate::types::DataType::$data.size() {
             64.. => [128, 64],
             32.. => [128, 20],
             _ => [13, 13],

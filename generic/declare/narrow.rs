@@ -57,7 +57,7 @@ macro_rules! exact_rows {
         use $crate::generic::{blocks::{self, Packed}, convert::{self, Convert}, forms::{self, Stage}, groups, halves::Halves, target::Target};
         use $crate::generic::extractor_spec;
         use $crate::inventory::*;
-        use $crate::Format;
+        use $crate::types::Format;
 
         const F32: Layout = Layout::panels(Format::F32);
         /// With fewer tokens than this, a GEMV for each beats an extractor.
@@ -169,7 +169,7 @@ macro_rules! fast_rows {
         $(blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;)?
         $(bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;)?
     ) => {{
-        use $crate::Format;
+        use $crate::types::Format;
         use $crate::inventory::*;
 
         #[allow(unused_macros, reason = "a target may have only one of the two kinds")]
@@ -219,7 +219,7 @@ macro_rules! lanewise_rows {
 
         const KERNELS: &[Kernel] = &[$(row!(
             $crate::generic::kernel_spec::<$target>(
-                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::Format::$format), Form::$form, [$features, $tokens, $lanes], true,
+                concat!($prefix, "_", $features, "x", $tokens), Layout::panels($crate::types::Format::$format), Form::$form, [$features, $tokens, $lanes], true,
             ),
             built if $built,
             $crate::generic::target::tiles::<$target, $crate::generic::lanewise::Lanewise<$dot>, { $features / $lanes }, $tokens>

@@ -5,7 +5,7 @@ use crate::generic::target::Target;
 use crate::inventory::{
     ExtractorSpec, Form, Kernel, KernelSpec, Layout, Operation, Order, RoutineSpec, Summation, Tile,
 };
-use crate::{DataType, Format};
+use crate::types::{DataType, Format};
 
 pub(crate) const fn kernel_spec<T: Target>(
     name: &'static str,

@@ -4,11 +4,11 @@ use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
 use super::walk::{self, Span, Values, Wide};
-use crate::Float;
 use crate::generic::math::{self, Math};
 use crate::generic::target::Body;
 use crate::generic::vector::Vector;
 use crate::inventory::Pass;
+use crate::types::Float;
 
 /// The arithmetic of one [`Operation`](crate::inventory::Operation).
 pub(crate) trait Function<V> {

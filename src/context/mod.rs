@@ -37,21 +37,21 @@ macro_rules! context_methods {
     ($lifetime:lifetime) => {
         /// Uses these threads if the work is large enough to gain. The result is the same, bit for bit.
         #[inline]
-        pub fn executor(mut self, executor: &$lifetime dyn $crate::Executor) -> Self {
+        pub fn executor(mut self, executor: &$lifetime dyn $crate::executor::Executor) -> Self {
             self.context.executor = Some(executor);
             self
         }
 
         /// Dispatches with this engine instead of [`Engine::native`](crate::Engine::native).
         #[inline]
-        pub fn engine(mut self, engine: &$lifetime $crate::Engine) -> Self {
+        pub fn engine(mut self, engine: &$lifetime $crate::engine::Engine) -> Self {
             self.context.engine = Some(engine);
             self
         }
 
         /// Works in this memory instead of the calling thread's own.
         #[inline]
-        pub fn scratch(mut self, scratch: &$lifetime mut $crate::Scratch) -> Self {
+        pub fn scratch(mut self, scratch: &$lifetime mut $crate::context::Scratch) -> Self {
             self.context.scratch = Some(scratch);
             self
         }

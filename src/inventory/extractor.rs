@@ -3,7 +3,7 @@
 use super::row::impl_spec;
 use super::{Block, Entry, Layout, Order, Proof, Row, Strides};
 use crate::isa::IsaSet;
-use crate::{Error, Result};
+use crate::types::{Error, Result};
 
 /// Turns a block of weights into a kernel's panels, just before the kernel needs them.
 pub type Extractor = Row<ExtractorSpec>;

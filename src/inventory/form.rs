@@ -1,8 +1,7 @@
 //! How kernels want their activations.
 
 use super::Operation;
-use crate::types::{Encoding, Quants, SubScales, named_enum};
-use crate::{DataType, Format};
+use crate::types::{DataType, Encoding, Format, Quants, SubScales, named_enum};
 
 named_enum! {
     /// The form of one token's activations. The driver stages the caller's in it, unless they have it already.

@@ -1,7 +1,7 @@
 //! The contract of the routine that finishes integer sums.
 
 use super::PostOps;
-use crate::DataType;
+use crate::types::DataType;
 
 /// One call of [`Operation::Rescale`](super::Operation::Rescale), whose pointers are the sums, null and the output.
 ///

@@ -90,7 +90,7 @@ pub fn environment_admits_unproven() -> Result<bool> {
         return match value.to_string_lossy().trim().trim_matches(['"', '\'']).to_ascii_lowercase().as_str() {
             "1" | "true" | "yes" | "on" => Ok(true),
             "0" | "false" | "no" | "off" | "" => Ok(false),
-            _ => Err(crate::Error::InvalidArgument("MILLSTONE_UNPROVEN must be 1 or 0")),
+            _ => Err(crate::types::Error::InvalidArgument("MILLSTONE_UNPROVEN must be 1 or 0")),
         };
     }
     Ok(false)

@@ -5,6 +5,8 @@
 
 #[cfg(feature = "attention")]
 pub(crate) mod attention;
+#[cfg(feature = "std")]
+pub(crate) mod f16_fma;
 pub(crate) mod unpacked;
 #[cfg(feature = "convolution")]
 pub(crate) mod windows;

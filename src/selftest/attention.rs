@@ -10,7 +10,8 @@ use super::call::{Queries, RunnableRoutine};
 use super::matrix::{Matrix, Number, Random, compare, padded};
 use super::{Cause, Expected};
 use crate::inventory::{Attend, Operation, Phase};
-use crate::{DataType, Shape};
+use crate::types::DataType;
+use crate::view::Shape;
 
 const TOLERANCE: f64 = 1e-5;
 const SCALE: f32 = 0.4;

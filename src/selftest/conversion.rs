@@ -11,7 +11,8 @@ use super::reference::Rounded;
 use super::routine::{LONG_COLS, MAX_COLS};
 use super::{Cause, Expected};
 use crate::inventory::{Form, Group32, Group256, Operation, Pass, Strides};
-use crate::{DataType, Error, Shape};
+use crate::types::{DataType, Error};
+use crate::view::Shape;
 
 pub(super) fn check(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
     use DataType::{Bf16, F16, F32, I8, U8};

@@ -5,7 +5,8 @@ use super::call::RunnableRoutine;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::window::grid;
 use crate::inventory::{Bias, Block, Convolve, Run, Strides, Upcoming};
-use crate::{DataType, Shape};
+use crate::types::DataType;
+use crate::view::Shape;
 
 const PANEL: usize = Block::PANEL;
 /// Of one group's input and panels: the first word of each run, and how many it has.

@@ -5,8 +5,8 @@ use super::call::{RunnableExtractor, Stored};
 use super::matrix::Matrix;
 use super::reference::Real;
 use super::weights::Weights;
-use crate::Error;
 use crate::inventory::{ExtractorSpec, Layout, Order};
+use crate::types::Error;
 
 pub(super) const NO_REFERENCE: Error = Error::InvalidArgument("there is no reference for this change of layout");
 

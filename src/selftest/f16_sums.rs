@@ -8,19 +8,7 @@ use super::Expected;
 use super::reference::add_segments;
 use crate::inventory::Summation;
 use crate::numerics::PACKED_SEGMENT;
-
-/// The step between the smallest values of `f16`, 2⁻²⁴.
-const LEAST_STEP: f64 = 1.0 / (1 << 24) as f64;
-
-/// `a * b + sum`, rounded once.
-pub(crate) fn f16_mul_add(a: f16, b: f16, sum: f16) -> f16 {
-    // This is inexact only if the product is too small to move the sum, or so large that it overflows.
-    let exact = a.to_f64() * b.to_f64() + sum.to_f64();
-    // Adding this rounds to the step of `f16`. `f16::from_f64` alone would round twice.
-    let power_of_two = f64::from_bits(exact.to_bits() & f64::INFINITY.to_bits());
-    let rounder = (power_of_two / 1024.0).max(LEAST_STEP) * (1.5 * (1u64 << 52) as f64);
-    f16::from_f64(if exact.is_finite() { exact + rounder - rounder } else { exact })
-}
+use crate::numerics::f16_fma::{LEAST_STEP, f16_mul_add};
 
 /// One output, which must have the bits of its order. If that order broke the documented bound, the bound is expected.
 pub(super) fn sum(summation: Summation, weights: &[f32], token: &[f32]) -> Expected {

@@ -8,9 +8,12 @@ use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::weights::Weights;
 use crate::dispatch::{Query, Reason};
+use crate::engine::Engine;
 use crate::inventory::{Kernel, Layout, Order, Tile};
 use crate::numerics::PACKED_SEGMENT;
-use crate::{Engine, MatMut, MatRef, Operand, Plan, Product, Step};
+use crate::product::{Plan, Product};
+use crate::step::{Operand, Step};
+use crate::view::{MatMut, MatRef};
 
 /// Two rounds of the longest unrolled loop, and a remainder.
 const SHALLOW: usize = 35;
@@ -91,7 +94,7 @@ impl Bench {
             } else {
                 require_chosen(&self.engine, self.kernel, &Query::new(self.kernel.packing.format).m(m).k(k))?;
                 let packed = weights.packed(&self.engine, m)?;
-                require_chosen(&self.engine, self.kernel, &packed.query(n, T::TYPE, crate::Precision::Exact))?;
+                require_chosen(&self.engine, self.kernel, &packed.query(n, T::TYPE, crate::types::Precision::Exact))?;
                 let (x, y) = (MatRef::new(x, x_shape)?, MatMut::new(y.slice_mut(), y_shape)?);
                 let steps = [Step::Add(Operand::PerColumn(&bias[..m])), Step::Clamp { min, max }];
                 Product::<T>::new()

@@ -10,9 +10,8 @@ use half::{bf16, f16};
 use super::call::{Input, Output};
 use super::{Cause, Expected};
 use crate::inventory::Strides;
-use crate::types::CACHE_LINE;
-use crate::view::Extent;
-use crate::{Element, Float, Result, Shape};
+use crate::types::{CACHE_LINE, Element, Float, Result};
+use crate::view::{Extent, Shape};
 
 /// Knuth's 64-bit linear congruential generator.
 pub(super) struct Random(u64);

@@ -42,15 +42,14 @@ use core::fmt;
 
 pub use self::approximation::approximation;
 use self::call::{ByJob, Runnable, require_runnable};
-#[cfg(modelled)]
-pub(crate) use self::f16_sums::f16_mul_add;
 pub use self::sample::Expected;
 // Random weights of any format, which the integration tests share with the checks here.
 #[doc(hidden)]
 pub use self::sample::Sample;
 use crate::dispatch::Reason;
+use crate::engine::Engine;
 use crate::inventory::{Extractor, Kernel, Operation, Routine};
-use crate::{DataType, Engine, Error, Format};
+use crate::types::{DataType, Error, Format};
 
 /// Runs products on a kernel of the engine's inventory: every edge tile, depth remainders and several segments.
 pub fn check_kernel(engine: &Engine, kernel: &'static Kernel) -> Result<usize, Failure> {

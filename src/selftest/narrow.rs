@@ -6,9 +6,12 @@ use super::call::{Runnable, RunnableExtractor, Stored};
 use super::kernel::require_chosen;
 use super::matrix::{Matrix, Number, Random, padded};
 use super::{Cause, Sample};
+use crate::engine::Engine;
 use crate::inventory::{Block, ExtractorSpec, Kernel, Layout, Order, Tile};
 use crate::numerics::PACKED_SEGMENT;
-use crate::{DataType, Element, Engine, Format, MatMut, MatRef, Precision, Product, Quantization, Shape};
+use crate::product::Product;
+use crate::types::{DataType, Element, Format, Precision, Quantization};
+use crate::view::{MatMut, MatRef, Shape};
 
 /// A depth for each of a sample's variants, which ends within a later block than the first, or within a later segment.
 const VARIANT_DEPTHS: [usize; Sample::VARIANTS] = [67, 131, 300, 521, 1100, 2100, 1061];
@@ -23,7 +26,7 @@ fn variants(format: Format) -> impl Iterator<Item = (usize, usize)> {
 }
 
 /// Seeded activations, but for a run of the largest and one of the least, which fill any narrow partial sums.
-fn activations<X: Number>(tokens: usize, depth: usize) -> crate::Result<Matrix<X>> {
+fn activations<X: Number>(tokens: usize, depth: usize) -> crate::types::Result<Matrix<X>> {
     let mut random = Random::new(!(depth as u64));
     let (middle, reach) = match X::TYPE {
         DataType::U8 => (128.0, 128.0),
@@ -82,7 +85,7 @@ fn run<X: Number, Y: Number + Element<Epilogue = f32>>(
         let token: Vec<_> = x.row(token).iter().map(|x| x.value() as f32 - zero_point as f32).collect();
         sample.sums(kernel, &token)
     });
-    let sums = sums.collect::<crate::Result<Vec<_>>>()?;
+    let sums = sums.collect::<crate::types::Result<Vec<_>>>()?;
 
     for same_width in sizes.chunk_by(|a, b| a.0 == b.0) {
         let packed = sample.packed(same_width[0].0)?.in_panels_only();

@@ -5,10 +5,10 @@ use alloc::vec::Vec;
 use num_traits::MulAdd;
 
 use super::matrix::Number;
-use crate::Float;
 use crate::inventory::{KernelSpec, Operation, Summation};
 use crate::isa::{Feature, IsaSet};
 use crate::numerics::section_depth;
+use crate::types::Float;
 
 /// A float that has a fused multiply-add, in software if need be.
 pub(super) trait Real: Float + Number + MulAdd<Output = Self> {}

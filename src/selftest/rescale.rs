@@ -6,8 +6,8 @@ use super::Cause;
 use super::call::{Rescaling, RunnableRoutine, Source};
 use super::matrix::{Matrix, Number, Random, padded};
 use super::routine::{LONG_COLS, MAX_COLS};
-use crate::DataType;
 use crate::inventory::{PostOps, Rescale, Token};
+use crate::types::DataType;
 
 pub(super) fn check(routine: &RunnableRoutine<Rescale>) -> Result<usize, Cause> {
     const VARIANTS: usize = 8;

@@ -4,8 +4,8 @@ use super::call::{RunnableRoutine, Source};
 use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
 use super::{Cause, Expected, approximation, conversion, rowwise};
-use crate::Shape;
 use crate::inventory::{Operation, Pass};
+use crate::view::Shape;
 
 /// Two of the widest vectors, and a tail.
 pub(super) const MAX_COLS: usize = 35;

@@ -7,8 +7,8 @@ use super::call::{Output, RunnableRoutine, Source};
 use super::matrix::{Matrix, Random, compare, padded};
 use super::routine::MAX_COLS;
 use super::{Cause, Expected};
-use crate::Shape;
 use crate::inventory::{Normalize, Operation, Pass, Rotate, Strides};
+use crate::view::Shape;
 
 type Outcome = Result<usize, Cause>;
 
@@ -35,7 +35,7 @@ fn input(rows: usize, cols: usize, greatest: f32) -> Result<Matrix<f32>, Cause> 
 fn transforms(
     (rows, cols): (usize, usize),
     greatest: f32,
-    call: impl for<'a> Fn(Pass, Source<'a>, Output<'a>) -> crate::Result<()>,
+    call: impl for<'a> Fn(Pass, Source<'a>, Output<'a>) -> crate::types::Result<()>,
     reference: impl Fn(usize, &[f32]) -> Vec<Expected>,
 ) -> Outcome {
     let x = input(rows, cols, greatest)?;

@@ -2,8 +2,11 @@
 
 use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::Real;
+use crate::engine::Engine;
 use crate::inventory::{Layout, Order, Strides};
-use crate::{Engine, Error, MatRef, PackedWeights, Result, Shape};
+use crate::pack::PackedWeights;
+use crate::types::{Error, Result};
+use crate::view::{MatRef, Shape};
 
 /// Seeded m x k weights that decode to `T`.
 pub(super) struct Weights<T> {

@@ -7,10 +7,10 @@ use super::call::{RunnableRoutine, Source, is_unpadded};
 use super::matrix::{Matrix, Number, Random, padded, seeded};
 use super::reference::fuses;
 use super::routine::MAX_COLS;
-use crate::Shape;
 use crate::inventory::{Operation, Pass, Planes, PostOps, RoutineSpec, Slide, Strides, Sweep};
 use crate::isa::Feature;
 use crate::numerics::WIDE_CHAINS;
+use crate::view::Shape;
 
 /// Rows and columns: single pixels, and strips that are short, whole, and share what is left.
 const PIXELS: [[usize; 2]; 5] = [[1, 1], [2, 3], [6, 2], [1, 19], [5, 8]];
@@ -93,7 +93,7 @@ impl Case {
         }
     }
 
-    fn weights(&self) -> crate::Result<Matrix<f32>> {
+    fn weights(&self) -> crate::types::Result<Matrix<f32>> {
         let mut values = seeded(1);
         Matrix::input(padded(self.taps[0] * self.taps[1], self.channels), |_, _| values.next().unwrap_or_default())
     }
@@ -126,7 +126,7 @@ impl Bias {
 }
 
 /// Seeded values, of which a few are not finite.
-pub(super) fn input(rows: usize, cols: usize) -> crate::Result<Matrix<f32>> {
+pub(super) fn input(rows: usize, cols: usize) -> crate::types::Result<Matrix<f32>> {
     const SPECIAL: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
     let mut values = (1..).zip(seeded(cols as u64));
     Matrix::input(padded(rows, cols), |_, _| match values.next().unwrap_or_default() {

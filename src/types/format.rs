@@ -1,7 +1,7 @@
 //! Weight formats, and the table of how each is encoded when packed.
 
 use super::{DataType, Encoding, Field, Offset, Quants, SubScales, named_enum};
-use crate::{Error, Result};
+use crate::types::{Error, Result};
 
 named_enum! {
     /// How weights are encoded. Those from `q4_0` to `tq2_0` are GGUF's.

@@ -1,8 +1,7 @@
 //! The syntax of `TRACT_CPU_ISA`.
 
 use super::{Arch, Feature, IsaSet};
-use crate::types::find_named;
-use crate::{Error, Result};
+use crate::types::{Error, Result, find_named};
 
 impl IsaSet {
     /// Applies a list of edits, left to right, to the features of an `arch` CPU that has at most `available`.

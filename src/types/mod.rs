@@ -64,9 +64,9 @@ macro_rules! named_enum {
         }
 
         impl core::str::FromStr for $enum {
-            type Err = $crate::Error;
+            type Err = $crate::types::Error;
 
-            fn from_str(name: &str) -> $crate::Result<Self> {
+            fn from_str(name: &str) -> $crate::types::Result<Self> {
                 $crate::types::find_named($kind, name, Self::SPELLINGS.iter().copied())
             }
         }

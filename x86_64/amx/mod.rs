@@ -9,10 +9,10 @@ pub(super) mod unit;
 
 #[cfg(target_arch = "x86_64")]
 use self::{kernel::any_tile, unit::Hardware};
-use crate::Format;
 use crate::generic::kernel_spec;
 use crate::inventory::{Block, Form, KernelSpec, Layout, Proof, Rows};
 use crate::isa::{Arch, Feature};
+use crate::types::Format;
 
 // Stable Rust has no target feature for AMX. Assembly needs none, and the rows add it to their needs.
 target! {

@@ -15,7 +15,7 @@ use super::amx::{BF16, INT8};
 use super::fp16::registers::{F16x32, HalfFma};
 use crate::inventory::{KernelSpec, Proof, Rows};
 use crate::isa::{Arch, IsaSet};
-use crate::selftest::f16_mul_add;
+use crate::numerics::f16_fma::f16_mul_add;
 
 target!(Software for Arch::Other, built if all(), proof Proof::Emulated);
 target!(Avx512 for Arch::X86_64, enable "avx512f,avx512bw,avx512dq,avx512vl", built if all(), proof Proof::Emulated);

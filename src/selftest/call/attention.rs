@@ -2,8 +2,8 @@
 
 use super::memory::WORD;
 use super::{Input, Output, RunnableRoutine, require};
-use crate::Result;
 use crate::inventory::{Attend, Operation, Phase};
+use crate::types::Result;
 
 /// The memory that the pointers within an [`Attend`] lead to.
 pub(in crate::selftest) struct Queries<'a> {

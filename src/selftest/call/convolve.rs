@@ -3,7 +3,7 @@
 use super::memory::{WORD, grid, optional};
 use super::{Input, Output, RunnableRoutine, require};
 use crate::inventory::{Block, Convolve, Run};
-use crate::{DataType, Result};
+use crate::types::{DataType, Result};
 
 impl RunnableRoutine<Convolve> {
     /// It points the job at the runs and the bias.

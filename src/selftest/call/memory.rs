@@ -6,8 +6,8 @@ use core::ptr;
 
 use super::require;
 use crate::inventory::Strides;
-use crate::types::CACHE_LINE;
-use crate::{Element, PackedWeights, Result};
+use crate::pack::PackedWeights;
+use crate::types::{CACHE_LINE, Element, Result};
 
 /// The size of an `f32` or an `i32`.
 pub(super) const WORD: usize = size_of::<f32>();

@@ -21,11 +21,12 @@ pub(super) use self::rescale::Rescaling;
 pub(super) use self::window::is_unpadded;
 use super::Cause;
 use crate::dispatch::Reason;
+use crate::engine::Engine;
 use crate::inventory::{
     Attend, Code, Convolve, Entry, Extraction, Extractor, ExtractorSpec, Normalize, Pass, Planes, Rescale, Rotate,
     Routine, RoutineSpec, Row, Spec, Sweep, Winograd,
 };
-use crate::{Engine, Error};
+use crate::types::Error;
 
 /// A row that this CPU may run. It dereferences to the description that its code keeps to.
 #[derive(Clone, Copy)]
@@ -87,6 +88,6 @@ macro_rules! by_job {
 by_job!(Attend, Convolve, Normalize, Pass, Planes, Rescale, Rotate, Sweep, Winograd);
 
 /// Refuses a case unless one clause of its job's contract holds.
-fn require(holds: bool) -> crate::Result<()> {
+fn require(holds: bool) -> crate::types::Result<()> {
     if holds { Ok(()) } else { Err(Error::InvalidArgument("a case does not fit the contract of its job")) }
 }

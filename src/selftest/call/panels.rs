@@ -4,12 +4,14 @@ use core::ptr;
 
 use super::memory::{WORD, grid};
 use super::{Input, Output, Runnable, RunnableExtractor, require};
+use crate::engine::Engine;
 use crate::inventory::{Block, Extraction, Job, KernelSpec, Layout, Order, Strides, Tile, TileEntry};
 use crate::numerics::PACKED_SEGMENT;
+use crate::pack::PackedWeights;
 use crate::selftest::Sample;
 use crate::selftest::matrix::{Matrix, padded};
+use crate::types::{DataType, Error, Format, Result};
 use crate::view::{RawMatrix, Room};
-use crate::{DataType, Engine, Error, Format, PackedWeights, Result};
 
 /// The weights that an extractor reads.
 #[derive(Clone, Copy)]

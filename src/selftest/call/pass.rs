@@ -4,8 +4,8 @@ use core::ptr;
 
 use super::memory::{WORD, grid, optional};
 use super::{Input, Output, RunnableRoutine, Source, require};
-use crate::Result;
 use crate::inventory::{Form, Normalize, Operation, Pass, Rotate, Strides};
+use crate::types::Result;
 
 /// What an operation does with one of the three pointers of a pass. Sizes are those of an element.
 #[derive(Clone, Copy)]
@@ -98,7 +98,7 @@ fn row_source<'a>(pass: &Pass, size: usize, x: Source<'a>, output: &Output<'a>) 
 impl RunnableRoutine<Pass> {
     pub fn call<'a>(&self, pass: &Pass, x: Source<'a>, operand: Source<'a>, output: Output<'a>) -> Result<()> {
         let accesses = Access::of(self.operation, self.data.size());
-        let accesses = accesses.ok_or(crate::Error::InvalidArgument("its operation does not take a pass"))?;
+        let accesses = accesses.ok_or(crate::types::Error::InvalidArgument("its operation does not take a pass"))?;
         let [x, operand] = sources(pass, accesses, [x, operand], &output)?;
         // SAFETY: this CPU may run the code, and all that its operation reads and writes in this pass is borrowed.
         unsafe { (self.entry)(pass, x, operand, output.as_mut_ptr()) };

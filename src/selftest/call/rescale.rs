@@ -5,7 +5,7 @@ use core::ptr;
 use super::memory::{WORD, optional};
 use super::{Output, RunnableRoutine, Source, require};
 use crate::inventory::{PostOps, Rescale, Token, Values};
-use crate::{DataType, Result};
+use crate::types::{DataType, Result};
 
 /// A [`Rescale`] with slices in place of its pointers.
 pub(in crate::selftest) struct Rescaling<'a> {

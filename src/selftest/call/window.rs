@@ -5,9 +5,9 @@ use core::ptr;
 
 use super::memory::{WORD, grid, optional};
 use super::{Input, Output, RunnableRoutine, require};
-use crate::Result;
 use crate::buffer::Buffer;
 use crate::inventory::{Operation, Planes, Slide, Sweep, Winograd};
+use crate::types::Result;
 
 /// Far more than any case needs, and little enough that no arithmetic on a window overflows.
 const MAX_SIDE: usize = 1 << 12;

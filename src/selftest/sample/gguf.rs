@@ -5,7 +5,7 @@ use core::ops::Range;
 use half::f16;
 
 use super::Term;
-use crate::Format;
+use crate::types::Format;
 
 const IQ4: [i32; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the magnitudes of E2M1.

@@ -12,7 +12,8 @@ use super::f16_sums;
 use super::reference::{self, Rounded};
 use crate::inventory::{Form, KernelSpec, Summation};
 use crate::numerics::PACKED_SEGMENT;
-use crate::{Error, Format, PackedWeights, Result};
+use crate::pack::PackedWeights;
+use crate::types::{Error, Format, Result};
 
 /// One weight: its value, and the parts that fast precision takes it in, `scale * sub_scale * quant + min * sub_min`.
 #[derive(Clone, Copy)]

@@ -6,8 +6,10 @@ use half::{bf16, f16};
 
 use super::Term;
 use super::gguf::{Definition, bits};
+use crate::pack::{Fp8, NBits, PackedWeights, Scales, ZeroPoints};
 use crate::selftest::matrix::Random;
-use crate::{Error, Format, Fp8, MatRef, NBits, PackedWeights, Quantization, Result, Scales, ZeroPoints};
+use crate::types::{Error, Format, Quantization, Result};
+use crate::view::MatRef;
 
 /// Features 1 to 5 repeat one of these bytes, which makes the largest and the least quants of every format.
 const EXTREMES: [u8; 5] = [0xff, 0x00, 0x7f, 0x80, 0x77];
