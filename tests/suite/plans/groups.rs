@@ -29,7 +29,8 @@ pub fn group(members: [(Format, usize); 2], precision: Precision, blocks: usize,
 
 /// Each token goes to two of four experts, whose results add up or stay apart.
 pub fn mixture((format, precision): (Format, Precision), m: usize, tokens: usize, adds_up: bool) -> Call {
-    let (experts, x) = ([0, 1, 2, 3].map(|seed| packed(format, m, BLOCK, seed)), matrix(tokens, BLOCK));
+    // A seed's remainders by 2 to 7 choose the block size and the type of scales, which experts must share.
+    let (experts, x) = ([0, 420, 840, 1260].map(|seed| packed(format, m, BLOCK, seed)), matrix(tokens, BLOCK));
     let assigned = Vec::from_iter((0..2 * tokens).map(|index| (hash(1, index, 0) % 7 % 4) as u32));
     Call::new((format, precision, m, tokens, adds_up), move |mut site| {
         let mut y = matrix(if adds_up { tokens } else { assigned.len() }, m);
