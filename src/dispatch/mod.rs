@@ -38,6 +38,7 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 
 pub use self::plan::{Blocking, ExplainedPlan, Loss, PlanSummary, Side};
 pub(crate) use self::planner::{Algorithm, Applies, Planner, needs};
+pub(crate) use self::suitable::as_read;
 pub use self::verdict::{Choice, Explanation, Reason};
 use crate::backend::Backend;
 use crate::builtin::PERMISSIONS;
@@ -260,16 +261,20 @@ impl Dispatcher {
         self.kernels.iter().map(|&(_, kernel)| kernel)
     }
 
-    /// Every way to serve a query.
+    /// Every way to serve a query, on the `f32` rows of narrow weights that have few features.
+    ///
+    /// A plan that transposes the product or an operand chooses among the ways of [its own query](ExplainedPlan::query).
     pub fn suitable(&self, query: &Query) -> impl Iterator<Item = Choice> {
-        self.candidates(query).map(|(_, choice)| choice)
+        let query = as_read(query);
+        let kernels = self.by_format[query.weights as usize].kernels.iter();
+        kernels.filter_map(move |&(_, kernel)| self.way_to_serve(kernel, &query).ok())
     }
 
     /// The layouts that weights of this format can be packed to, each with kernels for every n.
     pub fn packings(&self, format: Format) -> Vec<Layout> {
         let queries = [Query::new(format), Query::new(format).m(1)];
         let mut packings: Vec<_> =
-            queries.iter().flat_map(|query| self.suitable(query)).map(|way| way.packing).collect();
+            queries.iter().flat_map(|query| self.candidates(query)).map(|(_, way)| way.packing).collect();
         packings.sort_unstable();
         packings.dedup();
         packings

@@ -54,6 +54,19 @@ impl Dispatcher {
     }
 }
 
+/// The query for the weights that kernels read. Narrow ones of few features are read as `f32` rows.
+pub(crate) fn as_read(query: &Query) -> Query {
+    let is_packed = query.packing.is_none_or(|layout| layout == Layout::panels(query.weights));
+    let is_few = query.m.is_some_and(|m| has_few_features(m, query.k.unwrap_or(usize::MAX), size_of::<f32>()));
+    let is_in_build = crate::generic::check_in_build(query.weights).is_ok();
+    if !(is_packed && is_few && is_in_build && query.weights.as_plain().is_none() && query.activations.widens_to_f32())
+    {
+        return *query;
+    }
+    let rows = Layout { format: Format::F32, order: Order::Rows };
+    Query { weights: Format::F32, packing: Some(rows), allow_extractor: false, ..*query }
+}
+
 fn check_types(kernel: &Kernel, query: &Query) -> Result<(), Reason> {
     // Rounding to groups is promised to give the same bits everywhere, so where it is asked for it is not optional.
     let must_round = query.precision == Precision::Fast && query.weights.groups().is_some();

@@ -3,14 +3,13 @@
 use super::algorithms::{self, Source};
 use super::problem::{Oriented, Problem, Quantized};
 use super::{Product, linear_geometry};
-use crate::dispatch::{Choice, Dispatcher, ExplainedPlan, Explanation, Query};
+use crate::dispatch::{Choice, Dispatcher, ExplainedPlan, Explanation, Query, as_read};
 use crate::driver::{Geometry, Schedules};
 use crate::epilogue::Epilogue;
 use crate::executor::Executor;
-use crate::inventory::{Layout, Order};
-use crate::numerics::has_few_features;
+use crate::inventory::Order;
 use crate::pack::PackedWeights;
-use crate::types::{DataType, Error, Float, Format, Result};
+use crate::types::{DataType, Error, Float, Result};
 use crate::view::{Shape, TensorSpec, WeightShape};
 
 impl Dispatcher {
@@ -39,8 +38,10 @@ impl Dispatcher {
     /// It stands for a product with no epilogue and no zero points, whose activations and output are row-major, and
     /// whose matrices have no gaps. Unpacked weights are given to [`matmul`](Product::matmul) as `b`.
     ///
-    /// Weights of `i8`, FP8 and `MatMulNBits` choose their own block, for which a [typical one](Layout::block) stands
-    /// here. That may change the blocking, which [`plan_linear`](Dispatcher::plan_linear) gives exactly.
+    /// Weights of `i8`, FP8 and `MatMulNBits` choose their own block, for which a [typical one] stands here. That may
+    /// change the blocking, which [`plan_linear`](Dispatcher::plan_linear) gives exactly.
+    ///
+    /// [typical one]: crate::inventory::Layout::block
     pub fn plan(&self, query: &Query, executor: Option<&dyn Executor>) -> Result<ExplainedPlan> {
         self.choose_kernel(&as_read(query))?;
         let unknown = Error::InvalidArgument("a whole plan needs m, k and n, and options that a call can have");
@@ -106,17 +107,4 @@ impl Dispatcher {
         let plain_shift = query.activations.is_byte().then_some((query.store == DataType::I32).then_some(0));
         Some(Problem { plain_shift, ..Problem::plain(shape) })
     }
-}
-
-/// The query for the weights that kernels read. Narrow ones of few features are read as `f32` rows.
-fn as_read(query: &Query) -> Query {
-    let is_packed = query.packing.is_none_or(|layout| layout == Layout::panels(query.weights));
-    let is_few = query.m.is_some_and(|m| has_few_features(m, query.k.unwrap_or(usize::MAX), size_of::<f32>()));
-    let is_in_build = crate::generic::check_in_build(query.weights).is_ok();
-    if !(is_packed && is_few && is_in_build && query.weights.as_plain().is_none() && query.activations.widens_to_f32())
-    {
-        return *query;
-    }
-    let rows = Layout { format: Format::F32, order: Order::Rows };
-    Query { weights: Format::F32, packing: Some(rows), allow_extractor: false, ..*query }
 }

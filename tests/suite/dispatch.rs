@@ -47,6 +47,11 @@ fn queries() -> impl Iterator<Item = Query> {
     unsized_queries.flat_map(move |query| sizes.clone().map(move |(m, k, n)| query.m(m).k(k).n(n))).chain(narrow)
 }
 
+/// What a query's kernel is chosen by. A plan may transpose the product or its weights first.
+fn as_planned(dispatcher: &Dispatcher, query: Query) -> Query {
+    dispatcher.plan(&query, None).map_or(query, |whole| whole.query.unwrap())
+}
+
 fn with_tiers(tiers: &'static [Tier]) -> Inventory {
     Inventory::builtin().with(Rows { tiers, ..Rows::NONE }).unwrap()
 }
@@ -69,12 +74,14 @@ fn every_query_gets_a_kernel_and_only_ones_that_the_cpu_can_run() {
         let cpu = dispatcher.cpu();
         for query in queries() {
             let choice = dispatcher.choose(&query).unwrap_or_else(|error| panic!("{cpu:?}: {error}"));
-            let suitable: Vec<_> = dispatcher.suitable(&query).collect();
-            assert!(suitable.iter().any(|way| way.kernel == choice.kernel), "{cpu:?}: {query}");
-            for Choice { kernel, extractor, packing, .. } in suitable {
+            let suits = |query| dispatcher.suitable(&query).any(|way| way.kernel == choice.kernel);
+            assert!(suits(query) || suits(as_planned(&dispatcher, query)), "{cpu:?}: {query}");
+            let has_few_features = query.m == Some(1) && ![Format::F32, Format::F64].contains(&query.weights);
+            let read = if has_few_features { Format::F32 } else { query.weights };
+            for Choice { kernel, extractor, packing, .. } in dispatcher.suitable(&query) {
                 assert!(cpu.isa.includes(kernel.needs) && kernel.proof != Proof::Unproven, "{cpu:?}: {kernel:?}");
                 assert!(extractor.is_none_or(|row| cpu.isa.includes(row.needs)), "{cpu:?}: {extractor:?}");
-                assert!(packing.format == query.weights && query.packing.is_none_or(|stored| stored == packing));
+                assert!(packing.format == read && query.packing.is_none_or(|stored| stored == packing));
                 assert_eq!(extractor.map_or((packing, packing), |row| (row.from, row.to)), (packing, kernel.packing));
             }
         }
@@ -210,7 +217,7 @@ fn every_loser_has_a_true_reason() {
             let explanation = dispatcher.explain(&query);
             assert_eq!(explanation.choice, dispatcher.choose(&query).ok());
             assert_eq!(explanation.losers.len() + 1, dispatcher.inventory().kernels().count());
-            let suitable: Vec<_> = dispatcher.suitable(&query).map(|way| way.kernel).collect();
+            let suitable: Vec<_> = dispatcher.suitable(&as_planned(&dispatcher, query)).map(|way| way.kernel).collect();
             for (kernel, reason) in explanation.losers {
                 assert_eq!(reason.was_runnable(), dispatcher.check_runnable(kernel).is_ok(), "{kernel:?} {reason}");
                 assert_eq!(reason.was_suitable(), suitable.contains(&kernel), "{kernel:?} {reason}");
