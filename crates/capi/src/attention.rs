@@ -5,9 +5,9 @@ use millstone::{Attention, Mask};
 use crate::context::{Place, millstone_context};
 use crate::pointers::{self, optional, reserves_room};
 use crate::status::{Result, guard, millstone_status};
+use crate::tensor::millstone_tensor;
 use crate::types::MILLSTONE_U8;
 use crate::view::Span;
-use crate::view::millstone_tensor;
 
 /// The options of `millstone_attention`.
 #[repr(C)]

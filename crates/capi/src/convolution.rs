@@ -8,9 +8,9 @@ use crate::pointers::{self, check, create, destroy, required, reserves_room};
 use crate::product::millstone_product_options;
 use crate::status::{Result, guard, millstone_status, unknown};
 use crate::steps::{Steps, Target};
+use crate::tensor::millstone_tensor;
 use crate::types::{MILLSTONE_I8, MILLSTONE_U8};
 use crate::view::Input;
-use crate::view::millstone_tensor;
 
 /// Where the channels are among an image's dimensions: a `MILLSTONE_CHANNELS_*`. An image of one dimension has no H.
 pub type millstone_channels = u32;

@@ -7,8 +7,8 @@ use crate::pack::millstone_weights;
 use crate::pointers::{self, array, required, reserves_room};
 use crate::status::{Result, guard, millstone_status};
 use crate::steps::{Steps, Target, millstone_step};
+use crate::tensor::millstone_tensor;
 use crate::types::{self, millstone_precision};
-use crate::view::millstone_tensor;
 use crate::view::{Output, Span};
 
 /// The most projections of one call.

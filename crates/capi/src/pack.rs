@@ -8,8 +8,8 @@ use millstone::{Format, Fp8, NBits, PackedWeights, Quantization, Scales, ZeroPoi
 use crate::dispatch::{MILLSTONE_NAME_BYTES, name_of};
 use crate::pointers::{self, answer, array, check, create, destroy, optional_text, required, reserves_room};
 use crate::status::{Result, guard, millstone_status};
+use crate::tensor::millstone_tensor;
 use crate::types::{MILLSTONE_BF16, MILLSTONE_F16, MILLSTONE_U8};
-use crate::view::millstone_tensor;
 use crate::view::{Input, Span};
 
 /// An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, and

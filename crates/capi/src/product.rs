@@ -7,8 +7,8 @@ use crate::pack::{millstone_quantization, millstone_weights};
 use crate::pointers::{self, optional, required, reserves_room};
 use crate::status::{Result, guard, millstone_status};
 use crate::steps::{Steps, Target, millstone_step};
+use crate::tensor::millstone_tensor;
 use crate::types::{self, MILLSTONE_F64, Tagged, millstone_precision};
-use crate::view::millstone_tensor;
 use crate::view::{Input, Output};
 
 /// The options of a product or a convolution: `output = steps(alpha * sums + beta * output)`.

@@ -7,7 +7,7 @@ use crate::pack::millstone_quantization;
 use crate::pointers::{self, check, reserves_room};
 use crate::status::{Result, guard, millstone_status, unknown};
 use crate::steps::{Steps, Target, millstone_step};
-use crate::view::millstone_tensor;
+use crate::tensor::millstone_tensor;
 use crate::view::{Input, Output, Span};
 
 /// What `millstone_reduce` finds in each row: a `MILLSTONE_REDUCE_*`.

@@ -6,8 +6,8 @@ use millstone::{Channels, Float, Operand, Step, TensorRef};
 
 use crate::pointers::array;
 use crate::status::{Result, unknown};
+use crate::tensor::millstone_tensor;
 use crate::types::{MILLSTONE_BF16, MILLSTONE_F16, Tagged};
-use crate::view::millstone_tensor;
 use crate::view::{Output, Span};
 
 /// The most steps in one list.

@@ -7,8 +7,8 @@ use millstone::{Element, Error, MatMut, MatRef, Shape, TensorMut, TensorRef};
 
 use crate::pointers::check_address;
 use crate::status::Result;
+use crate::tensor::{MILLSTONE_MAX_RANK, millstone_tensor};
 use crate::types::{Tagged, describe, millstone_type};
-use crate::view::{MILLSTONE_MAX_RANK, millstone_tensor};
 
 /// The addresses that a call will write. Outputs are checked first, and each later argument against their spans.
 #[derive(Clone, Copy, Default)]

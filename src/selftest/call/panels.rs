@@ -2,14 +2,13 @@
 
 use core::ptr;
 
-use super::memory::{WORD, grid};
+use super::memory::grid;
 use super::{Input, Output, Runnable, RunnableExtractor, require};
 use crate::engine::Engine;
 use crate::inventory::{Block, Extraction, Job, KernelSpec, Layout, Order, Strides, Tile, TileEntry};
 use crate::numerics::PACKED_SEGMENT;
 use crate::pack::PackedWeights;
 use crate::selftest::Sample;
-use crate::selftest::matrix::{Matrix, padded};
 use crate::types::{DataType, Error, Format, Result};
 use crate::view::{RawMatrix, Room};
 
