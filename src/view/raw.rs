@@ -39,7 +39,7 @@ pub(crate) struct RawShape<const N: usize> {
 impl<const N: usize> RawShape<N> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.dims.iter().any(|&len| len == 0)
+        self.dims.contains(&0)
     }
 
     /// Whether neighbours along an axis lie side by side.

@@ -44,7 +44,7 @@ enum Command {
     Isa(isa::Args),
     Kernels(kernels::Args),
     Proofs(proofs::Args),
-    Explain(explain::Args),
+    Explain(Box<explain::Args>),
     Audit(audit::Args),
     Selftest(selftest::Args),
     Bench(bench::Args),
