@@ -92,6 +92,7 @@ impl Source<'_> {
 /// The weights in each form of a [`Packing`].
 pub(super) struct Bank {
     dense: Option<PackedWeights>,
+    in_words: Option<PackedWeights>,
     depthwise: Option<PackedWeights>,
 }
 
@@ -107,6 +108,7 @@ impl Bank {
         };
         Ok(Self {
             dense: packing.groups.as_ref().map(dense).transpose()?,
+            in_words: None,
             depthwise: packing.is_depthwise.then(|| source.depthwise(|_, weight: f32| weight)).transpose()?,
         })
     }
@@ -124,13 +126,15 @@ impl Bank {
         let depthwise = packing.is_depthwise.then(|| source.depthwise(centred)).transpose()?;
         let mut terms =
             IntegerTerms { scales: quantization.scales.to_vec(), zero_points: Vec::new(), sums: Vec::new(), reach };
-        let Some(groups) = &packing.groups else { return Ok((Self { dense: None, depthwise }, terms)) };
+        let Some(groups) = &packing.groups else { return Ok((Self { dense: None, in_words: None, depthwise }, terms)) };
 
         let (depth, filters) = (groups.weights.depth, groups.filters());
         let stored = |channel, weight: Option<i8>| weight.map_or(zero_point(channel) as i8, |weight| weight ^ flip);
-        let rows = source.matrix(groups, stored)?;
-        let dense =
-            PackedWeights::from_integers(MatRef::row_major(&rows, rows.len() / depth, depth)?, Quantization::NONE)?;
+        let pack = |groups: &Groups| {
+            let (rows, depth) = (source.matrix(groups, stored)?, groups.weights.depth);
+            PackedWeights::from_integers(MatRef::row_major(&rows, rows.len() / depth, depth)?, Quantization::NONE)
+        };
+        let (dense, in_words) = (pack(groups)?, packing.in_words.as_ref().map(pack).transpose()?);
         let sums = dense.integer().map_or(&[][..], |terms| &terms.sums);
         let sum = |channel: usize| {
             let stored = sums[channel / filters * groups.pitch() + channel % filters];
@@ -140,13 +144,19 @@ impl Bank {
         if groups.has_zero_points {
             terms.zero_points = (0..source.channels()).map(zero_point).collect();
         }
-        Ok((Self { dense: Some(dense), depthwise }, terms))
+        Ok((Self { dense: Some(dense), in_words, depthwise }, terms))
     }
 
     /// The dense weights of all groups.
     #[inline]
     pub fn dense(&self) -> RawWeights<'_> {
         self.dense.as_ref().expect("a plan reads only forms that were packed").raw()
+    }
+
+    /// The same with each run of taps starting a word.
+    #[inline]
+    pub fn in_words(&self) -> RawWeights<'_> {
+        self.in_words.as_ref().map_or_else(|| self.dense(), PackedWeights::raw)
     }
 
     /// A feature for each tap, and a depth for each output channel.
@@ -156,6 +166,6 @@ impl Bank {
     }
 
     pub fn bytes(&self) -> usize {
-        self.dense.iter().chain(&self.depthwise).map(PackedWeights::bytes).sum()
+        self.dense.iter().chain(&self.in_words).chain(&self.depthwise).map(PackedWeights::bytes).sum()
     }
 }

@@ -11,7 +11,7 @@ use super::slide::Area;
 use crate::engine::Engine;
 use crate::epilogue::Integers;
 use crate::types::{IntegerTerms, Quantization};
-use crate::view::{RawWeights, Room};
+use crate::view::{RawShape, RawWeights, Room};
 
 /// What turns the sums of 8-bit filters into the caller's.
 #[derive(Clone, Copy)]
@@ -37,19 +37,22 @@ pub(super) struct Call<'a> {
     pub sink: Sink<'a>,
     /// Present if the layer has filters, and if those are integers.
     pub bank: Option<&'a Bank>,
-    pub terms: Option<Terms<'a>>,
+    pub terms: Option<&'a Terms<'a>>,
 }
 
 impl<'a> Call<'a> {
     /// With no filters yet. The images are all of the call's.
     #[inline(always)]
     pub fn new(engine: &'a Engine, layer: &'a Layer, [x, y]: [&Images<'a>; 2], post_ops: &'a PostOps<'a>) -> Self {
-        let part = |images: &Images<'a>, first: [usize; 2], steps: [usize; 2], [rows, cols]: [usize; 2]| match steps {
-            [1, 1] => *images,
-            _ => images.stepped(ROW, first[0], steps[0], rows).stepped(COL, first[1], steps[1], cols),
-        };
-        let (x, width) = (part(x, [0; 2], layer.input_steps, layer.x.pixels()).restrided(layer.x), y.dims[COL]);
-        let y = part(y, layer.first_output, layer.output_steps, layer.y.pixels()).restrided(layer.y);
+        /// Every so many pixels from one on, which must have this shape.
+        #[inline(never)]
+        fn part<'a>(all: &Images<'a>, first: [usize; 2], steps: [usize; 2], shape: &RawShape<4>) -> Images<'a> {
+            let rows = all.stepped(ROW, first[ROW], steps[ROW], shape.dims[ROW]);
+            rows.stepped(COL, first[COL], steps[COL], shape.dims[COL]).restrided(*shape)
+        }
+        let width = y.dims[COL];
+        let x = if layer.input_steps == [1; 2] { *x } else { part(x, [0; 2], layer.input_steps, &layer.x) };
+        let y = if layer.is_whole() { *y } else { part(y, layer.first_output, layer.output_steps, &layer.y) };
         Self { engine, layer, x, sink: Sink { engine, layer, post_ops, y, width }, bank: None, terms: None }
     }
 

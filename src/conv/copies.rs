@@ -18,35 +18,43 @@ const CROWDED_STRIDE: isize = 1024;
 const SHORT_RUN: usize = 192;
 
 /// Copies between any strides. The two must not overlap.
-#[inline]
+#[inline(always)]
 pub(super) fn copy(engine: &Engine, from: &Image<'_>, to: &Image<'_>) {
     require((from.data, from.dims) == (to.data, to.dims));
     let (mut from, mut to) = (*from, *to);
     if from.is_empty() {
         return;
     }
-    if from.is_nhwc() && to.is_nhwc() && from.is_joinable(COL, CHANNEL) && to.is_joinable(COL, CHANNEL) {
+    let is_nhwc = from.is_nhwc() && to.is_nhwc();
+    if is_nhwc && from.is_joinable(COL, CHANNEL) && to.is_joinable(COL, CHANNEL) {
         (from, to) = (from.joined(COL, CHANNEL), to.joined(COL, CHANNEL));
-    } else if from.has_even_pixels() && to.has_even_pixels() {
-        (from, to) = (from.joined(ROW, COL), to.joined(ROW, COL));
     }
-    // The inner loop takes the longer side, unless that would spoil a transposition.
+    let bytes = from.channels() * from.data.size();
+    if is_nhwc && (bytes <= SHORT_RUN || from.data != DataType::F32) {
+        let (source, target) = ((from.origin(), from.strides_of(ROW, COL)), (to.origin_mut(), to.strides_of(ROW, COL)));
+        // SAFETY: each pixel of both views has these contiguous bytes.
+        unsafe { Grid::new(from.pixels(), source, target).copy(bytes) }
+    } else {
+        copy_lines(engine, from, to);
+    }
+}
+
+/// Copies as few matrices of pixels by channels as it can.
+#[inline(never)]
+fn copy_lines(engine: &Engine, mut from: Image<'_>, mut to: Image<'_>) {
+    if from.has_even_pixels() && to.has_even_pixels() {
+        return copy_matrix(engine, from.by_pixel(), to.by_pixel());
+    }
+    // Each takes the longer side, unless that would spoil a transposition.
     let ([rows, cols], is_transposed) = (from.pixels(), from.is_contiguous(COL) && !from.is_nhwc());
     if cols < rows.min(if is_transposed { 2 } else { CHUNK }) {
         (from, to) = (from.axes([COL, ROW, CHANNEL]), to.axes([COL, ROW, CHANNEL]));
     }
-    let bytes = from.channels() * from.data.size();
-    if from.is_nhwc() && to.is_nhwc() && (bytes <= SHORT_RUN || from.data != DataType::F32) {
-        let (source, target) = ((from.origin(), from.strides_of(ROW, COL)), (to.origin_mut(), to.strides_of(ROW, COL)));
-        // SAFETY: each pixel of both views has these contiguous bytes.
-        return unsafe { Grid { pixels: from.pixels(), from: source, to: target }.copy(bytes) };
-    }
-    for row in 0..from.dims[ROW] {
-        copy_matrix(engine, from.line(row), to.line(row));
-    }
+    (0..from.dims[ROW]).for_each(|row| copy_matrix(engine, from.line(row), to.line(row)));
 }
 
 /// The same for a matrix, which must not be empty.
+#[inline]
 pub(super) fn copy_matrix(engine: &Engine, from: RawMatrix<'_>, to: RawMatrix<'_>) {
     require((from.data, from.dims) == (to.data, to.dims) && !from.is_empty());
     let ([rows, cols], size, input, output) = (from.dims, from.data.size(), from.job_strides(), to.job_strides());
@@ -78,6 +86,7 @@ struct Grid {
 
 impl Grid {
     /// With the longer side as columns.
+    #[inline(always)]
     fn new([rows, cols]: [usize; 2], from: (*const u8, Strides), to: (*mut u8, Strides)) -> Self {
         match cols >= rows.min(CHUNK) {
             true => Self { pixels: [rows, cols], from, to },

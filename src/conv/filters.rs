@@ -55,7 +55,7 @@ impl Filters {
         let has_zero_points = quantization.zero_points.iter().any(|&zero_point| zero_point != stored_zero);
         let spec = FilterSpec::integers(&dims(&weights), has_zero_points, groups, window)?;
         let reach = quantization.check(T::TYPE, spec.dims.groups * spec.dims.outputs)?;
-        let (bank, terms) = Bank::of_integers(&source(weights, &spec), &spec.packing, (quantization, reach))?;
+        let (bank, terms) = Bank::of_integers(&source(weights, &spec)?, &spec.packing, (quantization, reach))?;
         Ok(Self { spec, banks: [bank].into(), integers: Some((terms, Vec::new())) })
     }
 
@@ -73,13 +73,13 @@ impl Filters {
         let phases = down.taps().flat_map(|rows| across.taps().map(move |cols| [rows, cols]));
         let bank = |taps: [Taps; 2]| {
             let packing = Packing::of_floats(&spec.dims, taps.map(|taps| taps.len));
-            Bank::of_floats(&Source { taps, ..source(weights, &spec) }, &packing)
+            Bank::of_floats(&Source { taps, ..source(weights, &spec)? }, &packing)
         };
         Ok(Self { spec, banks: phases.map(bank).collect::<Result<_>>()?, integers: None })
     }
 
     fn of_floats(weights: TensorRef<'_, f32>, spec: FilterSpec) -> Result<Self> {
-        Ok(Self { spec, banks: [Bank::of_floats(&source(weights, &spec), &spec.packing)?].into(), integers: None })
+        Ok(Self { spec, banks: [Bank::of_floats(&source(weights, &spec)?, &spec.packing)?].into(), integers: None })
     }
 
     /// These 8-bit filters with a value for each output channel that is added to its integer sums, before any scale,
@@ -114,8 +114,8 @@ impl Filters {
     }
 
     /// The terms of 8-bit filters on an 8-bit input, unless their sums could overflow.
-    #[inline]
-    pub(super) fn terms<'a>(&'a self, data: DataType, input: Option<Quantization<'a>>) -> Result<Option<Terms<'a>>> {
+    #[inline(always)]
+    pub(super) fn terms<'a>(&'a self, data: DataType, input: &Option<Quantization<'a>>) -> Result<Option<Terms<'a>>> {
         let Some((weights, bias)) = self.integers.as_ref().filter(|_| data.is_byte()) else { return Ok(None) };
         let (input, FilterDims { taps, inputs, .. }) = (input.unwrap_or(Quantization::NONE), self.spec.dims);
         Integers::check(weights, input, data, (1, taps[0] * taps[1] * inputs))?;
@@ -128,13 +128,13 @@ fn dims<T: Weight>(weights: &TensorRef<'_, T>) -> Vec<usize> {
 }
 
 /// All taps of the weights that a spec was made for.
-fn source<'a, T: Weight>(weights: TensorRef<'a, T>, spec: &'a FilterSpec) -> Source<'a> {
-    Source {
-        weights: Channels::First.images(&weights.axes, weights.raw()),
+fn source<'a, T: Weight>(weights: TensorRef<'a, T>, spec: &'a FilterSpec) -> Result<Source<'a>> {
+    Ok(Source {
+        weights: Channels::First.input(&weights)?.1,
         dims: &spec.dims,
         is_transposed: spec.output_padding.is_some(),
         taps: spec.dims.taps.map(|len| Taps { first: 0, step: 1, len }),
-    }
+    })
 }
 
 impl fmt::Debug for Filters {

@@ -5,8 +5,8 @@ use core::ops::Range;
 
 use super::Channels;
 use super::slide::Area;
-use crate::types::{CACHE_LINE, DataType, Error, Result, Strides};
-use crate::view::{Axes, Axis, Raw, RawMatrix, RawShape, Room};
+use crate::types::{CACHE_LINE, DataType, Element, Error, Result, Strides};
+use crate::view::{Axis, Raw, RawMatrix, RawShape, Room, TensorMut, TensorRef};
 
 pub(super) const ROW: usize = 0;
 pub(super) const COL: usize = 1;
@@ -33,14 +33,9 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    #[inline]
-    pub fn new(layout: Channels, axes: &[Axis]) -> Result<Self> {
-        let [images, channels, rows, cols] = layout.axes(axes)?.map(|axis| axis.len);
-        Ok(Self { rank: axes.len() - 2, images, channels, pixels: [rows, cols] })
-    }
-
     pub fn of_dims(layout: Channels, dims: &[usize]) -> Result<Self> {
-        Self::new(layout, &Vec::from_iter(dims.iter().map(|&len| Axis { len, stride: 0 })))
+        let axes = Vec::from_iter(dims.iter().map(|&len| Axis { len, stride: 0 }));
+        Ok(layout.shape(&axes, DataType::F32)?.sizes())
     }
 
     pub fn dims(&self, layout: Channels) -> Vec<usize> {
@@ -62,36 +57,53 @@ impl Sizes {
     }
 }
 
-impl Channels {
-    /// Where a tensor of 3 or 4 dimensions has its rows, columns, channels and images among the last four.
+/// A tensor's shape as images.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub raw: RawShape<4>,
+    rank: usize,
+}
+
+impl Shape {
     #[inline(always)]
-    fn order(self, axes: &Axes) -> [usize; 4] {
-        match (self, axes.own().len()) {
-            (Self::First, 3) => [0, 3, 2, 1],
-            (Self::First, _) => [2, 3, 1, 0],
-            (Self::Last, 3) => [0, 2, 3, 1],
-            (Self::Last, _) => [1, 2, 3, 0],
+    pub fn sizes(&self) -> Sizes {
+        Sizes {
+            rank: self.rank,
+            images: self.raw.dims[IMAGE],
+            channels: self.raw.channels(),
+            pixels: self.raw.pixels(),
         }
     }
+}
 
-    /// The shape of such a tensor as images.
-    #[inline]
-    pub(super) fn shape(self, axes: &Axes, data: DataType) -> RawShape<4> {
-        let (own, order) = (axes.raw::<4>(data), self.order(axes));
-        let mut shape = RawShape { data, dims: order.map(|at| own.dims[at]), strides: order.map(|at| own.strides[at]) };
+impl Channels {
+    #[inline(always)]
+    pub(super) fn shape(self, axes: &[Axis], data: DataType) -> Result<Shape> {
+        let [images, channels, rows, cols] = self.axes(axes)?;
+        let dims = [rows.len, cols.len, channels.len, images.len];
         // The strides of an empty view are unchecked.
-        if shape.is_empty() {
-            shape.strides = [0; 4];
-        } else if shape.channels() == 1 {
-            shape.strides[CHANNEL] = data.size() as isize;
-        }
-        shape.every([1, 1], shape.pixels())
+        let size = if dims.contains(&0) { 0 } else { data.size() as isize };
+        let bytes = |stride: isize| stride.wrapping_mul(size);
+        let channel = bytes(if channels.len == 1 { 1 } else { channels.stride });
+        let raw =
+            RawShape { data, dims, strides: [bytes(rows.stride), bytes(cols.stride), channel, bytes(images.stride)] };
+        Ok(Shape { raw: raw.every([1, 1], raw.pixels()), rank: axes.len() - 2 })
     }
 
-    /// Its view as images.
-    #[inline]
-    pub(super) fn images<'a>(self, axes: &Axes, tensor: Raw<'a, 4>) -> Images<'a> {
-        tensor.axes(self.order(axes))
+    /// A tensor that is read, as images.
+    #[inline(always)]
+    pub(super) fn input<'a, T: Element>(self, tensor: &TensorRef<'a, T>) -> Result<(Shape, Images<'a>)> {
+        let shape = self.shape(tensor.axes.own(), T::TYPE)?;
+        // SAFETY: it has just the tensor's elements.
+        Ok((shape, unsafe { Raw::new(tensor.as_ptr().cast(), shape.raw, false) }))
+    }
+
+    /// The same for one that is written.
+    #[inline(always)]
+    pub(super) fn output<'a, T: Element>(self, tensor: &'a mut TensorMut<'_, T>) -> Result<(Shape, Images<'a>)> {
+        let shape = self.shape(tensor.axes.own(), T::TYPE)?;
+        // SAFETY: it has just the tensor's elements, and borrows them.
+        Ok((shape, unsafe { Raw::new(tensor.as_ptr().cast(), shape.raw, true) }))
     }
 }
 
@@ -110,7 +122,7 @@ impl<const N: usize> RawShape<N> {
     }
 
     /// The shape of so many pixels that are these steps apart.
-    #[inline]
+    #[inline(always)]
     pub(super) fn every(mut self, steps: [usize; 2], pixels: [usize; 2]) -> Self {
         let Strides { row, col } = self.steps(steps);
         // A stride that is never followed is given the value that makes the pixels even.

@@ -47,7 +47,7 @@ pub(super) struct Layer {
 impl Layer {
     /// On all pixels of both sides.
     #[inline(always)]
-    pub fn new(x: RawShape<4>, y: RawShape<4>, slides: [Slide; 2], fold: Fold) -> Self {
+    pub fn new(&x: &RawShape<4>, &y: &RawShape<4>, slides: [Slide; 2], fold: Fold) -> Self {
         let (input_steps, first_output, output_steps) = ([1; 2], [0; 2], [1; 2]);
         Self { x, y, slides, fold, zero_point: 0, reads_output: false, input_steps, first_output, output_steps }
     }
@@ -62,7 +62,9 @@ impl Layer {
                 (self.input_steps[axis], slide.input, slide.stride) = (slide.stride, slide.output, 1);
             }
         }
-        self.x = self.x.every(self.input_steps, self.slides.map(|slide| slide.input));
+        if self.input_steps != [1; 2] {
+            self.x = self.x.every(self.input_steps, self.slides.map(|slide| slide.input));
+        }
     }
 
     pub fn images(&self) -> usize {
@@ -127,5 +129,11 @@ impl Layer {
     #[inline]
     pub fn groups(&self) -> &Groups {
         self.packing().ok().and_then(|packing| packing.groups.as_ref()).expect("the algorithm applies")
+    }
+
+    /// The same with each run of taps starting a word.
+    #[inline]
+    pub fn word_groups(&self) -> &Groups {
+        self.packing().ok().and_then(|packing| packing.in_words.as_ref()).unwrap_or_else(|| self.groups())
     }
 }

@@ -27,7 +27,7 @@ use alloc::vec::Vec;
 use self::algorithms::CONVOLUTION;
 use self::call::Call;
 pub use self::filters::Filters;
-use self::image::{Images, Sizes};
+use self::image::{Images, Shape};
 use self::layer::Fold;
 pub use self::pooling::Pooling;
 pub use self::spec::FilterSpec;
@@ -66,32 +66,24 @@ impl Product<'_, f32> {
         self,
         x: TensorRef<'_, X>,
         filters: &Filters,
-        y: TensorMut<'_, Y>,
+        mut y: TensorMut<'_, Y>,
     ) -> Result<()> {
-        let (specs, layout) = ([(&x).into(), (&y).into()], filters.layout());
-        check_ranks(layout, &specs)?;
-        let [x, y] = [layout.images(&specs[0].axes, x.raw()), layout.images(&specs[1].axes, y.raw())];
-        self.convolve_images(filters, specs.each_ref(), [&x, &y])
+        let (x, y) = (filters.layout().input(&x)?, filters.layout().output(&mut y)?);
+        self.convolve_images(filters, [&x.0, &y.0], [&x.1, &y.1])
     }
 
-    fn convolve_images(self, filters: &Filters, specs: [&TensorSpec; 2], images: [&Images<'_>; 2]) -> Result<()> {
-        let (options, terms) = ((&self.epilogue, self.input), filters.terms(specs[0].data, self.input)?);
+    fn convolve_images(self, filters: &Filters, shapes: [&Shape; 2], images: [&Images<'_>; 2]) -> Result<()> {
+        let (options, terms) = ((&self.epilogue, &self.input), &filters.terms(images[0].data, &self.input)?);
         self.context.open(|engine, planner, mut resources| {
-            filters.spec().for_each_layer(options, specs, &mut |layer, post_ops| {
+            filters.spec().for_each_layer(options, shapes, &mut |layer, post_ops| {
                 let mut call = Call::new(engine, layer, images, post_ops);
                 if let Fold::Filters { bank, .. } = layer.fold {
-                    (call.bank, call.terms) = (Some(&filters.banks[bank]), terms);
+                    (call.bank, call.terms) = (Some(&filters.banks[bank]), terms.as_ref());
                 }
                 algorithms::run(&CONVOLUTION, planner, &call, &mut resources)
             })
         })
     }
-}
-
-/// Checks that tensors have the dimensions of images.
-#[inline]
-fn check_ranks(layout: Channels, tensors: &[TensorSpec; 2]) -> Result<()> {
-    tensors.iter().try_for_each(|tensor| Sizes::new(layout, tensor.axes.own()).map(drop))
 }
 
 impl Dispatcher {
@@ -105,7 +97,8 @@ impl Dispatcher {
         y: TensorSpec,
     ) -> Result<Vec<ExplainedPlan>> {
         let (planner, mut plans) = (self.planner(options.context.executor), Vec::new());
-        filters.for_each_layer((&options.epilogue, options.input), [&x, &y], &mut |layer, _| {
+        let [x, y] = [x, y].map(|tensor| filters.window.channels.shape(tensor.axes.own(), tensor.data));
+        filters.for_each_layer((&options.epilogue, &options.input), [&x?, &y?], &mut |layer, _| {
             algorithms::explain(&CONVOLUTION, &planner, layer).map(|plan| plans.push(plan))
         })?;
         Ok(plans)

@@ -48,7 +48,10 @@ impl FilterDims {
 pub(super) struct Packing {
     /// As the weights of a product for each group.
     pub groups: Option<Groups>,
-    /// Whether those are Winograd's: a product for each of a group's matrices in turn.
+    /// The same again for bytes, with each run of taps starting a word, if those do not. The routine that sums whole
+    /// windows needs that, while a GEMM would only multiply the gaps.
+    pub in_words: Option<Groups>,
+    /// Whether the groups are Winograd's: a product for each of a group's matrices in turn.
     pub is_winograd: bool,
     /// As a row of `f32`s for each tap, with one for each output channel.
     pub is_depthwise: bool,
@@ -67,7 +70,7 @@ impl Packing {
             let weights = WeightShape::packed(layout, layout.block(), outputs, spacing.depth(taps));
             Groups { count: groups, weights, spacing, has_zero_points: false }
         });
-        Self { groups, is_winograd: false, is_depthwise }
+        Self { groups, in_words: None, is_winograd: false, is_depthwise }
     }
 
     pub fn of_transforms(dims: &FilterDims) -> Self {
@@ -78,16 +81,17 @@ impl Packing {
     pub fn of_integers(dims: &FilterDims, has_zero_points: bool, is_dilated: bool) -> Self {
         let FilterDims { taps, inputs, outputs, .. } = *dims;
         let is_depthwise = windows::is_depthwise(inputs, outputs) && windows::is_exact_in_f32(taps[0] * taps[1]);
-        let groups = (!is_depthwise || dims.is_also_dense()).then(|| {
-            // Whole words suit the routine that sums windows in place, which knows no zero points.
-            let word = if has_zero_points { 1 } else { size_of::<i32>() };
+        let in_words_of = |word: usize| {
             let (merged, layout) = (dims.merged_groups(word), Layout::panels(Format::I8));
             let count = dims.groups / merged;
             let spacing = Spacing::new(merged * inputs, taps[1], word, count == 1 && !is_dilated);
             let weights = WeightShape::packed(layout, PackedWeights::I8_BLOCK, merged * outputs, spacing.depth(taps));
             Groups { count, weights, spacing, has_zero_points }
-        });
-        Self { groups, is_winograd: false, is_depthwise }
+        };
+        let groups = (!is_depthwise || dims.is_also_dense()).then(|| in_words_of(1));
+        // That routine knows no zero points.
+        let in_words = groups.filter(|_| !has_zero_points).map(|_| in_words_of(size_of::<i32>()));
+        Self { groups, in_words: in_words.filter(|_| in_words != groups), is_winograd: false, is_depthwise }
     }
 }
 
@@ -97,7 +101,7 @@ pub(super) fn depthwise_row(channels: usize) -> usize {
 }
 
 /// Dense filters. Narrow groups of integers may have been merged, so these can be fewer than the caller's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Groups {
     pub count: usize,
     /// Of one group: a feature for each filter.
@@ -125,7 +129,7 @@ impl Groups {
 }
 
 /// Where a filter's taps lie in its depth. Any gaps between them hold zeros.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Spacing {
     /// The input channels of one group, which are innermost.
     pub channels: usize,

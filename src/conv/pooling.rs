@@ -4,11 +4,11 @@ use alloc::vec::Vec;
 
 use super::algorithms::{self, POOLING};
 use super::call::Call;
-use super::image::{COL, Images, ROW, Sizes};
+use super::image::{COL, Images, ROW, Shape, Sizes};
 use super::layer::{Fold, Layer};
 use super::sink::PostOps;
 use super::slide::{Slide, taps_within};
-use super::{Channels, Window, check_ranks};
+use super::{Channels, Window};
 use crate::context::{Context, context_methods};
 use crate::dispatch::{Dispatcher, ExplainedPlan};
 use crate::epilogue::{BiasClamp, Epilogue};
@@ -90,32 +90,30 @@ impl<'a> Pooling<'a> {
     }
 
     /// Pools each image of `x` into `y`.
-    pub fn run<T: Element>(self, x: TensorRef<'_, T>, y: TensorMut<'_, T>) -> Result<()> {
-        let (specs, layout) = ([(&x).into(), (&y).into()], self.window.channels);
-        check_ranks(layout, &specs)?;
-        let [x, y] = [layout.images(&specs[0].axes, x.raw()), layout.images(&specs[1].axes, y.raw())];
-        self.run_images(specs.each_ref(), x, &y)
+    pub fn run<T: Element>(self, x: TensorRef<'_, T>, mut y: TensorMut<'_, T>) -> Result<()> {
+        let (x, y) = (self.window.channels.input(&x)?, self.window.channels.output(&mut y)?);
+        self.run_images([&x.0, &y.0], [&x.1, &y.1])
     }
 
     /// The sizes of the output, how the window moves, and the padding after the image.
+    #[inline(always)]
     fn slides(&self, x: &Sizes) -> Result<(Sizes, [Slide; 2], [usize; 2])> {
         let taps = self.taps.unwrap_or(x.pixels.map(|length| length.max(1)));
         self.window.check(x.rank, taps)?;
-        let along = |axis: usize| self.window.slide(axis, x.pixels[axis], taps[axis], self.ceil_mode);
-        let ((down, below), (across, right)) = (along(0)?, along(1)?);
+        let (down, below) = self.window.slide(ROW, x.pixels[ROW], taps[ROW], self.ceil_mode)?;
+        let (across, right) = self.window.slide(COL, x.pixels[COL], taps[COL], self.ceil_mode)?;
         Ok((Sizes { pixels: [down.output, across.output], ..*x }, [down, across], [below, right]))
     }
 
     /// Checks a call. It has no layer if its output is empty.
-    #[inline]
-    fn layer(&self, [x, y]: [&TensorSpec; 2]) -> Result<Option<Layer>> {
-        if x.data != DataType::F32 && !(self.is_max && x.data.is_byte()) || y.data != x.data {
+    #[inline(always)]
+    fn layer(&self, [x, y]: [&Shape; 2]) -> Result<Option<Layer>> {
+        if x.raw.data != DataType::F32 && !(self.is_max && x.raw.data.is_byte()) || y.raw.data != x.raw.data {
             return Err(Error::InvalidArgument("pooling takes f32 images, and max pooling also i8 and u8"));
         }
-        let layout = self.window.channels;
-        let (sizes, mut slides, after) = self.slides(&Sizes::new(layout, x.axes.own())?)?;
-        sizes.check_output(&Sizes::new(layout, y.axes.own())?)?;
-        let ([mut x, y], taps) = ([x, y].map(|own| layout.shape(&own.axes, own.data)), slides.map(|slide| slide.taps));
+        let (sizes, mut slides, after) = self.slides(&x.sizes())?;
+        sizes.check_output(&y.sizes())?;
+        let (mut x, y, taps) = (x.raw, &y.raw, [slides[ROW].taps, slides[COL].taps]);
         if y.is_empty() {
             return Ok(None);
         }
@@ -131,18 +129,16 @@ impl<'a> Pooling<'a> {
         let is_wide = is_wide_average(taps, !self.window.is_padded() && !self.ceil_mode);
         let counted = if self.count_padding { [padded(ROW), padded(COL)] } else { slides };
         let fold = if self.is_max { Fold::Maximum } else { Fold::Average { counted, is_wide, taps } };
-        Ok(Some(Layer::new(x, y, slides, fold)))
+        Ok(Some(Layer::new(&x, y, slides, fold)))
     }
 
-    fn run_images(self, specs: [&TensorSpec; 2], mut x: Images<'_>, y: &Images<'_>) -> Result<()> {
-        let Some(layer) = &self.layer(specs)? else { return self.context.engine().map(drop) };
-        if layer.x.pixels() != x.pixels() {
-            x = x.restrided(self.window.channels.shape(&specs[0].axes, x.data)).joined(ROW, COL);
-        }
+    fn run_images(self, shapes: [&Shape; 2], [x, y]: [&Images<'_>; 2]) -> Result<()> {
+        let Some(layer) = &self.layer(shapes)? else { return self.context.engine().map(drop) };
+        let x = if layer.x.dims[ROW] == x.dims[ROW] { x } else { &x.joined(ROW, COL).restrided(layer.x) };
         let epilogue = Epilogue { output: y.data.is_byte().then_some((1.0, 0)), ..Epilogue::plain() };
         let post_ops = PostOps { bias_clamp: BiasClamp::default(), epilogue, layout: self.window.channels };
         self.context.open(|engine, planner, mut resources| {
-            let call = Call::new(engine, layer, [&x, y], &post_ops);
+            let call = Call::new(engine, layer, [x, y], &post_ops);
             algorithms::run(&POOLING, planner, &call, &mut resources)?;
             if let Fold::Average { counted, taps, .. } = &layer.fold
                 && redoes_overflowed_averages(*taps, self.taps.is_none())
@@ -180,6 +176,7 @@ impl Dispatcher {
     /// engine is not looked at.
     pub fn plan_pooling(&self, options: &Pooling<'_>, x: TensorSpec, y: TensorSpec) -> Result<Vec<ExplainedPlan>> {
         let planner = self.planner(options.context.executor);
-        options.layer([&x, &y])?.iter().map(|layer| algorithms::explain(&POOLING, &planner, layer)).collect()
+        let [x, y] = [x, y].map(|tensor| options.window.channels.shape(tensor.axes.own(), tensor.data));
+        options.layer([&x?, &y?])?.iter().map(|layer| algorithms::explain(&POOLING, &planner, layer)).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::image::Sizes;
+use super::image::{Shape, Sizes};
 use super::layer::{Fold, Layer};
 use super::packing::{FilterDims, Packing};
 use super::phases::Phases;
@@ -12,7 +12,7 @@ use super::{Channels, Window};
 use crate::epilogue::{BiasClamp, Epilogue};
 use crate::numerics::windows::WINOGRAD_CHANNELS;
 use crate::types::{DataType, Error, Quantization, Result};
-use crate::view::{NO_BATCH, TensorSpec};
+use crate::view::NO_BATCH;
 
 /// The sizes, the kind and the window of [`Filters`](super::Filters), which is all that a plan depends on.
 ///
@@ -83,17 +83,20 @@ impl FilterSpec {
     }
 
     /// How the filters move over an input, and the sizes of the output. Transposed filters move over the output.
-    #[inline]
+    #[inline(always)]
     fn slides(&self, x: &Sizes) -> Result<([Slide; 2], Sizes)> {
         let FilterDims { taps, groups, inputs, outputs } = self.dims;
         Error::check_size("dimensions of x, as many as the filters'", self.rank + 2, x.rank + 2)?;
         Error::check_size("channels of x", groups * inputs, x.channels)?;
-        let along = |axis: usize| match self.output_padding {
-            None => self.window.slide(axis, x.pixels[axis], taps[axis], false).map(|(slide, _)| slide),
-            Some(extra) => self.window.transposed_slide(axis, x.pixels[axis], taps[axis], extra[axis]),
+        let (slides, pixels) = if let Some(extra) = self.output_padding {
+            let along = |axis: usize| self.window.transposed_slide(axis, x.pixels[axis], taps[axis], extra[axis]);
+            let (down, across) = (along(0)?, along(1)?);
+            ([down, across], [down.input, across.input])
+        } else {
+            let (down, _) = self.window.slide(0, x.pixels[0], taps[0], false)?;
+            let (across, _) = self.window.slide(1, x.pixels[1], taps[1], false)?;
+            ([down, across], [down.output, across.output])
         };
-        let slides = [along(0)?, along(1)?];
-        let pixels = slides.map(|slide| if self.output_padding.is_some() { slide.input } else { slide.output });
         Ok((slides, Sizes { channels: groups * outputs, pixels, ..*x }))
     }
 
@@ -115,20 +118,21 @@ impl FilterSpec {
 
     /// Checks a call, and visits its layers: one, or one for each phase of a transposed convolution, or none if its
     /// output is empty.
+    #[inline(always)]
     pub(super) fn for_each_layer(
         &self,
-        (epilogue, input): (&Epilogue<'_>, Option<Quantization<'_>>),
-        [x, y]: [&TensorSpec; 2],
+        (epilogue, input): (&Epilogue<'_>, &Option<Quantization<'_>>),
+        [x, y]: [&Shape; 2],
         visit: &mut dyn FnMut(&Layer, &PostOps<'_>) -> Result<()>,
     ) -> Result<()> {
         let layout = self.window.channels;
-        let (slides, sizes) = self.slides(&Sizes::new(layout, x.axes.own())?)?;
-        sizes.check_output(&Sizes::new(layout, y.axes.own())?)?;
-        let ([x, y], mut batch) = ([x, y].map(|tensor| layout.shape(&tensor.axes, tensor.data)), NO_BATCH);
+        let (slides, sizes) = self.slides(&x.sizes())?;
+        sizes.check_output(&y.sizes())?;
+        let (x, y, mut batch) = (&x.raw, &y.raw, NO_BATCH);
         batch[NO_BATCH.len() - 1] = sizes.images;
         let (mut epilogue, is_last) = (Epilogue { batch: &batch, ..*epilogue }, layout == Channels::Last);
         epilogue.check(y.data, if is_last { [y.area(), y.channels()] } else { [y.channels(), y.area()] })?;
-        let zero_point = self.check_types(x.data, input, y.data)?;
+        let zero_point = self.check_types(x.data, *input, y.data)?;
         if y.is_empty() {
             return Ok(());
         }
@@ -140,23 +144,29 @@ impl FilterSpec {
         }
         let bias_clamp = if self.is_integer { BiasClamp::default() } else { epilogue.take_bias_clamp(is_last) };
         let post_ops = &PostOps { bias_clamp, epilogue, layout };
-        let fold = if wants_zeros { Fold::Zeros } else { Fold::Filters { bank: 0, packing: self.packing } };
-        let mut layer = Layer { zero_point, reads_output: epilogue.reads_output(), ..Layer::new(x, y, slides, fold) };
+        let mut layer = Layer::new(x, y, slides, Fold::Filters { bank: 0, packing: self.packing });
+        (layer.zero_point, layer.reads_output) = (zero_point, epilogue.reads_output());
         if wants_zeros {
-            return visit(&layer, post_ops);
-        } else if self.output_padding.is_none() {
+            layer.fold = Fold::Zeros;
+        } else if self.output_padding.is_some() {
+            return self.for_each_phase(&layer, &mut |phase| visit(phase, post_ops));
+        } else {
             layer.skip_unread_pixels();
-            return visit(&layer, post_ops);
         }
-        let ([down, across], steps) = (self.phases(), slides.map(|slide| slide.stride));
+        visit(&layer, post_ops)
+    }
+
+    fn for_each_phase(&self, whole: &Layer, visit: &mut dyn FnMut(&Layer) -> Result<()>) -> Result<()> {
+        let ([down, across], slides) = (self.phases(), whole.slides);
+        let steps = slides.map(|slide| slide.stride);
         for (row, col) in down.of(slides[0]).flat_map(|row| across.of(slides[1]).map(move |col| (row, col))) {
             let (slides, first_output) = ([row.slide, col.slide], [row.first, col.first]);
             let fold = row.name.zip(col.name).map_or(Fold::Zeros, |(row, col)| Fold::Filters {
                 bank: row * across.named() + col,
                 packing: Packing::of_floats(&self.dims, slides.map(|slide| slide.taps)),
             });
-            let y = y.every(steps, slides.map(|slide| slide.output));
-            visit(&Layer { y, slides, fold, first_output, output_steps: steps, ..layer }, post_ops)?;
+            let y = whole.y.every(steps, slides.map(|slide| slide.output));
+            visit(&Layer { y, slides, fold, first_output, output_steps: steps, ..*whole })?;
         }
         Ok(())
     }

@@ -40,7 +40,7 @@ impl Channels {
     }
 
     /// A tensor's axes as images, channels, rows and columns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn axes(self, axes: &[Axis]) -> Result<[Axis; 4]> {
         match (self, axes) {
             (Self::First, &[batch, channels, cols]) | (Self::Last, &[batch, cols, channels]) => {
@@ -147,6 +147,7 @@ impl Window {
     ///
     /// With `ceil`, the last window may overhang the padding by less than a stride, even if it is also the first. It is
     /// dropped if it starts past the image.
+    #[inline(always)]
     pub(super) fn slide(&self, axis: usize, input: usize, taps: usize, ceil: bool) -> Result<(Slide, usize)> {
         let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
         let (input, extent) = (bounded(input)?, (taps - 1) * dilation + 1);
@@ -160,7 +161,8 @@ impl Window {
         let ceil = ceil && self.same.is_none();
         let overhang = if ceil { stride - 1 } else { 0 };
         let room = (padded + overhang).checked_sub(extent).ok_or(Error::WindowTooLarge { window: extent, padded })?;
-        let last = room / stride;
+        // Dividing takes much of a small call's time.
+        let last = if stride <= 2 { room >> (stride - 1) } else { room / stride };
         let output = if ceil && last * stride >= before + input { last } else { last + 1 };
         Ok((Slide { input, output, taps, stride, dilation, before: before as isize }, after))
     }

@@ -106,7 +106,7 @@ fn repays_extractor(way: Choice, query: &Query, direct: Option<usize>) -> bool {
     let element = extractor.to.format.decoded().size();
     match (extractor.from.order, direct) {
         (Order::Rows, _) => unpacked::transposes_rows(sizes, element, break_even),
-        (Order::Columns, Some(_)) => unpacked::packs_columns(sizes, element, break_even),
+        (Order::Columns, Some(_)) => unpacked::packs_columns(sizes, element, way.kernel.lanes, break_even),
         // A direct tile takes about a fifth longer for each lane.
         (Order::Panels(_), Some(direct)) => {
             6 * direct * n >= lanes(way.kernel, query) * (5 * n + break_even.min(LARGE + 1))

@@ -66,7 +66,7 @@ impl<'a> Multiplier<'a> {
     }
 
     /// Writes or adds the product of some weights in the kernel's layout and some activations in its form.
-    #[inline]
+    #[inline(always)]
     pub fn multiply(&self, weights: RawWeights<'_>, x: RawMatrix<'_>, sums: RawMatrix<'_>, options: JobOptions<'_>) {
         let (kernel, JobOptions { accumulate, bias, prefetch }) = (self.schedule.choice.kernel, options);
         let (form, takes_steps) = (kernel.activations, kernel.packing.order == Order::Columns);
@@ -101,7 +101,13 @@ impl<'a> Multiplier<'a> {
 
     /// The weights in the kernel's layout: themselves, or what the extractor makes of them at the start of the room.
     /// That is there already unless it `is_new`.
-    pub fn extracted<'r>(&self, weights: RawWeights<'r>, room: Room<'r>, is_new: bool) -> RawWeights<'r> {
+    #[inline(always)]
+    pub fn extracted<'r>(
+        &self,
+        weights: RawWeights<'r>,
+        room: Room<'r>,
+        is_new: impl FnOnce() -> bool,
+    ) -> RawWeights<'r> {
         let Some(extractor) = self.schedule.choice.extractor else { return weights };
         let WeightShape { features, depth, layout, block, strides } = *weights;
         let panels = WeightShape::packed(extractor.to, extractor.to.block(), features, depth);
@@ -110,7 +116,7 @@ impl<'a> Multiplier<'a> {
         let job = Extraction { features, depth, strides, panel_width: extractor.to.panel_width(), block };
         // SAFETY: the extractor reads this layout, and fills just these panels, for which there is room.
         unsafe {
-            if is_new {
+            if is_new() {
                 entry(&job, weights.origin(), ptr::null(), origin);
             }
             RawWeights::new(origin, panels)

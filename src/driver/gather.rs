@@ -20,19 +20,19 @@ pub(crate) struct Capacity {
 }
 
 /// The activations that a kernel is about to read.
-pub(crate) struct Wanted<'a> {
+pub(crate) struct Wanted {
     pub item: usize,
     /// All tokens of the task.
-    pub task: &'a Range<usize>,
+    pub task: Range<usize>,
     /// Whether the workspace has yet to serve those tokens of this item.
     pub is_new: bool,
     pub tokens: Range<usize>,
     /// One segment. A task takes them in order.
-    pub depth: &'a Range<usize>,
+    pub depth: Range<usize>,
 }
 
 /// The source of a call's activations.
 pub(crate) trait Gather {
     /// A row for each token, in the kernel's form. The workspace is the thread's own, and nothing else writes to it.
-    fn rows<'a>(&'a self, wanted: &Wanted<'_>, workspace: Room<'a>) -> RawMatrix<'a>;
+    fn rows<'a>(&'a self, wanted: &Wanted, workspace: Room<'a>) -> RawMatrix<'a>;
 }

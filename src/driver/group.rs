@@ -226,7 +226,7 @@ impl Call for Slab<'_> {
         self.call.bias(item)
     }
 
-    fn finish(&self, mut block: Sums<'_>, workspace: Room<'_>) {
+    fn finish(&self, block: &mut Sums<'_>, workspace: Room<'_>) {
         block.corner[0] += self.tokens.start;
         self.call.finish(block, workspace);
     }

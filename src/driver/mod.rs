@@ -56,5 +56,5 @@ pub(crate) trait Call: Sync {
     }
 
     /// Applies the epilogue and stores the block. `workspace` is that in which its activations were gathered.
-    fn finish(&self, block: Sums<'_>, workspace: Room<'_>);
+    fn finish(&self, block: &mut Sums<'_>, workspace: Room<'_>);
 }

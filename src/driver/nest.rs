@@ -39,7 +39,7 @@ struct Task<'a> {
     item: usize,
     tokens: Range<usize>,
     features: Range<usize>,
-    operands: Operands<'a>,
+    operands: &'a Operands<'a>,
     room: Room<'a>,
 }
 
@@ -58,42 +58,50 @@ impl<'a> Nest<'a> {
         let (Self { schedule, blocks, call, .. }, item) = (*self, items.start);
         let (multiplier, k, gather) = (Multiplier::new(self.engine, schedule), schedule.geometry.k, call.gather());
         let (bias, workspace) = (call.bias(item).of(features.clone()), room.at(blocks.workspace));
-        let task = Task { item, tokens, features, operands: call.operands(item), room };
+        let task = Task { item, tokens, features, operands: &call.operands(item), room };
+        if k == 0 {
+            return self.finish_zeros(task);
+        }
         let all_weights = task.operands.weights.of_features(task.features.clone());
         for depth in pieces(0..k, schedule.segment) {
             let name = [task.operands.weights.origin().addr(), task.features.start, depth.start];
-            let weights = all_weights.of_depths(depth.clone());
-            let weights = multiplier.extracted(weights, room, replace(&mut held.extracted, name));
+            let weights =
+                multiplier.extracted(all_weights.of_depths(depth.clone()), room, || replace(&mut held.extracted, name));
             let activations = if gather.is_none() { self.activations(&task, &depth, held) } else { RawMatrix::EMPTY };
             let (is_last, prefetch) = (depth.end == k, self.prefetch_hint(&task, &depth));
             let at_once = if is_last || gather.is_some() { blocks.hot_tokens } else { task.tokens.len() };
             for rows in pieces(0..task.tokens.len(), at_once) {
-                let block = self.block(&task, &rows);
                 let activations = match gather {
                     None => activations.slice(0, rows.clone()),
                     Some(gather) => {
-                        let is_new = replace(&mut held.gathered, [item, task.tokens.start, 0]);
-                        let wanted = Wanted { item, task: &task.tokens, is_new, tokens: block.tokens(), depth: &depth };
-                        gather.rows(&wanted, workspace)
+                        let (first, is_new) =
+                            (task.tokens.start, replace(&mut held.gathered, [item, task.tokens.start, 0]));
+                        let (task, tokens) = (task.tokens.clone(), first + rows.start..first + rows.end);
+                        gather.rows(&Wanted { item, task, is_new, tokens, depth: depth.clone() }, workspace)
                     }
                 };
                 let accumulate = depth.start > 0 || blocks.accumulates;
                 let options = JobOptions { accumulate, bias, prefetch: prefetch.from(0, rows.start) };
-                multiplier.multiply(weights, activations, block.sums, options);
+                multiplier.multiply(weights, activations, self.block(&task, &rows).sums, options);
                 if let Some((section, totals)) = self.section_ending_at(depth.end).zip(blocks.totals) {
-                    let room = room.at(totals.offset + rows.start * totals.stride);
-                    section.end(block.sums, room.rows(block.sums.data, block.sums.dims, totals.stride));
+                    let (room, sums) =
+                        (room.at(totals.offset + rows.start * totals.stride), self.block(&task, &rows).sums);
+                    section.end(sums, room.rows(sums.data, sums.dims, totals.stride));
                 }
                 if is_last {
-                    call.finish(block, workspace);
+                    call.finish(&mut self.block(&task, &rows), workspace);
                 }
             }
         }
-        // With no depth the sums are zero, and the epilogue still applies.
-        for rows in pieces(0..if k == 0 { task.tokens.len() } else { 0 }, blocks.hot_tokens) {
-            let block = self.block(&task, &rows);
+    }
+
+    /// With no depth the sums are zero, and the epilogue still applies.
+    #[cold]
+    fn finish_zeros(&self, task: Task<'_>) {
+        for rows in pieces(0..task.tokens.len(), self.blocks.hot_tokens) {
+            let mut block = self.block(&task, &rows);
             block.sums.fill(0);
-            call.finish(block, workspace);
+            self.call.finish(&mut block, task.room.at(self.blocks.workspace));
         }
     }
 
@@ -107,6 +115,7 @@ impl<'a> Nest<'a> {
     }
 
     /// What kernels should prefetch: the weights that most likely come after the task's at these depths.
+    #[inline(always)]
     fn prefetch_hint(&self, task: &Task<'_>, depth: &Range<usize>) -> Upcoming {
         let Geometry { m, k, .. } = self.schedule.geometry;
         let (feature, depth) = if depth.end < k { (task.features.start, depth.end) } else { (task.features.end, 0) };
@@ -117,6 +126,7 @@ impl<'a> Nest<'a> {
     }
 
     /// The task's activations at these depths, as the kernel reads them.
+    #[inline(always)]
     fn activations<'t>(&self, task: &Task<'t>, depth: &Range<usize>, held: &mut Held) -> RawMatrix<'t> {
         let (all, form, k) =
             (task.operands.activations, self.schedule.choice.kernel.activations, self.schedule.geometry.k);
@@ -146,7 +156,7 @@ impl<'a> Nest<'a> {
     }
 
     /// The sums and the outputs of some of the task's rows.
-    #[inline]
+    #[inline(always)]
     fn block<'t>(&self, task: &Task<'t>, rows: &Range<usize>) -> Sums<'t> {
         let (first, data) = (task.tokens.start + rows.start, self.schedule.choice.kernel.accumulator);
         let output = match task.operands.output {

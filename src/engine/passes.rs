@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use super::Engine;
 use crate::executor::pieces;
 use crate::inventory::{Form, Operation, Pass};
-use crate::types::DataType;
+use crate::types::{DataType, Strides};
 use crate::view::{RawMatrix, Room, require};
 
 impl Engine {
@@ -93,28 +93,36 @@ impl Engine {
     }
 
     /// Brings activations into a kernel's form: a row for each token, `stride` bytes after the last. Gives those bytes.
+    #[inline(always)]
     pub(crate) fn stage<'a>(&self, from: RawMatrix<'_>, form: Form, room: Room<'a>, stride: usize) -> RawMatrix<'a> {
-        /// Whole groups, few enough for the stack.
-        const PIECE: usize = 512;
         require(form.is_made_from(from.data));
         let bytes = room.rows(DataType::U8, [from.rows(), form.bytes(from.cols())], stride);
-
-        // Rounding reads only contiguous f32, so anything else goes through that a piece at a time.
         if cfg!(feature = "conversions") && form.rounds() && !(from.data == DataType::F32 && from.has_contiguous_rows())
         {
-            let mut widened = [MaybeUninit::<f32>::uninit(); PIECE];
-            for token in 0..from.rows() {
-                for depth in pieces(0..from.cols(), PIECE) {
-                    let piece = Room::of(&mut widened).matrix(DataType::F32, [1, depth.len()]);
-                    self.copy(from.block(token..token + 1, depth.clone()), piece);
-                    self.stage(piece, form, room.at(token * stride + form.bytes(depth.start)), 0);
-                }
-            }
-        } else {
-            let quants = room.view(DataType::U8, from.dims, [stride, form.quant_size()]);
+            self.widen_and_stage(from, form, room, stride);
+        } else if !from.is_empty() {
+            let output = Strides { row: stride as isize, col: form.quant_size() as isize };
+            let pass =
+                Pass { rows: from.rows(), cols: from.cols(), input: from.job_strides(), output, ..Pass::default() };
+            let (operation, data) = form.routine(from.data);
             // SAFETY: the form is made from this type, and the room has its rows.
-            unsafe { self.pass(form.routine(from.data), [&from, &RawMatrix::EMPTY, &quants], [0.0; 2]) };
+            unsafe { self.routine(operation, data)(&pass, from.origin(), core::ptr::null(), bytes.origin_mut()) };
         }
         bytes
+    }
+
+    /// Rounding reads only contiguous `f32`s, so anything else goes through those a piece at a time.
+    #[inline(never)]
+    fn widen_and_stage(&self, from: RawMatrix<'_>, form: Form, room: Room<'_>, stride: usize) {
+        /// Whole groups, few enough for the stack.
+        const PIECE: usize = 512;
+        let mut widened = [MaybeUninit::<f32>::uninit(); PIECE];
+        for token in 0..from.rows() {
+            for depth in pieces(0..from.cols(), PIECE) {
+                let piece = Room::of(&mut widened).matrix(DataType::F32, [1, depth.len()]);
+                self.copy(from.block(token..token + 1, depth.clone()), piece);
+                self.stage(piece, form, room.at(token * stride + form.bytes(depth.start)), 0);
+            }
+        }
     }
 }

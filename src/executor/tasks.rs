@@ -8,10 +8,16 @@ pub(crate) fn even(total: usize, limit: usize) -> usize {
 }
 
 /// `range` in pieces of `step`.
-#[inline]
-pub(crate) fn pieces(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let piece = move |start: usize| (start < range.end).then(|| start..range.end.min(start.saturating_add(step)));
-    core::iter::successors(piece(range.start), move |previous| piece(previous.end))
+#[inline(always)]
+pub(crate) fn pieces(
+    Range { mut start, end }: Range<usize>,
+    step: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    core::iter::from_fn(move || {
+        let first = start;
+        start = end.min(first.saturating_add(step));
+        (first < end).then_some(first..start)
+    })
 }
 
 /// A grid of blocks, each of which is one task. Neighbouring tasks differ along the first side.

@@ -20,11 +20,15 @@ const REFERENCE: CostModel = CostModel {
     thread: 8192.0,
 };
 
-// The bytes of weights that are taken to fit the L1 cache, any L2 cache, half a usual one, and half the L3 cache.
+// The bytes of weights that are taken to fit the L1 cache, any L2 cache, and half the L3 cache.
 const IN_L1: usize = 48 << 10;
 pub(crate) const IN_ANY_L2: usize = 64 << 10;
-const IN_L2: usize = 512 << 10;
 const IN_L3: usize = 16 << 20;
+
+/// The same for half a usual L2 cache. Cores whose vectors hold a cache line have larger ones.
+fn in_l2(vector_bytes: usize) -> usize {
+    if vector_bytes >= CACHE_LINE { 512 << 10 } else { 256 << 10 }
+}
 
 /// The tokens from which transposing weights beats reading them as rows, with the widest vectors.
 const BREAK_EVEN: usize = 96;
@@ -87,10 +91,10 @@ pub(crate) fn transposes_rows(sizes @ [m, k, _]: [usize; 3], size: usize, break_
 }
 
 /// Whether weights that lie as columns are packed, a block at a time. That decides their [`segment`].
-pub(crate) fn packs_columns([m, k, n]: [usize; 3], size: usize, break_even: usize) -> bool {
+pub(crate) fn packs_columns([m, k, n]: [usize; 3], size: usize, lanes: usize, break_even: usize) -> bool {
     match m.saturating_mul(k).saturating_mul(size) {
         // Cached columns differ from panels only in their stride. That may alias, so they are packed if it is nearly free.
-        bytes @ ..=IN_L2 => bytes > IN_L1 && m >= 64 && n >= 320,
+        bytes if bytes <= in_l2(lanes * size) => bytes > IN_L1 && m >= 64 && n >= 320,
         _ => n >= break_even,
     }
 }
@@ -98,7 +102,7 @@ pub(crate) fn packs_columns([m, k, n]: [usize; 3], size: usize, break_even: usiz
 /// The depth that one kernel call sums. The kernel reads weights in this `order`, with vectors of `lanes` features.
 pub(crate) fn segment([m, k, n]: [usize; 3], size: usize, strides: Strides, order: Order, lanes: usize) -> usize {
     let bytes = m.saturating_mul(k).saturating_mul(size);
-    let is_streamed = bytes > IN_L2 && m > lanes * if n == 1 { 16 } else { 8 };
+    let is_streamed = bytes > in_l2(lanes * size) && m > lanes * if n == 1 { 16 } else { 8 };
     // Lines a page apart share one set of the L1 cache. That slows one token, and a tile with few lines side by side.
     let is_crowded = strides.col % 4096 == 0;
     let is_narrow = lanes * size < CACHE_LINE && n > 3;

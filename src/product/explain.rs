@@ -1,6 +1,6 @@
 //! The dispatcher's answers about products. They come from the same checks and the same planner as a call's plan.
 
-use super::algorithms::{self, Source};
+use super::algorithms::{self, Source, Storage};
 use super::problem::{Oriented, Problem, Quantized};
 use super::{Product, linear_geometry};
 use crate::dispatch::{Choice, Dispatcher, ExplainedPlan, Explanation, Query, as_read};
@@ -19,8 +19,8 @@ impl Dispatcher {
     /// product, whose [`packing`](Choice::packing) is how the activations lie.
     pub fn choose(&self, query: &Query) -> Result<Choice> {
         let Some(problem) = self.problem_of(query) else { return self.choose_kernel(&as_read(query)) };
-        let mut schedules = Schedules::new();
-        let (plan, _) = algorithms::plan(&self.planner(None), &problem, Source::Cache(&mut schedules))?;
+        let (mut schedules, storage) = (Schedules::new(), &mut Storage::default());
+        let (plan, _) = algorithms::plan(&self.planner(None), &problem, Source::Cache(&mut schedules), storage)?;
         plan.summary(self, &problem).choice.ok_or(Error::NoKernel(*query))
     }
 

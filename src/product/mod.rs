@@ -245,8 +245,10 @@ impl<'a, T: Float> Product<'a, T> {
         let Some(small) = small.filter(|_| only_blends && has_type) else { return Ok(false) };
         let mut scheduler = self.context.scratch.as_deref_mut().map(|scratch| {
             let Resources { scheduler, log, .. } = scratch.resources(None);
-            let (plan, shape) = (algorithms::ProductPlan::Small(small), *shape);
-            log.record(small.kernel(engine).ok(), move || plan.summary(engine.dispatcher(), &Problem::plain(shape)));
+            let shape = *shape;
+            log.record(small.kernel(engine).ok(), move || {
+                algorithms::ProductPlan::Small(&small).summary(engine.dispatcher(), &Problem::plain(shape))
+            });
             scheduler
         });
         // SAFETY: the shape is that of the matrices.

@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use super::Product;
-use super::algorithms::{self, ProductPlan, Source};
+use super::algorithms::{self, ProductPlan, Source, Storage};
 use super::problem::{Oriented, Problem};
 use super::request::Matrices;
 use crate::dispatch::{Choice, PlanSummary};
@@ -54,7 +54,8 @@ impl<T: Float> Plan<T> {
         extents.iter().try_for_each(|extent| extent.check_bytes(T::TYPE))?;
         let (shape, planner) = (Oriented::of_matrices(T::FORMAT, a, b, c)?, &engine.dispatcher().planner(None));
         let (problem, prepared) = (Problem::plain(shape), Prepared::new(planner, shape.geometry)?);
-        let (plan, _) = algorithms::plan(planner, &problem, Source::Held(&prepared))?;
+        let storage = &mut Storage::default();
+        let (plan, _) = algorithms::plan(planner, &problem, Source::Held(&prepared), storage)?;
         let (calls, is_single_threaded) = match &plan {
             ProductPlan::Small(small) => (small.calls(engine), true),
             ProductPlan::Direct(_) => (prepared.direct.clone(), planner.model.shares(prepared.schedule.work) <= 1),

@@ -94,7 +94,7 @@ impl Problem {
 
     /// Checks a call's options against its geometry. At an alpha of 0, the inputs are not read: the product is then one
     /// of no depth, with an alpha of 1.
-    #[inline]
+    #[inline(always)]
     pub fn new<T: Float>(
         mut shape: Oriented,
         epilogue: &mut Epilogue<'_, T>,
@@ -129,6 +129,12 @@ impl Problem {
     pub fn rescales(&self, schedule: &Schedule) -> bool {
         let shift = schedule.choice.kernel.activations.shift(self.shape.geometry.activation_type);
         self.plain_shift.is_some_and(|plain| plain != Some(shift))
+    }
+
+    /// Whether a schedule's sums are the result.
+    #[inline]
+    pub fn is_plain(&self, schedule: &Schedule) -> bool {
+        self.blend == Blend::Nothing && self.steps == 0 && !self.rescales(schedule)
     }
 
     /// What the loop nest must do for it, and whether the kernel applies its bias.

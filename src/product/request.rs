@@ -1,12 +1,13 @@
 //! A product with its data, and the running of its plan.
 
-use super::algorithms::{self, ProductPlan, Source};
+use super::algorithms::{self, ProductPlan, Source, Storage};
 use super::problem::{Oriented, Problem, Quantized};
 use crate::backend::{Parts, ProductSpec, Steps, WholeProduct};
 use crate::context::{Context, Resources};
 use crate::driver::{Addresses, Call, Needs, Nest, Operands, Prepared, Schedule};
 use crate::engine::Engine;
 use crate::epilogue::{BiasClamp, Epilogue, Integers, Sums, TokenSums};
+use crate::executor::Scheduler;
 use crate::pack::PackedWeights;
 use crate::types::{Float, Quantization, Result};
 use crate::view::{BatchDims, MAX_RANK, Raw, RawMatrix, RawWeights, Room};
@@ -72,23 +73,17 @@ impl<'a, T: Float> Request<'a, T> {
         let held = held.filter(|_| problem.shape.geometry.k > 0);
         context.open(|engine, planner, Resources { mut scheduler, schedules, log }| {
             let source = held.map_or(Source::Cache(schedules), Source::Held);
-            let (plan, _) = algorithms::plan(planner, &problem, source)?;
+            let storage = &mut Storage::default();
+            let (plan, _) = algorithms::plan(planner, &problem, source, storage)?;
             log.record(plan.kernel(engine), || plan.summary(engine.dispatcher(), &problem));
-            match &plan {
+            match plan {
                 ProductPlan::Backend(offer) => offer.backend.run(&mut self.whole(offer.spec)),
                 ProductPlan::Small(small) => {
                     let addresses = self.matrices.addresses(self.shape, self.epilogue.batch, 0);
                     // SAFETY: the plan is for these matrices.
                     unsafe { small.run(engine, addresses, &self.epilogue, Some(&mut scheduler)) }
                 }
-                ProductPlan::Direct(prepared) => {
-                    let calls = prepared.direct.as_ref().expect("an engine's kernels have code");
-                    for item in 0..problem.items {
-                        // SAFETY: the calls are the engine's, for these matrices.
-                        unsafe { calls.run(self.matrices.addresses(self.shape, self.epilogue.batch, item)) };
-                    }
-                    Ok(())
-                }
+                ProductPlan::Direct(prepared) => self.run_direct(engine, &problem, prepared, &mut scheduler),
                 ProductPlan::Blocked(schedule, blocks) => {
                     let call = self.on_nest(engine, &problem, schedule);
                     Nest::new(engine, schedule, blocks, &call).run(&mut scheduler)
@@ -104,6 +99,7 @@ impl<'a, T: Float> Request<'a, T> {
     }
 
     /// As the loop nest calls it, without the part of the epilogue that the plan leaves to the kernel.
+    #[inline(always)]
     pub fn on_nest(&self, engine: &'a Engine, problem: &Problem, schedule: &Schedule) -> NestCall<'a, T> {
         let ((Needs { accumulates, .. }, fuses_bias), mut request) = (problem.needs(schedule), *self);
         let bias =
@@ -111,15 +107,54 @@ impl<'a, T: Float> Request<'a, T> {
         if accumulates {
             request.epilogue.beta = T::zero();
         }
-        let integers =
-            self.quantized.weights.filter(|_| cfg!(feature = "conversions") && problem.plain_shift.is_some());
-        let integers = integers.map(|weights| {
-            let shift = schedule.choice.kernel.activations.shift(self.shape.geometry.activation_type);
-            let mut integers = Integers::new(weights, self.quantized.input.unwrap_or(Quantization::NONE), shift);
-            integers.token_sums = TokenSums::Of(self.matrices.operands(self.shape, self.epilogue.batch, 0).activations);
-            integers
-        });
-        NestCall { engine, request, integers, bias }
+        NestCall { engine, request, integers: self.integers(problem, schedule), bias }
+    }
+
+    #[inline(always)]
+    fn run_direct(
+        &self,
+        engine: &Engine,
+        problem: &Problem,
+        prepared: &Prepared,
+        scheduler: &mut Scheduler<'_>,
+    ) -> Result<()> {
+        let (calls, schedule) = (prepared.direct.as_ref().expect("an engine's kernels have code"), &prepared.schedule);
+        for item in 0..problem.items {
+            let mut addresses = self.matrices.addresses(self.shape, self.epilogue.batch, item);
+            if let (Some(stride), Matrices::Packed(x, ..)) = (prepared.staged_stride, self.matrices)
+                && cfg!(feature = "conversions")
+            {
+                let room = scheduler.own(prepared.staged_bytes())?;
+                addresses.1 = engine.stage(*x, schedule.choice.kernel.activations, room, stride).origin();
+            }
+            // SAFETY: the calls are the engine's, for these matrices or for activations that were staged just so.
+            unsafe { calls.run(addresses) };
+            if !problem.is_plain(schedule) {
+                self.finish_item(engine, problem, schedule, item);
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the epilogue to sums that lie in the output.
+    #[inline(never)]
+    fn finish_item(&self, engine: &Engine, problem: &Problem, schedule: &Schedule, item: usize) {
+        let output = self.matrices.operands(self.shape, self.epilogue.batch, item).output;
+        let block = Sums { item, corner: [0; 2], is_transposed: self.shape.is_transposed, sums: output, output };
+        self.epilogue.apply(engine, &block, self.integers(problem, schedule).as_ref());
+    }
+
+    /// Present if the sums are integers.
+    #[inline(always)]
+    fn integers(&self, problem: &Problem, schedule: &Schedule) -> Option<Integers<'a>> {
+        let weights =
+            self.quantized.weights.filter(|_| cfg!(feature = "conversions") && problem.plain_shift.is_some())?;
+        let shift = schedule.choice.kernel.activations.shift(self.shape.geometry.activation_type);
+        let mut integers = Integers::new(weights, self.quantized.input.unwrap_or(Quantization::NONE), shift);
+        if let Matrices::Packed(x, ..) = self.matrices {
+            integers.token_sums = TokenSums::Of(*x);
+        }
+        Some(integers)
     }
 
     /// As a back end takes it.
@@ -153,8 +188,8 @@ impl<T: Float> Call for NestCall<'_, T> {
         self.bias
     }
 
-    fn finish(&self, mut block: Sums<'_>, _: Room<'_>) {
+    fn finish(&self, block: &mut Sums<'_>, _: Room<'_>) {
         block.is_transposed = self.request.shape.is_transposed;
-        self.request.epilogue.apply(self.engine, &block, self.integers.as_ref());
+        self.request.epilogue.apply(self.engine, block, self.integers.as_ref());
     }
 }

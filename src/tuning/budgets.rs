@@ -16,6 +16,8 @@ pub struct Budgets<T> {
     pub sum_slab: T,
     /// Of L2: whatever is read again beside the weights, such as a slab of staged activations.
     pub slab: T,
+    /// Of L2: the input and the sums of a block of windows over each channel.
+    pub window_block: T,
     /// Of L2: a band of an input, or of its im2col matrix.
     pub band: T,
     /// Of L2: a block of packed weights, beside which the next is prefetched.
@@ -40,6 +42,7 @@ impl Budgets<f32> {
         hot_block: 1.0 / 2.0,
         sum_slab: 2.0 / 3.0,
         slab: 1.0 / 8.0,
+        window_block: 1.0 / 8.0,
         band: 1.0 / 4.0,
         packed_weights: 1.0 / 3.0,
         resident: 1.0 / 2.0,
@@ -47,6 +50,18 @@ impl Budgets<f32> {
         streamed_input: 2.0,
         streamed_output: 4.0,
         prefetched_weights: 1.0 / 2.0,
+    };
+
+    /// Measured on Zen 3, with 32 KiB, 512 KiB and 32 MiB. Windows lose more by smaller blocks than by missing a cache.
+    pub(crate) const SMALL_CACHES: Self = Self {
+        passes: 1.0 / 4.0,
+        window_rows: 1.0 / 2.0,
+        sum_slab: 1.0,
+        window_block: 1.0 / 4.0,
+        band: 1.0 / 2.0,
+        streamed_input: 4.0,
+        streamed_output: 8.0,
+        ..Self::USUAL
     };
 
     /// The bytes for each of a call's threads, of which `per_core` run on one core. Blocks are held within limits that
@@ -66,6 +81,7 @@ impl Budgets<f32> {
             hot_block: near(self.hot_block),
             sum_slab: near(self.sum_slab),
             slab: far(self.slab),
+            window_block: far(self.window_block),
             band: far(self.band),
             packed_weights: far(self.packed_weights),
             resident: far(self.resident),

@@ -76,6 +76,8 @@ pub(crate) use named_enum;
 
 named_enum! {
     /// The type of an activation, a sum or an output.
+    // A whole word leaves views with no padding. Compilers copy that in overlapping pieces, which stalls the loads.
+    #[repr(usize)]
     DataType as "type" {
         F32 = "f32" | "float32" | "fp32",
         F64 = "f64" | "float64" | "fp64",

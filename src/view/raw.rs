@@ -61,12 +61,20 @@ impl<const N: usize> RawShape<N> {
     }
 }
 
+/// A whole word, for the same reason as a [`DataType`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+enum Access {
+    Read,
+    Write,
+}
+
 /// A view of `N` dimensions. All its elements are valid for `'a`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Raw<'a, const N: usize> {
     origin: *mut u8,
     shape: RawShape<N>,
-    is_writable: bool,
+    access: Access,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -91,7 +99,12 @@ impl<'a, const N: usize> Raw<'a, N> {
     /// For `'a`, each element must be aligned and valid to read; and if it `is_writable`, to write.
     #[inline(always)]
     pub const unsafe fn new(origin: *const u8, shape: RawShape<N>, is_writable: bool) -> Self {
-        Self { origin: origin.cast_mut(), shape, is_writable, borrow: PhantomData }
+        Self {
+            origin: origin.cast_mut(),
+            shape,
+            access: if is_writable { Access::Write } else { Access::Read },
+            borrow: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -108,7 +121,7 @@ impl<'a, const N: usize> Raw<'a, N> {
     /// The same, for a kernel to write to.
     #[inline(always)]
     pub fn origin_mut(&self) -> *mut u8 {
-        require(self.is_writable);
+        require(self.access == Access::Write);
         self.origin
     }
 
@@ -128,7 +141,7 @@ impl<'a, const N: usize> Raw<'a, N> {
             return self.slice(axis, range);
         }
         (self.shape.dims[axis], self.shape.strides[axis]) = (range.len(), 0);
-        Self { is_writable: false, ..self }
+        Self { access: Access::Read, ..self }
     }
 
     /// `len` elements of one axis: every `step`th, from `first` on.
@@ -149,7 +162,7 @@ impl<'a, const N: usize> Raw<'a, N> {
         }
         let (dims, strides) = (array::from_fn(|at| self.dims[axes[at]]), array::from_fn(|at| self.strides[axes[at]]));
         let shape = RawShape { data: self.data, dims, strides };
-        Raw { origin: self.origin, shape, is_writable: self.is_writable, borrow: PhantomData }
+        Raw { origin: self.origin, shape, access: self.access, borrow: PhantomData }
     }
 
     /// The same elements with more axes, of length 1, at the front.
@@ -159,7 +172,7 @@ impl<'a, const N: usize> Raw<'a, N> {
         let dims = array::from_fn(|axis| own(axis).map_or(1, |axis| self.dims[axis]));
         let strides = array::from_fn(|axis| own(axis).map_or(0, |axis| self.strides[axis]));
         let shape = RawShape { data: self.data, dims, strides };
-        Raw { origin: self.origin, shape, is_writable: self.is_writable, borrow: PhantomData }
+        Raw { origin: self.origin, shape, access: self.access, borrow: PhantomData }
     }
 
     /// Moves the whole of `outer` into `inner`. They must be [joinable](RawShape::is_joinable).
@@ -178,7 +191,7 @@ impl<'a, const N: usize> Raw<'a, N> {
         require(outer != inner && self.dims[outer] == 1 && span <= self.dims[inner]);
         self.shape.strides[outer] = self.strides[inner].wrapping_mul(step as isize);
         (self.shape.dims[outer], self.shape.dims[inner]) = (count, len);
-        Self { is_writable: self.is_writable && step >= len, ..self }
+        Self { access: if step >= len { self.access } else { Access::Read }, ..self }
     }
 
     /// Takes the strides of a shape that has the same elements: they may differ only where they are never followed.
@@ -213,7 +226,7 @@ impl<'a, const N: usize> Raw<'a, N> {
 
     #[inline(always)]
     pub fn set<T: Element>(&self, index: [usize; N], value: T) {
-        require(self.is_writable);
+        require(self.access == Access::Write);
         // SAFETY: it is one of the view's elements.
         unsafe { self.element::<T>(index).write(value) }
     }
@@ -224,7 +237,7 @@ impl<'a> RawMatrix<'a> {
     pub const EMPTY: Self = Self {
         origin: ptr::null_mut(),
         shape: RawShape { data: DataType::F32, dims: [0; 2], strides: [0; 2] },
-        is_writable: false,
+        access: Access::Read,
         borrow: PhantomData,
     };
 
@@ -232,14 +245,14 @@ impl<'a> RawMatrix<'a> {
     #[inline(always)]
     pub fn of_slice<T: Element>(values: &'a [T]) -> Self {
         let shape = RawShape { data: T::TYPE, dims: [1, values.len()], strides: [0, size_of::<T>() as isize] };
-        Self { origin: values.as_ptr().cast_mut().cast(), shape, is_writable: false, borrow: PhantomData }
+        Self { origin: values.as_ptr().cast_mut().cast(), shape, access: Access::Read, borrow: PhantomData }
     }
 
     /// One row that is written.
     #[inline(always)]
     pub fn of_mut_slice<T: Element>(values: &'a mut [T]) -> Self {
         let shape = RawShape { data: T::TYPE, dims: [1, values.len()], strides: [0, size_of::<T>() as isize] };
-        Self { origin: values.as_mut_ptr().cast(), shape, is_writable: true, borrow: PhantomData }
+        Self { origin: values.as_mut_ptr().cast(), shape, access: Access::Write, borrow: PhantomData }
     }
 
     #[inline(always)]
@@ -301,7 +314,7 @@ impl<'a> RawMatrix<'a> {
     /// A contiguous row that is written. Cells, since other views may have it too.
     #[inline(always)]
     pub fn cells<T: Element>(&self, row: usize) -> &'a [Cell<T>] {
-        require(self.is_writable);
+        require(self.access == Access::Write);
         // SAFETY: these are the view's elements.
         unsafe { slice::from_raw_parts(self.row_origin::<T>(row).cast(), self.cols()) }
     }
@@ -316,7 +329,7 @@ impl<'a> RawMatrix<'a> {
 
     /// Sets each byte of its rows, which must be contiguous. Zero bytes are the 0 of every type.
     pub fn fill(&self, byte: u8) {
-        require(self.is_writable && self.has_contiguous_rows());
+        require(self.access == Access::Write && self.has_contiguous_rows());
         let whole = if self.is_joinable(0, 1) && self.is_contiguous(1) { self.joined(0, 1) } else { *self };
         let bytes = whole.cols() * whole.data.size();
         for row in 0..if bytes > 0 { whole.rows() as isize } else { 0 } {

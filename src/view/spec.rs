@@ -17,7 +17,7 @@ pub struct TensorSpec {
 impl TensorSpec {
     /// In row-major order, with no gaps. It has from 2 to 8 dimensions.
     pub fn new(data: DataType, dims: &[usize]) -> Result<Self> {
-        Self::checked(data, Axes::contiguous(dims)?)
+        Self::checked(data, Axes::contiguous(dims)?.0)
     }
 
     /// With a stride for each dimension, in elements.

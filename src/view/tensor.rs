@@ -21,9 +21,7 @@ pub(crate) struct Axes {
 impl Axes {
     #[inline]
     pub(super) fn new(dims: &[usize], strides: &[isize]) -> Result<Self> {
-        if !(2..=MAX_RANK).contains(&dims.len()) {
-            return Err(Error::InvalidArgument("a tensor has from 2 to 8 dimensions"));
-        }
+        Self::check_rank(dims)?;
         Error::check_size("strides, one for each dimension", dims.len(), strides.len())?;
         let mut padded = [Axis { len: 1, stride: 0 }; MAX_RANK];
         for (axis, (&len, &stride)) in padded[MAX_RANK - dims.len()..].iter_mut().zip(dims.iter().zip(strides)) {
@@ -32,15 +30,26 @@ impl Axes {
         Ok(Self { padded, rank: dims.len() })
     }
 
-    #[inline]
-    pub(super) fn contiguous(dims: &[usize]) -> Result<Self> {
-        let mut axes = Self::new(dims, &[0; MAX_RANK][..dims.len().min(MAX_RANK)])?;
-        let mut stride = 1usize;
-        for axis in axes.padded.iter_mut().rev().take(dims.len()) {
-            axis.stride = isize::try_from(stride).unwrap_or(isize::MAX);
-            stride = stride.saturating_mul(axis.len);
+    /// In row-major order, with no gaps.
+    #[inline(always)]
+    pub(super) fn contiguous(dims: &[usize]) -> Result<(Self, Extent)> {
+        Self::check_rank(dims)?;
+        let (mut padded, mut count) = ([Axis { len: 1, stride: 0 }; MAX_RANK], 1usize);
+        // A loop of a fixed length unrolls, and then writes each axis straight to where the view will lie.
+        for (axis, back) in padded.iter_mut().rev().zip(1..) {
+            if let Some(&len) = dims.get(dims.len().wrapping_sub(back)) {
+                *axis = Axis { len, stride: isize::try_from(count).unwrap_or(isize::MAX) };
+                count = count.saturating_mul(len);
+            }
         }
-        Ok(axes)
+        isize::try_from(count).map_err(|_| Error::SizeOverflow)?;
+        Ok((Self { padded, rank: dims.len() }, Extent { origin: 0, len: count }))
+    }
+
+    #[inline(always)]
+    fn check_rank(dims: &[usize]) -> Result<()> {
+        let is_within = (2..=MAX_RANK).contains(&dims.len());
+        if is_within { Ok(()) } else { Err(Error::InvalidArgument("a tensor has from 2 to 8 dimensions")) }
     }
 
     pub(super) fn of_matrix(shape: Shape) -> Self {
@@ -125,9 +134,9 @@ macro_rules! tensor_methods {
             /// A view of `data` in row-major order, with no gaps. It has from 2 to 8 dimensions.
             #[inline]
             pub fn new(data: $slice, dims: &[usize]) -> Result<Self> {
-                let axes = Axes::contiguous(dims)?;
+                let (axes, extent) = Axes::contiguous(dims)?;
                 // Its elements cannot overlap, so an output needs no more checks than an input.
-                Ok(Self { origin: Extent::of(axes.own())?.origin_in(data)?, axes, borrow: PhantomData })
+                Ok(Self { origin: extent.origin_in(data)?, axes, borrow: PhantomData })
             }
 
             /// A view with a stride for each dimension, under the same rules as a [`Shape`].

@@ -62,7 +62,7 @@ fn plan(&Planning { planner, layer, .. }: &Planning<'_>, schedules: &mut Schedul
         gathered: patches.as_ref().map(|patches| patches.capacity),
         ..Needs::USUAL
     };
-    then(&Im2col { schedule: &prepared.schedule, blocks: prepared.blocks(planner, needs), patches })
+    then(&Im2col { schedule: &prepared.schedule, blocks: prepared.blocks(planner, needs, &mut None), patches })
 }
 
 /// How patches are gathered in a thread's workspace.
@@ -127,7 +127,7 @@ impl Patches {
 
 struct Im2col<'a> {
     schedule: &'a Schedule,
-    blocks: Blocks,
+    blocks: &'a Blocks,
     /// Absent if the image is its own im2col matrix.
     patches: Option<Patches>,
 }
@@ -145,7 +145,7 @@ impl Plan for Im2col<'_> {
         let form = self.schedule.choice.kernel.activations;
         let gatherer = self.patches.as_ref().map(|patches| Gatherer { call, patches, form });
         let fuses_bias = self.schedule.takes_bias() && call.sink.post_ops.bias_clamp.bias.is_some();
-        Nest::new(call.engine, self.schedule, &self.blocks, &Products { call, gatherer, fuses_bias }).run(scheduler)
+        Nest::new(call.engine, self.schedule, self.blocks, &Products { call, gatherer, fuses_bias }).run(scheduler)
     }
 }
 
@@ -184,14 +184,13 @@ impl driver::Call for Products<'_> {
         self.gatherer.as_ref().map(|gatherer| gatherer as _)
     }
 
-    fn finish(&self, Sums { item, corner: [pixel, filter], sums, .. }: Sums<'_>, workspace: Room<'_>) {
+    fn finish(&self, &mut Sums { item, corner: [pixel, filter], sums, .. }: &mut Sums<'_>, workspace: Room<'_>) {
         let (call, (image, channels)) = (self.call, locate(self.call, item, self.call.layer.groups().filters()));
-        let integers =
-            call.terms.as_ref().zip(self.gatherer.as_ref()).map(|(terms, Gatherer { patches, form, .. })| {
-                let mut integers = terms.integers(form.shift(call.x.data));
-                integers.token_sums = patches.token_sums(workspace).map_or(integers.token_sums, TokenSums::Recent);
-                integers
-            });
+        let integers = call.terms.zip(self.gatherer.as_ref()).map(|(terms, Gatherer { patches, form, .. })| {
+            let mut integers = terms.integers(form.shift(call.x.data));
+            integers.token_sums = patches.token_sums(workspace).map_or(integers.token_sums, TokenSums::Recent);
+            integers
+        });
         call.sink.finish_pixels(image, [pixel, channels.start + filter], sums, Stage::new(&integers, self.fuses_bias));
     }
 }
@@ -204,11 +203,7 @@ struct Gatherer<'a> {
 }
 
 impl Gather for Gatherer<'_> {
-    fn rows<'a>(
-        &'a self,
-        wanted @ Wanted { task, tokens, depth, .. }: &Wanted<'_>,
-        workspace: Room<'a>,
-    ) -> RawMatrix<'a> {
+    fn rows<'a>(&'a self, wanted @ Wanted { task, tokens, depth, .. }: &Wanted, workspace: Room<'a>) -> RawMatrix<'a> {
         let (Self { call, patches, form }, slides @ [down, across]) = (*self, &self.call.layer.slides);
         let rows = down.reach(&(task.start / across.output..task.end.div_ceil(across.output)));
         let reach = [rows, if down.output == 1 { across.reach(task) } else { 0..across.input }];
@@ -216,7 +211,7 @@ impl Gather for Gatherer<'_> {
         let x = call.input(image, channels, &reach, patches.band.map(|at| workspace.at(at)), wanted.is_new);
         if patches.are_in_place {
             let first = reach[0].start * across.input + reach[1].start;
-            return x.by_pixel().block(tokens.start - first..tokens.end - first, (*depth).clone());
+            return x.by_pixel().block(tokens.start - first..tokens.end - first, depth.clone());
         }
         let (gathered, mut done) = (workspace.at(patches.unstaged.unwrap_or(0)), 0);
         for area in slide::areas(tokens.clone(), across.output) {
@@ -276,7 +271,7 @@ impl Gatherer<'_> {
     }
 
     /// Adds up gathered bytes if that is needed, and brings them into the kernel's form.
-    fn stage_bytes(&self, Wanted { tokens, depth, .. }: &Wanted<'_>, gathered: Room<'_>, workspace: Room<'_>) {
+    fn stage_bytes(&self, Wanted { tokens, depth, .. }: &Wanted, gathered: Room<'_>, workspace: Room<'_>) {
         let (Self { call, patches, form }, data) = (*self, self.call.x.data);
         let (shift, padded) = (form.shift(data), depth.len().next_multiple_of(BYTE_RUN));
         let rows = gathered.rows(data, [tokens.len(), padded], patches.stride);

@@ -64,12 +64,12 @@ fn plan(Planning { planner, layer, .. }: &Planning<'_>, schedules: &mut Schedule
     });
     let needs =
         Needs { items: layer.images() * groups.count, reads_output: layer.reads_output, gathered, ..Needs::USUAL };
-    then(&Pointwise { schedule: &prepared.schedule, blocks: prepared.blocks(planner, needs), stride })
+    then(&Pointwise { schedule: &prepared.schedule, blocks: prepared.blocks(planner, needs, &mut None), stride })
 }
 
 struct Pointwise<'a> {
     schedule: &'a Schedule,
-    blocks: Blocks,
+    blocks: &'a Blocks,
     /// From one filter's row to the next.
     stride: usize,
 }
@@ -84,7 +84,7 @@ impl Plan for Pointwise<'_> {
     }
 
     fn run(&self, call: &Call<'_>, scheduler: &mut Scheduler<'_>) -> Result<()> {
-        Nest::new(call.engine, self.schedule, &self.blocks, &Products { call, stride: self.stride }).run(scheduler)
+        Nest::new(call.engine, self.schedule, self.blocks, &Products { call, stride: self.stride }).run(scheduler)
     }
 }
 
@@ -110,7 +110,7 @@ impl driver::Call for Products<'_> {
         Some(self)
     }
 
-    fn finish(&self, Sums { item, corner: [filter, pixel], sums, output, .. }: Sums<'_>, _: Room<'_>) {
+    fn finish(&self, &mut Sums { item, corner: [filter, pixel], sums, output, .. }: &mut Sums<'_>, _: Room<'_>) {
         let groups = self.call.layer.groups();
         let corner = [item % groups.count * groups.filters() + filter, pixel];
         self.call.sink.finish_planes(item / groups.count, corner, [sums, output], false);
@@ -119,7 +119,7 @@ impl driver::Call for Products<'_> {
 
 impl Gather for Products<'_> {
     /// Transposes all of a task's filters from panels into rows, once for all its pixels.
-    fn rows<'a>(&'a self, wanted @ Wanted { task, .. }: &Wanted<'_>, workspace: Room<'a>) -> RawMatrix<'a> {
+    fn rows<'a>(&'a self, wanted @ Wanted { task, .. }: &Wanted, workspace: Room<'a>) -> RawMatrix<'a> {
         let groups = self.call.layer.groups();
         let rows = workspace.rows(DataType::F32, [task.len(), groups.weights.depth], self.stride);
         let mut filter = if wanted.is_new { task.start } else { task.end };

@@ -14,7 +14,7 @@ pub(in crate::product) struct Offer<'a> {
     pub choice: Choice,
 }
 
-#[inline]
+#[inline(never)]
 pub(super) fn first_offer<'a>(planner: &Planner<'a>, problem: &Problem) -> Option<Offer<'a>> {
     planner.dispatcher.backends().iter().find_map(|backend| offer(planner, &**backend, problem).ok())
 }

@@ -1,6 +1,6 @@
 //! The blocked GEMM: the driver's loop nest, which serves every product. Each thread stages the activations that it reads.
 
-use super::{ProductPlan, Row, Scheduled};
+use super::{ProductPlan, Row, Scheduled, Storage};
 use crate::dispatch::Planner;
 use crate::tuning::{Cycles, count};
 
@@ -25,11 +25,18 @@ fn cost(planner: &Planner<'_>, scheduled: &Scheduled<'_>) -> Cycles {
 
 /// How many threads read each block of tokens.
 pub(super) fn sharers(planner: &Planner<'_>, Scheduled { problem, prepared }: &Scheduled<'_>) -> usize {
-    let tasks = prepared.blocks(planner, problem.needs(&prepared.schedule).0).tasks;
+    let tasks = prepared.blocks(planner, problem.needs(&prepared.schedule).0, &mut None).tasks;
     tasks.threads.div_ceil(tasks.along(1).saturating_mul(problem.items).max(1)).min(tasks.along(0))
 }
 
 #[inline]
-fn plan<'a>(planner: &Planner<'_>, Scheduled { problem, prepared }: Scheduled<'a>) -> ProductPlan<'a> {
-    ProductPlan::Blocked(&prepared.schedule, prepared.blocks(planner, problem.needs(&prepared.schedule).0))
+fn plan<'a>(
+    planner: &Planner<'_>,
+    Scheduled { problem, prepared }: Scheduled<'a>,
+    storage: &'a mut Storage<'a>,
+) -> ProductPlan<'a> {
+    ProductPlan::Blocked(
+        &prepared.schedule,
+        prepared.blocks(planner, problem.needs(&prepared.schedule).0, &mut storage.blocks),
+    )
 }

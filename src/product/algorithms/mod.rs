@@ -35,7 +35,7 @@ impl Scheduled<'_> {
     }
 }
 
-type Row<'a> = Algorithm<Scheduled<'a>, fn(&Planner<'_>, Scheduled<'a>) -> ProductPlan<'a>>;
+type Row<'a> = Algorithm<Scheduled<'a>, fn(&Planner<'_>, Scheduled<'a>, &'a mut Storage<'a>) -> ProductPlan<'a>>;
 
 const ALGORITHMS: usize = 3 + cfg!(feature = "conversions") as usize;
 
@@ -51,14 +51,24 @@ const fn rows<'a>() -> [Row<'a>; ALGORITHMS] {
 }
 
 /// All that a product's call does.
-#[allow(clippy::large_enum_variant, reason = "a call may not allocate")]
+#[derive(Clone, Copy)]
 pub(super) enum ProductPlan<'a> {
-    Backend(Offer<'a>),
-    Small(Small),
+    Backend(&'a Offer<'a>),
+    Small(&'a Small),
     Direct(&'a Prepared),
-    Blocked(&'a Schedule, Blocks),
+    Blocked(&'a Schedule, &'a Blocks),
     #[cfg(feature = "conversions")]
-    SharedStaging(crate::driver::Member, crate::driver::GroupPlan),
+    SharedStaging(&'a crate::driver::Member, &'a crate::driver::GroupPlan),
+}
+
+/// Room for the parts of a plan that are not remembered. Moving them about would take much of a short call's time.
+#[derive(Default)]
+pub(super) struct Storage<'a> {
+    offer: Option<Offer<'a>>,
+    small: Option<Small>,
+    blocks: Option<Blocks>,
+    #[cfg(feature = "conversions")]
+    group: Option<(crate::driver::Member, crate::driver::GroupPlan)>,
 }
 
 /// Where the schedule of a problem comes from.
@@ -73,9 +83,12 @@ pub(super) fn plan<'a>(
     planner: &Planner<'a>,
     problem: &'a Problem,
     source: Source<'a>,
+    storage: &'a mut Storage<'a>,
 ) -> Result<(ProductPlan<'a>, Option<Cycles>)> {
-    if let Some(offer) = backends::first_offer(planner, problem) {
-        return Ok((ProductPlan::Backend(offer), None));
+    if !planner.dispatcher.backends().is_empty()
+        && let Some(offer) = backends::first_offer(planner, problem)
+    {
+        return Ok((ProductPlan::Backend(storage.offer.insert(offer)), None));
     }
     let prepared = match source {
         Source::Cache(schedules) => schedules.get(planner, &problem.shape.geometry)?,
@@ -83,13 +96,14 @@ pub(super) fn plan<'a>(
     };
     let (scheduled, rows) = (Scheduled { problem, prepared }, const { rows() });
     let (row, cycles) = planner.choose(&rows, &scheduled);
-    Ok(((row.plan)(planner, scheduled), Some(cycles)))
+    Ok(((row.plan)(planner, scheduled, storage), Some(cycles)))
 }
 
 /// The same with its reasons.
 pub(super) fn explain(planner: &Planner<'_>, problem: &Problem) -> Result<ExplainedPlan> {
     let (dispatcher, geometry, mut schedules) = (planner.dispatcher, problem.shape.geometry, Schedules::new());
-    let (plan, cycles) = plan(planner, problem, Source::Cache(&mut schedules))?;
+    let storage = &mut Storage::default();
+    let (plan, cycles) = plan(planner, problem, Source::Cache(&mut schedules), storage)?;
     let summary = plan.summary(dispatcher, problem);
     let query = if let ProductPlan::Small(small) = &plan { small.query() } else { geometry.query() };
     let mut losses: Vec<_> = match cycles {
@@ -124,7 +138,7 @@ impl ProductPlan<'_> {
             Self::Small(small) => {
                 (small::NAME, dispatcher.choose_kernel(&small.query()).ok(), small.scratch_bytes(), small.segment)
             }
-            Self::Direct(prepared) => (direct::NAME, Some(prepared.schedule.choice), 0, k),
+            Self::Direct(prepared) => (direct::NAME, Some(prepared.schedule.choice), prepared.staged_bytes(), k),
             Self::Blocked(schedule, blocks) => return problem.oriented(blocks.summary(blocked::NAME, schedule)),
             #[cfg(feature = "conversions")]
             Self::SharedStaging(member, group) => return problem.oriented(group.summary(shared_staging::NAME, member)),

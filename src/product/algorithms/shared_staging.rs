@@ -1,6 +1,6 @@
 //! The blocked GEMM after a step in which all threads stage the activations together, so that none does it again.
 
-use super::{ProductPlan, Row, Scheduled, blocked};
+use super::{ProductPlan, Row, Scheduled, Storage, blocked};
 use crate::dispatch::{Applies, Planner, needs};
 use crate::driver::{Geometry, GroupPlan, Member};
 use crate::tuning::{Cycles, count};
@@ -38,7 +38,11 @@ fn cost(planner: &Planner<'_>, scheduled: &Scheduled<'_>) -> Cycles {
     scheduled.work() + blocked::START * model.call + waits + fetching
 }
 
-fn plan<'a>(planner: &Planner<'_>, Scheduled { problem, prepared }: Scheduled<'a>) -> ProductPlan<'a> {
+fn plan<'a>(
+    planner: &Planner<'_>,
+    Scheduled { problem, prepared }: Scheduled<'a>,
+    storage: &'a mut Storage<'a>,
+) -> ProductPlan<'a> {
     let (schedule, Geometry { k, n, activation_type: data, activations, .. }) =
         (prepared.schedule, problem.shape.geometry);
     let mut members = [Member::new(schedule, problem.needs(&schedule).0)];
@@ -47,5 +51,6 @@ fn plan<'a>(planner: &Planner<'_>, Scheduled { problem, prepared }: Scheduled<'a
         RawShape { data, dims: [n, k], strides: [activations.row, activations.col] },
         &mut members,
     );
-    ProductPlan::SharedStaging(members[0], group)
+    let (member, group) = storage.group.insert((members[0], group));
+    ProductPlan::SharedStaging(member, group)
 }

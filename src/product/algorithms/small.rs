@@ -26,7 +26,9 @@ pub(super) const fn row<'a>() -> Row<'a> {
         name: NAME,
         applies,
         cost: |planner, scheduled| scheduled.work() + planner.model.call,
-        plan: |_, Scheduled { problem, .. }| ProductPlan::Small(Small::planned(&problem.shape.geometry, problem.blend)),
+        plan: |_, Scheduled { problem, .. }, storage| {
+            ProductPlan::Small(storage.small.insert(Small::planned(&problem.shape.geometry, problem.blend)))
+        },
     }
 }
 

@@ -201,7 +201,7 @@ impl Call for Scatter<'_> {
         self.operands
     }
 
-    fn finish(&self, block: Sums<'_>, _: Room<'_>) {
+    fn finish(&self, &mut block: &mut Sums<'_>, _: Room<'_>) {
         let (Mixture { engine, routes, .. }, projection) = (self.mixture, self.part.projection);
         let (adds_up, first) = (self.part.adds_up(routes), self.first_feature + block.corner[1]);
         for (index, &assignment) in self.assignments[block.tokens()].iter().enumerate() {

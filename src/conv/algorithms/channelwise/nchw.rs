@@ -132,7 +132,7 @@ fn cost(planner: &Planner<'_>, layer @ Layer { slides: [down, across], .. }: &La
 
 fn plan(&Planning { planner, layer, threads }: &Planning<'_>, _: &mut Schedules, then: Then<'_>) -> Result<()> {
     let ((rows, staged), [height, width, all, images]) = (band(planner, &whole_job(planner, layer)), layer.y.dims);
-    let (channels, pieces) = (even(all, planner.budgets.slab / (rows * width * FLOAT)), Pieces::of(layer));
+    let (channels, pieces) = (even(all, planner.budgets.window_block / (rows * width * FLOAT)), Pieces::of(layer));
     let mut tasks = Tasks::new([height, all, images], [rows, channels, 1], threads);
     tasks.split_for_threads(1, |_| true);
     let total_bytes = pieces.map_or(0, |_| Pieces::scratch_bytes(rows * width * channels));

@@ -6,7 +6,7 @@
 use super::pieces::Pieces;
 use super::{Windows, is_channelwise, sweeps};
 use crate::conv::algorithms::{Plan, Planning, Row, Then};
-use crate::conv::call::Call;
+use crate::conv::call::{Call, Terms};
 use crate::conv::image::{Block, CHANNEL, COL, FLOAT, Image, LINE, ROW as ROWS};
 use crate::conv::layer::Layer;
 use crate::conv::sink::Stage;
@@ -70,7 +70,7 @@ fn cached_block(
         (is_nhwc, true) => {
             let channels = channels(STRIP_CHANNELS / if is_nhwc { 2 } else { 4 });
             let inputs = if takes_bytes { 0 } else { down.stride.saturating_mul(across.stride) };
-            let area = budgets.slab / FLOAT / channels.next_multiple_of(LINE) / inputs.saturating_add(1);
+            let area = budgets.window_block / FLOAT / channels.next_multiple_of(LINE) / inputs.saturating_add(1);
             let cols = even(width, (area / down.taps).max(LINE));
             [channels, even(height, (area / cols).max(down.taps)), cols]
         }
@@ -144,6 +144,8 @@ fn plan(&Planning { planner, layer, threads }: &Planning<'_>, _: &mut Schedules,
 struct Input {
     /// The type that the routine reads.
     data: DataType,
+    /// The output channels for each of its own.
+    multiplier: usize,
     /// Whether its bytes are first transposed to NHWC, in a band, and whether it is copied to a slab of NHWC `f32`s.
     has_band: bool,
     has_slab: bool,
@@ -174,6 +176,7 @@ impl Input {
             (if has_band { elements } else { 0 }, if has_slab { elements.saturating_mul(FLOAT) } else { 0 });
         Self {
             data: if reads_bytes { DataType::U8 } else { DataType::F32 },
+            multiplier: if is_repeated { y.channels() / x.channels() } else { 1 },
             has_band,
             has_slab,
             has_whole_rows,
@@ -204,9 +207,8 @@ impl Plan for Nhwc {
 
     fn run(&self, call @ Call { layer, sink, .. }: &Call<'_>, scheduler: &mut Scheduler<'_>) -> Result<()> {
         // The zero points are taken off before these sums are made.
-        let integers = call.terms.map(|mut terms| {
-            terms.input = Quantization { zero_points: &[0], ..terms.input };
-            let mut integers = terms.integers(0);
+        let integers = call.terms.map(|terms| {
+            let mut integers = Terms { input: Quantization { zero_points: &[0], ..terms.input }, ..*terms }.integers(0);
             (integers.are_floats, integers.token_sums) = (true, TokenSums::Recent(RawMatrix::of_slice(&[0i32])));
             integers
         });
@@ -239,31 +241,25 @@ impl Nhwc {
         reach: &Area,
         scratch: Room<'a>,
     ) -> Image<'a> {
-        let (all, band) = (call.x.channels(), self.input.has_band.then(|| scratch.at(self.band)));
-        let multiplier = if call.layer.y.channels() > all { call.layer.y.channels() / all } else { 1 };
-        // Every `multiplier`th channel from one on has an input of its own.
-        let inputs = |offset: usize| {
-            let (first, len) = (channels.start + offset, channels.len() - offset);
-            let own = if multiplier == 1 {
-                first..first + len
-            } else {
-                first / multiplier..first / multiplier + len.div_ceil(multiplier)
-            };
-            call.input(*image, own, reach, band, true)
-        };
+        let band = self.input.has_band.then(|| scratch.at(self.band));
+        let multiplier = self.input.multiplier;
         if !self.input.has_slab {
-            return inputs(0);
+            let first = if multiplier == 1 { channels.start } else { channels.start / multiplier };
+            return call.input(*image, first..first + channels.len(), reach, band, true);
         }
         let slab = scratch.at(self.slab).image(DataType::F32, [reach[ROWS].len(), reach[COL].len()], channels.len());
+        // Every `multiplier`th channel from one on has an input of its own.
         for offset in 0..multiplier.min(channels.len()) {
-            let x = inputs(offset);
-            widen(call, x, slab.stepped(CHANNEL, offset, multiplier, x.channels()));
+            let (first, len) = ((channels.start + offset) / multiplier, (channels.len() - offset).div_ceil(multiplier));
+            let x = call.input(*image, first..first + len, reach, band, true);
+            widen(call, x, slab.stepped(CHANNEL, offset, multiplier, len));
         }
         slab
     }
 }
 
 /// Copies an image to `f32`s. Bytes lose their zero point, and so are 0 in the padding.
+#[inline(always)]
 fn widen(Call { engine, layer, .. }: &Call<'_>, mut from: Image<'_>, mut to: Image<'_>) {
     if from.has_even_pixels() && to.has_even_pixels() {
         (from, to) = (from.joined(ROWS, COL), to.joined(ROWS, COL));

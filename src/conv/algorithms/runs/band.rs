@@ -18,7 +18,7 @@ impl Runs {
     /// The room for a block's input, padded or transposed. A last word may overhang it.
     pub(super) fn band_bytes(&self, layer: &Layer) -> usize {
         let [_, groups, cols, rows, _] = self.tasks.block;
-        let pixel = groups * layer.groups().spacing.channels * self.data.size();
+        let pixel = groups * layer.word_groups().spacing.channels * self.data.size();
         let (rows, cols) =
             (self.axes[ROW].extent(rows), self.axes[COL].extent(cols).max(self.whole_row().unwrap_or(0)));
         if self.pads || self.transposes {

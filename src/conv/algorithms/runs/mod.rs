@@ -87,14 +87,17 @@ impl Runs {
     fn run_task(&self, call: &Call<'_>, task: [Range<usize>; 5], scratch: Room<'_>, held: &mut Held) {
         /// A block with fewer pixels leaves no time to prefetch the next weights.
         const PREFETCHING_PIXELS: usize = 16;
-        let ([filters, groups, cols, rows, images], all) = (task, call.layer.groups());
+        let ([filters, groups, cols, rows, images], all) = (task, call.layer.word_groups());
         let (each, inputs, last) = (all.filters(), all.spacing.channels, groups.len() - 1);
         let channels = groups.start * each + filters.start..(groups.start + last) * each + filters.end;
         let (pixels, block) = (rows.len() * cols.len(), Block { image: images.start, area: [rows, cols], channels });
         let is_new = held.replace(&block, groups.start);
         let input = self.input(call, &block, groups.start * inputs..groups.end * inputs, scratch, is_new);
         let (x, sums) = (&input.x, call.sink.sums(&block, scratch));
-        let weights = call.weights(groups.start, filters.start..last * all.pitch() + filters.end);
+        let weights = call
+            .bank()
+            .in_words()
+            .of_features(groups.start * all.pitch() + filters.start..(groups.end - 1) * all.pitch() + filters.end);
         let mut job = Convolve {
             pixels: 0,
             width: 0,
@@ -136,7 +139,7 @@ impl Runs {
         (Input { x, corner }, sums): (&Input<'_>, &Image<'_>),
         area: &Area,
     ) {
-        let ([mut down, across], groups) = (self.axes, call.layer.groups());
+        let ([mut down, across], groups) = (self.axes, call.layer.word_groups());
         if words.len() < self.words {
             down = down.narrowed(words.start / groups.spacing.row..words.end.div_ceil(groups.spacing.row));
         }

@@ -54,7 +54,7 @@ fn has_room_for_bands(layer @ Layer { slides: [down, across], .. }: &Layer, grou
 }
 
 pub(super) fn applies(planner: &Planner<'_>, layer @ Layer { x, slides: [down, across], .. }: &Layer) -> Applies {
-    let groups = layer.product()?;
+    let groups = layer.product().map(|_| layer.word_groups())?;
     needs(routine(planner.dispatcher, x.data).is_some(), "the CPU has no routine that sums whole windows")?;
     needs(!groups.has_zero_points, "the weights have zero points")?;
     needs(groups.weights.layout.order != Order::Rows, "so few filters are packed as rows")?;
@@ -68,7 +68,7 @@ pub(super) fn applies(planner: &Planner<'_>, layer @ Layer { x, slides: [down, a
 pub(super) fn cost(planner: &Planner<'_>, layer: &Layer) -> Cycles {
     /// With fewer pixels, large weights take longer to fetch than to multiply, and the GEMV kernels fetch them better.
     const STREAMING_PIXELS: usize = 3;
-    let (model, groups) = (planner.model, layer.groups());
+    let (model, groups) = (planner.model, layer.word_groups());
     let is_streamed = layer.y.area() < STREAMING_PIXELS && groups.bytes() > planner.budgets.resident;
     let fetching =
         if is_streamed { count(groups.bytes() / CACHE_LINE) * count(layer.images()) * model.copy } else { 0.0 };
@@ -83,7 +83,7 @@ pub(super) fn plan(
 ) -> Result<()> {
     /// The products of vectors that are too few to repay any planning.
     const TINY: usize = 6000;
-    let (Layer { x, y, slides: [down, across], .. }, groups) = (layer, layer.groups());
+    let (Layer { x, y, slides: [down, across], .. }, groups) = (layer, layer.word_groups());
     let (words, may_skip) = (words(layer, groups), may_skip_padding(layer));
     let totals = [groups.filters(), groups.count, across.output, down.output, layer.images()];
     let mut plan = Runs {
@@ -122,7 +122,7 @@ pub(super) fn plan(
 fn reads_planes(planner: &Planner<'_>, layer @ Layer { x, slides: [down, across], .. }: &Layer) -> bool {
     /// The lines that may share a set of the nearest cache.
     const WAYS: usize = 8;
-    let (groups, sets) = (layer.groups(), 4096 >> x.strides[CHANNEL].trailing_zeros().clamp(6, 12));
+    let (groups, sets) = (layer.word_groups(), 4096 >> x.strides[CHANNEL].trailing_zeros().clamp(6, 12));
     let (channels, is_read_once) = (groups.spacing.channels, across.taps == 1 && groups.filters() <= STRIP);
     let is_cached = channels * down.taps <= planner.budgets.hot_block / CACHE_LINE && channels <= WAYS * sets;
     x.data == DataType::F32 && (is_read_once || is_cached)
@@ -136,7 +136,7 @@ impl Runs {
         const DEEP_PIXELS: usize = 448;
         /// The rows of a band for each that it shares with the next.
         const ROWS_PER_OVERLAP: usize = 4;
-        let (all, cached) = (layer.groups(), (planner.budgets.resident / WORD / self.segment).max(PANEL));
+        let (all, cached) = (layer.word_groups(), (planner.budgets.resident / WORD / self.segment).max(PANEL));
         // An NCHW output is transposed as it is finished, which is fast only for many pixels together. The fewer
         // channels a block has, the more pixels' sums fit in the L1 cache.
         let is_transposed = !y.is_nhwc() && y.area() > PIXELS.start;
@@ -167,7 +167,7 @@ impl Runs {
         /// Filling a band and then copying to it, in copies.
         const BAND: f64 = 1.6;
         if self.axes.iter().any(|axis| axis.is_padded) {
-            let (all, [filters, groups, cols, rows, _]) = (layer.groups(), self.tasks.block);
+            let (all, [filters, groups, cols, rows, _]) = (layer.word_groups(), self.tasks.block);
             let calls = count(all.count * all.filters()) / count(filters * groups);
             let covered =
                 |axis: &Axis, block: usize| count(axis.extent(block)) * count(axis.slide.output) / count(block);
