@@ -88,6 +88,21 @@ class Value:
         return self.axes[axis][0]
 
 
+def instance_norm_errors(y: Value, x: Value, gain: Value, bias: Value) -> list[Array]:
+    """How far ONNX Runtime's `y` is from ONNX's formula, with the default epsilon, in each case.
+
+    It computes `x * factor + (bias - mean * factor)`. Where a channel hardly varies, as in an image of one pixel, both
+    products are hundreds of times `x`, and the bias loses its low bits between them.
+    """
+    errors = []
+    for case in range(CASES):
+        rows = x.arrays[case].astype(np.float64).reshape(*x.arrays[case].shape[:2], -1)
+        normal = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + 1e-5)
+        exact = normal * gain.arrays[case][:, None] + bias.arrays[case][:, None]
+        errors.append(np.abs(y.arrays[case] - exact.reshape(y.arrays[case].shape)))
+    return errors
+
+
 def fixed(*lengths: int) -> list[Axis]:
     return [(length,) * CASES for length in lengths]
 
@@ -195,15 +210,16 @@ class Graph:
             raise Rejected from error
         values = [Value(name, [run[slot] for run in runs]) for slot, name in enumerate(names)]
         for value in values:
-            self._round(value, None if operator in EXACT else inputs[0])
+            errors = instance_norm_errors(value, *filter(None, inputs)) if operator == "InstanceNormalization" else None
+            self._round(value, None if operator in EXACT else inputs[0], errors)
         self.nodes.append(node)
         return values
 
     def op(self, operator: str, *inputs: Value | None, **attributes: object) -> Value:
         return self.node(operator, list(inputs), 1, **attributes)[0]
 
-    def _round(self, value: Value, source: Value | None) -> None:
-        """Adds the errors of computing from `source`, and rejects the value if all errors so far are too large."""
+    def _round(self, value: Value, source: Value | None, errors: list[Array] | None) -> None:
+        """Adds the errors of computing from `source` and any measured ones, and rejects a value with too much error."""
         if len({array.ndim for array in value.arrays}) > 1 or value.rank > 6:
             raise Rejected
         for case, exact in enumerate(value.arrays[:CASES]):
@@ -215,7 +231,7 @@ class Graph:
                 if value.dtype.kind == "f" and value.arrays[run].shape == exact.shape:
                     # An error that is there already must not be cancelled.
                     so_far = (value.arrays[run] > exact).astype(int) - (value.arrays[run] < exact)
-                    noise = size * np.where(so_far, so_far, sign * signs)
+                    noise = (size + (errors[case] if errors else 0)) * np.where(so_far, so_far, sign * signs)
                     value.arrays[run] = np.asarray(value.arrays[run] + noise, value.dtype)
                 if difference(value.arrays[run], exact, TOLERANCE / 3):
                     raise Rejected

@@ -225,6 +225,16 @@ fn squares_and_exponentials_may_overflow() {
     assert_gives(&model, [pair([3e30, 4e30])], expected);
 }
 
+/// With the mean folded into the bias, as in ONNX Runtime, the last channel would give -0.4765625.
+#[test]
+fn an_instance_norm_of_one_pixel_is_its_bias() {
+    let (gains, biases) = ([0.06, 0.28, 0.49], [-0.456_861, 0.581_81, -0.476_333]);
+    let g = Graph::default();
+    let [gain, bias] = [gains, biases].map(|values| g.constant(floats(&[3], &values)));
+    let model = g.model(&[g.op("InstanceNormalization", &[g.input("1 3 1 1"), gain, bias])]);
+    assert_gives(&model, [floats(&[1, 3, 1, 1], &[0.97, 1.03, 33.48])], [floats(&[1, 3, 1, 1], &biases)]);
+}
+
 #[test]
 fn outputs_that_are_one_value_keep_their_names() {
     let g = Graph::default();
