@@ -7,6 +7,7 @@ mod attention;
 mod broadcast;
 mod corrected;
 mod half;
+mod mean;
 mod node;
 mod order;
 mod products;

@@ -11,7 +11,7 @@ use tract_onnx::tract_hir::internal::*;
 use super::corrected::Corrected;
 use super::half::Widening;
 use super::node::Node;
-use super::{check_operator, stock, translation};
+use super::{check_operator, mean, stock, translation};
 use crate::graph::{Assumptions, Graph, replay};
 
 /// Those that tract misreads. What their translations assume of symbolic lengths is checked as their nodes run.
@@ -32,7 +32,7 @@ const MISREAD: &[&str] = &[
     "Slice",
 ];
 
-static STOCK: LazyLock<Onnx> = LazyLock::new(tract_onnx::onnx);
+pub static STOCK: LazyLock<Onnx> = LazyLock::new(tract_onnx::onnx);
 
 pub fn register(onnx: &mut Onnx) {
     onnx.op_register.0.values_mut().for_each(|builder| *builder = build);
@@ -46,6 +46,8 @@ fn build(context: &ParsingContext<'_>, proto: &NodeProto) -> TractResult<(Box<dy
     {
         check_operator(context, proto)?;
         (expand(Registered { proto: Arc::new(proto.clone()), version: context.onnx_operator_set_version }), Vec::new())
+    } else if proto.op_type == "ReduceMean" {
+        mean::build(context, proto)?
     } else {
         STOCK.op_register.0[&proto.op_type](context, proto)?
     };

@@ -8,6 +8,7 @@ use tract_onnx::tract_core::ops::scan::Scan;
 use tract_onnx::tract_core::ops::source::TypedSource;
 use tract_onnx::tract_hir::internal::*;
 
+use super::mean;
 use super::node::{Node, Outputs, value_of};
 use crate::graph::{append, falls_as_lengths_grow, is_simple};
 use crate::seal;
@@ -80,7 +81,10 @@ pub fn translate_as(node: &mut Node<'_>, proto: &NodeProto) -> Outputs {
     while proto.output.last().is_some_and(String::is_empty) {
         proto.to_mut().output.pop();
     }
-    let (op, captured) = node.context.framework.op_register.0[&proto.op_type](node.context, &proto)?;
+    let (op, captured) = match &*proto.op_type {
+        "ReduceMean" => mean::build(node.context, &proto)?,
+        operator => node.context.framework.op_register.0[operator](node.context, &proto)?,
+    };
 
     let mut inputs = Vec::new();
     for (slot, input) in node.inputs.iter().enumerate().filter_map(|(slot, &input)| Some((slot, input?))) {

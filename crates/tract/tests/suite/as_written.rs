@@ -78,6 +78,27 @@ fn a_remainder_has_its_divisors_sign() {
 }
 
 #[test]
+fn the_mean_of_no_integers_is_zero() {
+    let mean = |version, shape| {
+        let g = Graph::default();
+        let x = g.input_of(DatumType::I32, shape);
+        let mut model = g.model(&[match version {
+            ..18 => g.with("ReduceMean", &[x], &[("axes", Ints(&[1]))]),
+            _ => g.op("ReduceMean", &[x, g.ints(&[1])]),
+        }]);
+        model.opset_import[0].version = version;
+        model
+    };
+    let (empty, zeros) = (Tensor::zero::<i32>(&[2, 0]).unwrap(), tensor2(&[[0i32], [0]]));
+    for version in [11, 17, 18] {
+        assert_gives(&mean(version, "2 0"), [empty.clone()], [zeros.clone()]);
+        let symbolic = mean(version, "B S");
+        assert_gives(&symbolic, [empty.clone()], [zeros.clone()]);
+        assert_gives(&symbolic, [tensor2(&[[1i32, 3, 6], [-4, -8, 1]])], [tensor2(&[[3i32], [-3]])]);
+    }
+}
+
+#[test]
 fn a_recurrent_cell_has_its_own_activation_clip_and_lengths() {
     // Each state is the last plus the token, at most 5.
     let g = Graph::default();
