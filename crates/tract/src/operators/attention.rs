@@ -46,6 +46,11 @@ fn are_finite(values: &[f32]) -> bool {
     values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
+/// The largest magnitude, or NaN if there is one. Magnitudes are ordered as their bits are, with NaN last.
+fn largest(values: &[f32]) -> f64 {
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits() as i32)) as u32).into()
+}
+
 /// A view whose batch axes are broadcast to these.
 fn broadcast<'a>(layout: &Layout, tensor: &'a Tensor, batch: &[usize]) -> TractResult<TensorRef<'a, f32>> {
     let mut dims = layout.dims(tensor);
@@ -80,14 +85,22 @@ impl Attend {
         })
     }
 
-    /// millstone's attention ignores whatever a masked key holds, and gives zeros to a query that sees no key. The
-    /// model's own nodes may give NaN for both.
-    fn hides_nans(&self, inputs: &[TValue], (bias, dims): &Bias<'_>) -> TractResult<bool> {
+    /// Whether the queries and keys are too small for any score to be infinite, before its scale or after.
+    fn has_finite_scores(&self, inputs: &[TValue]) -> TractResult<bool> {
+        let term = largest(elements(&inputs[0])?) * largest(elements(&inputs[1])?);
+        let factor = f64::from(self.scale.abs().max(1.0)) * Attention::MAX_HEAD_SIZE as f64;
+        Ok(term * factor < f64::from(f32::MAX / 2.0))
+    }
+
+    /// millstone's attention ignores a masked key and any value whose weight is 0, and gives zeros to a query whose
+    /// scores are all minus infinity. The model's own nodes may give NaN for each.
+    fn hides_nans(&self, inputs: &[TValue], bias: Option<&Bias<'_>>, output: &[f32]) -> TractResult<bool> {
         let sees_nothing = |row: &[f32]| row.iter().all(|&bias| bias == f32::NEG_INFINITY);
-        let (keys, sides) =
-            (dims[dims.len() - 1].max(1), [elements(&inputs[0])?, elements(&inputs[1])?, elements(&inputs[2])?]);
+        let (bias, keys) = bias.map_or((&[][..], 1), |(bias, dims)| (&bias[..], dims[dims.len() - 1].max(1)));
+        let may_hide_scores = bias.iter().any(|&bias| bias != 0.0) || output.contains(&0.0);
         Ok(!self.is_safe && bias.chunks(keys).any(sees_nothing)
-            || bias.iter().any(|&bias| bias != 0.0) && !sides.into_iter().all(are_finite))
+            || !are_finite(elements(&inputs[2])?)
+            || may_hide_scores && !self.has_finite_scores(inputs)?)
     }
 
     /// The model's own steps, a head at a time.
@@ -156,8 +169,7 @@ impl Operator for Attend {
                 broadcast(&self.values, values, batch)?,
                 TensorMut::strided(elements, &dims, &strides)?,
             )?;
-            let hides_nans = bias.as_ref().map_or(Ok(false), |bias| self.hides_nans(call.inputs, bias))?;
-            if scores[last] > 0 && (hides_nans || !are_finite(elements)) {
+            if scores[last] > 0 && (self.hides_nans(call.inputs, bias.as_ref(), elements)? || !are_finite(elements)) {
                 self.spell_out(call, &scores, bias.as_ref(), Output { elements, dims, strides })?;
             }
             Ok(())
