@@ -78,6 +78,27 @@ fn a_remainder_has_its_divisors_sign() {
 }
 
 #[test]
+fn the_mean_of_no_integers_is_zero() {
+    let mean = |version, shape| {
+        let g = Graph::default();
+        let x = g.input_of(DatumType::I32, shape);
+        let mut model = g.model(&[match version {
+            ..18 => g.with("ReduceMean", &[x], &[("axes", Ints(&[1]))]),
+            _ => g.op("ReduceMean", &[x, g.ints(&[1])]),
+        }]);
+        model.opset_import[0].version = version;
+        model
+    };
+    let (empty, zeros) = (Tensor::zero::<i32>(&[2, 0]).unwrap(), tensor2(&[[0i32], [0]]));
+    for version in [11, 17, 18] {
+        assert_gives(&mean(version, "2 0"), [empty.clone()], [zeros.clone()]);
+        let symbolic = mean(version, "B S");
+        assert_gives(&symbolic, [empty.clone()], [zeros.clone()]);
+        assert_gives(&symbolic, [tensor2(&[[1i32, 3, 6], [-4, -8, 1]])], [tensor2(&[[3i32], [-3]])]);
+    }
+}
+
+#[test]
 fn a_recurrent_cell_has_its_own_activation_clip_and_lengths() {
     // Each state is the last plus the token, at most 5.
     let g = Graph::default();
@@ -147,6 +168,21 @@ fn a_fill_replaces_a_masked_nan() {
         let best = g.with("ReduceMax", &[scores], &[("axes", Ints(&[1]))]);
         let expected = [floats(&[2, 3], &[0.0, fill, 0.0, fill, fill, fill]), floats(&[2, 1], &[0.0, fill])];
         assert_gives(&g.model(&[scores, best]), inputs(), expected);
+    }
+}
+
+#[test]
+fn a_low_score_is_no_mask() {
+    let g = Graph::default();
+    let weights = g.op("Softmax", &[g.op("MatMul", &[g.input("1 2"), g.input("2 2")])]);
+    let model = g.model(&[g.op("MatMul", &[weights, g.input("2 1")])]);
+    assert_eq!(operators(&transformed(load(&model))), "Attention");
+    // The score is infinite from the start, or overflows, or is finite with a weight of 0.
+    for (low, all_low) in [(-INF, NAN), (-1e30, NAN), (-1.0, 4.5)] {
+        for (first_key, last_value, expected) in [(0.0, 8.0, 1.0), (0.0, NAN, NAN), (low, 8.0, all_low)] {
+            let (keys, values) = (floats(&[2, 2], &[first_key, low, 0.0, 0.0]), floats(&[2, 1], &[1.0, last_value]));
+            assert_gives(&model, [filled(&[1, 2], 1e10), keys, values], [filled(&[1, 1], expected)]);
+        }
     }
 }
 
@@ -223,6 +259,16 @@ fn squares_and_exponentials_may_overflow() {
     let pair = |pair: [f32; 2]| floats(&[1, 1, 2], &pair);
     let expected = [pair([-1.0, 1.0]), pair([0.0, 2.0]), pair([0.6, 0.8]), filled(&[1; 3], 4e30)];
     assert_gives(&model, [pair([3e30, 4e30])], expected);
+}
+
+/// With the mean folded into the bias, as in ONNX Runtime, the last channel would give -0.4765625.
+#[test]
+fn an_instance_norm_of_one_pixel_is_its_bias() {
+    let (gains, biases) = ([0.06, 0.28, 0.49], [-0.456_861, 0.581_81, -0.476_333]);
+    let g = Graph::default();
+    let [gain, bias] = [gains, biases].map(|values| g.constant(floats(&[3], &values)));
+    let model = g.model(&[g.op("InstanceNormalization", &[g.input("1 3 1 1"), gain, bias])]);
+    assert_gives(&model, [floats(&[1, 3, 1, 1], &[0.97, 1.03, 33.48])], [floats(&[1, 3, 1, 1], &biases)]);
 }
 
 #[test]
