@@ -234,12 +234,12 @@ pub(super) fn halve(rows: &mut usize, cols: &mut usize) -> bool {
 
 /// Names the input that a thread's latest block left in scratch, which the next often needs too.
 #[derive(Default)]
-pub(super) struct Held(Option<[usize; 4]>);
+pub(super) struct Held(Option<(usize, usize, usize, usize)>);
 
 impl Held {
     /// Whether the input of this block and group is yet to be made. From now on it counts as held.
     pub fn replace(&mut self, Block { image, area: [rows, cols], .. }: &Block, group: usize) -> bool {
-        let wanted = [*image, group, rows.start, cols.start];
+        let wanted = (*image, group, rows.start, cols.start);
         self.0.replace(wanted) != Some(wanted)
     }
 }

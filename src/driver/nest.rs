@@ -11,17 +11,19 @@ use crate::inventory::{Upcoming, div_rem};
 use crate::types::Result;
 use crate::view::{RawMatrix, RawWeights, Room};
 
-/// Names what a thread's earlier tasks left in its scratch, which the next often needs too: a block by its matrix, its
-/// first row and its first depth.
+/// A block's matrix, its first row and its first depth. An array would be compared by wide loads, which stall.
+type Name = (usize, usize, usize);
+
+/// Names what a thread's earlier tasks left in its scratch, which the next often needs too.
 #[derive(Default)]
 pub(crate) struct Held {
-    extracted: Option<[usize; 3]>,
-    staged: Option<[usize; 3]>,
-    gathered: Option<[usize; 3]>,
+    extracted: Option<Name>,
+    staged: Option<Name>,
+    gathered: Option<Name>,
 }
 
 /// Whether a block is yet to be made. From now on it counts as held.
-fn replace(held: &mut Option<[usize; 3]>, wanted: [usize; 3]) -> bool {
+fn replace(held: &mut Option<Name>, wanted: Name) -> bool {
     held.replace(wanted) != Some(wanted)
 }
 
@@ -64,7 +66,7 @@ impl<'a> Nest<'a> {
         }
         let all_weights = task.operands.weights.of_features(task.features.clone());
         for depth in pieces(0..k, schedule.segment) {
-            let name = [task.operands.weights.origin().addr(), task.features.start, depth.start];
+            let name = (task.operands.weights.origin().addr(), task.features.start, depth.start);
             let weights =
                 multiplier.extracted(all_weights.of_depths(depth.clone()), room, || replace(&mut held.extracted, name));
             let activations = if gather.is_none() { self.activations(&task, &depth, held) } else { RawMatrix::EMPTY };
@@ -75,7 +77,7 @@ impl<'a> Nest<'a> {
                     None => activations.slice(0, rows.clone()),
                     Some(gather) => {
                         let (first, is_new) =
-                            (task.tokens.start, replace(&mut held.gathered, [item, task.tokens.start, 0]));
+                            (task.tokens.start, replace(&mut held.gathered, (item, task.tokens.start, 0)));
                         let (task, tokens) = (task.tokens.clone(), first + rows.start..first + rows.end);
                         gather.rows(&Wanted { item, task, is_new, tokens, depth: depth.clone() }, workspace)
                     }
@@ -149,7 +151,7 @@ impl<'a> Nest<'a> {
         let start = depth.start - div_rem(depth.start, window).1;
         let (source, room) = (own.slice(1, start..k.min(start + window)), task.room.at(staged.offset));
         let stride = form.tight_stride(source.cols()).unwrap_or(staged.stride);
-        if replace(&mut held.staged, [all.origin().addr(), task.tokens.start, start]) {
+        if replace(&mut held.staged, (all.origin().addr(), task.tokens.start, start)) {
             self.engine.stage(source, form, room, stride);
         }
         room.at(form.bytes(depth.start - start)).rows(crate::types::DataType::U8, [own.rows(), bytes], stride)

@@ -26,7 +26,9 @@ pub struct Budgets<T> {
     pub resident: T,
     /// Of L2: the size past which weights come from further away, and are best read as few streams.
     pub streamed_weights: T,
-    /// Of L2: the same for an image that is read.
+    /// Of L2: the size past which the routine that sums whole windows prefetches its filters.
+    pub prefetched_filters: T,
+    /// Of L2: the size past which an image that is read comes from further away.
     pub streamed_input: T,
     /// Of L2: the same for one that is written.
     pub streamed_output: T,
@@ -47,6 +49,7 @@ impl Budgets<f32> {
         packed_weights: 1.0 / 3.0,
         resident: 1.0 / 2.0,
         streamed_weights: 1.0,
+        prefetched_filters: 1.0,
         streamed_input: 2.0,
         streamed_output: 4.0,
         prefetched_weights: 1.0 / 2.0,
@@ -59,6 +62,7 @@ impl Budgets<f32> {
         sum_slab: 1.0,
         window_block: 1.0 / 4.0,
         band: 1.0 / 2.0,
+        prefetched_filters: 2.0,
         streamed_input: 4.0,
         streamed_output: 8.0,
         ..Self::USUAL
@@ -86,6 +90,7 @@ impl Budgets<f32> {
             packed_weights: far(self.packed_weights),
             resident: far(self.resident),
             streamed_weights: share_of(self.streamed_weights, l2),
+            prefetched_filters: share_of(self.prefetched_filters, l2),
             streamed_input: share_of(self.streamed_input, l2),
             streamed_output: share_of(self.streamed_output, l2),
             prefetched_weights: share_of(self.prefetched_weights, l3).max(l2),

@@ -39,6 +39,7 @@ const KNOBS: &[Knob] = knobs![
     rates.thread,
     shares.passes,
     shares.window_rows,
+    shares.prefetched_filters,
     shares.window_block,
     shares.hot_block,
     shares.sum_slab,

@@ -95,7 +95,7 @@ pub(super) fn plan(
         transposes: false,
         pads: must_copy(layer, groups),
         bands: [0; 2],
-        prefetches: groups.bytes() > planner.budgets.streamed_weights,
+        prefetches: groups.bytes() > planner.budgets.prefetched_filters,
     };
     if y.area().saturating_mul(groups.count * groups.filters().div_ceil(PANEL)).saturating_mul(words) > TINY {
         plan.fit_caches(planner, layer);
