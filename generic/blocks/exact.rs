@@ -13,7 +13,7 @@ use crate::types::CACHE_LINE;
 use crate::types::{Field, Offset, Quants};
 
 /// Takes decoded weights, each vector's in depth order.
-trait Sink<V> {
+pub(super) trait Sink<V> {
     unsafe fn take(&mut self, depth: usize, vector: usize, weights: V);
 }
 
@@ -54,26 +54,12 @@ impl<V: Vector<Scalar = f32>> Decoder<V> {
 
     #[inline(always)]
     fn weights<W: Words<Floats = V>, E: Encoded>(self, quants: W) -> V {
-        if const { matches!(E::ENCODING.quants, Quants::Fp8) } {
-            e4m3(quants).mul(self.scale)
-        } else if const { Self::scales_first::<E>() } {
+        if const { Self::scales_first::<E>() } {
             quants.to_floats().mul_add(self.scale, self.addend)
         } else {
             quants.to_floats().add(self.addend).mul(self.scale)
         }
     }
-}
-
-/// The values of E4M3 codes, made with no subnormal `f32` on the way, since those are slow.
-#[inline(always)]
-fn e4m3<W: Words>(codes: W) -> W::Floats {
-    let magnitude = codes.masked(0x7f);
-    let normal = magnitude.shl(20).add(codes.constant(120 << 23)).bits_as_floats();
-    let subnormal = magnitude.to_floats().mul(codes.constant((1.0f32 / 512.0).to_bits()).bits_as_floats());
-    let is_subnormal = magnitude.sub(codes.constant(8)).sar(31);
-    let value = W::from_bits(normal).xor(W::from_bits(normal).xor(W::from_bits(subnormal)).and(is_subnormal));
-    let nan = magnitude.add(codes.constant(1)).shl(24).sar(31);
-    value.or(nan).or(codes.shr(7).shl(31)).bits_as_floats()
 }
 
 /// Gives the sink each vector of weights of each depth.
@@ -85,6 +71,10 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
     should_prefetch: bool,
     sink: &mut impl Sink<W::Floats>,
 ) {
+    if const { matches!(E::ENCODING.quants, Quants::Fp8) } {
+        // SAFETY: the caller's promises are the same.
+        return unsafe { super::fp8::decode::<W, E, VECTORS>(readers, block, depth, should_prefetch, sink) };
+    }
     let group = E::ENCODING.group;
     // The quants of a two-level format are laid out 32 depths at a time.
     let step = if const { E::ENCODING.is_two_level() } { Block::STEP } else { group };

@@ -5,6 +5,7 @@
 
 mod exact;
 mod fast;
+mod fp8;
 mod reader;
 mod unpack;
 

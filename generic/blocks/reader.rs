@@ -150,7 +150,8 @@ impl<W: Words> Reader<W> {
                 Quants::Bits(bits) => self.even_bits(at.quants, bits.into(), index),
                 Quants::Table(table) => self.even_bits(at.quants, 4, index).lookup(table),
                 Quants::Signed => self.word(at.quants + 4 * index).xor(W::splat(0x8080_8080_u32 as i32)),
-                Quants::Fp8 | Quants::Bytes(_) => self.word(at.quants + 4 * index),
+                Quants::Fp8 => unreachable!(),
+                Quants::Bytes(_) => self.word(at.quants + 4 * index),
                 Quants::Trits => self.trits(at.quants, at.within / 4 + index),
             }
         }

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::packing::{FilterDims, Groups, MATRICES, Packing, depthwise_row};
+use super::packing::{Arrangement, FilterDims, Groups, MATRICES, Packing, depthwise_row};
 use super::phases::Taps;
 use crate::buffer::zeros;
 use crate::pack::PackedWeights;
@@ -76,6 +76,19 @@ impl Source<'_> {
         Ok(rows)
     }
 
+    /// The same with a row for each tap and filter.
+    fn columns(&self, groups: &Groups) -> Result<Vec<f32>> {
+        let FilterDims { taps: [_, cols], inputs, outputs, .. } = *self.dims;
+        let mut rows = zeros::<f32>((groups.count * groups.pitch()).saturating_mul(inputs))?;
+        for channel in 0..self.channels() {
+            let first = channel / outputs * groups.pitch() + channel % outputs;
+            self.for_each_weight(channel, |[row, col], input, weight| {
+                rows[(first + (row * cols + col) * outputs) * inputs + input] = weight;
+            });
+        }
+        Ok(rows)
+    }
+
     /// `value` is given an output channel and one of its weights.
     fn depthwise<T: Element>(&self, value: impl Fn(usize, T) -> f32) -> Result<PackedWeights> {
         let ([rows, cols], width) = (self.taps.map(|taps| taps.len), depthwise_row(self.channels()));
@@ -99,9 +112,10 @@ pub(super) struct Bank {
 impl Bank {
     pub fn of_floats(source: &Source<'_>, packing: &Packing) -> Result<Self> {
         let dense = |groups: &Groups| {
-            let rows = match packing.is_winograd {
-                true => source.transforms(groups)?,
-                false => source.matrix(groups, |_, weight: Option<f32>| weight.unwrap_or(0.0))?,
+            let rows = match packing.arrangement {
+                Arrangement::Windows => source.matrix(groups, |_, weight: Option<f32>| weight.unwrap_or(0.0))?,
+                Arrangement::Winograd => source.transforms(groups)?,
+                Arrangement::Columns => source.columns(groups)?,
             };
             let (depth, order) = (groups.weights.depth, groups.weights.layout.order);
             PackedWeights::portable(MatRef::row_major(&rows, rows.len() / depth, depth)?, order)

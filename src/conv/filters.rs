@@ -18,7 +18,7 @@ use crate::view::{TensorRef, TensorSpec};
 /// the images' layout; [`permuted`](TensorRef::permuted) brings any other order into it without a copy.
 pub struct Filters {
     spec: FilterSpec,
-    /// One; or for a transposed convolution, one for each phase, row by row.
+    /// One; or one for each phase of a transposed convolution, row by row.
     pub(super) banks: Vec<Bank>,
     /// Present if the weights are integers: their terms, and their bias unless it is empty.
     integers: Option<(IntegerTerms, Vec<i32>)>,
@@ -69,6 +69,9 @@ impl Filters {
         output_padding: &[usize],
     ) -> Result<Self> {
         let spec = FilterSpec::transposed(&dims(&weights), groups, window, output_padding)?;
+        if !spec.has_phases() {
+            return Self::of_floats(weights, spec);
+        }
         let [down, across] = spec.phases();
         let phases = down.taps().flat_map(|rows| across.taps().map(move |cols| [rows, cols]));
         let bank = |taps: [Taps; 2]| {

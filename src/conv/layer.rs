@@ -1,7 +1,7 @@
 //! A convolution or a pooling as the planner sees it: types, sizes and strides, with no addresses.
 
 use super::image::{COL, IMAGE, LINE, ROW};
-use super::packing::{Groups, Packing};
+use super::packing::{Arrangement, Groups, Packing};
 use super::slide::Slide;
 use crate::numerics::windows::sums_rows_of_taps;
 use crate::types::DataType;
@@ -105,7 +105,8 @@ impl Layer {
     #[inline]
     pub fn dense(&self) -> Result<&Groups, &'static str> {
         match self.packing()? {
-            Packing { is_winograd: true, .. } => Err("the filters are Winograd's"),
+            Packing { arrangement: Arrangement::Winograd, .. } => Err("the filters are Winograd's"),
+            Packing { arrangement: Arrangement::Columns, .. } => Err("the filters are packed for col2im"),
             Packing { groups, .. } => groups.as_ref().ok_or("the filters are depthwise"),
         }
     }

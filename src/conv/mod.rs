@@ -87,8 +87,8 @@ impl Product<'_, f32> {
 }
 
 impl Dispatcher {
-    /// The plan of [`Product::convolve`] with these options, whose engine is not looked at. A transposed convolution has
-    /// one for each phase of its stride, and an empty output has none.
+    /// The plan of [`Product::convolve`] with these options, whose engine is not looked at. A transposed convolution may
+    /// have one for each phase of its stride, and an empty output has none.
     pub fn plan_convolution(
         &self,
         options: &Product<'_, f32>,

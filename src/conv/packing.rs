@@ -43,6 +43,17 @@ impl FilterDims {
     }
 }
 
+/// What the features and the depths of dense filters are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Arrangement {
+    /// A feature for each filter, and a depth for each tap and input channel.
+    Windows,
+    /// A product for each of a group's Winograd matrices in turn, with a depth for each input channel.
+    Winograd,
+    /// For col2im: a feature for each tap and filter, and a depth for each input channel.
+    Columns,
+}
+
 /// The forms in which some taps of all filters are kept. There is at least one.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packing {
@@ -51,8 +62,8 @@ pub(super) struct Packing {
     /// The same again for bytes, with each run of taps starting a word, if those do not. The routine that sums whole
     /// windows needs that, while a GEMM would only multiply the gaps.
     pub in_words: Option<Groups>,
-    /// Whether the groups are Winograd's: a product for each of a group's matrices in turn.
-    pub is_winograd: bool,
+    /// What the weights of those products are.
+    pub arrangement: Arrangement,
     /// As a row of `f32`s for each tap, with one for each output channel.
     pub is_depthwise: bool,
 }
@@ -70,11 +81,18 @@ impl Packing {
             let weights = WeightShape::packed(layout, layout.block(), outputs, spacing.depth(taps));
             Groups { count: groups, weights, spacing, has_zero_points: false }
         });
-        Self { groups, in_words: None, is_winograd: false, is_depthwise }
+        Self { groups, in_words: None, arrangement: Arrangement::Windows, is_depthwise }
     }
 
     pub fn of_transforms(dims: &FilterDims) -> Self {
-        Self { is_winograd: true, ..Self::of_floats(dims, [1, 1]) }
+        Self { arrangement: Arrangement::Winograd, ..Self::of_floats(dims, [1, 1]) }
+    }
+
+    pub fn of_columns(&FilterDims { taps: [rows, cols], groups, inputs, outputs }: &FilterDims) -> Self {
+        let (layout, spacing) = (Layout::panels(Format::F32), Spacing::new(inputs, 1, 1, true));
+        let weights = WeightShape::packed(layout, layout.block(), rows * cols * outputs, inputs);
+        let groups = Some(Groups { count: groups, weights, spacing, has_zero_points: false });
+        Self { groups, in_words: None, arrangement: Arrangement::Columns, is_depthwise: false }
     }
 
     /// `is_dilated` is about the taps of a row.
@@ -91,7 +109,12 @@ impl Packing {
         let groups = (!is_depthwise || dims.is_also_dense()).then(|| in_words_of(1));
         // That routine knows no zero points.
         let in_words = groups.filter(|_| !has_zero_points).map(|_| in_words_of(size_of::<i32>()));
-        Self { groups, in_words: in_words.filter(|_| in_words != groups), is_winograd: false, is_depthwise }
+        Self {
+            groups,
+            in_words: in_words.filter(|_| in_words != groups),
+            arrangement: Arrangement::Windows,
+            is_depthwise,
+        }
     }
 }
 

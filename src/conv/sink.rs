@@ -83,12 +83,13 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Finishes a block in the longest runs of pixels that lie evenly in the output and in the epilogue's operands.
-    fn finish_area(&self, block @ Block { area: [rows, cols], .. }: &Block, sums: &Image<'_>, stage: Stage<'_>) {
+    /// The same for sums that lie anywhere. It takes the longest runs of pixels that lie evenly in them, in the output and
+    /// in the epilogue's operands.
+    pub fn finish_area(&self, block @ Block { area: [rows, cols], .. }: &Block, sums: &Image<'_>, stage: Stage<'_>) {
         let (output, Layer { first_output: first, output_steps: steps, .. }) = (self.output(block), self.layer);
         let run = match block.pixels() {
             _ if !self.layer.is_whole() && self.post_ops.epilogue.varies_along(self.is_nhwc()) => [1, 1],
-            all if self.y.has_even_pixels() && cols.len() == self.y.dims[COL] => all,
+            all if self.y.has_even_pixels() && sums.has_even_pixels() && cols.len() == self.y.dims[COL] => all,
             [_, cols] => [1, cols],
         };
         for down in pieces(0..rows.len(), run[ROW]) {

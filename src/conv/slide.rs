@@ -75,6 +75,12 @@ impl Slide {
         first..first.max(self.outputs_of(self.taps - 1).end)
     }
 
+    /// The outputs whose windows, with no dilation, cover any of these inputs.
+    pub(super) fn windows_over(&self, inputs: &Range<usize>) -> Range<usize> {
+        let starting_before = |place: isize| steps_within(place + self.before, self.stride, self.output);
+        starting_before((inputs.start + 1) as isize - self.taps as isize)..starting_before(inputs.end as isize)
+    }
+
     /// The input under a tap, which must lie within it.
     pub(super) fn input_of(&self, output: usize, tap: usize) -> usize {
         (self.start(output) + (tap * self.dilation) as isize) as usize

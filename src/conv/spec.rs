@@ -4,13 +4,13 @@ use alloc::vec::Vec;
 
 use super::image::{Shape, Sizes};
 use super::layer::{Fold, Layer};
-use super::packing::{FilterDims, Packing};
+use super::packing::{Arrangement, FilterDims, Packing};
 use super::phases::Phases;
 use super::sink::PostOps;
 use super::slide::Slide;
 use super::{Channels, Window};
 use crate::epilogue::{BiasClamp, Epilogue};
-use crate::numerics::windows::WINOGRAD_CHANNELS;
+use crate::numerics::windows::{WINOGRAD_CHANNELS, adds_columns};
 use crate::types::{DataType, Error, Quantization, Result};
 use crate::view::NO_BATCH;
 
@@ -57,7 +57,11 @@ impl FilterSpec {
     /// That of [`Filters::transposed`](super::Filters::transposed).
     pub fn transposed(dims: &[usize], groups: usize, mut window: Window, output_padding: &[usize]) -> Result<Self> {
         let output_padding = window.list(output_padding, 0);
-        Self::checked(dims, groups, window, Some(output_padding))
+        let mut spec @ Self { dims, .. } = Self::checked(dims, groups, window, Some(output_padding))?;
+        if adds_columns(dims.taps, [window.steps(0), window.steps(1)], dims.inputs, dims.outputs) {
+            spec.packing = Packing::of_columns(&dims);
+        }
+        Ok(spec)
     }
 
     fn checked(dims: &[usize], groups: usize, window: Window, output_padding: Option<[usize; 2]>) -> Result<Self> {
@@ -100,6 +104,11 @@ impl FilterSpec {
         Ok((slides, Sizes { channels: groups * outputs, pixels, ..*x }))
     }
 
+    /// Whether it is a transposed convolution that runs as one for each phase of its stride.
+    pub(super) fn has_phases(&self) -> bool {
+        self.output_padding.is_some() && self.packing.arrangement == Arrangement::Windows
+    }
+
     pub(super) fn phases(&self) -> [Phases; 2] {
         [0, 1].map(|axis| Phases::new(self.dims.taps[axis], self.window.steps(axis)))
     }
@@ -116,7 +125,7 @@ impl FilterSpec {
         Err(Error::InvalidArgument(why))
     }
 
-    /// Checks a call, and visits its layers: one, or one for each phase of a transposed convolution, or none if its
+    /// Checks a call, and visits its layers: one, or one for each phase, or none if its
     /// output is empty.
     #[inline(always)]
     pub(super) fn for_each_layer(
@@ -148,10 +157,10 @@ impl FilterSpec {
         (layer.zero_point, layer.reads_output) = (zero_point, epilogue.reads_output());
         if wants_zeros {
             layer.fold = Fold::Zeros;
-        } else if self.output_padding.is_some() {
-            return self.for_each_phase(&layer, &mut |phase| visit(phase, post_ops));
-        } else {
+        } else if self.output_padding.is_none() {
             layer.skip_unread_pixels();
+        } else if self.has_phases() {
+            return self.for_each_phase(&layer, &mut |phase| visit(phase, post_ops));
         }
         visit(&layer, post_ops)
     }

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::panels::Lane;
 use super::{PackedWeights, Packer, read_piece};
 use crate::numerics::PACKED_SEGMENT;
-use crate::types::{Block, Error, Format, Layout, Result};
+use crate::types::{Block, Error, FP8_OVER_F16, Format, Layout, Result};
 use crate::view::MatRef;
 
 /// An array of scales. `f16` ones stay `f16` when packed.
@@ -23,6 +23,14 @@ impl Scales<'_> {
             Self::F32(values) => values.len(),
             Self::F16(values) => values.len(),
             Self::Bf16(values) => values.len(),
+        }
+    }
+
+    fn get(self, index: usize) -> f32 {
+        match self {
+            Self::F32(values) => values[index],
+            Self::F16(values) => values[index].to_f32(),
+            Self::Bf16(values) => values[index].to_f32(),
         }
     }
 
@@ -75,7 +83,7 @@ pub struct NBits<'a> {
 pub struct Fp8<'a> {
     /// One row for each output feature.
     pub codes: MatRef<'a, u8>,
-    /// One for each tile, in row-major order.
+    /// One for each tile, in row-major order. A finite one is less than 2¹²⁰.
     pub scales: Scales<'a>,
     /// The features in a tile: 1 for a scale each, m for one scale in all.
     pub tile_features: usize,
@@ -122,6 +130,14 @@ impl NBits<'_> {
             rest.iter().for_each(|&word| lane.push(into_quads::<BITS>(word)));
             Ok(())
         })
+    }
+}
+
+/// Writes E4M3 codes, a multiple of 32 of them, as [`Quants::Fp8`](crate::types::Quants::Fp8) has them.
+#[inline(always)]
+fn push_fp8(lane: &mut Lane<'_>, codes: &[u8]) {
+    for piece in codes.as_chunks::<{ Block::STEP }>().0 {
+        lane.push_pairs(&piece.map(|code| 126u8.wrapping_sub(code) & 0x7f | !code & 0x80));
     }
 }
 
@@ -201,6 +217,14 @@ impl Packer<'_> {
         let across = depth.div_ceil(tile_depth).max(1);
         Error::check_size("scales, one for each tile", features.div_ceil(tile_features) * across, scales.len())?;
 
+        // Kernels fold a power of two into each scale.
+        if (0..scales.len())
+            .map(|index| scales.get(index))
+            .any(|scale| scale.is_finite() && (scale * FP8_OVER_F16).is_infinite())
+        {
+            return Err(Error::InvalidArgument("an FP8 scale is less than 2^120"));
+        }
+
         let packed = Self::with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
         let step = usize::from(packed.block.depth);
         self.fill(packed, step, move |feature, start, lane| {
@@ -208,12 +232,12 @@ impl Packer<'_> {
             let (end, mut done) = (depth.min(start + step), start);
             if source.is_contiguous(1) {
                 done = end - (end - start) % Block::STEP;
-                source.with_row(feature, |row| lane.push_bytes(&row[start..done]));
+                source.with_row(feature, |row| push_fp8(lane, &row[start..done]));
             }
             for start in (done..end).step_by(Block::STEP) {
                 let mut piece = [0u8; Block::STEP];
                 read_piece(source, feature, start, &mut piece);
-                lane.push_bytes(&piece);
+                push_fp8(lane, &piece);
             }
             Ok(())
         })

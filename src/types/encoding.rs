@@ -6,6 +6,9 @@
 //!
 //! The header holds, where present: the scale, the min or zero point, the sub-scales, the sub-mins.
 
+/// An E4M3 code's value, over that of the `f16` with the same sign, exponent and mantissa.
+pub(crate) const FP8_OVER_F16: f32 = 256.0;
+
 /// How the quants of 32 depths lie in words. All decode to unsigned bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum Quants {
@@ -19,7 +22,8 @@ pub(crate) enum Quants {
     Table(&'static [u8; 16]),
     /// TQ1_0's own bytes, each a fraction of up to five base-3 digits.
     Trits,
-    /// E4M3 floats, which only exact kernels read.
+    /// E4M3 floats, which only exact kernels read, in 16-bit fields of two depths. Each has its sign inverted, and its
+    /// other bits taken from 126, so that NaN wraps to 127.
     Fp8,
     /// A byte each, none above this.
     Bytes(u8),

@@ -18,7 +18,7 @@ use num_traits::AsPrimitive;
 use num_traits::float::FloatCore;
 
 pub use self::encoding::Block;
-pub(crate) use self::encoding::{Encoding, Field, Offset, Quants, SubScales};
+pub(crate) use self::encoding::{Encoding, FP8_OVER_F16, Field, Offset, Quants, SubScales};
 pub(crate) use self::error::find_named;
 pub use self::error::{Error, Result};
 pub use self::feature::{Arch, Feature};

@@ -1,6 +1,7 @@
 //! The algorithms of convolution and pooling, and the plan that the cheapest makes.
 
 mod channelwise;
+mod col2im;
 mod direct;
 mod im2col;
 mod planar;
@@ -26,8 +27,18 @@ type MakePlan = fn(&Planning<'_>, &mut Schedules, Then<'_>) -> Result<()>;
 type Then<'a> = &'a mut dyn FnMut(&dyn Plan) -> Result<()>;
 type Row = Algorithm<Layer, MakePlan>;
 
-pub(super) const CONVOLUTION: [Row; 9] =
-    [pointwise::ROW, direct::ROW, planar::ROW, runs::ROW, im2col::ROW, winograd::ROW, nchw::ROW, nhwc::ROW, zeros::ROW];
+pub(super) const CONVOLUTION: [Row; 10] = [
+    pointwise::ROW,
+    direct::ROW,
+    planar::ROW,
+    runs::ROW,
+    im2col::ROW,
+    winograd::ROW,
+    col2im::ROW,
+    nchw::ROW,
+    nhwc::ROW,
+    zeros::ROW,
+];
 pub(super) const POOLING: [Row; 2] = [nchw::ROW, nhwc::ROW];
 
 pub(super) struct Planning<'a> {

@@ -10,7 +10,7 @@ use super::{Plan, Planning, Row, Then, across_filters, plain_schedule};
 use crate::conv::call::Call;
 use crate::conv::image::{Block, COL, FLOAT, Held, Image, ROW as ROWS};
 use crate::conv::layer::Layer;
-use crate::conv::packing::{MATRICES, PANEL};
+use crate::conv::packing::{Arrangement, MATRICES, PANEL};
 use crate::conv::sink::Stage;
 use crate::conv::slide;
 use crate::dispatch::{Blocking, Dispatcher, PlanSummary, Planner, needs};
@@ -25,7 +25,7 @@ use crate::view::{Raw, RawShape, Regions, Room, WeightShape, require, staged_str
 
 pub(super) const ROW: Row = Row {
     name: "winograd",
-    applies: |_, layer| needs(layer.packing()?.is_winograd, "the filters are not Winograd's"),
+    applies: |_, layer| needs(layer.packing()?.arrangement == Arrangement::Winograd, "the filters are not Winograd's"),
     cost,
     plan,
 };

@@ -139,6 +139,26 @@ fn winograd_layers_of_many_blocks_match_the_definition() {
 }
 
 #[test]
+fn transposed_layers_of_many_blocks_match_the_definition() {
+    for layout in LAYOUTS {
+        let long = |way| Frame { layout, rank: 1, ways: [Way::NONE, way] };
+        let layers = [
+            // Blocks along each side, and a stride of taps that is cut short.
+            Case::new(Frame::square(layout, Way::new(70, 5, 2, 1)), 1, 3, 4),
+            Case::new(long(Way::new(2500, 16, 8, 4)), 2, 5, 1),
+            // Several blocks of weights, and several segments.
+            Case::new(long(Way::new(3, 200, 50, 0)), 1, 1100, 1),
+            // Outputs that no input reaches.
+            Case::new(Frame::square(layout, Way::new(3, 2, 40, 0)), 1, 2, 3),
+        ];
+        for case in sample(layers) {
+            let output_padding = Some([case.frame.rank - 1, 1]);
+            check_floats::<f32>(&Case { output_padding, ..case }, engine(), 3, 0.0);
+        }
+    }
+}
+
+#[test]
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn layers_of_many_blocks_match_the_definition() {
     for layout in LAYOUTS {

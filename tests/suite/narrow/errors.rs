@@ -155,6 +155,7 @@ fn fp8_tiles_that_do_not_add_up() {
     let refused = |weights| PackedWeights::from_fp8(weights).unwrap_err();
     [0, 16, 48].into_iter().for_each(|tile_depth| assert_invalid(refused(Fp8 { tile_depth, ..good }), "tile"));
     assert_invalid(refused(Fp8 { tile_features: 0, ..good }), "tile");
+    assert_invalid(refused(Fp8 { scales: Scales::F32(&[2e36; 6]), ..good }), "scale");
     assert_mismatch(refused(Fp8 { tile_features: 1, ..good }), "scales", (9, 6));
 }
 

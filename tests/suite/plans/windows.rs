@@ -87,7 +87,7 @@ fn cpu_has_all_algorithms() -> bool {
 fn a_convolution_runs_its_plans() {
     let plain =
         || prop_oneof![3 => Case::any(), 3 => any_layer(), 1 => Case::any_planes(), 1 => Case::any_shallow_planes()];
-    let floats = prop_oneof![6 => plain(), 1 => Case::any_winograd(), 1 => Case::any_transposed()];
+    let floats = prop_oneof![6 => plain(), 1 => Case::any_winograd(), 2 => Case::any_transposed()];
     let floats = (floats, any::<bool>()).prop_map(|(case, has_epilogue)| convolution(case, has_epilogue));
     let integers = (plain(), 0..2, any::<bool>())
         .prop_map(|(case, zero_point, has_epilogue)| integer_convolution(case, zero_point, has_epilogue));
