@@ -36,18 +36,14 @@ pub(crate) fn sums_rows_of_taps([rows, cols]: [usize; 2], is_dilated: bool, inpu
 /// Whether a transposed convolution sums each tap through its input channels, and then adds up the taps. Otherwise each
 /// output is one chain. `steps` are the stride and the dilation of each axis.
 pub(crate) fn adds_columns(taps: [usize; 2], steps: [(usize, usize); 2], inputs: usize, outputs: usize) -> bool {
-    /// With more, each phase's filters fill their vectors.
-    const MOST_OUTPUTS: usize = 32;
     /// These keep the products of a few pixels within scratch.
     const MOST_OVERLAPS: usize = 8;
     const MOST_CHANNELS: usize = 4096;
     let is_compact = |axis: usize| steps[axis].1 == 1 && taps[axis].div_ceil(steps[axis].0) <= MOST_OVERLAPS;
+    // Phases of more filters fill their vectors, so adding columns pays only where it is little beside the GEMM.
+    let gains = outputs < 16 || outputs <= 32 && inputs >= 128;
     let has_channels = (2..=MOST_CHANNELS).contains(&inputs) && taps[0] * taps[1] * outputs <= MOST_CHANNELS;
-    steps.iter().any(|&(stride, _)| stride > 1)
-        && is_compact(0)
-        && is_compact(1)
-        && has_channels
-        && outputs <= MOST_OUTPUTS
+    steps.iter().any(|&(stride, _)| stride > 1) && is_compact(0) && is_compact(1) && has_channels && gains
 }
 
 /// Whether an average is summed in [`WIDE_CHAINS`]. A large window with no padding often covers a whole plane, which is
