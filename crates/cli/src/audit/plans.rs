@@ -18,6 +18,9 @@ const CALLS: &[&str] = &[
     "conv --input 1x28x28x128 --layout nhwc --padding 1 --winograd",
     "conv --input 1x28x28x128 --layout nhwc --padding 1 --type u8",
     "conv --input 1x14x14x96 --layout nhwc --filters 576 --kernel 1",
+    "conv --input 1x64x56x56 --kernel 1",
+    "conv --input 1x16x56x56 --padding 1",
+    "conv --input 1x64x1024 --kernel 1 --stride 2 --transposed",
     "conv --input 1x28x28x192 --layout nhwc --padding 1 --depthwise",
     "conv --input 1x192x28x28 --padding 1 --depthwise",
     "pool --input 1x112x112x64 --layout nhwc --kernel 3 --stride 2 --padding 1",
@@ -31,6 +34,8 @@ const CALLS: &[&str] = &[
 #[derive(Default, Serialize, Deserialize)]
 pub struct AuditedPlan {
     pub call: String,
+    /// Counted from 1, if the call has several plans.
+    pub phase: Option<usize>,
     pub algorithm: Option<String>,
     pub transposed: bool,
     pub kernel: Option<String>,
@@ -49,7 +54,10 @@ impl Calls {
 
     pub fn audit(&self, dispatcher: &Dispatcher) -> Vec<AuditedPlan> {
         let audited = self.0.iter().flat_map(|(words, call)| match call.plans(dispatcher) {
-            Ok(plans) => plans.iter().map(|explained| AuditedPlan::new(words, &explained.plan)).collect_vec(),
+            Ok(plans) => {
+                let phases = (1..).map(|phase| (plans.len() > 1).then_some(phase));
+                plans.iter().zip(phases).map(|(own, phase)| AuditedPlan::new(words, phase, &own.plan)).collect_vec()
+            }
             Err(_) => vec![AuditedPlan { call: words.to_string(), ..AuditedPlan::default() }],
         });
         audited.collect()
@@ -57,9 +65,10 @@ impl Calls {
 }
 
 impl AuditedPlan {
-    fn new(call: &str, plan: &PlanSummary) -> Self {
+    fn new(call: &str, phase: Option<usize>, plan: &PlanSummary) -> Self {
         Self {
             call: call.into(),
+            phase,
             algorithm: Some(plan.algorithm.into()),
             transposed: plan.is_transposed,
             kernel: plan.choice.map(|choice| choice.kernel.name.into()),

@@ -39,7 +39,7 @@ impl Report for Audit {
 
 /// A paragraph for each call, with the CPUs that plan it alike on one line.
 fn folded_plans(cpus: &[AuditedCpu]) -> Vec<String> {
-    let plans = cpus.iter().flat_map(|cpu| cpu.plans.iter().map(|plan| (&plan.call, (plan.line(), &cpu.cpu))));
+    let plans = cpus.iter().flat_map(|cpu| cpu.plans.iter().map(|plan| (plan.heading(), (plan.line(), &cpu.cpu))));
     let paragraphs = grouped_in_order(plans).into_iter().map(|(call, plans)| {
         let mut lines =
             grouped_in_order(plans).into_iter().map(|(plan, cpus)| format!("  on {}: {plan}", cpus.iter().join(" ")));
@@ -62,6 +62,10 @@ fn grouped_in_order<K: Clone + Eq + Hash, V>(pairs: impl IntoIterator<Item = (K,
 }
 
 impl AuditedPlan {
+    fn heading(&self) -> String {
+        self.phase.map_or(self.call.clone(), |phase| format!("{} (phase {phase})", self.call))
+    }
+
     fn line(&self) -> String {
         let Self { algorithm, transposed, kernel, routine, extractor, blocking, threads, .. } = self;
         let parts = [

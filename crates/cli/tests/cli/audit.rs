@@ -110,7 +110,8 @@ fn its_plans_are_those_of_explain_and_show_every_algorithm() {
     let haswell = items(&audit["cpus"]).iter().find(|cpu| cpu["cpu"] == "haswell").unwrap();
     for audited in items(&haswell["plans"]) {
         let answer = millstone(&format!("explain {} --cpu haswell", audited["call"].as_str().unwrap())).json();
-        let plan = answer.get("plans").map_or(&answer, |plans| &plans[0]);
+        let phase = audited["phase"].as_u64().unwrap_or(1) as usize;
+        let plan = answer.get("plans").map_or(&answer, |plans| &plans[phase - 1]);
         assert!(["algorithm", "kernel", "routine"].iter().all(|&key| plan[key] == audited[key]), "{audited}");
         assert_eq!(plan["blocking"]["text"], audited["blocking"]);
         for loser in items(&plan["losing_algorithms"]) {
