@@ -110,9 +110,6 @@ pub mod selftest;
 #[cfg(all(doctest, feature = "std", feature = "full"))]
 mod manual;
 
-#[cfg(all(test, feature = "std", feature = "full"))]
-mod tests;
-
 #[cfg(feature = "attention")]
 pub use attention::{Attention, Mask};
 pub use backend::SystemBlas;

@@ -33,6 +33,9 @@ mod rescale;
 mod routine;
 mod rowwise;
 mod sample;
+#[cfg(modelled)]
+#[doc(hidden)]
+pub mod spies;
 mod weights;
 mod window;
 mod winograd;

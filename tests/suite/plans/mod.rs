@@ -5,6 +5,8 @@ mod attention;
 mod call;
 #[cfg(feature = "conversions")]
 mod groups;
+#[cfg(all(modelled, feature = "full"))]
+mod named_routines;
 mod products;
 #[cfg(feature = "routines")]
 mod routines;

@@ -1,81 +1,27 @@
 //! The routine that a plan names is the one that runs.
-//!
-//! The suite holds kernels and extractors to their plans. It cannot spy on these routines, whose jobs are private.
 
-use alloc::collections::BTreeSet;
-use alloc::vec;
-use alloc::vec::Vec;
-use core::cell::RefCell;
+use std::collections::BTreeSet;
 
 use itertools::iproduct;
-
-use crate::dispatch::{ExplainedPlan, Loss};
-use crate::inventory::{Code, Inventory, Operation, Routine, RoutineEntry, RoutineJob, Row, Rows};
-use crate::isa::Host;
-use crate::{Attention, Channels, Engine, Filters, Pooling, Product, TensorMut, TensorRef, Window, f16};
-
-std::thread_local! {
-    /// The routines that the spies stand for.
-    static REAL: RefCell<Vec<&'static Routine>> = RefCell::default();
-    static RAN: RefCell<Vec<&'static Routine>> = RefCell::default();
-}
-
-/// # Safety
-/// As for the real routine of its index.
-unsafe extern "C" fn spy<J: RoutineJob, const INDEX: usize>(job: &J, x: *const u8, w: *const u8, y: *mut u8) {
-    let real = REAL.with_borrow(|real| real[INDEX]);
-    RAN.with_borrow_mut(|ran| ran.push(real));
-    // SAFETY: the caller's promises are the same.
-    unsafe { J::entry(real.entry().unwrap().0).unwrap()(job, x, w, y) }
-}
-
-/// A spy for this code, if plans name its kind.
-fn spied<const INDEX: usize>(code: Code) -> Option<Code> {
-    match code {
-        Code::Attend(_) => Some(Code::Attend(spy::<_, INDEX>)),
-        Code::Convolve(_) => Some(Code::Convolve(spy::<_, INDEX>)),
-        Code::Planes(_) => Some(Code::Planes(spy::<_, INDEX>)),
-        Code::Sweep(_) => Some(Code::Sweep(spy::<_, INDEX>)),
-        Code::Winograd(_) => Some(Code::Winograd(spy::<_, INDEX>)),
-        _ => None,
-    }
-}
-
-/// The host's engine with spies for its routines. It serves this thread until the next is made.
-fn spying(host: Host) -> Engine {
-    macro_rules! spies {
-        ($($index:literal)*) => { [$(spied::<$index>),*] };
-    }
-    let spies = spies!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
-    let (builtin, mut real) = (Inventory::builtin(), Vec::new());
-    let routines = Vec::from_iter(Engine::new(host).unwrap().dispatcher().routines().flatten().map(|routine| {
-        let Some(code) = spies[real.len()](routine.entry().unwrap().0) else { return *routine };
-        real.push(routine);
-        // SAFETY: the spy hands its job on to the real routine.
-        unsafe { Row::new(**routine, Some(RoutineEntry(code))) }
-    }));
-    REAL.set(real);
-    let rows = Rows {
-        kernels: Vec::from_iter(builtin.kernels().copied()).leak(),
-        extractors: Vec::from_iter(builtin.extractors().copied()).leak(),
-        routines: routines.leak(),
-        tiers: Vec::from_iter(builtin.tiers().copied()).leak(),
-    };
-    Engine::with_inventory(Inventory::default().with(rows).unwrap(), host).unwrap()
-}
+use millstone::dispatch::{ExplainedPlan, Loss};
+use millstone::inventory::{Operation, Routine};
+use millstone::isa::Host;
+use millstone::selftest::spies::{spying, take_ran};
+use millstone::{Attention, Channels, Engine, Filters, Pooling, Product, TensorMut, TensorRef, Window, f16};
 
 /// Holds each call to its plan, by each algorithm that applies, with the host's routines and with the portable ones.
-fn check<Case: Copy + core::fmt::Debug>(
+fn check<Case: Copy + std::fmt::Debug>(
     cases: impl Iterator<Item = Case> + Clone,
     call: impl Fn(&Engine, Case) -> Vec<ExplainedPlan>,
 ) {
     for host in [Host::detect(), Host::detect().edited("=generic").unwrap()] {
-        let (engine, mut named_routines) = (spying(host), 0);
+        // SAFETY: the calls have no executor, and the engine is dropped before the next is made.
+        let (engine, mut named_routines) = (unsafe { spying(host) }, 0);
         let mut check_on = |engine: &Engine, case| {
             let [named] = call(engine, case).try_into().unwrap();
             let is_transform =
                 |routine: &&Routine| matches!(routine.operation, Operation::WinogradInput | Operation::WinogradOutput);
-            let (transforms, ran): (Vec<_>, Vec<_>) = RAN.take().into_iter().partition(is_transform);
+            let (transforms, ran): (Vec<_>, Vec<_>) = take_ran().into_iter().partition(is_transform);
             let own = named.plan.routine.filter(|routine| !is_transform(routine));
             let names = |routines: &[&Routine]| BTreeSet::from_iter(routines.iter().map(|routine| routine.name));
             assert_eq!(names(&ran), names(own.as_slice()), "{case:?}: {:?}", named.plan);
