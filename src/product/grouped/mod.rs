@@ -17,7 +17,7 @@ use crate::step::Step;
 use crate::types::{DataType, Element, Error, Precision, Result};
 use crate::view::{MatMut, MatRef, RawMatrix, RawShape};
 
-/// The options of one call of several [`linear`](Product::linear) products that share their input.
+/// The options of one call of several [`linear`](super::Product::linear) products that share their input.
 ///
 /// Threads are woken once, and activations are rounded once. The bits are those of separate calls.
 ///
@@ -122,7 +122,7 @@ impl<'a> Grouped<'a> {
         Self { precision, ..self }
     }
 
-    /// As [`Product::allow_f16_sums`], for those of the products whose weights are `f16`.
+    /// As [`allow_f16_sums`](super::Product::allow_f16_sums), for those of the products whose weights are `f16`.
     #[inline]
     pub fn allow_f16_sums(self, allowed: bool) -> Self {
         Self { f16_sums: allowed, ..self }

@@ -24,7 +24,12 @@ pub fn version(text: &str) -> Result<u32> {
         ["audit", "version", number] => Some(number),
         _ => None,
     });
-    stated.map_or(Ok(super::first_version()), |number| number.parse().context("its version is not a number"))
+    stated.map_or(Ok(first_version()), |number| number.parse().context("its version is not a number"))
+}
+
+/// The version of an audit that states none.
+pub fn first_version() -> u32 {
+    1
 }
 
 /// Whether a subject is a CPU's plan for a call.

@@ -49,13 +49,9 @@ const RELAXATIONS: [fn(Query) -> Query; 2] =
 
 #[derive(Serialize, Deserialize)]
 pub struct Audit {
-    #[serde(default = "first_version")]
+    #[serde(default = "facts::first_version")]
     version: u32,
     cpus: Vec<AuditedCpu>,
-}
-
-fn first_version() -> u32 {
-    1
 }
 
 #[derive(Serialize, Deserialize)]
