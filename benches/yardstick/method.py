@@ -35,6 +35,8 @@ def environment(peer: str | None, threads: int) -> dict[str, str]:
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     env |= {f"{runtime}_NUM_THREADS": str(threads) for runtime in ("OMP", "RAYON", "OPENBLAS")}
     env["PYTHONPATH"] = str(YARD / "python")
+    # Every contender's weights get huge pages, as millstone's ask for by themselves.
+    env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     if peer is None:
         return env
     env.pop("TRACT_CPU_ISA", None)

@@ -19,6 +19,8 @@ PEERS: dict[str, Path | None] = {
     "onednn": YARD / "onednn.so",
     "ggml": YARD / "ggml.so",
     "ggml-repack": YARD / "ggml.so",
+    "ik": YARD / "ik.so",
+    "ik-repack": YARD / "ik.so",
     "libxsmm": YARD / "libxsmm.so",
     "ort": None,  # runs from ort.py
 }

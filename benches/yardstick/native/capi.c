@@ -1,4 +1,4 @@
-// millstone through its C API. That has no plans, so each call checks its tensors and finds its kernel.
+// millstone through its C API. Unpacked products on one thread go through a plan.
 #include <millstone.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +8,7 @@
 typedef struct {
     millstone_tensor x, w, y;  // w is transposed, and absent if it is packed
     millstone_weights *packed;
+    millstone_plan *plan;
     millstone_product_options options;
 } Prepared;
 
@@ -35,6 +36,7 @@ void *yard_prepare(const Case *c) {
         p.w = millstone_transposed(strided(floats, c->w, c->w_bytes, c->m, c->k, c->w_strides));
     else if (millstone_pack_bytes(c->kind, c->w, c->w_bytes, c->m, c->k, &p.packed))
         return NULL;
+    if (!p.packed && c->threads == 1 && millstone_plan_new(context, p.x, p.w, p.y, &p.plan)) return NULL;
     Prepared *kept = malloc(sizeof p);
     if (kept) *kept = p;
     return kept;
@@ -42,7 +44,8 @@ void *yard_prepare(const Case *c) {
 
 void yard_run(void *prepared) {
     const Prepared *p = prepared;
-    if (p->packed ? millstone_linear(context, p->x, p->packed, p->y, &p->options)
-                  : millstone_matmul(context, p->x, p->w, p->y, NULL))
+    if (p->plan     ? millstone_plan_run(p->plan, p->x.data, p->w.data, (void *)p->y.data)
+        : p->packed ? millstone_linear(context, p->x, p->packed, p->y, &p->options)
+                    : millstone_matmul(context, p->x, p->w, p->y, NULL))
         abort();
 }

@@ -42,6 +42,9 @@ typedef struct millstone_context millstone_context;
 // The packed filters of a convolution, with their window. They serve images of any size.
 typedef struct millstone_filters millstone_filters;
 
+// A product of fixed shapes, checked and dispatched once. Threads can share it.
+typedef struct millstone_plan millstone_plan;
+
 // An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, and
 // serves every n, both precisions and every context.
 typedef struct millstone_weights millstone_weights;
@@ -644,6 +647,23 @@ millstone_status millstone_read_rows(const millstone_weights *weights,
 
 // Frees weights that no call is using.
 void millstone_weights_free(millstone_weights *weights);
+
+// Plans `c = a * b` for matrices of these types, dimensions and strides: all F32 or all F64. Their `data` and `bytes`
+// are not looked at. The plan keeps the context's instruction set, and may outlive it.
+millstone_status millstone_plan_new(const millstone_context *context,
+                                    millstone_tensor a,
+                                    millstone_tensor b,
+                                    millstone_tensor c,
+                                    millstone_plan **plan);
+
+// Computes a planned product on the calling thread. A small one goes straight to its kernel.
+//
+// Each address is what a tensor's `data` would be. Its memory must hold all that the planned matrix spans, which is
+// not checked.
+millstone_status millstone_plan_run(const millstone_plan *plan, const void *a, const void *b, void *c);
+
+// Frees a plan that no call is using.
+void millstone_plan_free(millstone_plan *plan);
 
 // `c = a * b`, all F32 or all F64. Dimensions before the last two make a batch, and the inputs' broadcast to `c`'s.
 millstone_status millstone_matmul(const millstone_context *context,

@@ -22,6 +22,7 @@ mod view;
 mod context;
 
 mod pack;
+mod plan;
 mod product;
 mod steps;
 

@@ -70,6 +70,11 @@ impl millstone_tensor {
         self.input(name, earlier).map(Output)
     }
 
+    /// The same sizes and strides on memory that passes every check, and must not be touched.
+    pub(crate) fn with_any_memory(self) -> Self {
+        Self { data: NonNull::<u64>::dangling().as_ptr().cast(), bytes: usize::MAX, ..self }
+    }
+
     /// Whether both are one view of the same elements.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         let head = |tensor: &Self| (tensor.data, tensor.bytes, tensor.r#type, tensor.rank);
@@ -182,11 +187,16 @@ impl<'a> Input<'a> {
     }
 
     #[inline(always)]
-    fn shape(&self) -> Result<Shape> {
+    pub fn shape(&self) -> Result<Shape> {
         match (self.tensor.rank, self.span.name) {
             (0..=2, _) => Ok(self.last_matrix()),
             (rank, name) => refuse!(MILLSTONE_INVALID_ARGUMENT, "`{name}` is a matrix, but has {rank} dimensions"),
         }
+    }
+
+    /// The elements that it spans, if it has this type.
+    pub fn len<T: Tagged>(&self) -> Result<usize> {
+        Ok(self.memory::<T>()?.len())
     }
 
     /// All that it spans, if it has this type.

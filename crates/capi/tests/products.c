@@ -34,6 +34,41 @@ static void unpacked(void) {
     REFUSED(SIZE_MISMATCH, "batch", millstone_matmul(NULL, TENSOR(F32, a, 2, 1, 2), right, MATRIX(F32, c, 1, 2), NULL));
 }
 
+static void planned(void) {
+    const float a[] = {1, 2, 3, 4}, b[] = {5, 6, 7, 8};
+    const double wide[] = {1, 2, 3, 4};
+    float c[] = {NAN, NAN, NAN, NAN, NAN};
+    double d[4];
+    const millstone_tensor square = millstone_matrix(MILLSTONE_F32, NULL, 0, 2, 2);
+    millstone_plan *plan;
+    OK(millstone_plan_new(NULL, square, millstone_transposed(square), square, &plan));
+    OK(millstone_plan_run(plan, a, b, c));
+    REFUSED(NULL_POINTER, "`b`", millstone_plan_run(plan, a, NULL, c));
+    REFUSED(NULL_POINTER, "`plan`", millstone_plan_run(NULL, a, b, c));
+    REFUSED(MISALIGNED, "`c`", millstone_plan_run(plan, a, b, (char *)c + 1));
+    REFUSED(OVERLAP, "`a`", millstone_plan_run(plan, c + 1, b, c));
+    EQUAL(c, 17, 23, 39, 53);
+    millstone_plan_free(plan);
+
+    millstone_tensor doubles = MATRIX(F64, wide, 2, 2), reversed = doubles;
+    reversed.strides[0] = -2;
+    OK(millstone_plan_new(NULL, reversed, doubles, doubles, &plan));
+    OK(millstone_plan_run(plan, wide, wide, d));
+    EQUAL(d, 15, 22, 7, 10);
+    millstone_plan_free(plan);
+
+    // With no depth, the inputs need no memory and the output is zeros.
+    const millstone_tensor empty = millstone_matrix(MILLSTONE_F32, NULL, 0, 2, 0);
+    OK(millstone_plan_new(NULL, empty, millstone_transposed(empty), square, &plan));
+    OK(millstone_plan_run(plan, NULL, NULL, c));
+    EQUAL(c, 0, 0, 0, 0);
+    millstone_plan_free(plan);
+
+    REFUSED(SIZE_MISMATCH, "", millstone_plan_new(NULL, empty, square, square, &plan));
+    REFUSED(UNSUPPORTED, "`a`", millstone_plan_new(NULL, doubles, square, square, &plan));
+    CHECK(plan == NULL);
+}
+
 static void packed(void) {
     const float w[] = {1, 1, 1, -1}, x[] = {2, 1};
     const double wide[] = {0.1, 1};
@@ -164,6 +199,7 @@ static void routed(void) {
 
 void test_products(void) {
     unpacked();
+    planned();
     packed();
     integers();
     precisions();

@@ -68,9 +68,9 @@ pub struct Args {
     /// Threads to use, at most one for each CPU
     #[arg(long, value_name = "N", default_value = "1", value_parser = input::size)]
     threads: usize,
-    /// The weight format of the built-in or listed shapes
-    #[arg(long, value_name = "FORMAT", default_value = "f32")]
-    weights: Format,
+    /// The weight format of the built-in or listed shapes [default: each built-in layer's usual one, or f32]
+    #[arg(long, value_name = "FORMAT")]
+    weights: Option<Format>,
     /// exact, or fast to round the activations [default: fast for block formats and i8, else exact]
     #[arg(long)]
     precision: Option<Precision>,
@@ -126,7 +126,8 @@ pub fn run(args: &Args) -> Result<Benchmark> {
     } else if let Some(path) = &args.shapes {
         let shapes = input::read_text(path).and_then(|text| shapes::parse(&text));
         let shapes = shapes.with_context(|| format!("cannot use the shapes in {}", path.display()))?;
-        let matrix = |shapes::Shape { name, m, k, tokens }| Matrix { tokens, ..Matrix::new(name, args.weights, m, k) };
+        let format = args.weights.unwrap_or(Format::F32);
+        let matrix = |shapes::Shape { name, m, k, tokens }| Matrix { tokens, ..Matrix::new(name, format, m, k) };
         (shapes.into_iter().map(matrix).collect(), Skipped::default())
     } else if args.operators {
         Default::default()
