@@ -194,7 +194,7 @@ fn the_built_in_layers_are_correct() {
     assert_eq!(report["correct"], true);
     assert!(items(&report["results"]).len() > 1 && items(&report["operators"]).len() > 1);
     for format in ["f32", "q4_0", "q4_k"] {
-        assert!(items(&report["results"]).iter().any(|row| row["format"] == format), "{format}");
+        assert!(items(&report["results"]).iter().any(|row| row["weights"] == format), "{format}");
     }
     if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
         assert!(report["ceilings"][0]["gops"].as_f64() > Some(0.0));
