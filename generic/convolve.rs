@@ -20,6 +20,8 @@ use crate::inventory::{Block, Convolve, Entry, div_rem};
 const WORD: usize = size_of::<f32>();
 /// The most pixels of a tile, which is then one vector wide.
 const TALLEST: usize = 10;
+/// The most vectors of a tile. With two pixels, they fit in 16 registers too.
+const WIDEST: usize = 4;
 
 /// Words that are one `f32` each.
 pub(crate) struct Singles<W>(PhantomData<W>);
@@ -35,7 +37,7 @@ impl<W: Words> LaneDot for Singles<W> {
     }
 }
 
-/// The routine, with tiles of up to `VECTORS` vectors.
+/// The routine, with tiles of up to `VECTORS` vectors, or of [`WIDEST`] for a job of one or two pixels.
 pub(crate) struct Windows<T, D, const VECTORS: usize>(PhantomData<(T, D)>);
 
 /// Where a pixel's window and its sums are.
@@ -63,8 +65,9 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Body for Windows<T, D, VECTORS
 
     #[inline(always)]
     unsafe fn run(job: &Convolve, input: *const u8, weights: *const u8, output: *mut u8) {
+        let vectors = if job.pixels <= 2 { WIDEST } else { VECTORS };
         // SAFETY: the caller's promises are the same.
-        unsafe { cover(job, (input, weights, output), [D::Words::LANES, VECTORS], Self::tiles) }
+        unsafe { cover(job, (input, weights, output), [D::Words::LANES, vectors], Self::tiles) }
     }
 }
 
@@ -73,7 +76,7 @@ impl<T: Target, D: LaneDot, const VECTORS: usize> Windows<T, D, VECTORS> {
     fn tiles(vectors: usize, height: usize) -> Entry<Part> {
         macro_rules! tiles {
             ($($vectors:literal x $height:literal)*) => {$(
-                if const { $vectors <= VECTORS } && vectors == $vectors && height <= $height {
+                if const { $vectors <= VECTORS || $vectors * $height <= 12 } && vectors == $vectors && height <= $height {
                     return T::run::<Tiles<D, $vectors, $height>>;
                 }
             )*};

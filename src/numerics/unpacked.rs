@@ -9,6 +9,7 @@ use crate::types::{CACHE_LINE, Format, Order, Strides};
 use crate::view::Shape;
 
 const REFERENCE: CostModel = CostModel {
+    lanes: 16,
     multiply_add: 0.5,
     store: 1.0,
     reduce: 1.0,

@@ -16,6 +16,8 @@ pub(crate) fn count(size: usize) -> f64 {
 /// A core's [`Rates`], for a cache line of operands instead of one of its vectors.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CostModel {
+    /// The `f32`s of one vector.
+    pub lanes: usize,
     pub multiply_add: Cycles,
     pub store: Cycles,
     pub reduce: Cycles,
@@ -33,6 +35,13 @@ impl CostModel {
         let vectors = CACHE_LINE as f64 / (tuning.vector_bytes as f64).max(1.0);
         // Algorithms count on more work never costing less.
         Self {
+            lanes: if tuning.vector_bytes >= CACHE_LINE {
+                16
+            } else if tuning.vector_bytes >= 32 {
+                8
+            } else {
+                4
+            },
             multiply_add: multiply_add.max(0.0) * vectors,
             store: store.max(0.0) * vectors,
             reduce: reduce.max(0.0) * vectors,
@@ -49,6 +58,12 @@ impl CostModel {
     #[inline(always)]
     pub fn lines(elements: usize, size: usize) -> f64 {
         count(elements.div_ceil(CACHE_LINE / size))
+    }
+
+    /// The same for `f32`s that are padded only to a whole vector, which may be a part of a line.
+    #[inline(always)]
+    pub fn vectors_of(&self, floats: usize) -> f64 {
+        count(floats.saturating_add(self.lanes - 1) & !(self.lanes - 1)) * (size_of::<f32>() as f64 / CACHE_LINE as f64)
     }
 
     /// Making a line of sums from this many words of depth, and storing it.

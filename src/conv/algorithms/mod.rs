@@ -108,13 +108,14 @@ fn pixels(layer: &Layer, groups: &Groups) -> f64 {
 /// NHWC and back.
 #[inline]
 fn across_filters(model: &CostModel, layer: &Layer, groups: &Groups) -> Cycles {
-    /// Tiles of one vector wait for their loads.
-    const LEAST_LINES: f64 = 1.25;
+    // Tiles of one vector wait for their loads, and more so without the embedded broadcasts of the widest vectors.
+    let least_vectors = if model.lanes == LINE { 1.25 } else { 1.5 };
     let (lines, words) =
-        (CostModel::lines(groups.filters(), FLOAT), (groups.weights.depth * layer.x.data.size()).div_ceil(FLOAT));
+        (model.vectors_of(groups.filters()), (groups.weights.depth * layer.x.data.size()).div_ceil(FLOAT));
     let finishing = model.finished_sums(0.0) + if layer.y.is_nhwc() { 0.0 } else { model.transpose };
     let transposed = if layer.x.is_nhwc() { 0 } else { layer.x.channels() * layer.images() };
-    pixels(layer, groups) * (lines.max(LEAST_LINES) * count(words) * model.multiply_add + lines * finishing)
+    pixels(layer, groups)
+        * (lines.max(least_vectors * model.vectors_of(1)) * count(words) * model.multiply_add + lines * finishing)
         + count(transposed) * count(layer.x.area()) / count(LINE) * model.transpose
         + START * model.call
 }

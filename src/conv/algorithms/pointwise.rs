@@ -20,7 +20,7 @@ pub(super) const ROW: Row = Row { name: "pointwise-nchw", applies, cost, plan };
 
 /// How the input lies, as weights.
 const PLANES: Layout = Layout { format: Format::F32, order: Order::Columns };
-/// Few enough that they stay near while all filters pass over them.
+/// The pixels of a task stay near while all filters pass over them. Shallow filters leave room for more than this.
 const TASK_PIXELS: usize = 256;
 /// The scratch for a task's filters.
 const MAX_FILTER_BYTES: usize = 3 << 20;
@@ -40,7 +40,8 @@ fn cost(planner: &Planner<'_>, layer: &Layer) -> Cycles {
     let (model, depth) = (planner.model, count(layer.groups().weights.depth));
     let filter =
         CostModel::lines(layer.y.area(), FLOAT) * model.finished_sums(depth) + depth / count(LINE) * model.transpose;
-    count(layer.images() * layer.y.channels()) * filter + START * model.call
+    count(layer.images() * layer.y.channels()) * filter
+        + count(layer.images() * layer.groups().count) * START * model.call
 }
 
 fn plan(Planning { planner, layer, .. }: &Planning<'_>, schedules: &mut Schedules, then: Then<'_>) -> Result<()> {
@@ -56,7 +57,7 @@ fn plan(Planning { planner, layer, .. }: &Planning<'_>, schedules: &mut Schedule
     let (stride, tile) = (staged_stride(depth * FLOAT), prepared.schedule.choice.kernel.tile.tokens);
     let tokens = (MAX_FILTER_BYTES / stride / tile * tile).min(filters.next_multiple_of(tile));
     let gathered = Some(Capacity {
-        task_features: TASK_PIXELS,
+        task_features: TASK_PIXELS.max(planner.budgets.hot_block / FLOAT / (depth + filters)),
         least_tokens: 1,
         task_tokens: tokens,
         tokens,

@@ -21,6 +21,7 @@ const CALLS: &[&str] = &[
     "conv --input 1x64x56x56 --kernel 1",
     "conv --input 1x16x56x56 --padding 1",
     "conv --input 1x64x1024 --kernel 1 --stride 2 --transposed",
+    "conv --input 1x384x4000 --filters 1 --kernel 16 --stride 8 --transposed",
     "conv --input 1x28x28x192 --layout nhwc --padding 1 --depthwise",
     "conv --input 1x192x28x28 --padding 1 --depthwise",
     "pool --input 1x112x112x64 --layout nhwc --kernel 3 --stride 2 --padding 1",
