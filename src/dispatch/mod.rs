@@ -87,6 +87,8 @@ pub struct Dispatcher {
     backends: Vec<Arc<dyn Backend>>,
     /// The multiply-adds from which a back end or a forced row might take a small product.
     small_limit: usize,
+    /// Whether any tier is not the library's own.
+    has_added_tiers: bool,
     tuning: Tuning,
     model: CostModel,
     /// For one thread.
@@ -138,6 +140,7 @@ impl Dispatcher {
             forced_algorithm: None,
             backends: Vec::new(),
             small_limit: 0,
+            has_added_tiers: false,
             tuning,
             model: CostModel::new(&tuning),
             budgets: tuning.shares.scaled(&cpu, 1, 1),
@@ -152,7 +155,9 @@ impl Dispatcher {
     fn filled(mut self) -> Self {
         static DISPATCHERS: AtomicUsize = AtomicUsize::new(0);
         self.id = DISPATCHERS.fetch_add(1, Ordering::Relaxed);
-        let is_open = self.forced_algorithm.is_none() && !self.forces_a_kernel_past_small_products();
+        let builtin = Inventory::builtin();
+        self.has_added_tiers = self.inventory.tiers().any(|tier| builtin.tiers().all(|own| own.name != tier.name));
+        let is_open = self.forced_algorithm.is_none() && self.allows_small_products().is_ok();
         let least_sizes = self.backends.iter().map(|backend| backend.least_size());
         self.small_limit = least_sizes.fold(if is_open { usize::MAX } else { 0 }, usize::min);
         let kernels = self.preferred(self.inventory.kernels(), |kernel| kernel.boost).into_iter();
@@ -324,9 +329,11 @@ impl Dispatcher {
         size < self.small_limit
     }
 
-    /// Small products use no extractor, and so would never reach most kernels.
-    pub(crate) fn forces_a_kernel_past_small_products(&self) -> bool {
-        self.forced.is_some_and(|kernel| kernel.packing.order != Order::Columns)
+    /// Small products use no extractor, and so would never reach most kernels. Nor do their [queries](Self::small_query)
+    /// have the true sizes, which only the library's own tiers allow for.
+    pub(crate) fn allows_small_products(&self) -> Applies {
+        needs(self.forced.is_none_or(|kernel| kernel.packing.order == Order::Columns), "a kernel is forced")?;
+        needs(!self.has_added_tiers, "an added tier must see the product's own sizes")
     }
 
     /// Whether a forced kernel takes a query, which puts it ahead of back ends too.

@@ -71,7 +71,9 @@ proptest! {
     fn the_path_of_small_products_gives_the_drivers_bits(case in Case::any(small_sizes())) {
         let small = Case { steps: vec![], ..case };
         let whole = Case { steps: vec![Op::Clamp(f64::NEG_INFINITY, f64::INFINITY)], ..small.clone() };
-        for engine in engines().iter().filter(|engine| small.api == Api::Packed || small.choice(engine).tier.is_none()) {
+        // A tier may have the driver pack weights that a small product reads in place.
+        let has_no_tier = |engine: &Engine| small.choice(&engine.forcing_algorithm("blocked").unwrap()).tier.is_none();
+        for engine in engines().iter().filter(|engine| small.api == Api::Packed || has_no_tier(engine)) {
             let [found, expected] = [&small, &whole].map(|case| case.run(engine, None, Values::INEXACT));
             small.assert_same(&found, &expected, "the whole driver");
         }

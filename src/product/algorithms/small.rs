@@ -36,7 +36,7 @@ pub(super) const fn row<'a>() -> Row<'a> {
 fn applies(planner: &Planner<'_>, Scheduled { problem, .. }: &Scheduled<'_>) -> Applies {
     Small::applies(&problem.shape.geometry)?;
     needs(problem.steps == 0 && problem.items == 1, "takes no batch, and no epilogue but alpha and beta")?;
-    needs(!planner.dispatcher.forces_a_kernel_past_small_products(), "a kernel is forced")
+    planner.dispatcher.allows_small_products()
 }
 
 /// The input that is transposed before a kernel can read it.

@@ -86,7 +86,7 @@ fn small_work_stays_on_the_calling_thread() {
     for (groups, channels) in [(1, 8), (8, 1)] {
         let spawner = Spawner::new(4);
         run(
-            &Case::new(Frame::square(Channels::Last, Way::new(8, 3, 1, 1)), groups, channels, channels),
+            &Case::new(Frame::square(Channels::Last, Way::new(4, 3, 1, 1)), groups, channels, channels),
             &engines()[0],
             &spawner,
         );

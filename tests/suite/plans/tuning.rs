@@ -222,7 +222,9 @@ fn threads_that_share_a_core_get_smaller_blocks() {
         let host = engine().host().with_caches(Caches { l1: 32 << 10, l2: 256 << 10, l3: 8 << 20 });
         call.record(&Engine::new(host).unwrap(), Some(&Watcher { threads: 2, per_core }), "")
     });
-    assert!(shared.plans[0].blocking.tasks > own.plans[0].blocking.tasks, "{:?}", [&own.plans, &shared.plans]);
+    // Two threads share an L2 cache anyway where their cores do.
+    let is_smaller = shared.plans[0].blocking.tasks > own.plans[0].blocking.tasks;
+    assert_eq!(is_smaller, engine().host().cpu().sharing.l2 == 1, "{:?}", [&own.plans, &shared.plans]);
     assert!(shared.outcome.has_bits_of(&own.outcome));
 }
 
