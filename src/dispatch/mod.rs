@@ -87,8 +87,8 @@ pub struct Dispatcher {
     backends: Vec<Arc<dyn Backend>>,
     /// The multiply-adds from which a back end or a forced row might take a small product.
     small_limit: usize,
-    /// Whether any tier is not the library's own.
-    has_added_tiers: bool,
+    /// The names of the tiers that are not the library's own.
+    added_tiers: Vec<&'static str>,
     tuning: Tuning,
     model: CostModel,
     /// For one thread.
@@ -140,7 +140,7 @@ impl Dispatcher {
             forced_algorithm: None,
             backends: Vec::new(),
             small_limit: 0,
-            has_added_tiers: false,
+            added_tiers: Vec::new(),
             tuning,
             model: CostModel::new(&tuning),
             budgets: tuning.shares.scaled(&cpu, 1, 1),
@@ -155,9 +155,10 @@ impl Dispatcher {
     fn filled(mut self) -> Self {
         static DISPATCHERS: AtomicUsize = AtomicUsize::new(0);
         self.id = DISPATCHERS.fetch_add(1, Ordering::Relaxed);
-        let builtin = Inventory::builtin();
-        self.has_added_tiers = self.inventory.tiers().any(|tier| builtin.tiers().all(|own| own.name != tier.name));
-        let is_open = self.forced_algorithm.is_none() && self.allows_small_products().is_ok();
+        self.added_tiers = self.inventory.tiers().map(|tier| tier.name).collect();
+        self.added_tiers.retain(|&name| Inventory::builtin().tiers().all(|own| own.name != name));
+        let is_open =
+            self.forced_algorithm.is_none() && self.added_tiers.is_empty() && self.allows_small_products(None).is_ok();
         let least_sizes = self.backends.iter().map(|backend| backend.least_size());
         self.small_limit = least_sizes.fold(if is_open { usize::MAX } else { 0 }, usize::min);
         let kernels = self.preferred(self.inventory.kernels(), |kernel| kernel.boost).into_iter();
@@ -330,10 +331,10 @@ impl Dispatcher {
     }
 
     /// Small products use no extractor, and so would never reach most kernels. Nor do their [queries](Self::small_query)
-    /// have the true sizes, which only the library's own tiers allow for.
-    pub(crate) fn allows_small_products(&self) -> Applies {
+    /// have the true sizes, which only the library's own tiers allow for. `tier` is the one that chose for those sizes.
+    pub(crate) fn allows_small_products(&self, tier: Option<&str>) -> Applies {
         needs(self.forced.is_none_or(|kernel| kernel.packing.order == Order::Columns), "a kernel is forced")?;
-        needs(!self.has_added_tiers, "an added tier must see the product's own sizes")
+        needs(tier.is_none_or(|tier| !self.added_tiers.contains(&tier)), "an added tier names a kernel")
     }
 
     /// Whether a forced kernel takes a query, which puts it ahead of back ends too.

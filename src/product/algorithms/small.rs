@@ -33,10 +33,10 @@ pub(super) const fn row<'a>() -> Row<'a> {
 }
 
 #[inline]
-fn applies(planner: &Planner<'_>, Scheduled { problem, .. }: &Scheduled<'_>) -> Applies {
+fn applies(planner: &Planner<'_>, Scheduled { problem, prepared }: &Scheduled<'_>) -> Applies {
     Small::applies(&problem.shape.geometry)?;
     needs(problem.steps == 0 && problem.items == 1, "takes no batch, and no epilogue but alpha and beta")?;
-    planner.dispatcher.allows_small_products()
+    planner.dispatcher.allows_small_products(prepared.schedule.choice.tier)
 }
 
 /// The input that is transposed before a kernel can read it.

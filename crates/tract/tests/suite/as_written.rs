@@ -174,14 +174,14 @@ fn a_fill_replaces_a_masked_nan() {
 #[test]
 fn a_low_score_is_no_mask() {
     let g = Graph::default();
-    let weights = g.op("Softmax", &[g.op("MatMul", &[g.input("1 2"), g.input("2 2")])]);
+    let weights = g.op("Softmax", &[g.op("MatMul", &[g.input("2 2"), g.input("2 2")])]);
     let model = g.model(&[g.op("MatMul", &[weights, g.input("2 1")])]);
     assert_eq!(operators(&transformed(load(&model))), "Attention");
     // The score is infinite from the start, or overflows, or is finite with a weight of 0.
     for (low, all_low) in [(-INF, NAN), (-1e30, NAN), (-1.0, 4.5)] {
         for (first_key, last_value, expected) in [(0.0, 8.0, 1.0), (0.0, NAN, NAN), (low, 8.0, all_low)] {
             let (keys, values) = (floats(&[2, 2], &[first_key, low, 0.0, 0.0]), floats(&[2, 1], &[1.0, last_value]));
-            assert_gives(&model, [filled(&[1, 2], 1e10), keys, values], [filled(&[1, 1], expected)]);
+            assert_gives(&model, [filled(&[2, 2], 1e10), keys, values], [filled(&[2, 1], expected)]);
         }
     }
 }
