@@ -72,6 +72,8 @@ pub(super) struct Staged {
 impl Blocks {
     pub fn new(planner: &Planner<'_>, schedule: &Schedule, needs: Needs, threads: usize) -> Self {
         let (Geometry { m, k, n, .. }, kernel, budgets) = (schedule.geometry, schedule.choice.kernel, &planner.budgets);
+        // The other sizes of an empty output can be anything, since no memory lies behind them.
+        let [m, k, n] = if m == 0 || n == 0 { [0; 3] } else { [m, k, n] };
         let (Needs { items, gathered, accumulates, .. }, tile, segment) = (needs, kernel.tile, schedule.segment);
         let sum_size = kernel.accumulator.size();
         let stages_activations = k > 0 && gathered.is_none() && !schedule.reads_in_place;

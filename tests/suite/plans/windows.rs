@@ -85,11 +85,14 @@ fn cpu_has_all_algorithms() -> bool {
 
 #[test]
 fn a_convolution_runs_its_plans() {
-    let plain =
-        || prop_oneof![3 => Case::any(), 3 => any_layer(), 1 => Case::any_planes(), 1 => Case::any_shallow_planes()];
-    let floats = prop_oneof![6 => plain(), 1 => Case::any_winograd(), 2 => Case::any_transposed()];
+    // Unless they are boxed, nested unions overflow the stack of an unoptimised build.
+    let [any_case, layer, planes, shallow] =
+        [Case::any().boxed(), any_layer().boxed(), Case::any_planes().boxed(), Case::any_shallow_planes().boxed()];
+    let plain = prop_oneof![3 => any_case, 3 => layer, 1 => planes, 1 => shallow].boxed();
+    let floats =
+        prop_oneof![6 => plain.clone(), 1 => Case::any_winograd().boxed(), 2 => Case::any_transposed().boxed()];
     let floats = (floats, any::<bool>()).prop_map(|(case, has_epilogue)| convolution(case, has_epilogue));
-    let integers = (plain(), 0..2, any::<bool>())
+    let integers = (plain, 0..2, any::<bool>())
         .prop_map(|(case, zero_point, has_epilogue)| integer_convolution(case, zero_point, has_epilogue));
     let coverage = match cfg!(feature = "i8") {
         true => hold_to_plans(400, prop_oneof![3 => floats, 1 => integers]),
