@@ -178,27 +178,27 @@ impl<'a, T: Float> Epilogue<'a, T> {
         }
     }
 
+    /// `target = alpha * sums + beta * old`. With a beta of 0, `old` is not read.
+    #[inline(always)]
+    pub fn blend(&self, engine: &Engine, [sums, old, target]: [RawMatrix<'_>; 3]) {
+        let alpha = RawMatrix::of_slice(slice::from_ref(&self.alpha)).broadcast_block(0..sums.rows(), 0..sums.cols());
+        let (operation, operand) = if self.reads_output() { (Operation::Blend, old) } else { (Operation::Mul, alpha) };
+        engine.elementwise(operation, [sums, operand, target], [self.alpha, self.beta].map(T::as_));
+    }
+
     fn apply_to_floats(&self, engine: &Engine, block: &Sums<'_>) {
         let (sums, output, passes) = (block.sums.cast(T::TYPE), block.output, self.passes());
         // Passes work in place, but the last one stores to the output if that has their type and contiguous rows.
         let last_pass_stores = passes > 0 && output.data == T::TYPE && output.has_contiguous_rows();
-        for pass in 0..passes {
-            let (operation, operand, scalars) = match pass.checked_sub(self.blends().into()) {
-                None if self.reads_output() => (Operation::Blend, output, [self.alpha, self.beta]),
-                None => {
-                    let alpha = RawMatrix::of_slice(slice::from_ref(&self.alpha));
-                    (Operation::Mul, alpha.broadcast_block(0..sums.rows(), 0..sums.cols()), [T::zero(); 2])
-                }
-                Some(index) => {
-                    let (operation, operand, scalars) = self.steps[index].routine();
-                    let ranges = [block.tokens(), block.features()];
-                    let locate =
-                        |all: &'a Operand<'a, T>| all.block((self.batch, block.item), block.is_transposed, ranges);
-                    (operation, operand.map_or(RawMatrix::EMPTY, locate), scalars)
-                }
-            };
-            let target = if pass + 1 == passes && last_pass_stores { output } else { sums };
-            engine.elementwise(operation, [sums, operand, target], scalars.map(T::as_));
+        let target = |pass: usize| if pass + 1 == passes && last_pass_stores { output } else { sums };
+        if self.blends() {
+            self.blend(engine, [sums, output, target(0)]);
+        }
+        for (pass, step) in (usize::from(self.blends())..).zip(self.steps) {
+            let ((operation, operand, scalars), ranges) = (step.routine(), [block.tokens(), block.features()]);
+            let locate = |all: &'a Operand<'a, T>| all.block((self.batch, block.item), block.is_transposed, ranges);
+            let operand = operand.map_or(RawMatrix::EMPTY, locate);
+            engine.elementwise(operation, [sums, operand, target(pass)], scalars.map(T::as_));
         }
         match self.output {
             _ if last_pass_stores || block.is_in_place() => {}

@@ -10,7 +10,7 @@ use crate::context::Scratch;
 use crate::dispatch::{Applies, Dispatcher, Planner, Query, needs};
 use crate::driver::{Addresses, DirectCalls, Geometry, for_each_call};
 use crate::engine::{Engine, SmallKernel};
-use crate::epilogue::{Epilogue, Sums};
+use crate::epilogue::Epilogue;
 use crate::executor::{Scheduler, pieces};
 use crate::inventory::{Job, Kernel, Layout, Order, Strides};
 use crate::numerics::{PACKED_SEGMENT, unpacked};
@@ -263,8 +263,12 @@ impl Small {
                 // SAFETY: the operands are the caller's, or their copies, and have these depths.
                 unsafe { part.multiply(engine, from.offset([weights, activations, 0]))? };
             }
-            if self.has_epilogue {
-                epilogue.apply(engine, &Sums { item: 0, corner: [0; 2], is_transposed: false, sums, output }, None);
+            let fits = self.strides[2].col == size_of::<T>() as isize;
+            if self.has_epilogue && epilogue.blends() {
+                epilogue.blend(engine, [sums, output, if fits { output } else { sums }]);
+            }
+            if !fits {
+                engine.copy(sums, output);
             }
             Ok(())
         };
