@@ -14,8 +14,9 @@ use crate::inventory::{Form, Group32, Group256, Pass};
 
 /// The activations that share a scale.
 const SPAN: usize = 256;
-const GROUPS: usize = SPAN / 32;
-/// The bits of 2⁻¹⁰⁰. Well below it, 127 over the magnitude would overflow.
+pub(crate) const GROUPS: usize = SPAN / 32;
+const MAX_QUANT: f32 = Group32::MAX_QUANT as f32;
+/// The bits of 2⁻¹⁰⁰. Well below it, 120 over the magnitude would overflow.
 const SMALLEST: u32 = 27 << MANTISSA_BITS;
 const MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 /// Sums that are this much smaller are still normal floats, times any `f16` scale.
@@ -26,24 +27,45 @@ static ZEROS: [f32; SPAN] = [0.0; SPAN];
 const BATCH: usize = 8;
 
 /// The routine that writes [`Group32`]s if their scales are `HALVED`, and else [`Group256`]s.
-pub(crate) struct Round<W, const HALVED: bool>(PhantomData<W>);
+pub(crate) struct Round<P, const HALVED: bool>(PhantomData<P>);
 
-/// One span, on its way through the phases.
-struct Span {
-    values: *const f32,
-    output: *mut u8,
-    /// Of its groups of 32. Those past a row's end stand for this one again.
-    last: usize,
-    scale: f32,
-    /// For each group: the bits of its largest magnitude, and then those of the factor that rounds it.
-    factors: [u32; GROUPS],
-    /// For each group: its halvings of the scale, in the place of an exponent.
-    exponents: [u32; GROUPS],
-    /// Of each 16 quants.
-    sums: [i32; 2 * GROUPS],
+/// The phases of rounding that work on vectors. Any [`Words`] have them.
+pub(crate) trait Phases {
+    /// The bits of each group's largest magnitude. As integers they keep their order, and NaN comes after infinity.
+    ///
+    /// # Safety
+    /// The CPU must have the instructions, and there must be values for the groups up to `last`.
+    unsafe fn magnitudes(values: *const f32, last: usize) -> [u32; GROUPS];
+
+    /// Also finds their sums and Winograd offsets.
+    ///
+    /// # Safety
+    /// The same, and the span's output must have room for its groups.
+    unsafe fn write_quants<const HALVED: bool>(span: &mut Span);
+
+    /// # Safety
+    /// The same, and the quants must be written.
+    unsafe fn write_headers<const HALVED: bool>(span: &Span);
 }
 
-impl<W: Words, const HALVED: bool> Body for Round<W, HALVED> {
+/// One span, on its way through the phases.
+pub(crate) struct Span {
+    pub values: *const f32,
+    pub output: *mut u8,
+    /// Of its groups of 32. Those past a row's end stand for this one again.
+    pub last: usize,
+    pub scale: f32,
+    /// For each group: the bits of its largest magnitude, and then those of the factor that rounds it.
+    pub factors: [u32; GROUPS],
+    /// For each group: its halvings of the scale, in the place of an exponent.
+    pub exponents: [u32; GROUPS],
+    /// Of each 16 quants.
+    pub sums: [i32; 2 * GROUPS],
+    /// See [`Group256::winograd_offsets`].
+    pub winograd: [i32; GROUPS],
+}
+
+impl<P: Phases, const HALVED: bool> Body for Round<P, HALVED> {
     type Job = Pass;
 
     #[inline(always)]
@@ -63,8 +85,17 @@ impl<W: Words, const HALVED: bool> Body for Round<W, HALVED> {
                     }
                     let output = output.offset(pass.output.offset(row, 0)).add(Self::FORM.bytes(start));
                     let last = if HALVED { (depth - 1) / 32 } else { GROUPS - 1 };
-                    let (factors, exponents, sums) = (Self::magnitudes(values, last), [0; GROUPS], [0; 2 * GROUPS]);
-                    batch[count].write(Span { values, output, last, scale: 0.0, factors, exponents, sums });
+                    let (factors, exponents, sums) = (P::magnitudes(values, last), [0; GROUPS], [0; 2 * GROUPS]);
+                    batch[count].write(Span {
+                        values,
+                        output,
+                        last,
+                        scale: 0.0,
+                        factors,
+                        exponents,
+                        sums,
+                        winograd: [0; GROUPS],
+                    });
                     (row, start) = if start + depth == pass.cols { (row + 1, 0) } else { (row, start + SPAN) };
                     count += 1;
                 }
@@ -73,10 +104,10 @@ impl<W: Words, const HALVED: bool> Body for Round<W, HALVED> {
                     Self::find_scales(span);
                 }
                 for span in &mut *batch {
-                    Self::write_quants(span);
+                    P::write_quants::<HALVED>(span);
                 }
                 for span in &*batch {
-                    if HALVED { write_headers_of_32(span) } else { write_header_of_256(span) }
+                    P::write_headers::<HALVED>(span);
                 }
             }
         }
@@ -91,12 +122,31 @@ unsafe extern "C" fn pad(values: *const f32, depth: usize, room: &mut MaybeUnini
     room
 }
 
-impl<W: Words, const HALVED: bool> Round<W, HALVED> {
+impl<P, const HALVED: bool> Round<P, HALVED> {
     const FORM: Form = if HALVED { Form::Groups32 } else { Form::Groups256 };
-    /// From one group's quants to the next's.
-    const STRIDE: usize = if HALVED { size_of::<Group32>() } else { 32 };
 
-    /// The bits of each group's largest magnitude. As integers they keep their order, and NaN comes after infinity.
+    #[inline(always)]
+    fn find_scales(span: &mut Span) {
+        let mut largest = 0;
+        for group in 0..GROUPS {
+            largest = largest.max(span.factors[group]);
+        }
+        let magnitude = f32::from_bits(largest);
+        if largest < SMALLEST || !magnitude.is_finite() {
+            (span.scale, span.values) = (if largest < SMALLEST { 0.0 } else { f32::NAN }, ZEROS.as_ptr());
+            span.factors = [0; GROUPS];
+            return;
+        }
+        span.scale = magnitude / MAX_QUANT;
+        for group in 0..GROUPS {
+            let halvings = if HALVED { (largest - span.factors[group].max(SMALLEST)) >> MANTISSA_BITS } else { 0 };
+            span.exponents[group] = halvings.min(MOST_HALVINGS) << MANTISSA_BITS;
+            span.factors[group] = (MAX_QUANT / magnitude).to_bits() + span.exponents[group];
+        }
+    }
+}
+
+impl<W: Words> Phases for W {
     #[inline(always)]
     unsafe fn magnitudes(values: *const f32, last: usize) -> [u32; GROUPS] {
         let mut magnitudes = [0; GROUPS];
@@ -117,28 +167,9 @@ impl<W: Words, const HALVED: bool> Round<W, HALVED> {
     }
 
     #[inline(always)]
-    fn find_scales(span: &mut Span) {
-        let mut largest = 0;
-        for group in 0..GROUPS {
-            largest = largest.max(span.factors[group]);
-        }
-        let magnitude = f32::from_bits(largest);
-        if largest < SMALLEST || !magnitude.is_finite() {
-            (span.scale, span.values) = (if largest < SMALLEST { 0.0 } else { f32::NAN }, ZEROS.as_ptr());
-            span.factors = [0; GROUPS];
-            return;
-        }
-        span.scale = magnitude / 127.0;
-        for group in 0..GROUPS {
-            let halvings = if HALVED { (largest - span.factors[group].max(SMALLEST)) >> MANTISSA_BITS } else { 0 };
-            span.exponents[group] = halvings.min(MOST_HALVINGS) << MANTISSA_BITS;
-            span.factors[group] = (127.0 / magnitude).to_bits() + span.exponents[group];
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn write_quants(span: &mut Span) {
+    unsafe fn write_quants<const HALVED: bool>(span: &mut Span) {
         let (values, output, last) = (span.values, span.output, span.last % GROUPS);
+        let stride = if HALVED { size_of::<Group32>() } else { 32 };
         for pair in 0..=last / 2 {
             // SAFETY: the caller vouches for the CPU, and the loops stay within the groups.
             unsafe {
@@ -150,7 +181,7 @@ impl<W: Words, const HALVED: bool> Round<W, HALVED> {
                         let within = 16 * (part % 2) + vector * W::LANES;
                         let steps = W::Floats::load(values.add(32 * group + within)).mul(factor);
                         let quant = W::from_bits(steps.add(W::Floats::splat(ROUNDER)));
-                        quant.store_bytes(output.add(group * Self::STRIDE + within));
+                        quant.store_bytes(output.add(group * stride + within));
                         sums[part] = sums[part].add(quant);
                     }
                 }
@@ -160,6 +191,16 @@ impl<W: Words, const HALVED: bool> Round<W, HALVED> {
                 }
             }
         }
+        for group in 0..=last {
+            // SAFETY: the group's quants were just written.
+            span.winograd[group] = winograd_offset(unsafe { &*output.add(group * stride).cast() });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_headers<const HALVED: bool>(span: &Span) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { if HALVED { write_headers_of_32(span) } else { write_header_of_256(span) } }
     }
 }
 
@@ -184,19 +225,21 @@ unsafe fn write_headers_of_32(span: &Span) {
         unsafe {
             let to = span.output.cast::<Group32>().add(opaque(group));
             ((*to).scale, (*to).bias) = (span.scale, ROUNDER * unit);
+            (*to).offsets = [-8 * sums[0], -8 * sums[1]];
+            (*to).winograd_start = (ROUNDER * unit).to_bits() as i32 - 8 * sums[0] + span.winograd[group];
             for part in 0..3 {
-                ((*to).offsets[part], (*to).scaled_sums[part]) = (-8 * sums[part], unit * sums[part] as f32);
+                (*to).scaled_sums[part] = unit * sums[part] as f32;
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn write_header_of_256(&Span { output, scale, sums, .. }: &Span) {
+pub(crate) unsafe fn write_header_of_256(&Span { output, scale, sums, winograd, .. }: &Span) {
     let to = output.cast::<Group256>();
     // SAFETY: the span has room for a group.
     unsafe {
-        (*to).scale = scale;
+        ((*to).scale, (*to).winograd_offsets) = (scale, winograd);
         for part in 0..16 {
             ((*to).offsets[part], (*to).sums_of_16[part]) = (-32 * sums[part], sums[part] as i16);
         }
@@ -204,4 +247,14 @@ unsafe fn write_header_of_256(&Span { output, scale, sums, .. }: &Span) {
             (*to).sums_of_32[pair] = (sums[2 * pair] + sums[2 * pair + 1]) as i16;
         }
     }
+}
+
+#[inline(always)]
+fn winograd_offset([a, b]: &[[i8; 8]; 2]) -> i32 {
+    let most = i32::from(Group32::MAX_QUANT);
+    let mut offset = -8 * 8 * most;
+    for depth in 0..8 {
+        offset -= (i32::from(a[depth]) - 8) * (i32::from(b[depth]) + most);
+    }
+    offset
 }

@@ -62,7 +62,7 @@ impl<W: Words, const BRAIN: bool> Body for Halves<W, BRAIN> {
         for panel in 0..job.features.div_ceil(Block::PANEL) {
             let panel = source.wrapping_offset(job.strides.offset(panel * Block::PANEL, 0));
             for pair in 0..job.depth.div_ceil(2) {
-                W::Floats::prefetch(panel.wrapping_add(pair * CACHE_LINE + tile::prefetch_distance(0, 1)));
+                W::Floats::prefetch(panel.wrapping_add(pair * CACHE_LINE + tile::prefetch_distance(0, 1, 0)));
                 unrolled!(for W, half in 0..2, of at most [0 1] => {
                     for vector in 0..if half == 0 || 2 * pair + 1 < job.depth { Block::PANEL / W::LANES } else { 0 } {
                         // SAFETY: both sides have this panel and depth.

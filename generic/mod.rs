@@ -102,7 +102,7 @@ pub(crate) fn any_width_packer(data: DataType) -> Entry<Extraction> {
 }
 
 /// Floats of this size count in ones, so adding it rounds to nearest even, on every target and in vectors.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// The nearest integer to a value under 2²² in magnitude, ties to even.
 #[inline(always)]

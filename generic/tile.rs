@@ -206,16 +206,14 @@ pub(crate) fn rows<const TOKENS: usize>(job: &Job, activations: *const u8) -> [*
 }
 
 /// The prefetch distance in bytes from a panel's current line, when `panels` that lie `stride` apart are read side by
-/// side.
+/// side. It is a whole tile if that has at most `next_tile` bytes.
 #[inline(always)]
-pub(crate) fn prefetch_distance(stride: isize, panels: usize) -> usize {
+pub(crate) fn prefetch_distance(stride: isize, panels: usize, next_tile: usize) -> usize {
     /// The bytes that memory delivers during its own latency, with a margin since kernels prefetch in bursts.
     const DISTANCE: usize = 8192;
-    /// What the L1 cache can hold beside the tile that is being read.
-    const MOST: usize = 20 << 10;
     // A short panel runs into its neighbour, which is here already. The same place in the next tile is not.
     match stride.unsigned_abs().wrapping_mul(panels) {
-        tile if panels > 1 && tile <= MOST => tile << usize::from(tile < DISTANCE / 2),
+        tile if panels > 1 && tile <= next_tile => tile << usize::from(tile < DISTANCE / 2),
         _ => DISTANCE / panels,
     }
 }
@@ -223,13 +221,17 @@ pub(crate) fn prefetch_distance(stride: isize, panels: usize) -> usize {
 /// Prefetches `lines` lines in each of a tile's panels, at the [prefetch distance](prefetch_distance) from `first`.
 #[inline(always)]
 pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, panels: usize) {
+    /// What the L1 cache can hold beside the tile that is being read.
+    const NEXT_TILE: usize = 20 << 10;
     // Hardware keeps up with eight streams by itself. Arm cores also do with one, where hints would take a GEMM's slots.
     for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
         for line in 0..lines {
             let first = first.wrapping_offset(panel as isize * job.weight_stride);
-            V::prefetch(
-                first.wrapping_add(line * CACHE_LINE).wrapping_add(prefetch_distance(job.weight_stride, panels)),
-            );
+            V::prefetch(first.wrapping_add(line * CACHE_LINE).wrapping_add(prefetch_distance(
+                job.weight_stride,
+                panels,
+                NEXT_TILE,
+            )));
         }
     }
 }

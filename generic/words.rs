@@ -69,6 +69,12 @@ pub(crate) trait Words: Copy {
         }
     }
 
+    /// Adds each byte to its own, wrapping.
+    #[inline(always)]
+    fn add_bytes(self, other: Self) -> Self {
+        self.masked(0x7f7f_7f7f).add(other.masked(0x7f7f_7f7f)).xor(self.xor(other).masked(0x8080_8080))
+    }
+
     /// Prepares quants for [`Words::dot_centred`].
     #[inline(always)]
     fn centre(self) -> [Self; 2] {

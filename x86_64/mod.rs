@@ -9,6 +9,8 @@ mod cpus;
 #[cfg(any(target_arch = "x86_64", test))]
 mod detect;
 mod fp16;
+#[cfg(all(target_arch = "x86_64", feature = "conversions"))]
+mod groups;
 #[cfg(target_arch = "x86_64")]
 mod math;
 #[cfg(modelled)]

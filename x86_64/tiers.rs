@@ -21,16 +21,20 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
     if !matches!(cpu.core, "zen4" | "zen5") || !reaches(query.n, 9) || !reaches(query.m, 17) {
         return None;
     }
-    // Five-bit quants take too many instructions even so, and six-bit ones do for many tokens.
+    // Those pipes also take the additions of Winograd's inner product, which repays unpacking once.
+    let winograd =
+        |name| (reaches(query.n, 17) && query.m.is_none_or(|m| m > 96 || (m - 1) % 32 >= 16)).then_some(name);
     Some(match (query.weights, query.precision) {
         (Format::F16, _) => "avx512_f16_64x6",
         (Format::Bf16, Precision::Exact) => "avx512_bf16_64x6",
-        (Format::Q4_0, _) => "avx512vnni_q4_0_32x6",
-        (Format::Q8_0, _) => "avx512vnni_q8_0_32x6",
-        (Format::Q4_K, _) => "avx512vnni_q4_k_32x6",
-        (Format::Q6_K, _) if !reaches(query.n, 128) => "avx512vnni_q6_k_32x6",
-        (Format::NBits4, _) => "avx512vnni_nbits4_32x6",
-        (Format::NBits4Z, _) => "avx512vnni_nbits4z_32x6",
+        (Format::Q4_0, _) => winograd("avx512vnni_q4_0_winograd_32x128")?,
+        (Format::Q4_1, _) => winograd("avx512vnni_q4_1_winograd_32x128")?,
+        (Format::Q4_K, _) => winograd("avx512vnni_q4_k_winograd_32x128")?,
+        (Format::Tq1_0, _) => winograd("avx512vnni_tq1_0_winograd_32x128")?,
+        (Format::Tq2_0, _) => winograd("avx512vnni_tq2_0_winograd_32x128")?,
+        (Format::NBits4, _) => winograd("avx512vnni_nbits4_winograd_32x128")?,
+        (Format::NBits2Z, _) => winograd("avx512vnni_nbits2z_winograd_32x128")?,
+        (Format::NBits4Z, _) => winograd("avx512vnni_nbits4z_winograd_32x128")?,
         _ => return None,
     })
 }

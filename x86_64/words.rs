@@ -187,10 +187,11 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     shared_methods! {
         F32x16, _mm512_set1_epi32, _mm512_loadu_si512, _mm512_castps_si512, _mm512_castsi512_ps, _mm512_cvtepi32_ps,
         _mm512_shuffle_epi8, _mm512_broadcast_i32x4, _mm512_madd_epi16, _mm512_maddubs_epi16, _mm512_add_epi16,
-        _mm512_dpwssd_epi32, _mm512_dpbusd_epi32
+        dot_pairs, _mm512_dpbusd_epi32
     }
     binary! { and: _mm512_and_si512, or: _mm512_or_si512, xor: _mm512_xor_si512 }
     binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32, max: _mm512_max_epi32 }
+    binary! { add_bytes: _mm512_add_epi8 }
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
 
     #[inline(always)]
@@ -273,6 +274,20 @@ fn settled(mut value: __m512i) -> __m512i {
     // SAFETY: it is empty.
     unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) value, options(nostack, preserves_flags)) };
     value
+}
+
+/// `vpdpwssd`. Compilers split its intrinsic in two, which shortens a chain of them but takes twice the slots.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_pairs(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        core::arch::asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 impl SplitQuads for I32x8<false> {

@@ -54,9 +54,9 @@ class Suite:
         return (self.rng.standard_normal((N, k)) * np.where(self.rng.random(k) < 0.01, 20, 1)).astype(np.float32)
 
     def roundable_activations(self, k: int, group: int) -> Array:
-        """Values that 8 bits hold exactly, in groups of any size from 16 to `group`: fast precision has no excuse."""
-        quants = self.rng.integers(-127, 128, (N, k))
-        quants[:, ::16] = self.rng.choice([-127, 127], quants[:, ::16].shape)
+        """Values that rounding to ±120 keeps, in groups of any size from 16 to `group`: fast precision has no excuse."""
+        quants = self.rng.integers(-120, 121, (N, k))
+        quants[:, ::16] = self.rng.choice([-120, 120], quants[:, ::16].shape)
         scales = np.repeat(2.0 ** self.rng.integers(-8, -4, (N, -(-k // group))), group, axis=1)[:, :k]
         return np.asarray(quants * scales, np.float32)
 
@@ -112,7 +112,7 @@ def summing_error(x: Array, w: Array) -> Array:
 
 def rounding_error(x: Array, w: Array, group: int) -> Array:
     """The documented bound of fast precision."""
-    return product(np.minimum(group_peaks(x, 256) / 254, group_peaks(x, group) / 127), np.abs(w))
+    return product(np.minimum(group_peaks(x, 256) / 240, group_peaks(x, group) / 120), np.abs(w))
 
 
 def last_place(y: Array) -> Array:

@@ -12,8 +12,10 @@ mod unpack;
 #[allow(unused_imports, reason = "the portable rows have no exact kernels")]
 pub(crate) use self::exact::{Decode, Exact};
 pub(crate) use self::fast::Fast;
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, reason = "only x86 needs it"))]
+pub(crate) use self::fast::spans;
 pub(crate) use self::unpack::Unpack;
-use crate::types::{Encoding, Format};
+use crate::types::{Encoding, Format, Quants};
 
 /// An encoding, as a type.
 pub(crate) trait Encoded {
@@ -29,6 +31,17 @@ pub(crate) struct Unpacked<const FORMAT: usize>;
 /// The signed panels of the format with this index. Name it by [`first_alike_signed`].
 #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code, reason = "only Arm needs it"))]
 pub(crate) struct Signed<const FORMAT: usize>;
+
+/// Byte panels as Winograd's inner product reads them. The quants must be under 16, in groups of 32.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 needs it"))]
+pub(crate) struct Winograd<Bytes>(core::marker::PhantomData<Bytes>);
+
+impl<Bytes: Encoded> Encoded for Winograd<Bytes> {
+    const ENCODING: Encoding = {
+        assert!(Bytes::ENCODING.quants.max() < 16 && Bytes::ENCODING.group == 32);
+        Encoding { quants: Quants::Winograd, ..Bytes::ENCODING }
+    };
+}
 
 impl<const FORMAT: usize> Encoded for Packed<FORMAT> {
     const ENCODING: Encoding = Format::ALL[FORMAT].encoding().unwrap();

@@ -28,6 +28,16 @@ impl<E: Encoded> Cursor<E> {
         Self { block, header: 0, quants: block.header.into(), within: 0, encoding: PhantomData }
     }
 
+    /// A depth at which a group starts.
+    #[inline(always)]
+    pub fn at_depth(own: Block, depth: usize) -> Self {
+        let mut at = Self::new(own);
+        let skipped = depth / usize::from(at.block.depth) * usize::from(at.block.bytes);
+        (at.header, at.quants) = (skipped, at.quants + skipped);
+        at.skip(depth % usize::from(at.block.depth));
+        at
+    }
+
     /// Moves on within a block.
     #[inline(always)]
     pub fn skip(&mut self, depth: usize) {
@@ -71,12 +81,11 @@ pub(super) struct Reader<W> {
 impl<W: Words> Reader<W> {
     #[inline(always)]
     fn new<const VECTORS: usize>(panel: *const u8, first: usize, stride: isize) -> Self {
-        Self {
-            panel,
-            first,
-            distance: prefetch_distance(stride, VECTORS * W::LANES / Block::PANEL),
-            words: PhantomData,
-        }
+        /// These kernels take long enough over each line to fetch it from the L2 cache, which can hold this much of the
+        /// next tile. A shorter distance would miss the start of every panel but the first.
+        const NEXT_TILE: usize = 384 << 10;
+        let distance = prefetch_distance(stride, VECTORS * W::LANES / Block::PANEL, NEXT_TILE);
+        Self { panel, first, distance, words: PhantomData }
     }
 
     /// The readers of one panel.
@@ -151,7 +160,7 @@ impl<W: Words> Reader<W> {
                 Quants::Table(table) => self.even_bits(at.quants, 4, index).lookup(table),
                 Quants::Signed => self.word(at.quants + 4 * index).xor(W::splat(0x8080_8080_u32 as i32)),
                 Quants::Fp8 => unreachable!(),
-                Quants::Bytes(_) => self.word(at.quants + 4 * index),
+                Quants::Bytes(_) | Quants::Winograd => self.word(at.quants + 4 * index),
                 Quants::Trits => self.trits(at.quants, at.within / 4 + index),
             }
         }
@@ -249,6 +258,13 @@ impl<W: Words> Reader<W> {
             }
             offset.mul_add(W::Floats::splat(-1.0), W::Floats::splat(E::ENCODING.zero.into())).mul(scale)
         }
+    }
+
+    /// Minus the block's own term of Winograd's inner product.
+    #[inline(always)]
+    pub unsafe fn winograd_term<E: Encoded>(self, at: &Cursor<E>) -> W {
+        // SAFETY: the header ends with it.
+        unsafe { self.word(at.header + usize::from(at.block.header) - size_of::<i32>()) }
     }
 
     #[inline(always)]

@@ -3,12 +3,13 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
+use super::fast::winograd::WEIGHT_SHIFTS;
 use super::reader::{Cursor, Reader};
 use crate::generic::target::Body;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Extraction};
-use crate::types::Encoding;
+use crate::types::{Encoding, Quants};
 
 /// A panel takes `VECTORS` vectors. With a `RUN`, it writes signed panels of such runs.
 pub(crate) struct Unpack<W, E, const VECTORS: usize, const RUN: u8 = 0>(PhantomData<(W, E)>);
@@ -18,44 +19,96 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Body for Unpack<
 
     #[inline(always)]
     unsafe fn run(job: &Extraction, source: *const u8, _: *const u8, mut target: *mut u8) {
-        let block = const { E::ENCODING.unpacked().block() };
-        let (length, step) = (usize::from(block.depth), usize::from(block.depth).min(Block::STEP));
-        let sub_bytes = usize::from(block.header - block.scale_bytes - block.offset_bytes) * Block::PANEL;
-        // SAFETY: the loops stay within the blocks that hold the job, and write the fields of theirs in order.
-        unsafe {
-            for panel in 0..job.features.div_ceil(Block::PANEL) {
-                let readers =
-                    Reader::<W>::of_panel::<VECTORS>(source.offset(job.strides.offset(panel * Block::PANEL, 0)));
-                let mut at = Cursor::<E>::new(job.block);
-                for _ in 0..job.depth.div_ceil(length) {
-                    for vector in 0..VECTORS {
-                        let scale = readers[vector].scale(&at);
-                        Self::write(target, 0, vector, W::from_bits(scale));
-                        if const { E::ENCODING.has_offset() } {
-                            Self::write(target, 1, vector, W::from_bits(readers[vector].min(&at, scale)));
-                        }
-                    }
-                    target = target.add(usize::from(block.header) * Block::PANEL);
-                    if length == Encoding::TWO_LEVEL_DEPTH {
-                        target.sub(sub_bytes).copy_from_nonoverlapping(readers[0].field(at.sub_scales(), 0), sub_bytes);
-                    }
-                    for _ in 0..length / step {
-                        readers[0].prefetch(&at, step);
-                        unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
-                            for vector in 0..VECTORS {
-                                Self::write_quad(target, readers[vector], &at, quad, vector);
-                            }
-                        });
-                        target = target.add(step * Block::PANEL);
-                        at.advance(step);
-                    }
-                }
+        for panel in 0..job.features.div_ceil(Block::PANEL) {
+            // SAFETY: the panel is the job's, and the panels that it writes follow one another.
+            unsafe {
+                let source = source.offset(job.strides.offset(panel * Block::PANEL, 0));
+                target = Self::panel::<BytesOf<E>, true>(source, Cursor::new(job.block), job.depth, target);
             }
         }
     }
 }
 
+struct BytesOf<E>(PhantomData<E>);
+
+impl<E: Encoded> Encoded for BytesOf<E> {
+    const ENCODING: Encoding = E::ENCODING.unpacked();
+}
+
 impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VECTORS, RUN> {
+    /// Unpacks `depth` depths of one panel from the cursor on, and returns the end of what it wrote.
+    #[inline(always)]
+    pub(super) unsafe fn panel<To: Encoded, const PREFETCHES: bool>(
+        source: *const u8,
+        mut at: Cursor<E>,
+        depth: usize,
+        mut target: *mut u8,
+    ) -> *mut u8 {
+        let (block, is_winograd) = const { (To::ENCODING.block(), matches!(To::ENCODING.quants, Quants::Winograd)) };
+        let (length, step) = (usize::from(block.depth), usize::from(block.depth).min(Block::STEP));
+        let readers = Reader::<W>::of_panel::<VECTORS>(source);
+        // SAFETY: the loops stay within the blocks that hold these depths, and write the fields of theirs in order.
+        unsafe {
+            for _ in 0..depth.div_ceil(length) {
+                for vector in 0..VECTORS {
+                    let scale = readers[vector].scale(&at);
+                    Self::write(target, 0, vector, W::from_bits(scale));
+                    if const { E::ENCODING.has_offset() } {
+                        Self::write(target, 1, vector, W::from_bits(readers[vector].min(&at, scale)));
+                    }
+                }
+                if const { E::ENCODING.is_two_level() } {
+                    let own = const { E::ENCODING.block() };
+                    let bytes = usize::from(own.header - own.scale_bytes - own.offset_bytes) * Block::PANEL;
+                    let fields = target.add(usize::from(block.scale_bytes + block.offset_bytes) * Block::PANEL);
+                    fields.copy_from_nonoverlapping(readers[0].field(at.sub_scales(), 0), bytes);
+                }
+                target = target.add(usize::from(block.header) * Block::PANEL);
+                let (header_end, mut terms) = (target, [W::splat(0); VECTORS]);
+                for _ in 0..length / step {
+                    if PREFETCHES {
+                        readers[0].prefetch(&at, step);
+                    }
+                    for vector in 0..if is_winograd { VECTORS } else { 0 } {
+                        terms[vector] =
+                            terms[vector].sub(Self::write_shifted_quads(target, readers[vector], &at, vector));
+                    }
+                    unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
+                        for vector in 0..if is_winograd && quad < WEIGHT_SHIFTS.len() { 0 } else { VECTORS } {
+                            Self::write_quad(target, readers[vector], &at, quad, vector);
+                        }
+                    });
+                    target = target.add(step * Block::PANEL);
+                    at.advance(step);
+                }
+                for vector in 0..if is_winograd { VECTORS } else { 0 } {
+                    Self::write(header_end.sub(size_of::<[W; VECTORS]>()), 0, vector, terms[vector]);
+                }
+            }
+        }
+        target
+    }
+
+    /// Writes the quads that Winograd's inner product pairs. Returns their term of it, times any sub-scale.
+    #[inline(always)]
+    unsafe fn write_shifted_quads(fields: *mut u8, reader: Reader<W>, at: &Cursor<E>, vector: usize) -> W {
+        // SAFETY: the caller's group is within the block and the target.
+        unsafe {
+            let mut quads = [W::splat(0); WEIGHT_SHIFTS.len()];
+            unrolled!(for W, quad in 0..quads.len(), of at most [0 1 2 3] => {
+                let shift = W::splat(i32::from_ne_bytes([WEIGHT_SHIFTS[quad] as u8; 4]));
+                quads[quad] = reader.quad(at, quad).add_bytes(shift);
+                Self::write(fields, quad, vector, quads[quad]);
+            });
+            let term = W::splat(0).dot_quads(quads[0], quads[2]).dot_quads(quads[1], quads[3]);
+            if const { !E::ENCODING.is_two_level() } {
+                return term;
+            }
+            let group = at.within / E::ENCODING.group;
+            term.mul(reader.sub_pair(at, group / 2, false).signed_half(group % 2 == 1))
+        }
+    }
+
     /// Writes one vector's quad. In runs of eight, an even quad is zipped with the next, and writes for both.
     #[inline(always)]
     unsafe fn write_quad(fields: *mut u8, reader: Reader<W>, at: &Cursor<E>, quad: usize, vector: usize) {

@@ -167,6 +167,7 @@ macro_rules! fast_rows {
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
         $(blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;)?
+        $(blocks of other formats: $few_features:literal x $few_tokens:literal;)?
         $(bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;)?
     ) => {{
         use $crate::types::Format;
@@ -196,13 +197,60 @@ macro_rules! fast_rows {
                 $(unpacked!($format $name, $byte_features x $byte_tokens))?
             ]};
             (other $format:ident $name:literal) => {
-                &[$(packed!($format $name, $gemv x 1),)? $(unpacked!($format $name, $other_features x $other_tokens))?]
+                &[
+                    $(packed!($format $name, $gemv x 1),)?
+                    $(packed!($format $name, $few_features x $few_tokens),)?
+                    $(unpacked!($format $name, $other_features x $other_tokens))?
+                ]
             };
         }
 
         const PARTS: &[&[Kernel]] = &[
             $(#[cfg(feature = $tuned_name)] kernels!(tuned $tuned $tuned_name),)*
             $(#[cfg(feature = $other_name)] kernels!(other $other $other_name),)*
+        ];
+        const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
+        Rows { kernels: &KERNELS, ..Rows::NONE }
+    }};
+}
+
+/// The [prefill kernels](crate::generic::blocks::spans) of fast precision on one target, whose vectors hold a panel.
+/// Those with Winograd's inner product suit only some cores, so a tier must choose them.
+macro_rules! span_rows {
+    (
+        tuned: $($tuned:ident $tuned_name:literal)*;
+        other: $($other:ident $other_name:literal)*;
+        $prefix:literal for $target:ident, built if $built:meta: $words:ty;
+        winograd: $($small:ident $small_name:literal)*;
+    ) => {{
+        use $crate::generic::blocks::{self, spans};
+        use $crate::inventory::*;
+        use $crate::types::Format;
+
+        #[allow(unused_macros, reason = "a build may have no such format")]
+        macro_rules! kernel {
+            ($format:ident $name:expr, $boost:literal, $unpacked:ty) => {
+                &[row!(
+                    KernelSpec {
+                        boost: $boost,
+                        ..$crate::generic::kernel_spec::<$target>(
+                            concat!($prefix, "_", $name, "_32x128"), Layout::panels(Format::$format), Format::$format.groups().unwrap(),
+                            [spans::TILE.features, spans::TILE.tokens, spans::TILE.features], true,
+                        )
+                    },
+                    built if $built, spans::tiles::<$target, $words, blocks::Packed<{ Format::$format as usize }>, $unpacked>
+                )]
+            };
+        }
+        #[allow(unused_macros, reason = "as above")]
+        macro_rules! bytes {
+            ($format:ident) => { blocks::Unpacked<{ blocks::first_alike(Format::$format) }> };
+        }
+
+        const PARTS: &[&[Kernel]] = &[
+            $(#[cfg(feature = $tuned_name)] kernel!($tuned $tuned_name, 0, bytes!($tuned)),)*
+            $(#[cfg(feature = $other_name)] kernel!($other $other_name, 0, bytes!($other)),)*
+            $(#[cfg(feature = $small_name)] kernel!($small concat!($small_name, "_winograd"), -1, blocks::Winograd<bytes!($small)>),)*
         ];
         const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
         Rows { kernels: &KERNELS, ..Rows::NONE }

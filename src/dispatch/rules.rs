@@ -1,7 +1,7 @@
 //! Preference and the shape rules, which decide when no tier does.
 
 use super::{Choice, Dispatcher, Query, Rates, Reason};
-use crate::inventory::{Cover, Kernel, Order, Role, Summation};
+use crate::inventory::{Cover, Form, Kernel, Order, Role, Summation};
 use crate::numerics::unpacked;
 use crate::tuning::{Cycles, count};
 
@@ -35,7 +35,7 @@ impl Dispatcher {
         if own.not_gemv != best.not_gemv {
             Reason::NotGemv
         } else if own.wrong_algorithm != best.wrong_algorithm {
-            if loser.extractor.is_some() { Reason::ExtractorNotRepaid } else { Reason::ExtractorRepaid }
+            if extracts(loser) { Reason::ExtractorNotRepaid } else { Reason::ExtractorRepaid }
         } else if own.rank != best.rank {
             Reason::Outranked
         } else if own.repeated_gemv != best.repeated_gemv {
@@ -52,9 +52,9 @@ impl Dispatcher {
     fn preferred_candidates(&self, query: &Query) -> impl Iterator<Item = (Standing, Choice)> {
         let best = self.candidates(query).next().map(|(rank, _)| rank);
         let leaders = move || self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best);
-        let direct_tiles = leaders().filter(|(_, way)| way.extractor.is_none() && way.kernel.role() != Role::Gemv);
-        let least_direct = direct_tiles.map(|(_, way)| lanes(way.kernel, query)).min();
-        let extract = leaders().any(|(_, way)| repays_extractor(way, query, least_direct));
+        let direct_tiles = || leaders().filter(|(_, way)| !extracts(way) && way.kernel.role() != Role::Gemv);
+        let least_direct = direct_tiles().map(|(_, way)| lanes(way.kernel, query)).min();
+        let extract = leaders().any(|(_, way)| repays_extraction(way, query, least_direct));
         let gemv = query.n == Some(1);
         let lacks_direct_way = !extract && leaders().all(|(_, leader)| leader.extractor.is_some());
         // With packed weights, a kernel that rounds otherwise than the leaders would make a token's bits depend on n.
@@ -73,7 +73,7 @@ impl Dispatcher {
         leaders().chain(kept).map(move |(rank, choice)| {
             let standing = Standing {
                 not_gemv: gemv && choice.kernel.role() != Role::Gemv,
-                wrong_algorithm: choice.extractor.is_some() != extract,
+                wrong_algorithm: extracts(&choice) != extract,
                 rank: core::cmp::Reverse(rank),
                 repeated_gemv: !gemv && choice.kernel.role() == Role::Gemv,
                 too_many_streams: !self.streams_from_memory(choice, query),
@@ -88,7 +88,13 @@ impl Dispatcher {
         let streamed = self.budgets.streamed_weights;
         // Other sums need the chains of several panels to keep the pipes busy.
         let (panels, tokens, least_bytes) = match kernel.summation {
-            Summation::Groups => (1, kernel.tile.tokens, streamed / 4),
+            Summation::Groups if kernel.activations == Form::Groups256 => (1, kernel.tile.tokens, streamed / 4),
+            // A tile of one panel is slow with a float scale for each group. That shows from about a token for each bit
+            // of a weight, where arithmetic takes as long as memory.
+            Summation::Groups => {
+                let bits = kernel.packing.block().row_bytes(256) / 32;
+                (1, kernel.tile.tokens.min(bits.max(2) - 1), streamed / 4)
+            }
             _ => (4, 1, streamed),
         };
         extractor.is_none()
@@ -98,13 +104,23 @@ impl Dispatcher {
     }
 }
 
-/// Whether a way has an extractor that the product repays. `direct` is the fewest [`lanes`] that a tile of the same rank
+/// Whether a way converts its weights in a step of its own: by an extractor, or within its kernel.
+fn extracts(way: &Choice) -> bool {
+    way.extractor.is_some() || way.kernel.unpacks_once()
+}
+
+/// Whether a way has such a step that the product repays. `direct` is the fewest [`lanes`] that a tile of the same rank
 /// computes without one; if there is no such tile, the way round is a slower kernel.
-fn repays_extractor(way: Choice, query: &Query, direct: Option<usize>) -> bool {
-    let Some(extractor) = way.extractor else { return false };
-    let (sizes @ [_, _, n], break_even) = ([query.m, query.k, query.n].map(size), extractor.break_even);
-    let element = extractor.to.format.decoded().size();
-    match (extractor.from.order, direct) {
+fn repays_extraction(way: Choice, query: &Query, direct: Option<usize>) -> bool {
+    /// The break-even of a kernel that unpacks once: past two of the tallest tiles that unpack for themselves.
+    const UNPACKING_TOKENS: usize = 17;
+    if !extracts(&way) {
+        return false;
+    }
+    let (sizes @ [_, _, n], element) =
+        ([query.m, query.k, query.n].map(size), way.kernel.packing.format.decoded().size());
+    let break_even = way.extractor.map_or(UNPACKING_TOKENS, |extractor| extractor.break_even);
+    match (way.packing.order, direct) {
         (Order::Rows, _) => unpacked::transposes_rows(sizes, element, break_even),
         (Order::Columns, Some(_)) => unpacked::packs_columns(sizes, element, way.kernel.lanes, break_even),
         // A direct tile takes about a fifth longer for each lane.

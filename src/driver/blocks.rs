@@ -82,7 +82,8 @@ impl Blocks {
         let stages_sums = revisits || needs.reads_output || !schedule.sums_fit_output();
 
         // Wider blocks would not leave room for even one tile of tokens among the hot sums.
-        let widest = budgets.slab.min(MAX_STAGED_SUM_BYTES / 4) / (tile.tokens * sum_size);
+        let hot_sums = if kernel.unpacks_once() { budgets.band } else { budgets.slab };
+        let widest = hot_sums.min(MAX_STAGED_SUM_BYTES / 4) / (tile.tokens * sum_size);
         let widest = gathered.map_or(widest, |most| most.task_features.min(widest));
         let mut features = even_blocks(m, cached_features(planner, schedule).min(widest), tile.features);
         let (mut tokens, mut window) = (n.max(1).next_multiple_of(tile.tokens), 0);
@@ -163,7 +164,7 @@ impl Schedule {
             return (block.row_bytes(m).saturating_mul(k) > planner.budgets.prefetched_weights).into();
         }
         // Few tokens keep memory busy by themselves.
-        if !matches!(layout.order, Order::Panels(_)) || tokens <= 2 * kernel.tile.tokens {
+        if !matches!(layout.order, Order::Panels(_)) || tokens <= 2 * kernel.tile.tokens && !kernel.unpacks_once() {
             return 0;
         }
         (layout.panel_width() * block.row_bytes(self.segment.min(k))).div_ceil(tokens).min(MOST)
@@ -174,7 +175,7 @@ impl Schedule {
 pub(super) fn cached_features(planner: &Planner<'_>, schedule: &Schedule) -> usize {
     let (Geometry { k, n, packed, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
     // Few tokens wait on memory, which is fastest if each panel is read from end to end before the next.
-    if packed && k > schedule.segment && n <= 2 * kernel.tile.tokens {
+    if packed && k > schedule.segment && n <= 2 * kernel.tile.tokens.min(16) {
         return kernel.tile.features;
     }
     let budget = if packed { planner.budgets.packed_weights } else { planner.budgets.resident };

@@ -34,27 +34,35 @@ named_enum! {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Group32 {
-    /// From -127 to 127.
+    /// From -120 to 120.
     pub quants: [i8; 32],
     /// The same in all eight groups.
     pub scale: f32,
     /// `1.5 * 2²³ * 2⁻ʰ`. Adding an integer to its bits adds that many times 2⁻ʰ to its value.
     pub bias: f32,
-    /// -8 times the sum of the quants: of all, of the first 16 and of the last 16. A weight's zero point needs these.
-    pub offsets: [i32; 3],
-    /// The same three sums times 2⁻ʰ. A weight's min needs these.
+    /// -8 times the sum of the quants: of all, and of the first 16. A weight's zero point needs these.
+    pub offsets: [i32; 2],
+    /// The bits of `bias`, plus `offsets[0]`, plus the group's [Winograd offset](Group256::winograd_offsets).
+    pub winograd_start: i32,
+    /// 2⁻ʰ times the sum of the quants: of all, of the first 16 and of the last 16. A weight's min needs these.
     pub scaled_sums: [f32; 3],
+}
+
+impl Group32 {
+    /// The largest magnitude of a quant, here and in a [`Group256`]. It leaves room to add a 4-bit weight within a byte,
+    /// as Winograd's inner product does.
+    pub const MAX_QUANT: i8 = 120;
 }
 
 /// 256 activations, each `scale * quant`.
 ///
-/// The scale is the largest magnitude over 127, and a quant is the activation times 127 over that magnitude, rounded
+/// The scale is the largest magnitude over 120, and a quant is the activation times 120 over that magnitude, rounded
 /// to nearest even. The quants are zeros if the magnitude is under 2⁻¹⁰⁰, with a scale of 0, or not finite, with a
 /// scale of NaN.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Group256 {
-    /// From -127 to 127.
+    /// From -120 to 120.
     pub quants: [i8; 256],
     /// What they count in.
     pub scale: f32,
@@ -64,6 +72,9 @@ pub struct Group256 {
     pub sums_of_16: [i16; 16],
     /// The sum of each 32 quants.
     pub sums_of_32: [i16; 8],
+    /// For each 32 quants: the sum of `8 * b - 120 * a - a * b`, with `a` each of the first eight and `b` the quant eight
+    /// places on. That is minus the activations' term of Winograd's inner product.
+    pub winograd_offsets: [i32; 8],
 }
 
 impl Form {

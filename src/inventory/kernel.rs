@@ -228,6 +228,11 @@ impl KernelSpec {
         }
     }
 
+    /// Whether it unpacks its weights once for more tokens than registers hold, and loops over register tiles itself.
+    pub(crate) fn unpacks_once(&self) -> bool {
+        self.summation == Summation::Groups && self.tile.tokens == Self::MAX_TILE_SIDE
+    }
+
     /// The narrowest type that it keeps any sum in, which a query must accept.
     pub fn narrowest_sums(&self) -> DataType {
         if self.summation.f16_chains() > 0 { DataType::F16 } else { self.accumulator }

@@ -132,7 +132,7 @@ fn with_operand<X: Number, Z: Number>(
 fn group_values(cols: usize) -> impl FnMut(usize, usize) -> f64 {
     let mut random = Random::new(cols as u64);
     move |row, col| match (row, col % 32) {
-        (1, 0) => -127.0,
+        (1, 0) => -120.0,
         (1, _) => f64::from(random.byte() / 2) - 63.5,
         (2, _) => random.fraction() * [1e-31, 1e-29, 0.0, 3e38][cols % 4],
         (3, _) if col == cols / 2 => [f64::NAN, f64::INFINITY, f64::NEG_INFINITY][cols % 3],
@@ -187,18 +187,28 @@ fn fields(form: Form, row: &[u8]) -> Vec<f32> {
     let group32 = |group: &[u8]| {
         let [scale, offsets, sums] =
             [offset_of!(Group32, scale), offset_of!(Group32, offsets), offset_of!(Group32, scaled_sums)];
+        let word = |at: usize| i32::from_ne_bytes(group[at..].as_chunks().0[0]);
+        // Without the bits of the bias, the start is small enough.
+        let start = word(offset_of!(Group32, winograd_start)).wrapping_sub(word(offset_of!(Group32, bias)));
         [
             bytes(&group[..scale]),
             floats(&group[scale..offsets]),
-            integers(&group[offsets..sums]),
+            alloc::vec![word(offsets) as f32, word(offsets + 4) as f32, start as f32],
             floats(&group[sums..]),
         ]
     };
     let group256 = |group: &[u8]| {
         let [scale, offsets, sums] =
             [offset_of!(Group256, scale), offset_of!(Group256, offsets), offset_of!(Group256, sums_of_16)];
-        let shorts = numbers(&group[sums..], i16::from_ne_bytes);
-        [bytes(&group[..scale]), floats(&group[scale..offsets]), integers(&group[offsets..sums]), shorts]
+        let (shorts, winograd) = group[sums..].split_at(offset_of!(Group256, winograd_offsets) - sums);
+        let shorts = numbers(shorts, i16::from_ne_bytes);
+        [
+            bytes(&group[..scale]),
+            floats(&group[scale..offsets]),
+            integers(&group[offsets..sums]),
+            shorts,
+            integers(winograd),
+        ]
     };
     match form {
         Form::Bf16Pairs => numbers(row, bf16::from_ne_bytes),
@@ -226,6 +236,9 @@ fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
     fn sums(quants: &[f32], length: usize, factor: f32) -> Vec<f32> {
         quants.chunks(length).map(|part| factor * part.iter().sum::<f32>()).collect()
     }
+    fn winograd(quants: &[f32]) -> f32 {
+        quants[..8].iter().zip(&quants[8..]).map(|(a, b)| 8.0 * b - 120.0 * a - a * b).sum()
+    }
     match form {
         Form::Bf16Pairs => token.iter().map(|&x| bf16::from_f32(x).to_f32()).collect(),
         Form::F16 => token.iter().map(|&x| f16::from_f32(x).to_f32()).collect(),
@@ -237,10 +250,13 @@ fn expected_fields(form: Form, data: DataType, token: &[f32]) -> Vec<f32> {
             values
         }
         Form::Groups32 => groups(32, |unit, q| {
-            let bias = alloc::vec![1.5 * 2f32.powi(23) * unit];
-            [bias, sums(q, 32, -8.0), sums(q, 16, -8.0), sums(q, 32, unit), sums(q, 16, unit)].concat()
+            let (bias, offset) = (1.5 * 2f32.powi(23) * unit, sums(q, 32, -8.0)[0]);
+            let words = alloc::vec![bias, offset, sums(q, 16, -8.0)[0], offset + winograd(q)];
+            [words, sums(q, 32, unit), sums(q, 16, unit)].concat()
         }),
-        Form::Groups256 => groups(256, |_, q| [sums(q, 16, -32.0), sums(q, 16, 1.0), sums(q, 32, 1.0)].concat()),
+        Form::Groups256 => groups(256, |_, q| {
+            [sums(q, 16, -32.0), sums(q, 16, 1.0), sums(q, 32, 1.0), q.chunks(32).map(winograd).collect()].concat()
+        }),
         Form::F32 | Form::F64 => token.to_vec(),
     }
 }

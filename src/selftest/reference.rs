@@ -83,8 +83,8 @@ impl Rounded {
                 if finite && largest >= smallest {
                     let fits = |&halvings: &i32| magnitude(values).max(smallest) * 2f32.powi(halvings) <= largest;
                     let factor = 2f32.powi((0..=96).take_while(fits).last().unwrap_or(0));
-                    scale = (largest / 127.0, 1.0 / factor);
-                    let inverse = 127.0 / largest * factor;
+                    scale = (largest / 120.0, 1.0 / factor);
+                    let inverse = 120.0 / largest * factor;
                     quants.extend(values.iter().map(|value| (value * inverse).round_ties_even() as i32));
                 }
                 scales.extend(core::iter::repeat_n(scale, group / 32));

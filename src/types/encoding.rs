@@ -4,7 +4,8 @@
 //! header and then its quants, in 32-bit words. A panel interleaves the blocks of 16 features field by field, so that a
 //! vector load gives each lane its own feature's field, and four quants in a lane are four depths in a row: a quad.
 //!
-//! The header holds, where present: the scale, the min or zero point, the sub-scales, the sub-mins.
+//! The header holds, where present: the scale, the min or zero point, the sub-scales, the sub-mins, and the weights'
+//! term of Winograd's inner product.
 
 /// An E4M3 code's value, over that of the `f16` with the same sign, exponent and mantissa.
 pub(crate) const FP8_OVER_F16: f32 = 256.0;
@@ -27,6 +28,8 @@ pub(crate) enum Quants {
     Fp8,
     /// A byte each, none above this.
     Bytes(u8),
+    /// A byte each, none above 15 but for the shifts of Winograd's inner product. Only a kernel's stack holds these.
+    Winograd,
 }
 
 impl Quants {
@@ -39,6 +42,7 @@ impl Quants {
             Self::Table(_) => 31,
             Self::Trits => 2,
             Self::Bytes(max) => max,
+            Self::Winograd => 15,
         }
     }
 
@@ -48,7 +52,7 @@ impl Quants {
             Self::Bits(bits) => depth * bits as usize / 8,
             Self::Table(_) => depth / 2,
             Self::Trits => depth / 256 * 52,
-            Self::Signed | Self::Fp8 | Self::Bytes(_) => depth,
+            Self::Signed | Self::Fp8 | Self::Bytes(_) | Self::Winograd => depth,
         }
     }
 }
@@ -134,7 +138,8 @@ impl Encoding {
             SubScales::Scales | SubScales::Nibbles => 1,
             SubScales::ScalesAndMins => 2,
         };
-        let header = scale_bytes + offset_bytes + (arrays * self.sub_bytes()) as u8;
+        let term = if matches!(self.quants, Quants::Winograd) { size_of::<i32>() } else { 0 };
+        let header = scale_bytes + offset_bytes + (arrays * self.sub_bytes() + term) as u8;
         let bytes = header as u16 + self.quants.bytes(depth) as u16;
         Block { depth: depth as u16, bytes, header, scale_bytes, offset_bytes }
     }

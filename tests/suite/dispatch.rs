@@ -320,15 +320,18 @@ fn the_order_of_rows_and_tiers_never_changes_a_choice() {
 
 #[test]
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
-fn few_tokens_stream_large_blocks_and_many_unpack_where_the_core_has_pipes_to_spare() {
+fn few_tokens_stream_large_blocks_and_many_unpack_them_once() {
     let choice = |cpu, m, n| {
         let query = Query::packed(Layout::panels(Format::Q4_K)).precision(Precision::Fast).m(m).k(1024).n(n);
         Dispatcher::new(Inventory::builtin(), Cpu::named(cpu).unwrap()).choose(&query).unwrap()
     };
-    for (n, cached, streamed) in [(1, "32x1", "16x1"), (5, "32x6", "16x8")] {
+    for (n, cached, streamed) in [(1, "32x1", "16x1"), (5, "32x8", "16x8")] {
         assert_eq!(choice("ice-lake", 256, n).kernel.tile.to_string(), cached);
         assert_eq!(choice("ice-lake", 8192, n).kernel.tile.to_string(), streamed);
     }
-    assert!(choice("ice-lake", 8192, 128).extractor.is_some());
-    assert_eq!((choice("zen5", 8192, 128).extractor, choice("zen5", 8192, 128).tier), (None, Some("zen-unpacking")));
+    assert!(choice("haswell", 8192, 128).extractor.is_some());
+    assert_eq!(choice("ice-lake", 8192, 128).kernel.name, "avx512vnni_q4_k_32x128");
+    assert_eq!(choice("zen5", 8192, 128).kernel.name, "avx512vnni_q4_k_winograd_32x128");
+    // Half of that tile would be empty.
+    assert_eq!(choice("zen5", 16, 128).kernel.name, "avx512vnni_q4_k_16x8");
 }

@@ -19,14 +19,29 @@ target! {
 pub(super) const ROWS: &[Rows] = &[
     with_block_formats!(common: fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
-        blocks: 16 x 1, 32 x 1, 16 x 8, 32 x 6;
-        bytes: 32 x 6, other formats 32 x 4;
+        blocks: 16 x 1, 32 x 1, 16 x 8, 32 x 8;
     }),
     with_block_formats!(uncommon: fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
-        blocks: 16 x 1, 32 x 1, 16 x 6;
-        bytes: 32 x 6, other formats 32 x 4;
+        blocks: 16 x 1, 32 x 1, 16 x 6, 32 x 4;
+        blocks of other formats: 32 x 4;
     }),
+    with_block_formats!(span_rows! {
+        "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": I32x16<true>;
+        winograd: Q4_0 "q4_0" Q4_1 "q4_1" Q4_K "q4_k" Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits4 "nbits4" NBits2Z "nbits2z" NBits4Z "nbits4z";
+    }),
+    rows_with!(
+        "conversions",
+        Rows {
+            routines: const {
+                &[
+                    routine!("avx512vnni_f32_to_groups32", for Avx512Vnni, built if target_arch = "x86_64": ToGroups32 of F32, Pass => crate::generic::groups::Round<crate::x86_64::groups::Vnni, true>),
+                    routine!("avx512vnni_f32_to_groups256", for Avx512Vnni, built if target_arch = "x86_64": ToGroups256 of F32, Pass => crate::generic::groups::Round<crate::x86_64::groups::Vnni, false>),
+                ]
+            },
+            ..Rows::NONE
+        }
+    ),
     lanewise_rows! {
         "avx512vnni_int8" for Avx512Vnni, built if target_arch = "x86_64": I8 by U8Quads in 16 lanes of Quads<I32x16<true>>;
         tiles: 64 x 1, 64 x 3, 64 x 6;

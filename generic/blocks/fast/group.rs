@@ -13,6 +13,8 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         for token in 0..if Self::ZERO > 0 { TOKENS } else { 0 } {
             // SAFETY: the caller's field is within the activations' group.
             let offset = unsafe { W::broadcast(rows[token].add(position)) };
+            // Compilers would otherwise shift before they broadcast, which takes more instructions.
+            let offset = if Self::ZERO == stored { offset } else { offset.settled() };
             let offset = if Self::ZERO < stored {
                 offset.sar(stored.ilog2() - Self::ZERO.ilog2())
             } else {

@@ -16,7 +16,7 @@ use crate::generic::target::Family;
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
-use crate::inventory::Job;
+use crate::inventory::{Group32, Job};
 use crate::types::Quants;
 
 /// The kernels of one encoding, all `VECTORS` wide.
@@ -83,18 +83,21 @@ macro_rules! by_columns {
 
 mod group;
 mod one_level;
+pub(crate) mod spans;
 mod two_level;
+pub(super) mod winograd;
 
 impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W, E, VECTORS, TOKENS> {
     const GROUP: usize = E::ENCODING.group;
     const QUADS: usize = Self::GROUP / 4;
+    const WINOGRAD: bool = matches!(E::ENCODING.quants, Quants::Winograd);
     /// Whether the dot product takes the quants' zero off by itself.
     const CENTRED: bool = W::SMALL_QUANTS && E::ENCODING.quants.max() > 127;
     const ZERO: u8 = if Self::CENTRED { E::ENCODING.zero - 128 } else { E::ENCODING.zero };
     /// The quads that a partial sum can take. Each adds two products to a 16-bit sum.
     const CHAIN: usize = {
         let largest = if Self::CENTRED { 128 } else { E::ENCODING.quants.max() as usize };
-        let safe = i16::MAX as usize / (2 * largest * 127);
+        let safe = i16::MAX as usize / (2 * largest * Group32::MAX_QUANT as usize);
         if W::PAIRED_SUMS && safe < Self::QUADS { 1 << safe.ilog2() } else { Self::QUADS }
     };
     /// The quads that are loaded together. A short chain is run whole, so that its partial sums need no registers.

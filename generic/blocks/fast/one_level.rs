@@ -1,6 +1,7 @@
 //! The loop of formats that have a float scale for each group.
 
 use core::mem::offset_of;
+use core::ops::Range;
 
 use super::{FastTile, Grid};
 use crate::generic::blocks::Encoded;
@@ -26,27 +27,43 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             let mut at = Cursor::<E>::new(job.block);
             let (groups, mut first) = (job.depth.div_ceil(Self::GROUP), 0);
             while first < groups {
-                let mut span = [[W::Floats::zero(); VECTORS]; TOKENS];
                 let end = groups.min(first + Encoding::TWO_LEVEL_DEPTH / Self::GROUP);
-                for group in first..opaque(end) {
-                    if should_prefetch {
-                        for vector in 0..VECTORS {
-                            readers[vector].prefetch(&at, Self::GROUP);
-                        }
-                    }
-                    by_columns!(one_group(span, readers, &at, rows, group));
-                    at.advance(Self::GROUP);
-                }
-                let position = first * Self::GROUP / 32 * size_of::<Group32>() + offset_of!(Group32, scale);
-                for token in 0..W::count(TOKENS) {
-                    let scale = W::broadcast(rows[token].add(position)).bits_as_floats();
-                    for vector in 0..VECTORS {
-                        tile[token][vector] = span[token][vector].mul_add(scale, tile[token][vector]);
-                    }
-                }
+                Self::one_level_span(&mut tile, readers, &mut at, rows, first..end, should_prefetch);
                 first = end;
             }
             tile
+        }
+    }
+
+    /// Adds the groups that share the activations' scale to the tile, and moves the cursor past them.
+    #[inline(always)]
+    pub(super) unsafe fn one_level_span(
+        tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &mut Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        groups: Range<usize>,
+        should_prefetch: bool,
+    ) {
+        // SAFETY: the caller's groups are within both operands.
+        unsafe {
+            let mut span = [[W::Floats::zero(); VECTORS]; TOKENS];
+            for group in groups.start..opaque(groups.end) {
+                if should_prefetch {
+                    for vector in 0..VECTORS {
+                        readers[vector].prefetch(at, Self::GROUP);
+                    }
+                }
+                by_columns!(one_group(span, readers, at, rows, group));
+                at.advance(Self::GROUP);
+            }
+            let position = groups.start * Self::GROUP / 32 * size_of::<Group32>() + offset_of!(Group32, scale);
+            for token in 0..W::count(TOKENS) {
+                let scale = W::broadcast(rows[token].add(position)).bits_as_floats();
+                for vector in 0..VECTORS {
+                    tile[token][vector] = span[token][vector].mul_add(scale, tile[token][vector]);
+                }
+            }
         }
     }
 
@@ -68,10 +85,14 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             // Sums start from the bits of a float, so a subtraction both converts and halves them.
             let starts_last = W::PAIRED_SUMS;
             let mut totals = [[W::splat(0); VECTORS]; TOKENS];
-            let starts = if starts_last { [W::splat(0); TOKENS] } else { Self::biased_offsets(rows, record, sum) };
+            let starts = if starts_last { [W::splat(0); TOKENS] } else { Self::biased_offsets(rows, record, half) };
             let ones = [W::splat(0x0001_0001); VECTORS];
-            Self::group::<false>(&mut totals, readers, at, 0, rows, record + 16 * half, starts, ones);
-            let starts = if starts_last { Self::biased_offsets(rows, record, sum) } else { [W::splat(0); TOKENS] };
+            if const { Self::WINOGRAD } {
+                totals = Self::winograd_group(readers, at, 0, rows, record, starts);
+            } else {
+                Self::group::<false>(&mut totals, readers, at, 0, rows, record + 16 * half, starts, ones);
+            }
+            let starts = if starts_last { Self::biased_offsets(rows, record, half) } else { [W::splat(0); TOKENS] };
 
             let (mut scales, mut mins) = ([W::Floats::zero(); VECTORS], [W::Floats::zero(); VECTORS]);
             for vector in 0..VECTORS {
@@ -96,17 +117,38 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         }
     }
 
-    /// Each token's bias, with the offset of the sum at `sum` added to its bits.
+    /// Each token's bias, with the offset of its group, or of this half of it, added to its bits.
     #[inline(always)]
-    unsafe fn biased_offsets(rows: &[*const u8; TOKENS], record: usize, sum: usize) -> [W; TOKENS] {
+    unsafe fn biased_offsets(rows: &[*const u8; TOKENS], record: usize, half: usize) -> [W; TOKENS] {
         // SAFETY: the caller's record is one of the activations' groups.
         unsafe {
             let mut starts = [W::splat(0); TOKENS];
+            let first = if Self::WINOGRAD { offset_of!(Group32, winograd_start) } else { offset_of!(Group32, bias) };
             for token in 0..W::count(TOKENS) {
                 // Compilers would otherwise add before they broadcast, which takes more instructions.
-                starts[token] = W::broadcast(rows[token].add(record + offset_of!(Group32, bias))).settled();
+                starts[token] = W::broadcast(rows[token].add(record + first)).settled();
             }
-            Self::offsets(&mut starts, rows, record + offset_of!(Group32, offsets) + sum, 8);
+            let [whole, first_half] = [0, 4].map(|part| record + offset_of!(Group32, offsets) + part);
+            if Self::WINOGRAD {
+                // That start has the offset of a zero of 8 in it already.
+                const { assert!(!Self::WINOGRAD || E::ENCODING.is_two_level() || matches!(Self::ZERO, 0 | 8)) };
+                for token in 0..if Self::ZERO == 0 { TOKENS } else { 0 } {
+                    starts[token] = starts[token].sub(W::broadcast(rows[token].add(whole)));
+                }
+            } else if Self::GROUP == 32 {
+                Self::offsets(&mut starts, rows, whole, 8);
+            } else if Self::ZERO > 0 {
+                // The second half's offset is the whole group's less the first half's.
+                let mut firsts = [W::splat(0); TOKENS];
+                Self::offsets(&mut firsts, rows, first_half, 8);
+                if half == 1 {
+                    Self::offsets(&mut starts, rows, whole, 8);
+                }
+                for token in 0..W::count(TOKENS) {
+                    starts[token] =
+                        if half == 1 { starts[token].sub(firsts[token]) } else { starts[token].add(firsts[token]) };
+                }
+            }
             starts
         }
     }

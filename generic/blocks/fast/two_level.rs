@@ -23,43 +23,69 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
             let mut at = Cursor::<E>::new(job.block);
             for block in 0..job.depth.div_ceil(Encoding::TWO_LEVEL_DEPTH) {
-                let record = block * size_of::<Group256>();
-                let mut totals = [[W::splat(0); VECTORS]; TOKENS];
-                for pair in 0..E::ENCODING.sub_bytes() / 2 {
-                    if should_prefetch {
-                        for vector in 0..VECTORS {
-                            readers[vector].prefetch(&at, 2 * Self::GROUP);
-                        }
-                    }
-                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, false));
-                    by_columns!(scaled_group(totals, readers, &at, rows, record, pair, true));
-                    at.skip(2 * Self::GROUP);
-                }
-
-                if const { W::PAIRED_SUMS && Self::ZERO > 0 } {
-                    let sums = Self::weighted_sums(readers, &at, rows, record, false);
-                    for token in 0..W::count(TOKENS) {
-                        for vector in 0..VECTORS {
-                            totals[token][vector] =
-                                totals[token][vector].sub(sums[token][vector].shl(Self::ZERO.ilog2()));
-                        }
-                    }
-                }
-                let mut factors = [W::Floats::zero(); VECTORS];
-                for vector in 0..VECTORS {
-                    factors[vector] = readers[vector].scale(&at);
-                }
-                Self::fold(&mut tile, &totals, factors, rows, record);
-                if const { E::ENCODING.has_offset() } {
-                    let sums = Self::weighted_sums(readers, &at, rows, record, true);
-                    for vector in 0..VECTORS {
-                        factors[vector] = readers[vector].offset(&at);
-                    }
-                    Self::fold(&mut tile, &sums, factors, rows, record);
-                }
+                Self::two_level_block(
+                    &mut tile,
+                    readers,
+                    &mut at,
+                    rows,
+                    block * size_of::<Group256>(),
+                    should_prefetch,
+                );
                 at.next_block();
             }
             tile
+        }
+    }
+
+    /// Adds the block at the cursor to the tile. The activations' group is `record` bytes into their rows.
+    #[inline(always)]
+    pub(super) unsafe fn two_level_block(
+        tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
+        readers: &[Reader<W>; VECTORS],
+        at: &mut Cursor<E>,
+        rows: &[*const u8; TOKENS],
+        record: usize,
+        should_prefetch: bool,
+    ) {
+        // SAFETY: the caller's block is within both operands.
+        unsafe {
+            let mut totals = [[W::splat(0); VECTORS]; TOKENS];
+            for vector in 0..if Self::WINOGRAD { VECTORS } else { 0 } {
+                for token in 0..TOKENS {
+                    totals[token][vector] = readers[vector].winograd_term(at);
+                }
+            }
+            for pair in 0..E::ENCODING.sub_bytes() / 2 {
+                if should_prefetch {
+                    for vector in 0..VECTORS {
+                        readers[vector].prefetch(at, 2 * Self::GROUP);
+                    }
+                }
+                by_columns!(scaled_group(totals, readers, at, rows, record, pair, false));
+                by_columns!(scaled_group(totals, readers, at, rows, record, pair, true));
+                at.skip(2 * Self::GROUP);
+            }
+
+            if const { W::PAIRED_SUMS && Self::ZERO > 0 } {
+                let sums = Self::weighted_sums(readers, at, rows, record, false);
+                for token in 0..W::count(TOKENS) {
+                    for vector in 0..VECTORS {
+                        totals[token][vector] = totals[token][vector].sub(sums[token][vector].shl(Self::ZERO.ilog2()));
+                    }
+                }
+            }
+            let mut factors = [W::Floats::zero(); VECTORS];
+            for vector in 0..VECTORS {
+                factors[vector] = readers[vector].scale(at);
+            }
+            Self::fold(tile, &totals, factors, rows, record);
+            if const { E::ENCODING.has_offset() } {
+                let sums = Self::weighted_sums(readers, at, rows, record, true);
+                for vector in 0..VECTORS {
+                    factors[vector] = readers[vector].offset(at);
+                }
+                Self::fold(tile, &sums, factors, rows, record);
+            }
         }
     }
 
@@ -78,23 +104,32 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         // SAFETY: the caller's group is within the block.
         unsafe {
             let (mut starts, mut factors) = ([W::splat(0); TOKENS], [W::splat(0); VECTORS]);
+            for token in 0..if Self::WINOGRAD { TOKENS } else { 0 } {
+                starts[token] =
+                    W::broadcast(rows[token].add(record + offset_of!(Group256, winograd_offsets) + depth / 8));
+            }
             for part in 0..if W::PAIRED_SUMS { 0 } else { Self::GROUP / 16 } {
                 Self::offsets(&mut starts, rows, record + offset_of!(Group256, offsets) + depth / 4 + 4 * part, 32);
+            }
+            let (first_quad, position) = (usize::from(second) * Self::QUADS, record + depth);
+            let mut sums = *totals;
+            // Its loop has no registers to spare for the factors.
+            if const { Self::WINOGRAD } {
+                sums = Self::winograd_group(readers, at, first_quad, rows, position, starts);
             }
             for vector in 0..VECTORS {
                 let scales = readers[vector].sub_pair(at, pair, false);
                 factors[vector] = if W::PAIRED_SUMS { scales.repeat_half(second) } else { scales.signed_half(second) };
             }
-            Self::group::<true>(
-                totals,
-                readers,
-                at,
-                usize::from(second) * Self::QUADS,
-                rows,
-                record + depth,
-                starts,
-                factors,
-            );
+            if const { !Self::WINOGRAD } {
+                return Self::group::<true>(totals, readers, at, first_quad, rows, position, starts, factors);
+            }
+            for token in 0..TOKENS {
+                for vector in 0..VECTORS {
+                    totals[token][vector] =
+                        totals[token][vector].add(sums[token][vector].mul(factors[vector])).settled();
+                }
+            }
         }
     }
 

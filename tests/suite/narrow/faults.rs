@@ -130,7 +130,10 @@ fn a_four_bit_zero_point_is_taken_off_in_full() {
         [16, 32, 256].into_iter().flat_map(|size| Precision::ALL.iter().map(move |p| (size, p)))
     {
         let packed = nbits(4, block_size, &[0x33; 128], 0.5, Some(0xbb));
-        assert_all(&plain(&packed, precision), &packed, &|_, _| 127.0, -130_048.0);
+        assert_all(&plain(&packed, precision), &packed, &|_, _| 120.0, -122_880.0);
+        // Fast precision's scale is 127 / 120, rounded to f32.
+        let error = if precision == Fast { 130_048.0 * f64::from(f32::EPSILON) } else { 0.0 };
+        judge(&plain(&packed, precision), &packed, &|_, _| 127.0, |_, _, found| (found + 130_048.0).abs() <= error);
     }
 }
 
@@ -146,9 +149,11 @@ fn f16_is_summed_in_f32() {
 fn rounded_activations_have_no_f16_scales_or_sums() {
     for (packed, group) in block_ones(false).iter().flat_map(|packed| [(packed, 0), (packed, 7)]) {
         let only = |value| move |_, depth| if depth / 32 == group { value } else { 0.0 };
-        assert_all(&plain(packed, Fast), packed, &only(4064.0), 130_048.0);
-        // Their scale is no longer a power of two, so it is rounded to f32.
-        judge(&plain(packed, Fast), packed, &only(1e7), |_, _, found| (found / 3.2e8 - 1.0).abs() < 1e-6);
+        assert_all(&plain(packed, Fast), packed, &only(3840.0), 122_880.0);
+        // These scales are not powers of two, so they are rounded to f32.
+        for (value, sum) in [(4064.0, 130_048.0), (1e7, 3.2e8)] {
+            judge(&plain(packed, Fast), packed, &only(value), |_, _, found| (found / sum - 1.0).abs() < 2e-7);
+        }
     }
 }
 
@@ -181,8 +186,10 @@ fn gguf_rounds_ties_away_from_zero_and_onnx_to_even() {
         // Each feature picks one activation, which is rounded on its way in or on its way out.
         let picks: Vec<_> = places(M, 32).map(|(feature, depth)| i8::from(depth == at + feature % 5)).collect();
         let picks = PackedWeights::new(MatRef::row_major(&picks, M, 32).unwrap()).unwrap();
-        for layer in [plain(&picks, Fast), plain(&picks, Exact).types(F32, I8)] {
-            judge(&layer, &picks, &|_, depth| row[depth].into(), |_, feature, found| found == EVEN[feature % 5].into());
+        // The largest that fast precision rounds at a scale of 1 is 120.
+        for (layer, most) in [(plain(&picks, Fast), 120.0), (plain(&picks, Exact).types(F32, I8), 127.0)] {
+            let is_even = |_, feature: usize, found| found == f64::from(EVEN[feature % 5].min(most));
+            judge(&layer, &picks, &|_, depth| row[depth].min(most).into(), is_even);
         }
     }
 }

@@ -117,7 +117,7 @@ fn nothing_is_touched_past_a_guard_page() {
     }
 }
 
-/// Each activation is off by at most 1/254 of the largest among its 256, and in groups of 32 by 1/127 of its group's
+/// Each activation is off by at most 1/240 of the largest among its 256, and in groups of 32 by 1/120 of its group's
 /// largest. One that is rounded to `bf16` is off by 2⁻⁸ of itself.
 #[test]
 fn fast_precision_keeps_its_error_bound() {
@@ -133,7 +133,7 @@ fn fast_precision_keeps_its_error_bound() {
         };
         let slack = |token, depth: usize| match format {
             Format::Bf16 => spiky(token, depth).abs() / 256.0,
-            _ => (peak(token, depth, 256) / 254.0).min(peak(token, depth, group) / 127.0),
+            _ => (peak(token, depth, 256) / 240.0).min(peak(token, depth, group) / 120.0),
         };
         let slacks: Vec<_> = places(N, K).map(|(token, depth)| slack(token, depth)).collect();
         for engine in engines() {

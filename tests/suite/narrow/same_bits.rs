@@ -108,7 +108,7 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 fn results_are_the_same_on_every_cpu() {
     // With fused multiply-add, and without.
     const EXACT: [u64; 2] = [0x1d53_ccb8_f206_b1aa, 0x4997_346c_4919_7d4b];
-    const FAST: [u64; 2] = [0xa8b4_8c0e_69bb_a892, 0xe4fa_1cb0_3296_f1db];
+    const FAST: [u64; 2] = [0x7896_685d_8260_21be, 0x6d06_1114_59d0_a2c6];
     const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
     let all: Vec<_> = narrow_formats().flat_map(|format| [17, 3].map(|m| weights(format, m, K, 1).1)).collect();
     let mut wrong = vec![];

@@ -45,7 +45,7 @@ pub struct Verdict {
 fn rounding_bound(form: Form) -> f64 {
     match form {
         Form::Bf16Pairs => 1.0 / 512.0,
-        _ if form.rounds() => 1.0 / 254.0,
+        _ if form.rounds() => 1.0 / 240.0,
         _ => 0.0,
     }
 }

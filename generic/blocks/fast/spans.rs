@@ -1,0 +1,229 @@
+//! The prefill kernel. It unpacks a span of its weights, 256 depths, to bytes on the stack, and takes all its tokens
+//! past them while they are in the L1 cache.
+//!
+//! A register tile that unpacks for itself repeats that work for each few tokens. An extractor does it once, but its
+//! byte panels then come from the L2 cache for each few tokens. Here the activations do, which are a third of the bytes.
+
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ptr;
+
+use super::{FastTile, Grid};
+use crate::generic::blocks::Encoded;
+use crate::generic::blocks::reader::{Cursor, Reader};
+use crate::generic::blocks::unpack::Unpack;
+use crate::generic::target::{Body, Target};
+use crate::generic::tile::{self, Edge};
+use crate::generic::vector::Vector;
+use crate::generic::words::Words;
+use crate::inventory::{Block, Entry, Form, Job, KernelSpec, Tile, Upcoming};
+use crate::types::{CACHE_LINE, Encoding};
+
+const SPAN: usize = Encoding::TWO_LEVEL_DEPTH;
+/// The register tile: a vector for each of two panels, by six tokens.
+const PANELS: usize = 2;
+const HEIGHT: usize = 6;
+/// The tile that such a kernel declares, for which it unpacks each weight once.
+pub(crate) const TILE: Tile = Tile { features: PANELS * Block::PANEL, tokens: KernelSpec::MAX_TILE_SIDE };
+/// The most bytes that a span of one panel unpacks to: for each 16 depths, their quants, a scale and a min.
+const PANEL_BYTES: usize = Block::PANEL * (SPAN + SPAN / 16 * 8);
+
+/// The [`TileEntry`](crate::inventory::TileEntry) of weights that are `Packed` and become `Unpacked`.
+pub(crate) fn tiles<T: Target, W: Words, Packed: Encoded, Unpacked: Encoded>(_: Tile) -> Entry<Job> {
+    unsafe extern "C" fn entry<T: Target, W: Words, Packed: Encoded, Unpacked: Encoded>(
+        job: &Job,
+        weights: *const u8,
+        activations: *const u8,
+        sums: *mut u8,
+    ) {
+        let steps = Steps {
+            unpack: T::run::<UnpackSpan<W, Packed, Unpacked>>,
+            multiply: T::run::<MultiplySpan<W, Unpacked>>,
+            block: Cursor::<Packed>::new(job.block).block,
+            form: if const { Packed::ENCODING.is_two_level() } { Form::Groups256 } else { Form::Groups32 },
+        };
+        // SAFETY: the caller's promises are the same.
+        unsafe { steps.run(job, weights, activations, sums) }
+    }
+    const { assert!(W::LANES == Block::PANEL) };
+    entry::<T, W, Packed, Unpacked>
+}
+
+/// One span of one tile.
+struct Span {
+    /// The part of the job that is this tile, at all its depths.
+    tile: Job,
+    start: usize,
+    depth: usize,
+    /// Each token's sums over the earlier spans.
+    carried: *mut u8,
+    /// The weights of a later span.
+    prefetch: Upcoming,
+}
+
+/// All that the loops around the spans know of a format, so that formats share them.
+struct Steps {
+    unpack: Entry<Span>,
+    multiply: Entry<Span>,
+    block: Block,
+    form: Form,
+}
+
+#[repr(C, align(64))]
+struct Stack {
+    panels: [[u8; PANEL_BYTES]; PANELS],
+    carried: [[f32; TILE.features]; TILE.tokens],
+}
+
+impl Steps {
+    /// # Safety
+    /// As for a kernel's entry.
+    #[inline(never)]
+    unsafe fn run(&self, job: &Job, weights: *const u8, activations: *const u8, sums: *mut u8) {
+        /// The spans by which prefetches run ahead, which covers memory's latency even for few tokens.
+        const AHEAD: usize = 2;
+        let mut stack = MaybeUninit::<Stack>::uninit();
+        let panels = stack.as_mut_ptr().cast::<u8>();
+        let carried = panels.wrapping_add(core::mem::offset_of!(Stack, carried));
+        let (spans, tile_stride) = (job.depth.div_ceil(SPAN), PANELS as isize * job.weight_stride);
+        // On average, where blocks are longer than a span.
+        let span_bytes = Block::PANEL * SPAN * usize::from(self.block.bytes) / usize::from(self.block.depth);
+        let (height, across) =
+            (job.tokens.div_ceil(job.tokens.div_ceil(TILE.tokens)), job.features.div_ceil(TILE.features));
+        let share = span_bytes.div_ceil(height);
+        let tile = Job { features: job.features.min(TILE.features), ..*job };
+        let mut span = Span { tile, start: 0, depth: 0, carried, prefetch: Upcoming::default() };
+        for token in (0..job.tokens).step_by(height) {
+            let (mut tile_ahead, mut span_ahead) = (AHEAD / spans, AHEAD % spans);
+            for index in 0..across {
+                let (feature, tokens) = (index * TILE.features, height.min(job.tokens - token));
+                span.tile.tokens = tokens;
+                for start in (0..job.depth).step_by(SPAN) {
+                    let later = match tile_ahead.checked_sub(across) {
+                        None => {
+                            let address = weights.addr().wrapping_add_signed(tile_ahead as isize * tile_stride);
+                            Upcoming { address, panel_stride: job.weight_stride, share }
+                        }
+                        Some(past) if job.upcoming.share > 0 => {
+                            Upcoming { share, ..job.upcoming.from(past * PANELS, 0) }
+                        }
+                        Some(_) => Upcoming::default(),
+                    };
+                    let prefetch = Upcoming { address: later.address.wrapping_add(span_ahead * span_bytes), ..later };
+                    (tile_ahead, span_ahead) =
+                        if span_ahead + 1 == spans { (tile_ahead + 1, 0) } else { (tile_ahead, span_ahead + 1) };
+
+                    (span.start, span.depth, span.prefetch) = (start, SPAN.min(job.depth - start), prefetch);
+                    // SAFETY: the span lies within the job, and each step writes the stack before the next reads it.
+                    unsafe {
+                        let rows =
+                            activations.offset(token as isize * job.activation_stride).add(self.form.bytes(start));
+                        let sums = sums.offset(token as isize * job.sum_stride).add(feature * size_of::<f32>());
+                        (self.unpack)(&span, weights.offset(index as isize * tile_stride), ptr::null(), panels);
+                        (self.multiply)(&span, panels, rows, sums);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Fills the stack's panels from a tile's weights. A tile that has only one panel fills both from that.
+struct UnpackSpan<W, Packed, Unpacked>(PhantomData<(W, Packed, Unpacked)>);
+
+impl<W: Words, Packed: Encoded, Unpacked: Encoded> Body for UnpackSpan<W, Packed, Unpacked> {
+    type Job = Span;
+
+    #[inline(always)]
+    unsafe fn run(span: &Span, weights: *const u8, _: *const u8, panels: *mut u8) {
+        const { assert!(Block::PANEL * Unpacked::ENCODING.block().row_bytes(SPAN) <= PANEL_BYTES) };
+        let stride = if span.tile.features > Block::PANEL { span.tile.weight_stride } else { 0 };
+        for panel in 0..tile::opaque(PANELS) {
+            // SAFETY: the span is within the caller's weights, and the stack has room for it.
+            unsafe {
+                let (source, target) = (weights.offset(panel as isize * stride), panels.add(panel * PANEL_BYTES));
+                let at = Cursor::<Packed>::at_depth(span.tile.block, span.start);
+                Unpack::<W, Packed, 1>::panel::<Unpacked, false>(source, at, span.depth, target);
+            }
+        }
+    }
+}
+
+/// Adds the products of the stack's panels to each token's sums, and stores those after the last span.
+struct MultiplySpan<W, E>(PhantomData<(W, E)>);
+
+impl<W: Words, E: Encoded> Body for MultiplySpan<W, E> {
+    type Job = Span;
+
+    #[inline(always)]
+    unsafe fn run(span: &Span, panels: *const u8, activations: *const u8, sums: *mut u8) {
+        let (job, mut token) = (&span.tile, 0);
+        // Tokens are shared out evenly, since a last register tile of one or two would leave the pipes idle.
+        // Two tokens alone go one by one, which spares the code of a height that other kernels serve better.
+        let mut tiles = if job.tokens == 2 { 2 } else { job.tokens.div_ceil(HEIGHT) };
+        while tiles > 0 {
+            let height = (job.tokens - token).div_ceil(tiles);
+            Self::prefetch(span.prefetch.from(0, token), height);
+            // SAFETY: the tokens are the tile's.
+            unsafe {
+                let rows = activations.offset(token as isize * job.activation_stride);
+                let sums = sums.offset(token as isize * job.sum_stride);
+                let carried = span.carried.add(token * size_of::<[f32; TILE.features]>());
+                match height {
+                    HEIGHT => Self::register_tile::<HEIGHT>(span, panels, rows, carried, sums),
+                    5 => Self::register_tile::<5>(span, panels, rows, carried, sums),
+                    4 => Self::register_tile::<4>(span, panels, rows, carried, sums),
+                    3 => Self::register_tile::<3>(span, panels, rows, carried, sums),
+                    _ => Self::register_tile::<1>(span, panels, rows, carried, sums),
+                }
+            }
+            (token, tiles) = (token + height, tiles - 1);
+        }
+    }
+}
+
+impl<W: Words, E: Encoded> MultiplySpan<W, E> {
+    /// Prefetches these tokens' share of a later span.
+    #[inline(always)]
+    fn prefetch(hint: Upcoming, tokens: usize) {
+        let mut offset = 0;
+        while offset < tokens * hint.share {
+            for panel in 0..PANELS {
+                W::Floats::prefetch(ptr::without_provenance(hint.from(panel, 0).address.wrapping_add(offset)));
+            }
+            offset = tile::opaque(offset + CACHE_LINE);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn register_tile<const TOKENS: usize>(
+        span: &Span,
+        panels: *const u8,
+        activations: *const u8,
+        carried: *mut u8,
+        sums: *mut u8,
+    ) {
+        let (job, carried) = (&span.tile, carried.cast::<Grid<W::Floats, PANELS, TOKENS>>());
+        let is_last = span.start + span.depth == job.depth;
+        // SAFETY: the operands are padded to whole groups, and the first span writes the carried sums.
+        unsafe {
+            if span.start == 0 {
+                carried.write([[W::Floats::zero(); PANELS]; TOKENS]);
+            }
+            if is_last {
+                tile::prefetch_sums::<W::Floats, PANELS, TOKENS>(job, sums);
+            }
+            let [[first], [second]] = [panels, panels.add(PANEL_BYTES)].map(Reader::<W>::of_panel);
+            let (readers, rows) = (&[first, second], &tile::rows(job, activations));
+            let (tile, at) = (&mut *carried, &mut Cursor::<E>::new(job.block));
+            if const { E::ENCODING.is_two_level() } {
+                FastTile::two_level_block(tile, readers, at, rows, 0, false);
+            } else {
+                FastTile::one_level_span(tile, readers, at, rows, 0..span.depth.div_ceil(E::ENCODING.group), false);
+            }
+            if is_last {
+                Edge::Padded.store(job, *tile, sums);
+            }
+        }
+    }
+}
