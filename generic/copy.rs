@@ -4,7 +4,7 @@
 
 use core::marker::PhantomData;
 
-use super::target::Body;
+use super::target::{Body, Target};
 use super::tile::compiler_barrier;
 use super::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::inventory::{Extraction, Pass, Strides};
@@ -70,9 +70,9 @@ impl<V: Vector> Body for CopyBlock<V> {
 }
 
 /// The extractor from any view to panels.
-pub(crate) struct Pack<V>(PhantomData<V>);
+pub(crate) struct Pack<T, V>(PhantomData<(T, V)>);
 
-impl<V: Vector> Body for Pack<V> {
+impl<T: Target, V: Vector> Body for Pack<T, V> {
     type Job = Extraction;
 
     #[inline(always)]
@@ -96,11 +96,13 @@ impl<V: Vector> Body for Pack<V> {
                     let strides = Strides { row: (width * size) as isize, col: size as isize };
                     let to = Matrix::new(panels.add(feature * job.depth * size), strides).from(depth, 0);
                     let cols = width.min(job.features - feature);
-                    // Twice, so that the usual width is a constant that loops unroll on.
+                    let from = from.from(depth, feature);
+                    // The usual width is a constant that loops unroll on. Others share the code of the copy routine.
                     if cols * size == CACHE_LINE {
-                        copy::<V>(from.from(depth, feature), to, rows, CACHE_LINE / size);
+                        copy::<V>(from, to, rows, CACHE_LINE / size);
                     } else {
-                        copy::<V>(from.from(depth, feature), to, rows, cols);
+                        let pass = Pass { rows, cols, input: from.strides, output: strides, ..Pass::default() };
+                        T::run::<CopyBlock<V>>(&pass, from.origin.cast(), core::ptr::null(), to.origin.cast());
                     }
                     feature += width;
                 }

@@ -35,7 +35,7 @@ pub(crate) trait LaneDot {
     }
 }
 
-/// Adds registers and scalars that hold the bits of integers.
+/// Adds registers that hold the bits of integers.
 pub(crate) struct IntegerAddition<W>(PhantomData<W>);
 
 impl<W: Words> Addition<W::Floats> for IntegerAddition<W> {
@@ -44,10 +44,6 @@ impl<W: Words> Addition<W::Floats> for IntegerAddition<W> {
     #[inline(always)]
     fn vectors(a: W::Floats, b: W::Floats) -> W::Floats {
         W::from_bits(a).add(W::from_bits(b)).bits_as_floats()
-    }
-
-    fn scalars(a: f32, b: f32) -> f32 {
-        f32::from_bits(a.to_bits().wrapping_add(b.to_bits()))
     }
 }
 

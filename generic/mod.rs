@@ -96,8 +96,8 @@ pub(crate) fn extractor(from: Layout, to: Layout) -> Option<&'static Extractor> 
 /// Packs any view into panels of any width, for other crates' layouts that have no extractor.
 pub(crate) fn any_width_packer(data: DataType) -> Entry<Extraction> {
     match data {
-        DataType::F64 => Portable::run::<copy::Pack<Lanes<f64, 2>>>,
-        _ => Portable::run::<copy::Pack<Lanes<f32, 4>>>,
+        DataType::F64 => Portable::run::<copy::Pack<Portable, Lanes<f64, 2>>>,
+        _ => Portable::run::<copy::Pack<Portable, Lanes<f32, 4>>>,
     }
 }
 

@@ -30,6 +30,12 @@ impl<T: Float, const N: usize> Vector for Lanes<T, N> {
 
     #[inline(always)]
     unsafe fn load_first(from: *const T, count: usize) -> Self {
+        if const { N > 4 } {
+            let mut lanes = [T::zero(); N];
+            // SAFETY: the caller has `count` elements there. A branch for each of so many lanes would be much code.
+            unsafe { lanes.as_mut_ptr().copy_from_nonoverlapping(from, count.min(N)) };
+            return Self(lanes);
+        }
         // SAFETY: the caller has `count` elements there.
         Self(from_fn(|lane| if lane < count { unsafe { from.add(lane).read() } } else { T::zero() }))
     }

@@ -4,6 +4,8 @@
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
 use core::marker::PhantomData;
+use core::num::Wrapping;
+use core::ops::Add;
 
 use super::target::Body;
 use super::vector::Vector;
@@ -266,10 +268,10 @@ pub(crate) enum Edge {
 
 /// How sums are added to those in memory.
 pub(crate) trait Addition<V: Vector> {
+    /// Whether the lanes hold the bits of `i32`s.
     const IS_EXACT: bool = false;
 
     fn vectors(a: V, b: V) -> V;
-    fn scalars(a: V::Scalar, b: V::Scalar) -> V::Scalar;
 }
 
 pub(crate) struct FloatAddition;
@@ -278,10 +280,6 @@ impl<V: Vector> Addition<V> for FloatAddition {
     #[inline(always)]
     fn vectors(a: V, b: V) -> V {
         a.add(b)
-    }
-
-    fn scalars(a: V::Scalar, b: V::Scalar) -> V::Scalar {
-        a + b
     }
 }
 
@@ -356,8 +354,11 @@ impl Edge {
         // SAFETY: each arm touches only the tile's lanes.
         unsafe {
             if !masked && !matches!(self, Self::Overlapping) && job.features < VECTORS * V::LANES {
-                let spilled = tile;
-                return store_spilled::<V, A>(job, spilled.as_ptr().cast(), VECTORS * V::LANES, TOKENS, sums);
+                let (spilled, width) = (tile, VECTORS * V::LANES);
+                return match const { A::IS_EXACT } {
+                    true => store_spilled::<Wrapping<i32>>(job, spilled.as_ptr().cast(), width, TOKENS, sums),
+                    false => store_spilled::<V::Scalar>(job, spilled.as_ptr().cast(), width, TOKENS, sums),
+                };
             }
             let (edge, lanes) = (if masked { self } else { Self::Overlapping }, last_lanes::<V, VECTORS>(job));
             let last = edge.start::<V, VECTORS>(job, VECTORS - 1);
@@ -390,9 +391,9 @@ impl Edge {
 /// Stores a tile that is wider than its job. Without masks that takes much code, so kernels share this one copy.
 /// Its ABI tells them that it does not unwind, which spares each a landing pad.
 #[inline(never)]
-unsafe extern "C" fn store_spilled<V: Vector, A: Addition<V>>(
+unsafe extern "C" fn store_spilled<T: Copy + Add<Output = T>>(
     job: &Job,
-    tile: *const V::Scalar,
+    tile: *const T,
     width: usize,
     tokens: usize,
     sums: *mut u8,
@@ -400,11 +401,10 @@ unsafe extern "C" fn store_spilled<V: Vector, A: Addition<V>>(
     for token in 0..tokens {
         // SAFETY: the job is this one tile wide, and narrower than `width`.
         unsafe {
-            let (from, to) =
-                (tile.add(token * width), sums.offset(token as isize * job.sum_stride).cast::<V::Scalar>());
+            let (from, to) = (tile.add(token * width), sums.offset(token as isize * job.sum_stride).cast::<T>());
             for feature in 0..job.features {
                 let (sum, to) = (from.add(feature).read(), to.add(feature));
-                to.write(if job.accumulate { A::scalars(to.read(), sum) } else { sum });
+                to.write(if job.accumulate { to.read() + sum } else { sum });
             }
         }
     }

@@ -31,8 +31,11 @@ pub(crate) static PERMISSIONS: &[Permission] = &[x86_64::TILES];
 impl Inventory {
     /// The library's own rows, for every architecture.
     pub fn builtin() -> Self {
-        let architectures = ARCHITECTURES.iter().flat_map(|architecture| architecture.rows).copied().flatten();
-        Self::of(generic::ROWS.iter().chain(architectures).copied().collect())
+        let mut groups = generic::ROWS.to_vec();
+        for architecture in ARCHITECTURES {
+            architecture.rows.iter().for_each(|rows| groups.extend_from_slice(rows));
+        }
+        Self::of(groups)
     }
 }
 

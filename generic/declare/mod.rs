@@ -154,7 +154,7 @@ macro_rules! view_rows {
 
         const fn packer(name: &'static str, order: Order, break_even: usize) -> Extractor {
             let spec = $crate::generic::extractor_spec::<$target>(name, Layout { order, ..PANELS }, PANELS, break_even);
-            row!(spec, built if $built, $target::run::<copy::Pack<$vector>>)
+            row!(spec, built if $built, $target::run::<copy::Pack<$target, $vector>>)
         }
 
         const KERNELS: &[Kernel] = &[

@@ -4,6 +4,7 @@
 use core::ops::Range;
 
 use crate::generic::math::{Bundle, Math};
+use crate::generic::tile::opaque;
 use crate::generic::vector::Vector;
 use crate::inventory::Pass;
 use crate::types::CACHE_LINE;
@@ -112,7 +113,8 @@ pub(crate) unsafe fn write<V: Vector, R: Values<V> + Values<Wide<V>>>(values: &R
         }
         while col + V::LANES <= cols {
             write_span::<V, R>(values, output, Span::whole(col));
-            col += V::LANES;
+            // Behind a compiler barrier, since unrolling this loop would only add code.
+            col = opaque(col + V::LANES);
         }
         if col < cols {
             write_span::<V, R>(values, output, Span::partial(col, (cols - col) % V::LANES));

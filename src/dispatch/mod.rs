@@ -44,7 +44,7 @@ use crate::backend::Backend;
 use crate::builtin::PERMISSIONS;
 use crate::generic;
 use crate::inventory::{Extractor, Inventory, Kernel, Layout, Operation, Order, Proof, Routine, Row, Spec, Tier};
-use crate::isa::{Cpu, Host, Permission};
+use crate::isa::{Cpu, Host, IsaSet, Permission};
 use crate::tuning::CostModel;
 pub use crate::tuning::{Budgets, Rates, Tuning};
 pub use crate::types::Query;
@@ -55,19 +55,20 @@ pub(crate) const SMALL_WIDTHS: usize = 65;
 pub(crate) const SMALL_HEIGHTS: usize = 17;
 
 /// The order of preference among rows: the architecture's own over portable, then ISA level plus boost.
-type Rank = (bool, i16);
+type Rank = (bool, i32);
 
 fn rank(spec: &impl Spec, boost: i8) -> Rank {
-    (!spec.needs().is_empty(), i16::from(spec.needs().level()) + i16::from(boost))
+    (!spec.needs().is_empty(), i32::from(spec.needs().level()) + i32::from(boost))
 }
 
-/// By insertion, since each use of the standard sort is up to 10 KB of code, and these lists are short.
-fn sorted<T, K: Ord>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<T> {
-    let mut sorted = Vec::new();
-    for item in items {
-        sorted.insert(sorted.partition_point(|other| key(other) <= key(&item)), item);
-    }
-    sorted
+/// Where an item goes among those before it, most preferred first and then by name. Lists are sorted by insertion, since
+/// each use of the standard sort is up to 10 KB of code, and they are short.
+#[inline(never)]
+fn place(keys: &mut Vec<(Reverse<Rank>, &'static str)>, rank: Rank, name: &'static str) -> usize {
+    let key = (Reverse(rank), name);
+    let index = keys.partition_point(|other| *other <= key);
+    keys.insert(index, key);
+    index
 }
 
 /// An inventory seen from one CPU. It only answers questions; an [`Engine`](crate::Engine) runs the answers.
@@ -87,8 +88,6 @@ pub struct Dispatcher {
     backends: Vec<Arc<dyn Backend>>,
     /// The multiply-adds from which a back end or a forced row might take a small product.
     small_limit: usize,
-    /// The names of the tiers that are not the library's own.
-    added_tiers: Vec<&'static str>,
     tuning: Tuning,
     model: CostModel,
     /// For one thread.
@@ -140,7 +139,6 @@ impl Dispatcher {
             forced_algorithm: None,
             backends: Vec::new(),
             small_limit: 0,
-            added_tiers: Vec::new(),
             tuning,
             model: CostModel::new(&tuning),
             budgets: tuning.shares.scaled(&cpu, 1, 1),
@@ -155,32 +153,34 @@ impl Dispatcher {
     fn filled(mut self) -> Self {
         static DISPATCHERS: AtomicUsize = AtomicUsize::new(0);
         self.id = DISPATCHERS.fetch_add(1, Ordering::Relaxed);
-        self.added_tiers = self.inventory.tiers().map(|tier| tier.name).collect();
-        self.added_tiers.retain(|&name| Inventory::builtin().tiers().all(|own| own.name != name));
-        let is_open =
-            self.forced_algorithm.is_none() && self.added_tiers.is_empty() && self.allows_small_products(None).is_ok();
+        let is_open = self.forced_algorithm.is_none()
+            && self.inventory.added_tiers().is_empty()
+            && self.allows_small_products(None).is_ok();
         let least_sizes = self.backends.iter().map(|backend| backend.least_size());
         self.small_limit = least_sizes.fold(if is_open { usize::MAX } else { 0 }, usize::min);
-        let kernels = self.preferred(self.inventory.kernels(), |kernel| kernel.boost).into_iter();
-        self.kernels = kernels.map(|kernel| (rank(&**kernel, kernel.boost), kernel)).collect();
-        let extractors = self.preferred(self.inventory.extractors(), |_| 0);
-        self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &self.kernels, &extractors)).collect();
-        self.routines = alloc::vec![None; Operation::SLOTS];
-        for routine in self.preferred(self.inventory.routines(), |_| 0) {
+        let (mut kernels, mut extractors, mut routines, mut tiers) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut keys = [const { Vec::new() }; 4];
+        for rows in self.inventory.groups() {
+            for kernel in rows.kernels.iter().filter(|row| self.check_runnable(row).is_ok()) {
+                let rank = rank(&**kernel, kernel.boost);
+                kernels.insert(place(&mut keys[0], rank, kernel.name), (rank, kernel));
+            }
+            for row in rows.extractors.iter().filter(|row| self.check_runnable(row).is_ok()) {
+                extractors.insert(place(&mut keys[1], rank(&**row, 0), row.name), row);
+            }
+            for row in rows.routines.iter().filter(|row| self.check_runnable(row).is_ok()) {
+                routines.insert(place(&mut keys[2], rank(&**row, 0), row.name), row);
+            }
+            for tier in rows.tiers {
+                tiers.insert(place(&mut keys[3], (true, tier.precedence.into()), tier.name), tier);
+            }
+        }
+        self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &kernels, &extractors)).collect();
+        (self.kernels, self.tiers, self.routines) = (kernels, tiers, alloc::vec![None; Operation::SLOTS]);
+        for routine in routines {
             self.routines[routine.operation.slot(routine.data)].get_or_insert(routine);
         }
-        self.tiers = sorted(self.inventory.tiers(), |tier| (Reverse(tier.precedence), tier.name));
         self
-    }
-
-    fn preferred<S: Spec>(
-        &self,
-        rows: impl Iterator<Item = &'static Row<S>>,
-        boost: fn(&S) -> i8,
-    ) -> Vec<&'static Row<S>> {
-        let runnable = rows.filter(|row| self.check_runnable(row).is_ok());
-        let keyed = runnable.map(|row| ((Reverse(rank(&**row, boost(row))), row.name()), row));
-        sorted(keyed, |&(key, _)| key).into_iter().map(|(_, row)| row).collect()
     }
 
     /// This dispatcher with one kernel ahead of all tiers, for tests and benchmarks. Like a tier, it defers on queries
@@ -248,15 +248,19 @@ impl Dispatcher {
 
     /// Permission is asked for last, so only on behalf of a row that would then run.
     pub(crate) fn check_row<S: Spec>(&self, row: &Row<S>, may_be_unproven: bool) -> core::result::Result<(), Reason> {
-        match row.needs().arch() {
+        self.check_needs(row.needs(), self.is_built(row), row.proof() != Proof::Unproven || may_be_unproven)
+    }
+
+    /// Out of line, so that all kinds of row share its code.
+    #[inline(never)]
+    fn check_needs(&self, needs: IsaSet, is_built: bool, is_admitted: bool) -> core::result::Result<(), Reason> {
+        match needs.arch() {
             Some(arch) if arch != self.cpu.arch => Err(Reason::OtherArchitecture(arch)),
-            _ if !self.is_built(row) => Err(Reason::NotBuilt),
-            _ if !self.cpu.isa.includes(row.needs()) => {
-                Err(Reason::MissingFeatures(row.needs().difference(self.cpu.isa)))
-            }
-            _ if row.proof() == Proof::Unproven && !may_be_unproven => Err(Reason::Unproven),
+            _ if !is_built => Err(Reason::NotBuilt),
+            _ if !self.cpu.isa.includes(needs) => Err(Reason::MissingFeatures(needs.difference(self.cpu.isa))),
+            _ if !is_admitted => Err(Reason::Unproven),
             _ => self.permissions.iter().try_for_each(|permission| {
-                let needed = row.needs().intersection(permission.features);
+                let needed = needs.intersection(permission.features);
                 if needed.is_empty() || (permission.request)() { Ok(()) } else { Err(Reason::NotPermitted(needed)) }
             }),
         }
@@ -334,7 +338,7 @@ impl Dispatcher {
     /// have the true sizes, which only the library's own tiers allow for. `tier` is the one that chose for those sizes.
     pub(crate) fn allows_small_products(&self, tier: Option<&str>) -> Applies {
         needs(self.forced.is_none_or(|kernel| kernel.packing.order == Order::Columns), "a kernel is forced")?;
-        needs(tier.is_none_or(|tier| !self.added_tiers.contains(&tier)), "an added tier names a kernel")
+        needs(tier.is_none_or(|tier| !self.inventory.added_tiers().contains(&tier)), "an added tier names a kernel")
     }
 
     /// Whether a forced kernel takes a query, which puts it ahead of back ends too.

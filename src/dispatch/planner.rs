@@ -88,6 +88,8 @@ impl Planner<'_> {
             Ok(()) => Loss::Costlier((row.cost)(self, problem)),
         };
         let losses = rows.iter().filter(|row| row.name != winner).map(|row| (row.name, loss(row)));
-        super::sorted(losses, |(_, loss)| if let Loss::Costlier(cycles) = loss { *cycles as u64 } else { u64::MAX })
+        let mut losses: Vec<_> = losses.collect();
+        losses.sort_by_key(|(_, loss)| if let Loss::Costlier(cycles) = loss { *cycles as u64 } else { u64::MAX });
+        losses
     }
 }

@@ -24,7 +24,13 @@ struct Standing {
 impl Dispatcher {
     pub(super) fn apply_rules(&self, query: &Query) -> Option<Choice> {
         // Candidates come in order of rank and name, and the first of equals is taken.
-        self.preferred_candidates(query).min_by_key(|&(standing, _)| standing).map(|(_, choice)| choice)
+        let mut best: Option<(Standing, Choice)> = None;
+        for candidate in self.preferred_candidates(query) {
+            if best.is_none_or(|(standing, _)| candidate.0 < standing) {
+                best = Some(candidate);
+            }
+        }
+        best.map(|(_, choice)| choice)
     }
 
     /// The rule by which a suitable kernel lost.
@@ -63,14 +69,14 @@ impl Dispatcher {
             matches!(packing.order, Order::Panels(_))
                 && leaders().any(|(_, leader)| could_serve(leader.kernel) && leader.kernel.fused != kernel.fused)
         };
-        let kept =
-            self.candidates(query).take_while(move |_| gemv || lacks_direct_way).filter(move |&(rank, choice)| {
-                Some(rank) != best
-                    && (gemv && choice.kernel.role() == Role::Gemv || lacks_direct_way && choice.extractor.is_none())
-                    && leaders().any(|(_, leader)| leader.packing == choice.packing)
-                    && !rounds_otherwise(choice)
-            });
-        leaders().chain(kept).map(move |(rank, choice)| {
+        let is_kept = move |choice: Choice| {
+            (gemv && choice.kernel.role() == Role::Gemv || lacks_direct_way && choice.extractor.is_none())
+                && leaders().any(|(_, leader)| leader.packing == choice.packing)
+                && !rounds_otherwise(choice)
+        };
+        let reached =
+            self.candidates(query).take_while(move |&(rank, _)| Some(rank) == best || gemv || lacks_direct_way);
+        reached.filter(move |&(rank, choice)| Some(rank) == best || is_kept(choice)).map(move |(rank, choice)| {
             let standing = Standing {
                 not_gemv: gemv && choice.kernel.role() != Role::Gemv,
                 wrong_algorithm: extracts(&choice) != extract,

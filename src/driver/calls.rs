@@ -143,13 +143,16 @@ impl DirectCalls {
     /// Nothing, if this build lacks the kernel's code.
     #[inline(never)]
     pub fn new(kernel: &'static crate::inventory::Kernel, mut job: Job, feature_stride: isize) -> Option<Self> {
-        let (mut calls, mut count) = ([None; Cover::MAX_REGIONS], 0);
+        let (mut calls, mut count) = (None::<Self>, 0);
         for_each_call((kernel, kernel.entry()?), &mut job, feature_stride, |entry, &job, offsets| {
-            calls[count] = Some(KernelCall { entry, job, offsets });
+            let call = KernelCall { entry, job, offsets };
+            match &mut calls {
+                None => calls = Some(Self { first: call, rest: [None; _] }),
+                Some(calls) => calls.rest[count - 1] = Some(call),
+            }
             count += 1;
         });
-        let [first, rest @ ..] = calls;
-        Some(Self { first: first?, rest })
+        calls
     }
 
     /// # Safety

@@ -58,7 +58,9 @@ impl<'a> Nest<'a> {
 
     pub fn run_task(&self, [features, tokens, items]: [Range<usize>; 3], room: Room<'_>, held: &mut Held) {
         let (Self { schedule, blocks, call, .. }, item) = (*self, items.start);
-        let (multiplier, k, gather) = (Multiplier::new(self.engine, schedule), schedule.geometry.k, call.gather());
+        let (multiplier, k) = (Multiplier::new(self.engine, schedule), schedule.geometry.k);
+        // Only convolution gathers, and other builds are spared the code.
+        let gather = if cfg!(feature = "convolution") { call.gather() } else { None };
         let (bias, workspace) = (call.bias(item).of(features.clone()), room.at(blocks.workspace));
         let task = Task { item, tokens, features, operands: &call.operands(item), room };
         if k == 0 {
@@ -84,14 +86,14 @@ impl<'a> Nest<'a> {
                 };
                 let accumulate = depth.start > 0 || blocks.accumulates;
                 let options = JobOptions { accumulate, bias, prefetch: prefetch.from(0, rows.start) };
-                multiplier.multiply(weights, activations, self.block(&task, &rows).sums, options);
+                let mut block = self.block(&task, &rows);
+                multiplier.multiply(weights, activations, block.sums, options);
                 if let Some((section, totals)) = self.section_ending_at(depth.end).zip(blocks.totals) {
-                    let (room, sums) =
-                        (room.at(totals.offset + rows.start * totals.stride), self.block(&task, &rows).sums);
+                    let (room, sums) = (room.at(totals.offset + rows.start * totals.stride), block.sums);
                     section.end(sums, room.rows(sums.data, sums.dims, totals.stride));
                 }
                 if is_last {
-                    call.finish(&mut self.block(&task, &rows), workspace);
+                    call.finish(&mut block, workspace);
                 }
             }
         }

@@ -25,7 +25,8 @@ pub(crate) struct Cover {
     /// Where each band starts and ends, and the size of its tiles.
     widths: [(usize, usize, usize); 2],
     heights: [(usize, usize, usize); 2],
-    next: usize,
+    /// A bit for each region that is not empty, and is yet to come.
+    left: u32,
 }
 
 impl Cover {
@@ -44,7 +45,7 @@ impl Cover {
         Self {
             widths: [(0, in_wide, wide), (in_wide, features, narrow)],
             heights: [(0, in_tall, short + 1), (in_tall, tokens, short)],
-            next: 0,
+            left: (u32::from(in_wide > 0) | u32::from(narrow > 0) << 1) * (0b100 | u32::from(taller > 0)),
         }
     }
 }
@@ -54,14 +55,9 @@ impl Iterator for Cover {
 
     #[inline]
     fn next(&mut self) -> Option<Region> {
-        while self.next < Self::MAX_REGIONS {
-            let ((left, right, features), (top, bottom, tokens)) =
-                (self.widths[self.next % 2], self.heights[self.next / 2]);
-            self.next += 1;
-            if left < right && top < bottom {
-                return Some(Region { features: left..right, tokens: top..bottom, tile: Tile { features, tokens } });
-            }
-        }
-        None
+        let index = (self.left != 0).then(|| self.left.trailing_zeros() as usize)?;
+        self.left &= self.left - 1;
+        let ((left, right, features), (top, bottom, tokens)) = (self.widths[index % 2], self.heights[index / 2 % 2]);
+        Some(Region { features: left..right, tokens: top..bottom, tile: Tile { features, tokens } })
     }
 }

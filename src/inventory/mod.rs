@@ -70,12 +70,22 @@ pub(crate) struct Architecture {
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
     groups: Vec<Rows>,
+    /// The names of the tiers that are not the library's own.
+    added_tiers: Vec<&'static str>,
 }
 
 impl Inventory {
-    /// Rows that are known to be valid.
+    /// The library's own rows, which are known to be valid.
     pub(crate) fn of(groups: Vec<Rows>) -> Self {
-        Self { groups }
+        Self { groups, added_tiers: Vec::new() }
+    }
+
+    pub(crate) fn groups(&self) -> &[Rows] {
+        &self.groups
+    }
+
+    pub(crate) fn added_tiers(&self) -> &[&'static str] {
+        &self.added_tiers
     }
 
     /// Adds rows. Each needs a name of its own, which is what breaks ties in dispatch.
@@ -84,6 +94,7 @@ impl Inventory {
         rows.extractors.iter().try_for_each(|extractor| extractor.validate())?;
         rows.routines.iter().try_for_each(Routine::validate)?;
         self.groups.push(rows);
+        self.added_tiers.extend(rows.tiers.iter().map(|tier| tier.name));
         let mut names: Vec<_> = self.names().collect();
         names.sort_unstable();
         match names.windows(2).find(|pair| pair[0] == pair[1]) {

@@ -15,7 +15,7 @@ impl IsaSet {
     /// Commas, semicolons or spaces separate items. Quotes, letter case and the punctuation in a name do not matter.
     /// Removing or capping at another architecture's feature does nothing, so one list can serve a mixed fleet.
     pub fn edited(self, list: &str, arch: Arch, available: IsaSet) -> Result<Self> {
-        let is_separator = |c: char| c.is_whitespace() || ",;\"'".contains(c);
+        let is_separator = |c: char| c.is_whitespace() || matches!(c, ',' | ';' | '"' | '\'');
         let mut set = self;
         let mut rest = list.trim_start_matches(is_separator);
         while !rest.is_empty() {

@@ -201,7 +201,7 @@ tensor_methods!(TensorMut, &'a mut [T], *mut T, Extent::of_output, true);
 
 impl<'a> Raw<'a, MAX_RANK> {
     /// The matrix of one item of a batch, to which its own batch broadcasts. Items are counted in row-major order.
-    #[inline]
+    #[inline(never)]
     pub fn item(mut self, batch: &BatchDims, mut item: usize) -> RawMatrix<'a> {
         for axis in (0..MAX_RANK - 2).rev() {
             if item > 0 && batch[axis] > 1 {
