@@ -11,6 +11,7 @@ use core::ops::Range;
 use core::ptr;
 
 use super::lanewise::LaneDot;
+use super::rescale::Requantizer;
 use super::target::{Body, Target};
 use super::tile::{self, FloatAddition, opaque};
 use super::vector::Vector;
@@ -174,6 +175,9 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
         let mut next = part.pixels.start;
         // SAFETY: a part has at least one tile and one strip, all of the job's.
         unsafe {
+            if const { D::DEPTHS > 1 } {
+                return Self::strip_by_strip(part, first_panels);
+            }
             loop {
                 let pixels = &*next.cast::<[Pixel; PIXELS]>();
                 let (mut offset, mut panels, mut filter) = (0isize, first_panels, part.first_filter);
@@ -193,6 +197,40 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
 }
 
 impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize> Tiles<D, VECTORS, PIXELS> {
+    /// Integers go down each strip in turn, so that the terms which requantise it are worked out once.
+    #[inline(always)]
+    unsafe fn strip_by_strip(part: &Part, mut panels: *const u8) {
+        let (mut offset, mut filter) = (0isize, part.first_filter);
+        // SAFETY: as for `run`. A job that requantises has terms for each filter, and a byte for each sum.
+        unsafe {
+            for _ in 0..part.strips {
+                let (mut requantizer, mut next) = (None, part.pixels.start);
+                if let Some(rescale) = (*part.job).rescale.as_ref() {
+                    requantizer = Some(Requantizer::<W, VECTORS>::new(rescale, filter, part.filters));
+                }
+                while next < part.pixels.end {
+                    let pixels = &*next.cast::<[Pixel; PIXELS]>();
+                    let tile = Self::sum(&*part.job, pixels, offset, panels);
+                    // Behind a compiler barrier, so that the terms take no registers from the sums.
+                    if let Some(requantizer) = *tile::compiler_barrier(&raw const requantizer) {
+                        unrolled!(for W, pixel in 0..PIXELS, of at most [0 1 2 3 4 5 6 7 8 9] => {
+                            let mut sums = [W::splat(0); VECTORS];
+                            for vector in 0..VECTORS {
+                                sums[vector] = W::from_bits(tile[pixel % PIXELS][vector]);
+                            }
+                            requantizer.store(sums, pixels[pixel % PIXELS].sums.cast::<u8>().add(filter));
+                        });
+                    } else {
+                        Self::store(part, tile, pixels, filter);
+                    }
+                    next = next.add(PIXELS);
+                }
+                (offset, panels) = (offset.wrapping_add(part.strides.0), panels.wrapping_offset(part.strides.1));
+                filter += part.strides.2;
+            }
+        }
+    }
+
     /// The sums of a strip whose input starts at `offset` in each window.
     #[inline(always)]
     unsafe fn sum(

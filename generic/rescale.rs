@@ -1,11 +1,14 @@
 //! From integer sums to outputs in one pass: zero points, scales, a bias and bounds, or the rounding to bytes.
 
+#![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
+
 use core::hint::black_box;
 use core::marker::PhantomData;
 
 use super::convert::Affine;
 use super::math::Math;
 use super::target::Body;
+use super::tile::rolled;
 use super::vector::Vector;
 use super::words::Words;
 use crate::inventory::{Rescale, Token, Values};
@@ -22,6 +25,17 @@ impl<W: Words> Body for Rescaling<W> {
         // SAFETY: each strip lies within the columns.
         unsafe {
             while col < job.cols {
+                if W::Floats::MASKS && job.tokens.is_shared && job.to.is_byte() {
+                    let vectors = (job.cols - col).div_ceil(W::LANES).min(4);
+                    match vectors {
+                        1 => Self::bytes::<1>(job, col, sums, output),
+                        2 => Self::bytes::<2>(job, col, sums, output),
+                        3 => Self::bytes::<3>(job, col, sums, output),
+                        _ => Self::bytes::<4>(job, col, sums, output),
+                    }
+                    col += vectors * W::LANES;
+                    continue;
+                }
                 let lanes = W::LANES.min(job.cols - col);
                 if lanes == W::LANES && !W::EMULATED {
                     Strip::<W>::new(job, col, W::LANES).run::<true>(job, sums, output);
@@ -33,6 +47,71 @@ impl<W: Words> Body for Rescaling<W> {
                 col += W::LANES;
             }
         }
+    }
+}
+
+impl<W: Words> Rescaling<W> {
+    /// Several vectors of columns at a time, which are packed to bytes together.
+    #[inline(always)]
+    unsafe fn bytes<const VECTORS: usize>(job: &Rescale, col: usize, sums: *const u8, output: *mut u8) {
+        let count = (job.cols - col).min(VECTORS * W::LANES);
+        // SAFETY: both blocks have the job's rows and these columns.
+        unsafe {
+            let requantizer = Requantizer::<W, VECTORS>::new(job, col, count);
+            let (mut from, mut to) = (sums.cast::<f32>().add(col), output.add(col));
+            for _ in 0..job.rows {
+                let mut sums = [W::splat(0); VECTORS];
+                for vector in 0..VECTORS {
+                    let sum = W::Floats::load_first(from.add(vector * W::LANES), requantizer.lanes(vector));
+                    sums[vector] = if job.from_floats { W::from_whole(sum) } else { W::from_bits(sum) };
+                }
+                requantizer.store(sums, to);
+                (from, to) = (from.wrapping_byte_offset(job.strides[0]), to.wrapping_offset(job.strides[1]));
+            }
+        }
+    }
+}
+
+/// Makes bytes of the sums of some columns, in a job whose tokens share their terms.
+#[derive(Clone, Copy)]
+pub(crate) struct Requantizer<W: Words, const VECTORS: usize> {
+    terms: [(W, W::Floats); VECTORS],
+    count: usize,
+    output: (i32, bool),
+}
+
+impl<W: Words, const VECTORS: usize> Requantizer<W, VECTORS> {
+    /// # Safety
+    /// The job must have `count` columns from `col` on, which reach into the last vector.
+    #[inline(always)]
+    pub unsafe fn new(job: &Rescale, col: usize, count: usize) -> Self {
+        // SAFETY: the caller's promises are the same, and a job has a token.
+        unsafe {
+            let terms = [(W::splat(0), W::Floats::zero()); VECTORS];
+            let mut new = Self { terms, count, output: (job.zero_point, job.to == DataType::I8) };
+            for vector in 0..rolled::<W::Floats>(VECTORS).min(VECTORS) {
+                let strip = Strip::<W>::new(job, col + vector * W::LANES, new.lanes(vector));
+                new.terms[vector] = strip.terms(job.tokens.first.read(), job.post_ops.divisor, DataType::U8);
+            }
+            new
+        }
+    }
+
+    #[inline(always)]
+    fn lanes(&self, vector: usize) -> usize {
+        if vector + 1 == VECTORS { self.count - vector * W::LANES } else { W::LANES }
+    }
+
+    /// # Safety
+    /// There must be room for a byte for each column.
+    #[inline(always)]
+    pub unsafe fn store(&self, sums: [W; VECTORS], to: *mut u8) {
+        let mut steps = [self.terms[0].1; VECTORS];
+        for vector in 0..VECTORS {
+            steps[vector] = sums[vector].add(self.terms[vector].0).to_floats().mul(self.terms[vector].1);
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { W::store_quantized(steps, self.output, to, self.count) }
     }
 }
 
@@ -97,8 +176,12 @@ impl<W: Words> Strip<W> {
         unsafe {
             match (IS_FAST && job.tokens.is_shared, job.from_floats, job.to) {
                 (true, false, DataType::F32) => self.rows(job, (true, false, DataType::F32), sums, output),
-                (true, false, DataType::I8 | DataType::U8) => self.rows(job, (true, false, DataType::U8), sums, output),
-                (true, true, DataType::I8 | DataType::U8) => self.rows(job, (true, true, DataType::U8), sums, output),
+                (true, false, DataType::I8 | DataType::U8) if !W::Floats::MASKS => {
+                    self.rows(job, (true, false, DataType::U8), sums, output)
+                }
+                (true, true, DataType::I8 | DataType::U8) if !W::Floats::MASKS => {
+                    self.rows(job, (true, true, DataType::U8), sums, output)
+                }
                 _ => self.rows(job, (job.tokens.is_shared, job.from_floats, job.to), sums, output),
             }
         }

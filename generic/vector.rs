@@ -76,10 +76,19 @@ pub(crate) trait Vector: Copy {
 
     /// Reads each 16-byte group of lanes from its own row, `stride` bytes after the one before.
     #[inline(always)]
-    unsafe fn load_groups(from: *const Self::Scalar, _stride: isize) -> Self {
-        const { assert!(size_of::<Self>() == GROUP_BYTES) };
-        // SAFETY: there is just the one group.
-        unsafe { Self::load(from) }
+    unsafe fn load_groups(from: *const Self::Scalar, stride: isize) -> Self {
+        // SAFETY: the caller has each group, and a vector is an array of its lanes.
+        unsafe {
+            if const { size_of::<Self>() == GROUP_BYTES } {
+                return Self::load(from);
+            }
+            let mut vector = Self::zero();
+            for group in 0..size_of::<Self>() / GROUP_BYTES {
+                let to = (&raw mut vector).cast::<u8>().add(group * GROUP_BYTES);
+                to.copy_from_nonoverlapping(from.byte_offset(group as isize * stride).cast(), GROUP_BYTES);
+            }
+            vector
+        }
     }
 
     /// A compiler barrier: the same value, computed before any load that follows. Compilers hoist loads until a full

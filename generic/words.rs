@@ -1,5 +1,8 @@
 //! What the kernels of narrow formats need of a register of 32-bit words.
 
+use core::array::from_fn;
+
+use super::convert::Affine;
 use super::math::Math;
 use super::vector::Vector;
 
@@ -73,6 +76,35 @@ pub(crate) trait Words: Copy {
     #[inline(always)]
     fn add_bytes(self, other: Self) -> Self {
         self.masked(0x7f7f_7f7f).add(other.masked(0x7f7f_7f7f)).xor(self.xor(other).masked(0x8080_8080))
+    }
+
+    /// Interleaves the bytes of two registers within each 16-byte group: those of the lower halves, and of the upper.
+    #[inline(always)]
+    fn zip_bytes(self, other: Self) -> [Self; 2] {
+        let pair = [self, other].map(|words| words.lanes().map(u32::to_le_bytes));
+        [0, 8].map(|half| {
+            let byte = |index: usize| pair[index % 2].as_flattened()[index / 16 * 16 + half + index % 16 / 2];
+            let lanes: [u32; 16] = from_fn(|lane| u32::from_le_bytes(from_fn(|part| byte(4 * lane + part))));
+            // SAFETY: no register has more lanes, and `self` is proof of the instructions.
+            unsafe { Self::load(lanes.as_ptr().cast()) }
+        })
+    }
+
+    /// Writes the first `count` lanes of some vectors as bytes: rounded to nearest even, plus a zero point, saturated.
+    /// None may be NaN. There are at most four vectors.
+    #[inline(always)]
+    unsafe fn store_quantized<const VECTORS: usize>(
+        steps: [Self::Floats; VECTORS],
+        (zero_point, is_signed): (i32, bool),
+        to: *mut u8,
+        count: usize,
+    ) {
+        let bytes = Affine { scale: 1.0, zero: zero_point as f32 };
+        for (first, steps) in (0..count).step_by(Self::LANES).zip(steps) {
+            let quants = bytes.bytes_of::<Self>(steps, if is_signed { -128.0 } else { 0.0 });
+            // SAFETY: the caller has room for `count` bytes.
+            unsafe { quants.store_first_bytes(to.add(first), Self::LANES.min(count - first)) };
+        }
     }
 
     /// Prepares quants for [`Words::dot_centred`].

@@ -126,6 +126,12 @@ impl<const VNNI: bool> Words for I32x8<VNNI> {
     shifts! { shl: _mm256_sll_epi32, shr: _mm256_srl_epi32, sar: _mm256_sra_epi32 }
 
     #[inline(always)]
+    fn zip_bytes(self, other: Self) -> [Self; 2] {
+        // SAFETY: a register is proof of its instructions.
+        unsafe { [Self(_mm256_unpacklo_epi8(self.0, other.0)), Self(_mm256_unpackhi_epi8(self.0, other.0))] }
+    }
+
+    #[inline(always)]
     fn fold_to_four<const GREATEST: bool>(self) -> [u32; 4] {
         // SAFETY: a register is proof of its instructions, and any bits are integers.
         unsafe {
@@ -193,6 +199,43 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32, max: _mm512_max_epi32 }
     binary! { add_bytes: _mm512_add_epi8 }
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
+
+    #[inline(always)]
+    fn zip_bytes(self, other: Self) -> [Self; 2] {
+        // SAFETY: a register is proof of its instructions.
+        unsafe { [Self(_mm512_unpacklo_epi8(self.0, other.0)), Self(_mm512_unpackhi_epi8(self.0, other.0))] }
+    }
+
+    /// Packing saturates by itself. Signed bytes are made as unsigned ones of 128 more.
+    #[inline(always)]
+    unsafe fn store_quantized<const VECTORS: usize>(
+        steps: [F32x16; VECTORS],
+        (zero_point, is_signed): (i32, bool),
+        to: *mut u8,
+        count: usize,
+    ) {
+        let shift = if is_signed { 128 } else { 0 };
+        // SAFETY: masked bytes are not written, and cannot fault.
+        unsafe {
+            let mut quants = [_mm512_setzero_si512(); 4];
+            for vector in 0..VECTORS {
+                // What overflows converts to the least integer, which is right only for negative steps.
+                quants[vector] = _mm512_cvtps_epi32(_mm512_min_ps(steps[vector].0, _mm512_set1_ps(256.0)));
+            }
+            let zero_point = _mm512_set1_epi16((zero_point + shift) as i16);
+            let low = _mm512_adds_epi16(_mm512_packs_epi32(quants[0], quants[1]), zero_point);
+            let high = _mm512_adds_epi16(_mm512_packs_epi32(quants[2], quants[3]), zero_point);
+            let bytes = _mm512_xor_si512(_mm512_packus_epi16(low, high), _mm512_set1_epi8(shift as i8));
+            let in_order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let (bytes, mask) = (_mm512_permutexvar_epi32(in_order, bytes), u64::MAX >> (64 - count));
+            // A narrow store crosses fewer cache lines.
+            match VECTORS {
+                1 => _mm_mask_storeu_epi8(to.cast(), mask as u16, _mm512_castsi512_si128(bytes)),
+                2 => _mm256_mask_storeu_epi8(to.cast(), mask as u32, _mm512_castsi512_si256(bytes)),
+                _ => _mm512_mask_storeu_epi8(to.cast(), mask, bytes),
+            }
+        }
+    }
 
     #[inline(always)]
     fn fold_to_four<const GREATEST: bool>(self) -> [u32; 4] {

@@ -1,19 +1,13 @@
 //! Copies of the short runs and the small matrices that images are cut into.
 
-use core::mem::MaybeUninit;
-
 use super::image::{CHANNEL, COL, Image, ROW};
 use crate::engine::Engine;
-use crate::executor::even;
 use crate::generic::tile::opaque;
-use crate::types::{CACHE_LINE, DataType, Strides};
+use crate::types::{DataType, Strides};
 use crate::view::{RawMatrix, require};
 
 /// The bytes that every architecture moves at once.
 const CHUNK: usize = 16;
-const HALF: usize = CHUNK / 2;
-/// Rows that lie a multiple of this apart evict one another from the nearest cache, so they are moved in whole lines.
-const CROWDED_STRIDE: isize = 1024;
 /// A run of more bytes repays a call.
 const SHORT_RUN: usize = 192;
 
@@ -62,15 +56,12 @@ pub(super) fn copy_matrix(engine: &Engine, from: RawMatrix<'_>, to: RawMatrix<'_
         (from.is_contiguous(1) && to.is_contiguous(1), from.origin(), to.origin_mut());
     // SAFETY: each arm moves just the elements of both views.
     unsafe {
-        match (size, input, output) {
+        match size {
             _ if is_contiguous && (size < 4 || cols * size <= SHORT_RUN) => {
                 Grid::new([rows, 1], (source, input), (target, output)).copy(cols * size)
             }
-            (4, ..) if is_contiguous || rows.min(cols) >= 4 => engine.copy(from, to),
-            (1, Strides { row: 1, .. }, Strides { col: 1, .. })
-                if try_transpose_bytes([cols, rows], (source, input.col), (target, output.row)) => {}
-            (1, Strides { col: 1, .. }, Strides { row: 1, .. })
-                if try_transpose_bytes([rows, cols], (source, input.row), (target, output.col)) => {}
+            4 if is_contiguous || rows.min(cols) >= 4 => engine.copy(from, to),
+            1 if rows.min(cols) >= CHUNK / 2 => engine.copy(from, to),
             _ => Grid::new([rows, cols], (source, input), (target, output)).copy(size),
         }
     }
@@ -138,97 +129,5 @@ impl Grid {
                 (from, to) = (from.wrapping_offset(self.from.1.col), to.wrapping_offset(self.to.1.col));
             }
         }
-    }
-}
-
-/// Transposes bytes between two matrices of contiguous rows, each with its stride, unless they are too small to gain.
-///
-/// # Safety
-/// The source must have these sizes, and the target their transpose.
-unsafe fn try_transpose_bytes(
-    sizes @ [rows, cols]: [usize; 2],
-    from: (*const u8, isize),
-    to: (*mut u8, isize),
-) -> bool {
-    let transpose = match (rows, cols) {
-        (CHUNK.., CHUNK..) => transpose::<CHUNK, CHUNK>,
-        (HALF.., CHUNK..) => transpose::<HALF, CHUNK>,
-        (CHUNK.., HALF..) => transpose::<CHUNK, HALF>,
-        _ => return false,
-    };
-    // SAFETY: the caller's promises are the same, and each square lies within both matrices and fits the buffer.
-    unsafe {
-        let is_crowded = |stride: isize, rows: usize| stride % CROWDED_STRIDE == 0 && rows >= CHUNK;
-        if !is_crowded(from.1, rows) && !is_crowded(to.1, cols) {
-            transpose(sizes, from, to);
-            return true;
-        }
-        let mut buffer = MaybeUninit::<[[u8; CACHE_LINE]; CACHE_LINE]>::uninit();
-        let buffer = (buffer.as_mut_ptr().cast::<u8>(), CACHE_LINE as isize);
-        let square @ [height, width] = sizes.map(|length| even(length, CACHE_LINE).next_multiple_of(CHUNK).min(length));
-        let lines = |stride| Strides { row: stride, col: 0 };
-        squares(sizes, square, from, to, |source, target| {
-            if is_crowded(from.1, rows) {
-                Grid::new([height, 1], (source, lines(from.1)), (buffer.0, lines(buffer.1))).copy(width);
-                transpose(square, (buffer.0, buffer.1), (target, to.1));
-            } else {
-                transpose(square, (source, from.1), buffer);
-                Grid::new([width, 1], (buffer.0, lines(buffer.1)), (target, lines(to.1))).copy(height);
-            }
-        });
-    }
-    true
-}
-
-/// Visits the parts of a source, with their places in its transpose. A last one is moved back to overlap the one before.
-#[inline(always)]
-fn squares(
-    sizes: [usize; 2],
-    square: [usize; 2],
-    from: (*const u8, isize),
-    to: (*mut u8, isize),
-    visit: impl Fn(*const u8, *mut u8),
-) {
-    let starts =
-        |axis: usize| (0..sizes[axis]).step_by(square[axis]).map(move |start| start.min(sizes[axis] - square[axis]));
-    for top in starts(0) {
-        for left in starts(1) {
-            let source = from.0.wrapping_offset(top as isize * from.1).wrapping_add(left);
-            visit(source, to.0.wrapping_offset(left as isize * to.1).wrapping_add(top));
-        }
-    }
-}
-
-/// # Safety
-/// As for [`try_transpose_bytes`], and the source must be as large as a block.
-unsafe fn transpose<const ROWS: usize, const COLS: usize>(
-    sizes: [usize; 2],
-    from: (*const u8, isize),
-    to: (*mut u8, isize),
-) {
-    // SAFETY: each block lies within the source, and its transpose within the target.
-    squares(sizes, [ROWS, COLS], from, to, |source, target| unsafe {
-        transpose_block::<ROWS, COLS>((source, from.1), (target, to.1))
-    });
-}
-
-/// # Safety
-/// The source must have the block, and the target its transpose.
-#[inline(never)]
-unsafe fn transpose_block<const ROWS: usize, const COLS: usize>(from: (*const u8, isize), to: (*mut u8, isize)) {
-    // SAFETY: the caller has the block on both sides.
-    let mut block: [[u8; COLS]; ROWS] =
-        core::array::from_fn(|row| unsafe { from.0.offset(row as isize * from.1).cast::<[u8; COLS]>().read() });
-    // A perfect shuffle, done once for each bit of a row's number, is a transposition. Compilers make vectors of it.
-    for _ in 0..ROWS.ilog2() {
-        let before = block;
-        let ((upper, lower), after) = (before.as_flattened().split_at(ROWS * COLS / 2), block.as_flattened_mut());
-        for index in 0..upper.len() {
-            (after[2 * index], after[2 * index + 1]) = (upper[index], lower[index]);
-        }
-    }
-    for (row, bytes) in block.as_flattened().as_chunks::<ROWS>().0.iter().enumerate() {
-        // SAFETY: as above.
-        unsafe { to.0.offset(row as isize * to.1).cast::<[u8; ROWS]>().write(*bytes) };
     }
 }

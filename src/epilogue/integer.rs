@@ -70,20 +70,11 @@ impl<'a> Integers<'a> {
         }
         require(sums.data.size() == size_of::<i32>() && sums.has_contiguous_rows() && matrix.has_contiguous_rows());
         require(sums.dims == matrix.dims && bias_clamp.bias.is_none_or(|bias| bias.len() == sums.cols()));
-        let or_zero = |values: &'a [i32]| covering(if values.is_empty() { &[0] } else { values }, block.features());
         let mut job = Rescale {
             rows: sums.rows(),
-            cols: sums.cols(),
             strides: [sums.strides[0], matrix.strides[0]],
-            from_floats: self.are_floats,
-            to: matrix.data,
-            tokens: Values { first: core::ptr::null(), is_shared: true },
-            bias: or_zero(self.bias),
-            weight_sums: or_zero(&weights.sums),
-            weight_zero_points: or_zero(&weights.zero_points),
-            weight_scales: covering(&weights.scales, block.features()),
             post_ops: PostOps { divisor, ..bias_clamp.post_ops() },
-            zero_point,
+            ..self.job(block.features(), matrix.data, zero_point)
         };
         let mut run = |rows: Range<usize>, tokens: &[Token]| {
             (job.rows, job.tokens) = (rows.len(), covering(tokens, 0..rows.len()));
@@ -92,8 +83,8 @@ impl<'a> Integers<'a> {
             unsafe { engine.routine(Operation::Rescale, DataType::I32)(&job, from, core::ptr::null(), to) };
         };
         let token = |row: usize| self.token(block.corner[0] + row);
-        if weights.zero_points.is_empty() && self.input.scales.len() == 1 && self.input.zero_points.len() == 1 {
-            return run(0..sums.rows(), &[token(0)]);
+        if let Some(shared) = self.shared_token() {
+            return run(0..sums.rows(), &[shared]);
         }
         let mut tokens = [Token::default(); TOKENS];
         for rows in pieces(0..sums.rows(), TOKENS) {
@@ -101,6 +92,39 @@ impl<'a> Integers<'a> {
             rows.clone().zip(&mut *tokens).for_each(|(row, own)| *own = token(row));
             run(rows, tokens);
         }
+    }
+
+    /// A job for these features that has no rows and no tokens yet.
+    fn job(&self, features: Range<usize>, to: DataType, zero_point: i32) -> Rescale {
+        let or_zero = |values: &'a [i32]| covering(if values.is_empty() { &[0] } else { values }, features.clone());
+        Rescale {
+            rows: 0,
+            cols: features.len(),
+            strides: [0; 2],
+            from_floats: self.are_floats,
+            to,
+            tokens: Values { first: core::ptr::null(), is_shared: true },
+            bias: or_zero(self.bias),
+            weight_sums: or_zero(&self.weights.sums),
+            weight_zero_points: or_zero(&self.weights.zero_points),
+            weight_scales: covering(&self.weights.scales, features.clone()),
+            post_ops: PostOps::NONE,
+            zero_point,
+        }
+    }
+
+    /// The terms of all tokens, if they are the same.
+    pub fn shared_token(&self) -> Option<Token> {
+        let is_shared = self.input.scales.len() == 1 && self.input.zero_points.len() == 1;
+        (is_shared && self.weights.zero_points.is_empty()).then(|| self.token(0))
+    }
+
+    /// For a routine that requantises these features' sums itself, to bytes of this scale and zero point. The job
+    /// points at the token.
+    pub fn requantizing(&self, features: Range<usize>, token: &Token, to: DataType, output: (f32, i32)) -> Rescale {
+        let (tokens, post_ops) =
+            (Values { first: token, is_shared: true }, PostOps { divisor: output.0, ..PostOps::NONE });
+        Rescale { tokens, post_ops, ..self.job(features, to, output.1) }
     }
 
     fn token(&self, index: usize) -> Token {

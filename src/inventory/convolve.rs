@@ -1,6 +1,6 @@
 //! The contract of the routine that sums whole windows of a dense convolution.
 
-use super::{Bias, Strides, Upcoming};
+use super::{Bias, Rescale, Strides, Upcoming};
 
 /// One call of [`Operation::Convolve`](super::Operation::Convolve), whose pointers are the first pixel's window, the
 /// first panel of filters and the first sum. The rules of a [`Job`](super::Job) hold too.
@@ -35,6 +35,9 @@ pub(crate) struct Convolve {
     pub accumulate: bool,
     /// Only for `f32` sums, and never with `accumulate`. It has a value for each filter of all groups.
     pub bias: Bias,
+    /// Only for integer sums, and otherwise null: how they become the bytes that are stored in their place. Its tokens
+    /// share their terms, and it has a column for each filter of all groups. Its sizes and strides are not read.
+    pub rescale: *const Rescale,
     /// The weights to prefetch. It is only a hint, whose tokens are the pixels.
     pub prefetch: Upcoming,
 }

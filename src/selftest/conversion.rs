@@ -32,7 +32,7 @@ pub(super) fn check(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
         (Operation::Quantize, U8) => scaled::<f32, u8>(routine, quantize),
         (Operation::Dequantize, I8) => scaled::<i8, f32>(routine, |x, [scale, zero]| (x.value() - zero) * scale),
         (Operation::Dequantize, U8) => scaled::<u8, f32>(routine, |x, [scale, zero]| (x.value() - zero) * scale),
-        (Operation::Copy, U8) => elements::<u8, u8>(routine, &[[0.0; 2]], |x, _| x.value()),
+        (Operation::Copy, U8) => Ok(elements::<u8, u8>(routine, &[[0.0; 2]], |x, _| x.value())? + transposes(routine)?),
         (Operation::Copy, F16) => elements::<f16, f16>(routine, &[[0.0; 2]], |x, _| x.value()),
         (Operation::Lookup, U8) => {
             let table: [u8; 256] = core::array::from_fn(|byte| (byte * 167 + byte / 16) as u8);
@@ -83,6 +83,24 @@ fn elements<X: Number, Z: Number>(
             let pass = Pass { rows, cols, input: x.strides(), output: output.strides(), scalars, ..Pass::default() };
             routine.call(&pass, Source::Apart(x.as_input()), Source::NULL, output.as_output())?;
             output.verify(format_args!("{case:?}"), |row, col| Z::nearest(reference(x.at(row, col), scalars)))?;
+            cases += 1;
+        }
+    }
+    Ok(cases)
+}
+
+/// Checks the copy of bytes in both directions of a transposition: with each kind of block, and with rows 1 KiB apart.
+fn transposes(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
+    const SIDES: [usize; 6] = [7, 9, 16, 33, 64, 71];
+    let mut cases = 0;
+    for (rows, cols) in SIDES.into_iter().flat_map(|rows| SIDES.map(|cols| (rows, cols))) {
+        let (by_rows, by_cols) = (padded(rows, cols), padded(cols, rows).transposed());
+        let crowded = Shape::strided(rows, cols, 1024, 1);
+        for case @ (input, target) in [(by_rows, by_cols), (by_cols, by_rows), (crowded, by_cols), (by_cols, crowded)] {
+            let (x, mut output) = (Matrix::<u8>::input(input, values(cols))?, Matrix::<u8>::output(target)?);
+            let pass = Pass { rows, cols, input: x.strides(), output: output.strides(), ..Pass::default() };
+            routine.call(&pass, Source::Apart(x.as_input()), Source::NULL, output.as_output())?;
+            output.verify(format_args!("{case:?}"), |row, col| x.at(row, col))?;
             cases += 1;
         }
     }

@@ -63,6 +63,7 @@ fn check_words<T: Number>(
             groups,
             group_stride: WORDS as isize * step,
             accumulate,
+            rescale: core::ptr::null(),
             prefetch: Upcoming::default(),
             bias: if has_bias { Bias { bounds: BOUNDS, ..Bias::default() } } else { Bias::default() },
         };

@@ -43,7 +43,8 @@ fn cost(planner: &Planner<'_>, layer: &Layer) -> Cycles {
     if layer.is_matrix() {
         return products;
     }
-    let runs = if groups.count == 1 || !layer.x.is_nhwc() { rows } else { rows * cols };
+    let joins_taps = (groups.count == 1 || !layer.x.is_nhwc()) && layer.slides[COL].dilation == 1;
+    let runs = if joins_taps { rows } else { rows * cols };
     let patch = count(runs) + CostModel::lines(groups.weights.depth, layer.x.data.size());
     products + super::pixels(layer, groups) * patch * model.copy + START * model.call
 }

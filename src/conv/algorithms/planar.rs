@@ -189,6 +189,7 @@ impl Planar {
             groups: 1,
             group_stride: 0,
             accumulate: false,
+            rescale: core::ptr::null(),
             bias: Bias::default(),
             prefetch: Upcoming::default(),
         };

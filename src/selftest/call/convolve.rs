@@ -17,6 +17,7 @@ impl RunnableRoutine<Convolve> {
     ) -> Result<()> {
         let Convolve { pixels, width, filters, groups, .. } = job;
         require(![pixels, width, filters, groups].contains(&0))?;
+        require(job.rescale.is_null())?;
         require(!(job.accumulate && bias.is_some()))?;
         require(self.data == DataType::F32 || !job.accumulate && bias.is_none())?;
         let (image, channels) = ([pixels.div_ceil(width), width], groups.saturating_mul(filters));

@@ -13,6 +13,7 @@ use core::ops::Range;
 use self::classes::Axis;
 use super::{Plan, Row};
 use crate::conv::call::Call;
+use crate::conv::copies::copy;
 use crate::conv::image::{Block, CHANNEL, COL, Held, Image, ROW as ROWS};
 use crate::conv::packing::{Groups, PANEL};
 use crate::conv::sink::Stage;
@@ -93,7 +94,17 @@ impl Runs {
         let (pixels, block) = (rows.len() * cols.len(), Block { image: images.start, area: [rows, cols], channels });
         let is_new = held.replace(&block, groups.start);
         let input = self.input(call, &block, groups.start * inputs..groups.end * inputs, scratch, is_new);
-        let (x, sums) = (&input.x, call.sink.sums(&block, scratch));
+        let (x, integers) = (&input.x, call.terms.map(|terms| terms.integers(Form::U8Quads.shift(self.data))));
+        // With no epilogue in between, the routine requantises its sums in registers.
+        let (y, epilogue) = (&call.sink.y, &call.sink.post_ops.epilogue);
+        let token = integers.and_then(|integers| integers.shared_token()).filter(|_| epilogue.passes() == 0);
+        let rescale = (integers.zip(token.as_ref()).zip(epilogue.output))
+            .map(|((integers, token), output)| integers.requantizing(block.channels.clone(), token, y.data, output));
+        let sums = match rescale {
+            None => call.sink.sums(&block, scratch),
+            Some(_) if y.is_nhwc() => call.sink.output(&block),
+            Some(_) => scratch.image(y.data, block.pixels(), block.channels.len()),
+        };
         let weights = call
             .bank()
             .in_words()
@@ -115,6 +126,7 @@ impl Runs {
             } else {
                 call.sink.bias_clamp(&block.channels).for_kernels()
             },
+            rescale: rescale.as_ref().map_or(core::ptr::null(), core::ptr::from_ref),
             prefetch: Upcoming::default(),
         };
         for words in pieces(0..self.words, self.segment) {
@@ -126,8 +138,11 @@ impl Runs {
             self.add_segment(call, &mut job, (&weights, words), (&input, &sums), &block.area);
             job.accumulate = true;
         }
-        let integers = call.terms.map(|terms| terms.integers(Form::U8Quads.shift(self.data)));
-        call.sink.finish(&block, &sums, Stage::new(&integers, !job.bias.values.is_null()));
+        match rescale {
+            None => call.sink.finish(&block, &sums, Stage::new(&integers, !job.bias.values.is_null())),
+            Some(_) if y.is_nhwc() => {}
+            Some(_) => copy(call.engine, &sums, &call.sink.output(&block)),
+        }
     }
 
     /// Sums some words of each of an area's windows, a class at a time.
