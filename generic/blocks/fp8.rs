@@ -4,6 +4,8 @@
 //! [packed codes](crate::types::Quants::Fp8) are arranged so that one subtraction mends that: it borrows from the
 //! sign into the exponent just for NaN.
 
+use core::mem::MaybeUninit;
+
 use super::Encoded;
 use super::exact::Sink;
 use super::reader::{Cursor, Reader};
@@ -11,7 +13,12 @@ use crate::generic::tile;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::Block;
-use crate::types::{CACHE_LINE, FP8_OVER_F16};
+use crate::types::FP8_OVER_F16;
+
+/// Two depths of a panel, as `f16`s.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([u16; 2 * Block::PANEL]);
 
 /// The `f16`s of the low codes of each 16-bit field, and of the high ones.
 #[inline(always)]
@@ -46,25 +53,32 @@ pub(super) unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 }
                 scales[vector] = readers[vector].scale(&at).mul(W::Floats::splat(FP8_OVER_F16));
             }
+            let whole = (depth - start).min(Block::STEP);
+            // A line of codes is two fields, each with two depths of all 16 features. All of a block's are decoded before
+            // any is read back, so that no load waits for a store.
+            let mut decoded = [[[MaybeUninit::<Line>::uninit(); 2]; Block::STEP / 4]; VECTORS];
             for quad in 0..tile::rolled::<W::Floats>(Block::STEP / 4) {
-                for panel in 0..VECTORS / per_panel {
-                    // A line of codes is two fields, each with two depths of all 16 features.
+                for vector in 0..VECTORS {
+                    let (panel, part) = (vector / per_panel, vector % per_panel * size_of::<W>());
                     let line = readers[panel * per_panel].field(at.quants + 4 * quad, 0);
-                    let mut decoded = [[0u32; CACHE_LINE / 4]; 2];
-                    for part in 0..per_panel {
-                        let [low, high] = halves(W::load(line.add(part * size_of::<W>())));
-                        low.store(decoded[0].as_mut_ptr().add(part * W::LANES).cast());
-                        high.store(decoded[1].as_mut_ptr().add(part * W::LANES).cast());
-                    }
-                    unrolled!(for W, step in 0..4, of at most [0 1 2 3] => {
-                        let place = start + 4 * quad + step;
-                        for part in 0..if place < depth { per_panel } else { 0 } {
-                            let from = decoded[step % 2].as_ptr().cast::<u16>().add(step / 2 * Block::PANEL + part * W::LANES);
-                            let vector = panel * per_panel + part;
-                            sink.take(place, vector, W::load_f16(from.cast()).mul(scales[vector]));
-                        }
-                    });
+                    let [low, high] = halves(W::load(line.add(part)));
+                    let [even, odd] = decoded[panel].get_unchecked_mut(quad);
+                    low.store(even.as_mut_ptr().cast::<u8>().add(part));
+                    high.store(odd.as_mut_ptr().cast::<u8>().add(part));
                 }
+            }
+            let mut place = 0;
+            while place < whole {
+                unrolled!(for W, step in 0..2, of at most [0 1] => {
+                    if step == 0 || place + 1 < whole {
+                        for vector in 0..VECTORS {
+                            let field = decoded[vector / per_panel].get_unchecked(place / 4)[step].as_ptr().cast::<u16>();
+                            let from = field.add(place / 2 % 2 * Block::PANEL + vector % per_panel * W::LANES);
+                            sink.take(start + place + step, vector, W::load_f16(from.cast()).mul(scales[vector]));
+                        }
+                    }
+                });
+                place = tile::opaque(place + 2);
             }
             at.advance(Block::STEP);
             start += Block::STEP;

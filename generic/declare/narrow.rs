@@ -123,7 +123,7 @@ macro_rules! exact_rows {
             #[cfg(feature = "bf16")] kernels!(half Bf16 "bf16", true),
             $(#[cfg(feature = $tuned_name)] kernels!(tuned $tuned $tuned_name),)*
             $(#[cfg(feature = $other_name)] kernels!(other $other $other_name),)*
-            #[cfg(feature = "fp8")] kernels!(other Fp8 "fp8"),
+            #[cfg(feature = "fp8")] kernels!(tuned Fp8 "fp8"),
         ];
         const KERNELS: [Kernel; $crate::generic::total_len(PARTS)] = $crate::generic::joined(PARTS);
         const EXTRACTORS: &[Extractor] = &[
@@ -133,7 +133,7 @@ macro_rules! exact_rows {
             $(#[cfg(feature = $other_name)] decoder!($other $other_name, GEMV_BREAK_EVEN),)*
             $(#[cfg(feature = $tuned_name)] unpacker!($tuned $tuned_name, $byte_break_even),)*
             $(#[cfg(feature = $other_name)] unpacker!($other $other_name, GEMV_BREAK_EVEN),)*
-            #[cfg(feature = "fp8")] decoder!(Fp8 "fp8", GEMV_BREAK_EVEN),
+            #[cfg(feature = "fp8")] decoder!(Fp8 "fp8", $break_even),
         ];
         const ROUTINES: &[Routine] = &[
             pass!("f16_widen", Widen, F16, Convert<convert::WidenF16<$words>>),
