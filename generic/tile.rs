@@ -20,6 +20,9 @@ const SHALLOW: usize = 16;
 /// A job with fewer weights than this does not prefetch them, unless it accumulates. Most of its prefetches would land
 /// past their end, and each that meets an unmapped page walks the page tables.
 const FEW_WEIGHTS: usize = 1 << 14;
+/// The same for a job that [spreads](Microkernel::SPREADS) its panels. Fewer may well be in the L2 cache, where
+/// prefetches only take the slots of loads, and its long streams suit the hardware prefetcher if they are not.
+const CACHED_WEIGHTS: usize = 1 << 18;
 
 /// Where a tile lies in its job.
 #[derive(Clone, Copy)]
@@ -74,8 +77,9 @@ impl<K: Microkernel> Body for Tiled<K> {
             let (mut feature, mut weights) = (0, weights);
             loop {
                 let job = behind_barrier(job);
+                let least = if spreads && K::TOKENS < FEW_TOKENS { CACHED_WEIGHTS } else { FEW_WEIGHTS };
                 let should_prefetch =
-                    (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= FEW_WEIGHTS || job.accumulate);
+                    (K::TOKENS == 1 || token == 0) && (job.features * job.depth >= least || job.accumulate);
                 let (first_row, first_sum) =
                     (compiler_barrier(activations), sums.wrapping_add(feature * size_of::<K::Sum>()));
                 if K::PANELS > 0 && K::TOKENS >= FEW_TOKENS && !spreads && job.upcoming.share > 0 {

@@ -101,6 +101,8 @@ impl Dispatcher {
                 let bits = kernel.packing.block().row_bytes(256) / 32;
                 (1, kernel.tile.tokens.min(bits.max(2) - 1), streamed / 4)
             }
+            // Fewer streams also come faster from the L2 cache, which pays once a narrow last tile is a small part.
+            _ if size(query.m) >= 512 => (4, 1, streamed / 4),
             _ => (4, 1, streamed),
         };
         extractor.is_none()
