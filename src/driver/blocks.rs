@@ -214,15 +214,21 @@ fn wanted_tasks(planner: &Planner<'_>, schedule: &Schedule, items: usize, thread
 fn split_for_threads(planner: &Planner<'_>, schedule: &Schedule, mut task: Tile, wanted: usize) -> Tile {
     /// Weights cost more to read again than activations, above all if they are extracted again.
     const TOKENS_PER_FEATURE: usize = 4;
-    let (Geometry { m, n, .. }, tile) = (schedule.geometry, schedule.choice.kernel.tile);
+    /// The fewest for a kernel that unpacks once: two of its register tiles.
+    const UNPACKING_TOKENS: usize = 12;
+    let (Geometry { m, n, .. }, kernel) = (schedule.geometry, schedule.choice.kernel);
+    let tile = kernel.tile;
     // Whole rows of output share no cache lines between threads.
     let few_weights = has_few_weights(planner, schedule);
     while m.div_ceil(task.features).saturating_mul(n.div_ceil(task.tokens)) < wanted {
-        let (wide, tall) = (task.features > tile.features, task.tokens > tile.tokens);
+        let wide = task.features > tile.features;
+        // A kernel that unpacks once does so for each block of tokens, so its tile is cut only when nothing else can be.
+        let step = if kernel.unpacks_once() && !wide { UNPACKING_TOKENS } else { tile.tokens };
+        let tall = task.tokens > step;
         if wide && (!tall || !few_weights && task.features * TOKENS_PER_FEATURE > task.tokens) {
             task.features = even_blocks(m, task.features / 2, tile.features);
         } else if tall {
-            task.tokens = even_blocks(n, task.tokens / 2, tile.tokens);
+            task.tokens = even_blocks(n, task.tokens.min(n.next_multiple_of(step)) / 2, step);
         } else {
             break;
         }

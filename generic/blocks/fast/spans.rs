@@ -217,7 +217,7 @@ impl<W: Words, E: Encoded> MultiplySpan<W, E> {
             let (readers, rows) = (&[first, second], &tile::rows(job, activations));
             let (tile, at) = (&mut *carried, &mut Cursor::<E>::new(job.block));
             if const { E::ENCODING.is_two_level() } {
-                FastTile::two_level_block(tile, readers, at, rows, 0, false);
+                FastTile::two_level_block(tile, readers, at, rows, false);
             } else {
                 FastTile::one_level_span(tile, readers, at, rows, 0..span.depth.div_ceil(E::ENCODING.group), false);
             }

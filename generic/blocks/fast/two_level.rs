@@ -21,30 +21,25 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         // SAFETY: the loops stay within the job's blocks.
         unsafe {
             let mut tile = [[W::Floats::zero(); VECTORS]; TOKENS];
-            let mut at = Cursor::<E>::new(job.block);
-            for block in 0..job.depth.div_ceil(Encoding::TWO_LEVEL_DEPTH) {
-                Self::two_level_block(
-                    &mut tile,
-                    readers,
-                    &mut at,
-                    rows,
-                    block * size_of::<Group256>(),
-                    should_prefetch,
-                );
+            let (mut at, mut rows) = (Cursor::<E>::new(job.block), *rows);
+            for _ in 0..job.depth.div_ceil(Encoding::TWO_LEVEL_DEPTH) {
+                Self::two_level_block(&mut tile, readers, &mut at, &rows, should_prefetch);
                 at.next_block();
+                for token in 0..TOKENS {
+                    rows[token] = rows[token].add(size_of::<Group256>());
+                }
             }
             tile
         }
     }
 
-    /// Adds the block at the cursor to the tile. The activations' group is `record` bytes into their rows.
+    /// Adds the block at the cursor to the tile. The rows start at their own group for it.
     #[inline(always)]
     pub(super) unsafe fn two_level_block(
         tile: &mut Grid<W::Floats, VECTORS, TOKENS>,
         readers: &[Reader<W>; VECTORS],
         at: &mut Cursor<E>,
         rows: &[*const u8; TOKENS],
-        record: usize,
         should_prefetch: bool,
     ) {
         // SAFETY: the caller's block is within both operands.
@@ -61,13 +56,13 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                         readers[vector].prefetch(at, 2 * Self::GROUP);
                     }
                 }
-                by_columns!(scaled_group(totals, readers, at, rows, record, pair, false));
-                by_columns!(scaled_group(totals, readers, at, rows, record, pair, true));
+                by_columns!(scaled_group(totals, readers, at, rows, pair, false));
+                by_columns!(scaled_group(totals, readers, at, rows, pair, true));
                 at.skip(2 * Self::GROUP);
             }
 
             if const { W::PAIRED_SUMS && Self::ZERO > 0 } {
-                let sums = Self::weighted_sums(readers, at, rows, record, false);
+                let sums = Self::weighted_sums(readers, at, rows, false);
                 for token in 0..W::count(TOKENS) {
                     for vector in 0..VECTORS {
                         totals[token][vector] = totals[token][vector].sub(sums[token][vector].shl(Self::ZERO.ilog2()));
@@ -78,13 +73,13 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
             for vector in 0..VECTORS {
                 factors[vector] = readers[vector].scale(at);
             }
-            Self::fold(tile, &totals, factors, rows, record);
+            Self::fold(tile, &totals, factors, rows);
             if const { E::ENCODING.has_offset() } {
-                let sums = Self::weighted_sums(readers, at, rows, record, true);
+                let sums = Self::weighted_sums(readers, at, rows, true);
                 for vector in 0..VECTORS {
                     factors[vector] = readers[vector].offset(at);
                 }
-                Self::fold(tile, &sums, factors, rows, record);
+                Self::fold(tile, &sums, factors, rows);
             }
         }
     }
@@ -96,7 +91,6 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         readers: &[Reader<W>; VECTORS],
         at: &Cursor<E>,
         rows: &[*const u8; TOKENS],
-        record: usize,
         pair: usize,
         second: bool,
     ) {
@@ -105,24 +99,23 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         unsafe {
             let (mut starts, mut factors) = ([W::splat(0); TOKENS], [W::splat(0); VECTORS]);
             for token in 0..if Self::WINOGRAD { TOKENS } else { 0 } {
-                starts[token] =
-                    W::broadcast(rows[token].add(record + offset_of!(Group256, winograd_offsets) + depth / 8));
+                starts[token] = W::broadcast(rows[token].add(offset_of!(Group256, winograd_offsets) + depth / 8));
             }
             for part in 0..if W::PAIRED_SUMS { 0 } else { Self::GROUP / 16 } {
-                Self::offsets(&mut starts, rows, record + offset_of!(Group256, offsets) + depth / 4 + 4 * part, 32);
+                Self::offsets(&mut starts, rows, offset_of!(Group256, offsets) + depth / 4 + 4 * part, 32);
             }
-            let (first_quad, position) = (usize::from(second) * Self::QUADS, record + depth);
+            let first_quad = usize::from(second) * Self::QUADS;
             let mut sums = *totals;
             // Its loop has no registers to spare for the factors.
             if const { Self::WINOGRAD } {
-                sums = Self::winograd_group(readers, at, first_quad, rows, position, starts);
+                sums = Self::winograd_group(readers, at, first_quad, rows, depth, starts);
             }
             for vector in 0..VECTORS {
                 let scales = readers[vector].sub_pair(at, pair, false);
                 factors[vector] = if W::PAIRED_SUMS { scales.repeat_half(second) } else { scales.signed_half(second) };
             }
             if const { !Self::WINOGRAD } {
-                return Self::group::<true>(totals, readers, at, first_quad, rows, position, starts, factors);
+                return Self::group::<true>(totals, readers, at, first_quad, rows, depth, starts, factors);
             }
             for token in 0..TOKENS {
                 for vector in 0..VECTORS {
@@ -139,11 +132,10 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         readers: &[Reader<W>; VECTORS],
         at: &Cursor<E>,
         rows: &[*const u8; TOKENS],
-        record: usize,
         mins: bool,
     ) -> Grid<W, VECTORS, TOKENS> {
-        let position = record
-            + if Self::GROUP == 16 { offset_of!(Group256, sums_of_16) } else { offset_of!(Group256, sums_of_32) };
+        let position =
+            if Self::GROUP == 16 { offset_of!(Group256, sums_of_16) } else { offset_of!(Group256, sums_of_32) };
         // SAFETY: the loop stays within the block's groups.
         unsafe {
             let mut totals = [[W::splat(0); VECTORS]; TOKENS];
@@ -170,11 +162,10 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         totals: &Grid<W, VECTORS, TOKENS>,
         factors: [W::Floats; VECTORS],
         rows: &[*const u8; TOKENS],
-        record: usize,
     ) {
         for token in 0..W::count(TOKENS) {
             // SAFETY: the caller's group is within the activations.
-            let scale = unsafe { W::broadcast(rows[token].add(record + offset_of!(Group256, scale))) }.bits_as_floats();
+            let scale = unsafe { W::broadcast(rows[token].add(offset_of!(Group256, scale))) }.bits_as_floats();
             for vector in 0..VECTORS {
                 tile[token][vector] =
                     totals[token][vector].to_floats().mul_add(factors[vector].mul(scale), tile[token][vector]);
