@@ -47,6 +47,12 @@ impl Math for F32x4 {
     }
 
     #[inline(always)]
+    fn exponent_as_low_bits(self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { vreinterpretq_f32_u32(vshrq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
+    }
+
+    #[inline(always)]
     fn less(self, other: Self) -> uint32x4_t {
         // SAFETY: as above.
         unsafe { vcltq_f32(self.0, other.0) }

@@ -142,6 +142,12 @@ impl<const DOT: bool> Words for I32x4<DOT> {
     }
 
     #[inline(always)]
+    fn pick_bytes(self, indices: [u8; 16]) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { vreinterpretq_s32_s8(self.shuffled(indices)) })
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16]) -> Self {
         // SAFETY: as above, and the table has 16 bytes.
         Self(unsafe { vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(self.0))) })

@@ -90,6 +90,19 @@ pub(crate) trait Words: Copy {
         })
     }
 
+    /// Within each 16-byte group, the bytes that these indices name. An index from 128 on gives zero.
+    #[inline(always)]
+    fn pick_bytes(self, indices: [u8; 16]) -> Self {
+        let bytes = self.lanes().map(u32::to_le_bytes);
+        let byte = |at: usize| match usize::from(indices[at % 16]) {
+            index @ ..16 => bytes.as_flattened()[at / 16 * 16 + index],
+            _ => 0,
+        };
+        let lanes: [u32; 16] = from_fn(|lane| u32::from_le_bytes(from_fn(|part| byte(4 * lane + part))));
+        // SAFETY: no register has more lanes, and `self` is proof of the instructions.
+        unsafe { Self::load(lanes.as_ptr().cast()) }
+    }
+
     /// Writes the first `count` lanes of some vectors as bytes: rounded to nearest even, plus a zero point, saturated.
     /// None may be NaN. There are at most four vectors.
     #[inline(always)]

@@ -23,6 +23,11 @@ impl Math for F32x4 {
     }
 
     #[inline(always)]
+    fn exponent_as_low_bits(self) -> Self {
+        Self(u32x4_shr(self.0, 23))
+    }
+
+    #[inline(always)]
     fn select(mask: Self, yes: Self, no: Self) -> Self {
         // Engines agree on the relaxed one wherever each lane of the mask is all ones or all zeros.
         #[cfg(target_feature = "relaxed-simd")]

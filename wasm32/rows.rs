@@ -50,7 +50,7 @@ macro_rules! instruction_set {
             family!(attention, enable $features, built if $built, attention_rows! {
                 $prefix for Wasm, built if $built;
                 prefill: 2 x 4 of wasm32::vector::F32x4;
-                decode: 2 of wasm32::words::I32x4;
+                decode: 2 and 2 of wasm32::words::I32x4;
             });
             family!(window, enable $features, built if $built, window_rows! {
                 $prefix for Wasm, built if $built: wasm32::vector::F32x4, wasm32::words::I32x4

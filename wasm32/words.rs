@@ -103,6 +103,12 @@ impl Words for I32x4 {
     }
 
     #[inline(always)]
+    fn pick_bytes(self, indices: [u8; 16]) -> Self {
+        // SAFETY: there are 16 indices.
+        Self(i8x16_swizzle(self.0, unsafe { Self::load(indices.as_ptr()) }.0))
+    }
+
+    #[inline(always)]
     fn lookup(self, table: &[u8; 16]) -> Self {
         // SAFETY: the table has 16 bytes.
         let table = unsafe { Self::load(table.as_ptr()) };

@@ -59,6 +59,12 @@ impl Math for F32x8 {
     }
 
     #[inline(always)]
+    fn exponent_as_low_bits(self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { _mm256_castsi256_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    }
+
+    #[inline(always)]
     fn select(mask: __m256, yes: Self, no: Self) -> Self {
         // SAFETY: as above.
         Self(unsafe { _mm256_blendv_ps(no.0, yes.0, mask) })
@@ -99,6 +105,12 @@ impl Math for F32x16 {
     fn low_bits_as_exponent(self) -> Self {
         // SAFETY: a vector is proof of its instructions.
         Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+    }
+
+    #[inline(always)]
+    fn exponent_as_low_bits(self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { _mm512_castsi512_ps(_mm512_srli_epi32::<23>(_mm512_castps_si512(self.0))) })
     }
 
     #[inline(always)]

@@ -72,6 +72,12 @@ macro_rules! shared_methods {
         }
 
         #[inline(always)]
+        fn pick_bytes(self, indices: [u8; 16]) -> Self {
+            // SAFETY: as above, and there are 16 indices.
+            Self(unsafe { $shuffle(self.0, $repeat(_mm_loadu_si128(indices.as_ptr().cast()))) })
+        }
+
+        #[inline(always)]
         fn byte(self, index: u32) -> Self {
             match index {
                 0 => self.masked(0xff),

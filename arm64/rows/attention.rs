@@ -8,7 +8,7 @@ target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64",
 pub(super) const ROWS: Rows = attention_rows! {
     "neon" for Neon, built if target_arch = "aarch64";
     prefill: 3 x 8 of super::neon::F32x4;
-    decode: 4 of super::words::I32x4<false>;
+    decode: 4 and 4 of super::words::I32x4<false>;
 };
 
 #[cfg(target_arch = "aarch64")]

@@ -1,57 +1,35 @@
 //! Decoding: a few queries against a long KV cache. Vectors run along the head, and each key and value is read from
 //! memory once.
 //!
-//! A score is summed in 16 lanes, however many registers that takes, so all instruction sets give the same bits.
+//! While keys are scored, each 16-byte group of lanes holds the four chains of one key.
 
 use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
-use core::mem::MaybeUninit;
+use core::ptr;
 
-use super::kv_cache::{KvElement, LoadHalves};
+use super::kv_cache::KvFormat;
 use super::prefetch::Prefetcher;
-use super::{NO_SCORE, Watch, biased, capped, fold, normalizer, within};
+use super::state::{Columns, State};
+use super::{biased, capped, sloped, within};
 use crate::generic::math::{Math, exp2_nonpositive};
-use crate::generic::target::Body;
+use crate::generic::target::{Body, Target};
+use crate::generic::vector::Vector;
 use crate::inventory::{Attend, Phase};
-
-const LANES: usize = Attend::LANES;
+use crate::numerics::attention::CHAINS;
 
 /// The vectors of sums that a tile has for each query.
 const WIDTH: usize = 4;
 
-/// One query's work on a block.
-#[repr(C, align(64))]
-struct Row {
-    /// Four partial sums for each key.
-    quads: [f32; WIDTH * Attend::KEYS],
-    /// Scores, and later weights.
-    weights: [f32; Attend::KEYS],
-    /// The factor of the sums so far, in each lane.
-    decay: [f32; LANES],
-}
+/// The addresses of a block's rows.
+type Rows = *const *const u8;
 
-/// The routine for a KV cache of `T`, whose register tiles have up to `QUERIES` queries.
-pub(crate) struct Decode<W, T, const QUERIES: usize>(PhantomData<(W, T)>);
-
-impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Body for Decode<W, T, QUERIES> {
-    type Job = Attend;
-
-    #[inline(always)]
-    unsafe fn run(job: &Attend, keys: *const u8, values: *const u8, state: *mut u8) {
-        // SAFETY: the caller's promises are the same.
-        unsafe {
-            match job.phase {
-                Phase::Start => start(job, state.cast()),
-                Phase::Block => Self::block(job, keys.cast(), values.cast(), state.cast()),
-                Phase::Finish => finish::<V>(job, state.cast()),
-            }
-        }
-    }
-}
+/// The routine for a KV cache of the format `K`, whose register tiles have up to `QUERIES` queries.
+pub(crate) struct Decode<T, K, const QUERIES: usize>(PhantomData<(T, K)>);
 
 /// Runs a body for each tile of queries, with a constant for its height. Tiles are about equally tall.
 macro_rules! by_queries {
     ($job:ident, $first:ident, $height:ident => $body:expr) => {
+        const { assert!(QUERIES <= 4) };
         let mut $first = 0;
         while $first < $job.queries {
             let left = $job.queries - $first;
@@ -68,74 +46,94 @@ macro_rules! by_queries {
     )*};
 }
 
-impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Decode<W, T, QUERIES> {
+impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Body for Decode<T, K, QUERIES> {
+    type Job = Attend;
+
     #[inline(always)]
-    unsafe fn block(job: &Attend, keys: *const T, values: *const T, state: *mut f32) {
-        const { assert!(QUERIES <= 4) };
-        let mut rows = MaybeUninit::<[Row; Attend::FEW_QUERIES]>::uninit();
-        let rows = rows.as_mut_ptr().cast::<Row>();
+    unsafe fn run(job: &Attend, keys: *const u8, values: *const u8, state: *mut u8) {
         let passes = job.queries.div_ceil(QUERIES);
-        let (next_values, next_keys) =
-            (&mut Prefetcher::new(job.prefetch[0], passes), &mut Prefetcher::new(job.prefetch[1], passes));
-        // SAFETY: each query has a row and a state, and each step reads only what the one before wrote.
+        // SAFETY: the caller's promises are the same.
         unsafe {
-            by_queries!(job, first, N => Self::score::<N>(job, keys, job.query_data.add(first * job.key_size), rows.add(first), next_values));
-            for query in 0..job.queries {
-                weigh::<V>(job, query, rows.add(query), state.add(query * job.record()));
-            }
-            if job.skips_zeros {
-                for query in 0..job.queries {
-                    for vector in 0..job.value_size / V::LANES {
-                        let state = state.add(query * job.record());
-                        Self::sum::<1, 1, true>(job, values, vector * V::LANES, rows.add(query), state, next_keys);
-                    }
+            match job.phase {
+                Phase::Score => {
+                    let steps = passes * job.keys.div_ceil(V::LANES) * WIDTH * (job.key_size / K::UNIT);
+                    let prefetcher = &mut Prefetcher::new(&job.prefetch[0], steps / Self::HELD);
+                    by_queries!(job, first, N => Self::score::<N>(job, keys.cast(), first, prefetcher));
+                    T::run::<Weigh<V>>(job, ptr::null(), ptr::null(), state);
                 }
-            } else {
-                by_queries!(job, first, N => Self::sums::<N>(job, values, rows.add(first), state.add(first * job.record()), next_keys));
+                Phase::Sum => {
+                    let steps = passes * job.keys * job.value_size.div_ceil(WIDTH * V::LANES);
+                    let prefetcher = &mut Prefetcher::new(&job.prefetch[1], steps);
+                    if job.skips_zeros {
+                        return Self::sum_carefully(job, values.cast(), state.cast(), prefetcher);
+                    }
+                    by_queries!(job, first, N => Self::sums::<N>(job, values.cast(), first, state.cast(), prefetcher));
+                }
+                Phase::Widen => Self::widen(job, keys.cast(), state.cast()),
+                phase => {
+                    for vector in 0..if phase == Phase::Start { job.queries * job.key_size / V::LANES } else { 0 } {
+                        let queries = job.query_data.add(vector * V::LANES);
+                        V::load(queries).mul(V::splat(job.scale * LOG2_E)).store(queries);
+                    }
+                    T::run::<State<V>>(&Columns::of_decoding(job), ptr::null(), ptr::null(), state);
+                }
             }
         }
     }
+}
 
-    /// The quads of `N` queries, for whole vectors of keys. Past the block's end its last key repeats.
+impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T, K, QUERIES> {
+    /// The vectors of keys that share each load of a query: as many as there are registers for.
+    const HELD: usize = match V::LANES {
+        16 => 2,
+        8 => 1,
+        _ => WIDTH,
+    };
+
+    /// The scores of `N` queries, for whole vectors of keys.
     #[inline(always)]
-    unsafe fn score<const N: usize>(
-        job: &Attend,
-        keys: *const T,
-        queries: *const f32,
-        rows: *mut Row,
-        prefetcher: &mut Prefetcher,
-    ) {
-        let (parts, tile_keys) = (LANES / V::LANES, V::LANES / WIDTH);
-        let (mut next, mut left) = (keys, job.keys);
-        for tile in 0..job.keys.next_multiple_of(V::LANES) / tile_keys {
-            // SAFETY: each pointer is at one of the block's keys, whose size is a multiple of 16.
-            unsafe {
-                let mut sources = [keys; WIDTH];
-                for key in 0..tile_keys {
-                    sources[key] = next;
-                    if left > 1 {
-                        (next, left) = (next.byte_offset(job.key_stride), left - 1);
-                    }
-                }
+    unsafe fn score<const N: usize>(job: &Attend, mut rows: Rows, first: usize, prefetcher: &mut Prefetcher) {
+        let groups = V::LANES / CHAINS;
+        // SAFETY: the list of rows is padded to whole vectors, and each has whole units.
+        unsafe {
+            for tile in 0..job.keys.div_ceil(V::LANES) {
                 let mut sums = [[V::zero(); WIDTH]; N];
-                core::hint::assert_unchecked(job.key_size >= LANES);
-                for step in 0..job.key_size / LANES {
-                    prefetcher.step::<V>(WIDTH * V::LANES * size_of::<T>());
-                    for index in 0..WIDTH {
-                        let depth = step * LANES + index % parts * V::LANES;
-                        let from = sources[index / parts].add(depth);
-
-                        let key = T::load::<W>(from);
-                        for query in 0..N {
-                            let factor = V::load(queries.add(query * job.key_size + depth));
-                            sums[query][index] = factor.mul_add(key, sums[query][index]).settled();
+                core::hint::assert_unchecked(job.key_size >= K::UNIT);
+                for unit in 0..job.key_size / K::UNIT {
+                    let queries = job.query_data.add(first * job.key_size + unit * K::UNIT);
+                    unrolled!(for V, batch in 0..WIDTH / Self::HELD, of at most [0 1 2 3] => {
+                        prefetcher.step::<V>(Self::HELD * groups * K::UNIT_BYTES);
+                        // Vector `v` has keys `v`, `v + 4` and so on, so that transposing within groups sorts them.
+                        let mut units = [[ptr::null(); 4]; WIDTH];
+                        for held in 0..Self::HELD {
+                            for group in 0..groups {
+                                let row = *rows.add(WIDTH * group + batch * Self::HELD + held);
+                                units[held][group] = row.add(unit * K::UNIT_BYTES);
+                            }
                         }
-                    }
+                        let mut keys = [K::load_keys(units[0]); WIDTH];
+                        for held in 1..Self::HELD {
+                            keys[held] = K::load_keys(units[held]);
+                        }
+                        unrolled!(for V, quad in 0..K::UNIT / CHAINS, of at most [0 1 2 3 4 5 6 7] => {
+                            let mut quads = [V::zero(); WIDTH];
+                            for held in 0..Self::HELD {
+                                quads[held] = K::quad(&keys[held], quad);
+                            }
+                            for query in 0..N {
+                                let factor = V::load_groups(queries.add(query * job.key_size + quad * CHAINS), 0);
+                                for held in 0..Self::HELD {
+                                    let sum = &mut sums[query][batch * Self::HELD + held];
+                                    *sum = factor.mul_add(quads[held], *sum).settled();
+                                }
+                            }
+                        });
+                    });
                 }
                 for query in 0..N {
-                    let quads = (&raw mut (*rows.add(query)).quads).cast::<f32>();
-                    fold::to_quads(sums[query]).store(quads.add(tile * V::LANES));
+                    add_chains(sums[query]).store(job.weights.add((first + query) * Attend::WEIGHTS + tile * V::LANES));
                 }
+                rows = rows.add(V::LANES);
             }
         }
     }
@@ -144,169 +142,186 @@ impl<V: Math, W: LoadHalves<Floats = V>, T: KvElement, const QUERIES: usize> Dec
     #[inline(always)]
     unsafe fn sums<const N: usize>(
         job: &Attend,
-        values: *const T,
-        rows: *const Row,
+        rows: Rows,
+        query: usize,
         state: *mut f32,
         prefetcher: &mut Prefetcher,
     ) {
-        let mut first = 0;
-        // SAFETY: each tile lies within the values' size, which is a multiple of 16.
+        let (least, mut first) = (K::UNIT.max(Attend::LANES), 0);
+        // SAFETY: each tile lies within the values' size, which is a multiple of the least.
         unsafe {
             while first + WIDTH * V::LANES <= job.value_size {
-                Self::sum::<N, WIDTH, false>(job, values, first, rows, state, prefetcher);
+                Self::sum::<N, WIDTH, false>(job, rows, [query, first], state, prefetcher);
                 first += WIDTH * V::LANES;
             }
-            if const { WIDTH * V::LANES > LANES } && first + 2 * V::LANES <= job.value_size {
-                Self::sum::<N, 2, false>(job, values, first, rows, state, prefetcher);
+            if 2 * V::LANES >= least && first + 2 * V::LANES <= job.value_size {
+                Self::sum::<N, 2, false>(job, rows, [query, first], state, prefetcher);
                 first += 2 * V::LANES;
             }
-            if const { V::LANES == LANES } && first < job.value_size {
-                Self::sum::<N, 1, false>(job, values, first, rows, state, prefetcher);
+            if V::LANES >= least && first < job.value_size {
+                Self::sum::<N, 1, false>(job, rows, [query, first], state, prefetcher);
             }
         }
     }
 
-    /// The tile of `VECTORS` vectors of elements, from `first` on.
+    /// The same for all queries, passing over values whose weight is 0.
+    #[inline(always)]
+    unsafe fn sum_carefully(job: &Attend, rows: Rows, state: *mut f32, prefetcher: &mut Prefetcher) {
+        for query in 0..job.queries {
+            for vector in 0..job.value_size / V::LANES {
+                // SAFETY: the vector is within the values' size.
+                unsafe { Self::sum::<1, 1, true>(job, rows, [query, vector * V::LANES], state, prefetcher) };
+            }
+        }
+    }
+
+    /// The tile of `N` queries by `VECTORS` vectors of elements, from this corner on.
     #[inline(always)]
     unsafe fn sum<const N: usize, const VECTORS: usize, const SKIPS_ZEROS: bool>(
         job: &Attend,
-        values: *const T,
-        first: usize,
-        rows: *const Row,
+        rows: Rows,
+        [first_query, first]: [usize; 2],
         state: *mut f32,
         prefetcher: &mut Prefetcher,
     ) {
+        // A tile of whole units starts at one, which makes each vector's place in its own a constant.
+        let (offset, within) =
+            (first / K::UNIT * K::UNIT_BYTES, if VECTORS * V::LANES < K::UNIT { first % K::UNIT } else { 0 });
         // SAFETY: the caller's tile lies within the values' size.
         unsafe {
-            let sums = state.add(Attend::HEADER + first);
+            let all_weights = job.weights.add(first_query * Attend::WEIGHTS);
             let mut tile = [[V::zero(); VECTORS]; N];
-            for query in 0..N {
-                let decay = V::load((&raw const (*rows.add(query)).decay).cast());
-                for vector in 0..VECTORS {
-                    tile[query][vector] = V::load(sums.add(query * job.record() + vector * V::LANES)).mul(decay);
-                }
-            }
-            let mut values = values.add(first);
             for key in 0..job.keys {
-                prefetcher.step::<V>(VECTORS * V::LANES * size_of::<T>());
-                let mut weights = [V::zero(); N];
-                for vector in 0..VECTORS {
-                    let value = T::load::<W>(values.add(vector * V::LANES));
+                prefetcher.step::<V>((VECTORS * V::LANES).div_ceil(K::UNIT) * K::UNIT_BYTES);
+                let (row, mut weights, mut scale) = ((*rows.add(key)).add(offset), [V::zero(); N], V::zero());
+                unrolled!(for V, vector in 0..VECTORS, of at most [0 1 2 3] => {
+                    let (unit, place) = (row.add(vector * V::LANES / K::UNIT * K::UNIT_BYTES), vector * V::LANES % K::UNIT);
+                    if place == 0 {
+                        scale = K::scale(unit);
+                    }
+                    let value = K::load(unit, within + place, scale);
                     for query in 0..N {
                         if vector == 0 {
-                            weights[query] =
-                                V::splat((&raw const (*rows.add(query)).weights).cast::<f32>().add(key).read());
+                            weights[query] = V::splat(*all_weights.add(query * Attend::WEIGHTS + key));
                         }
                         let weight = weights[query];
                         let value = if SKIPS_ZEROS { value.zero_where(weight.equal(V::zero())) } else { value };
                         tile[query][vector] = weight.mul_add(value, tile[query][vector]).settled();
                     }
-                }
-                values = values.wrapping_byte_offset(job.value_stride);
+                });
             }
             for query in 0..N {
+                let decay = V::load(all_weights.add(query * Attend::WEIGHTS + Attend::KEYS));
                 for vector in 0..VECTORS {
-                    tile[query][vector].store(sums.add(query * job.record() + vector * V::LANES));
+                    let sums =
+                        state.add((first_query + query) * job.record() + Attend::HEADER + first + vector * V::LANES);
+                    V::load(sums).mul_add(decay, tile[query][vector]).store(sums);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen(job: &Attend, rows: Rows, mut to: *mut f32) {
+        for key in 0..job.keys {
+            for unit in 0..job.key_size / K::UNIT {
+                // SAFETY: the unit is one of the block's, and the caller has room for them all.
+                unsafe {
+                    let unit = (*rows.add(key)).add(unit * K::UNIT_BYTES);
+                    let scale = K::scale(unit);
+                    for vector in 0..K::UNIT / V::LANES {
+                        K::load(unit, vector * V::LANES, scale).store(to);
+                        to = to.add(V::LANES);
+                    }
                 }
             }
         }
     }
 }
 
+/// Adds the four chains of each key. Each group of the result has one key from each vector.
 #[inline(always)]
-unsafe fn start(job: &Attend, state: *mut f32) {
-    for query in 0..job.queries {
-        // SAFETY: each query has a record.
-        unsafe {
-            let state = state.add(query * job.record());
-            state.cast::<[f32; LANES]>().write([NO_SCORE; LANES]);
-            state.add(LANES).write_bytes(0, job.record() - LANES);
-        }
-    }
+fn add_chains<V: Math>([a, b, c, d]: [V; WIDTH]) -> V {
+    let ([first, third], [second, fourth]) = (a.zip(c), b.zip(d));
+    let [even, odd] = first.add(third).zip(second.add(fourth));
+    even.add(odd)
 }
 
-/// One query's step of the online softmax: it makes weights of its quads, and updates its greatest score and total.
-#[inline(always)]
-unsafe fn weigh<V: Math>(job: &Attend, query: usize, row: *mut Row, state: *mut f32) {
-    let (vectors, parts) = (job.keys.div_ceil(V::LANES), LANES / V::LANES);
-    // SAFETY: the row has quads for these vectors, and the bias is padded to them.
-    unsafe {
-        let (quads, weights) = ((&raw const (*row).quads).cast::<[V; WIDTH]>(), (&raw mut (*row).weights).cast::<V>());
-        let position = *job.positions.add(query);
-        let (first, end) = (position + job.reach[0], (position + job.reach[1]).min(job.keys as i32 as f32));
-        let all_seen = first <= 0.0 && end == (vectors * V::LANES) as i32 as f32;
-        let bias = job.bias.wrapping_add(if job.shared_bias { 0 } else { query * Attend::KEYS });
-        let before = V::load(state);
-        let mut greatest = before;
-        for vector in 0..vectors {
-            let mut score = fold::from_quads(*quads.add(vector)).mul(V::splat(job.scale * LOG2_E));
-            if job.cap != 0.0 {
-                score = capped(job, score);
-            }
-            if !job.bias.is_null() {
-                score = biased(score, V::load(bias.add(vector * V::LANES)));
-            }
-            if !all_seen {
-                let keys = score.lane_numbers().add(V::splat((vector * V::LANES) as i32 as f32));
-                score = within(score, keys, V::splat(first), V::splat(end));
-            }
-            greatest = greatest.max(score);
-            weights.add(vector).write(score);
-        }
+/// One step of the online softmax: it replaces scores by weights, and updates each query's greatest score and total.
+/// All formats call this one copy.
+struct Weigh<V>(PhantomData<V>);
 
-        // After the first few blocks a greater score is rare, and the rest need not wait to learn its value.
-        let mut decay = V::splat(1.0);
-        if V::mask_bits(before.less(greatest)) == 0 {
-            greatest = before;
-        } else {
-            greatest = V::splat(greatest.max_lane());
-            decay = exp2_nonpositive(before.sub(greatest));
-        }
-        decay.store((&raw mut (*row).decay).cast());
-        for part in 0..parts {
-            let totals = state.add(LANES + part * V::LANES);
-            let (mut total, mut vector) = (V::load(totals).mul(decay), part);
-            while vector < vectors {
-                let weight = exp2_nonpositive(weights.add(vector).read().sub(greatest));
-                weights.add(vector).write(weight);
-                total = total.add(weight);
-                vector += parts;
-            }
-            total.store(totals);
-            greatest.store(state.add(part * V::LANES));
-        }
-    }
-}
+impl<V: Math> Body for Weigh<V> {
+    type Job = Attend;
 
-/// Merges the pieces in order, into the first.
-#[inline(always)]
-unsafe fn finish<V: Math>(job: &Attend, state: *mut f32) {
-    let stride = job.queries * job.record();
-    // SAFETY: each query has a record in each piece.
-    unsafe {
-        let mut watch = Watch(V::zero());
+    #[inline(always)]
+    unsafe fn run(job: &Attend, _: *const u8, _: *const u8, state: *mut u8) {
+        let vectors = job.keys.div_ceil(V::LANES);
         for query in 0..job.queries {
-            let state = state.add(query * job.record());
-            let (mut greatest, mut total) = (V::load(state), V::zero());
-            for piece in 1..job.pieces {
-                greatest = greatest.max(V::load(state.add(piece * stride)));
-            }
-            // Each piece's factor takes the place of its greatest score.
-            for piece in 0..job.pieces {
-                let state = state.add(piece * stride);
-                let factor = exp2_nonpositive(V::load(state).sub(greatest));
-                total = factor.mul_add(V::splat(fold::total::<V>(state.add(LANES))), total);
-                factor.store(state);
-            }
-            let normalizer = normalizer(total);
-            for vector in 0..job.value_size / V::LANES {
-                let (sums, mut sum) = (state.add(Attend::HEADER + vector * V::LANES), V::zero());
-                for piece in 0..job.pieces {
-                    sum = V::load(state.add(piece * stride)).mul_add(V::load(sums.add(piece * stride)), sum);
+            // SAFETY: each query has a state, and scores for these vectors.
+            unsafe {
+                let (state, weights) =
+                    (state.cast::<f32>().add(query * job.record()), job.weights.add(query * Attend::WEIGHTS));
+                Self::adjust(job, query, weights);
+                let before = V::load(state);
+                let (mut greatest, mut decay) = (before, V::splat(1.0));
+                for vector in 0..vectors {
+                    greatest = greatest.max(V::load(weights.add(vector * V::LANES)));
                 }
-                watch.see(sum.mul(normalizer)).store(sums);
+                // After the first few blocks a greater score is rare, and the rest need not wait to learn its value.
+                if V::mask_bits(before.less(greatest)) == 0 {
+                    greatest = before;
+                } else {
+                    greatest = V::splat(greatest.max_lane());
+                    decay = exp2_nonpositive(before.sub(greatest));
+                }
+                let mut chains = V::Narrow::zero();
+                for vector in 0..vectors {
+                    let weights = weights.add(vector * V::LANES);
+                    exp2_nonpositive(V::load(weights).sub(greatest)).store(weights);
+                    for group in 0..V::LANES / CHAINS {
+                        chains = chains.add(V::Narrow::load(weights.add(group * CHAINS)));
+                    }
+                }
+                let total = V::load(state.add(Attend::LANES)).mul_add(decay, V::splat(chains.sum()));
+                decay.store(weights.add(Attend::KEYS));
+                for part in 0..Attend::LANES / V::LANES {
+                    greatest.store(state.add(part * V::LANES));
+                    total.store(state.add(Attend::LANES + part * V::LANES));
+                }
             }
         }
-        job.finite.set(watch.all_finite());
+    }
+}
+
+impl<V: Math> Weigh<V> {
+    /// Applies the cap, the slope, the bias and the reach to one query's scores.
+    #[inline(always)]
+    unsafe fn adjust(job: &Attend, query: usize, scores: *mut f32) {
+        let vectors = job.keys.div_ceil(V::LANES);
+        // SAFETY: the query has scores for these vectors, and the bias is padded to them.
+        unsafe {
+            let position = *job.positions.add(query);
+            let (first, end) = (position + job.reach[0], (position + job.reach[1]).min(job.keys as i32 as f32));
+            let all_seen = first <= 0.0 && end == (vectors * V::LANES) as i32 as f32;
+            if all_seen && job.cap == 0.0 && job.slopes.is_null() && job.bias.is_null() {
+                return;
+            }
+            let bias = job.bias.wrapping_add(if job.shared_bias { 0 } else { query * Attend::KEYS });
+            for vector in 0..vectors {
+                let mut score = V::load(scores.add(vector * V::LANES));
+                let keys = score.lane_numbers().add(V::splat((vector * V::LANES) as i32 as f32));
+                if job.cap != 0.0 {
+                    score = capped(job, score);
+                }
+                if !job.slopes.is_null() {
+                    score = sloped(score, V::splat(*job.slopes.add(query)), keys, V::splat(position + job.origin));
+                }
+                if !job.bias.is_null() {
+                    score = biased(score, V::load(bias.add(vector * V::LANES)));
+                }
+                within(score, keys, V::splat(first), V::splat(end)).store(scores.add(vector * V::LANES));
+            }
+        }
     }
 }

@@ -2,7 +2,8 @@
 //! softmax, which keeps each query's greatest score so far and rescales its sums whenever that rises.
 //!
 //! A hidden key has a score of minus infinity and a weight of exactly 0, so it changes no bit whether it is skipped or
-//! not. That leaves each instruction set free to choose its own tiles.
+//! not. All sums follow [one order](crate::numerics::attention). So prefill, decoding and each instruction set are free
+//! to choose their own tiles, and give the same bits.
 //!
 //! Scores are kept times log₂ e, since powers of two are the cheapest.
 
@@ -12,11 +13,11 @@
 mod declare;
 
 pub(crate) mod decode;
-mod fold;
 pub(crate) mod kv_cache;
 pub(crate) mod portable;
 mod prefetch;
 pub(crate) mod prefill;
+mod state;
 
 use core::f32::consts::LOG2_E;
 
@@ -33,6 +34,12 @@ fn capped<V: Math>(job: &Attend, score: V) -> V {
     tanh(score.mul(score.constant(1.0 / cap))).mul(score.constant(cap))
 }
 
+/// Takes off ALiBi's penalty, for a query that stands at key `own`.
+#[inline(always)]
+fn sloped<V: Math>(score: V, slope: V, key: V, own: V) -> V {
+    key.sub(own).abs().mul_add(slope.mul(slope.constant(-LOG2_E)), score)
+}
+
 /// Adds a bias, whose minus infinity hides even a score that is NaN.
 #[inline(always)]
 fn biased<V: Math>(score: V, bias: V) -> V {
@@ -46,27 +53,4 @@ fn biased<V: Math>(score: V, bias: V) -> V {
 fn within<V: Math>(score: V, key: V, first: V, end: V) -> V {
     let hidden = score.constant(f32::NEG_INFINITY);
     V::select(key.less(first), hidden, V::select(key.less(end), score, hidden))
-}
-
-/// The factor that turns sums into results. A total is 0 if all keys were hidden, and otherwise at least 1.
-#[inline(always)]
-fn normalizer<V: Math>(total: V) -> V {
-    total.constant(1.0).div(total.at_least(total.constant(1.0)))
-}
-
-/// Watches results for infinities and NaNs, which are the values whose bits are not all 0 once taken from themselves.
-#[derive(Clone, Copy)]
-struct Watch<V>(V);
-
-impl<V: Math> Watch<V> {
-    #[inline(always)]
-    fn see(&mut self, result: V) -> V {
-        self.0 = self.0.or(result.sub(result));
-        result
-    }
-
-    #[inline(always)]
-    fn all_finite(self) -> bool {
-        self.0.sum() == 0.0
-    }
 }

@@ -4,24 +4,24 @@
 use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
+use core::ptr;
 
 use super::prefetch::TilePrefetcher;
-use super::{NO_SCORE, Watch, biased, capped, normalizer, within};
+use super::state::{Columns, State};
+use super::{biased, capped, sloped, within};
 use crate::generic::math::{Math, exp2_nonpositive};
-use crate::generic::target::Body;
+use crate::generic::target::{Body, Target};
 use crate::generic::tile::opaque;
 use crate::inventory::{Attend, Phase};
+use crate::numerics::attention::CHAINS;
 
-/// From one row of queries, bias or state to the next.
-const STRIDE: usize = Attend::QUERIES;
-
-/// The height of a tile of one vector, which needs this many chains to fill the pipes. No tile is taller.
+/// The height of a tile of one vector, which needs this many sums to fill the pipes. No tile is taller.
 const TALLEST: usize = 8;
 
 /// The routine whose full tiles are `VECTORS` of queries by `ROWS` keys, or as many elements of the values.
-pub(crate) struct Prefill<V, const VECTORS: usize, const ROWS: usize>(PhantomData<V>);
+pub(crate) struct Prefill<T, V, const VECTORS: usize, const ROWS: usize>(PhantomData<(T, V)>);
 
-impl<V: Math, const VECTORS: usize, const ROWS: usize> Body for Prefill<V, VECTORS, ROWS> {
+impl<T: Target, V: Math, const VECTORS: usize, const ROWS: usize> Body for Prefill<T, V, VECTORS, ROWS> {
     type Job = Attend;
 
     #[inline(always)]
@@ -29,17 +29,19 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Body for Prefill<V, VECTO
         // SAFETY: the caller's promises are the same.
         unsafe {
             match job.phase {
-                Phase::Start => Self::start(job, state.cast()),
-                Phase::Block => Self::block(job, keys, values, state.cast()),
-                Phase::Finish => Self::finish(job, state.cast()),
+                Phase::Block => return Self::block(job, keys, values, state.cast()),
+                Phase::Start => Self::scale_queries(job),
+                _ => {}
             }
+            T::run::<State<V>>(&Columns::of_prefill(job), ptr::null(), ptr::null(), state);
         }
     }
 }
 
-impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS> {
+impl<T: Target, V: Math, const VECTORS: usize, const ROWS: usize> Prefill<T, V, VECTORS, ROWS> {
+    /// It also clears the lanes past the last query.
     #[inline(always)]
-    unsafe fn start(job: &Attend, state: *mut f32) {
+    unsafe fn scale_queries(job: &Attend) {
         for vector in 0..job.queries.div_ceil(V::LANES) {
             let first = vector * V::LANES;
             let lanes = V::LANES.min(job.queries - first);
@@ -47,13 +49,9 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
             unsafe {
                 let scale = V::splat(job.scale * LOG2_E);
                 for row in 0..job.key_size {
-                    let queries = job.query_data.add(row * STRIDE + first);
+                    let queries = job.query_data.add(row * job.stride + first);
                     let loaded = if lanes == V::LANES { V::load(queries) } else { V::load_first(queries, lanes) };
                     loaded.mul(scale).store(queries);
-                }
-                V::splat(NO_SCORE).store(state.add(first));
-                for row in 1..Attend::HEADER_ROWS + job.value_size {
-                    V::zero().store(state.add(row * STRIDE + first));
                 }
             }
         }
@@ -65,10 +63,13 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
         let mut scores = MaybeUninit::<[[V; VECTORS]; Attend::KEYS + TALLEST]>::uninit();
         let scores = scores.as_mut_ptr().cast::<V>();
         let strips = job.queries.div_ceil(VECTORS * V::LANES);
-        let prefetchers = &mut [
-            TilePrefetcher::new(job.prefetch[0], strips * job.keys.div_ceil(ROWS)),
-            TilePrefetcher::new(job.prefetch[1], strips * (job.value_size / ROWS)),
-        ];
+        // SAFETY: the job's spans outlast the call.
+        let prefetchers = &mut unsafe {
+            [
+                TilePrefetcher::new(&job.prefetch[0], strips * job.keys.div_ceil(ROWS)),
+                TilePrefetcher::new(&job.prefetch[1], strips * (job.value_size / ROWS)),
+            ]
+        };
         let mut first = 0;
         while first < job.queries {
             let left = (job.queries - first).div_ceil(V::LANES);
@@ -85,22 +86,6 @@ impl<V: Math, const VECTORS: usize, const ROWS: usize> Prefill<V, VECTORS, ROWS>
                 }
             }
             first += vectors * V::LANES;
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn finish(job: &Attend, state: *mut f32) {
-        // SAFETY: all rows are padded to whole vectors.
-        unsafe {
-            let mut watch = Watch(V::zero());
-            for vector in 0..job.queries.div_ceil(V::LANES) {
-                let state = state.add(vector * V::LANES);
-                let factor = normalizer(V::load(state.add(STRIDE)));
-                for row in Attend::HEADER_ROWS..Attend::HEADER_ROWS + job.value_size {
-                    watch.see(V::load(state.add(row * STRIDE)).mul(factor)).store(state.add(row * STRIDE));
-                }
-            }
-            job.finite.set(watch.all_finite());
         }
     }
 }
@@ -139,8 +124,8 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
         let job = self.job;
         // SAFETY: the loops stay within the strip's keys and the values' size.
         unsafe {
-            let keys = keys.offset(self.first_key as isize * job.key_stride);
-            let values = values.offset(self.first_key as isize * job.value_stride);
+            let keys = keys.offset(self.first_key as isize * job.kv_strides[0]);
+            let values = values.offset(self.first_key as isize * job.kv_strides[1]);
             for tile in 0..self.keys.div_ceil(ROWS) {
                 prefetchers[0].take::<V>();
                 self.score::<ROWS>(keys, tile * ROWS);
@@ -187,27 +172,50 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
             let mut rows = [keys.cast::<f32>(); ROWS];
             for row in 0..ROWS {
                 let key = (first + row).min(self.keys - 1);
-                rows[row] = keys.offset(key as isize * job.key_stride).map_addr(opaque).cast();
+                rows[row] = keys.offset(key as isize * job.kv_strides[0]).map_addr(opaque).cast();
             }
-            let mut tile = [[V::zero(); N]; ROWS];
-            let queries = job.query_data.add(self.first_query);
-            core::hint::assert_unchecked(job.key_size > 0);
-            for depth in 0..job.key_size {
-                let queries = Self::load(queries.add(depth * STRIDE));
-                for row in 0..ROWS {
-                    let key = V::splat(rows[row].add(depth).read());
-                    for vector in 0..N {
-                        tile[row][vector] = queries[vector].mul_add(key, tile[row][vector]).settled();
+            let (scores, mut odd) = (self.scores.add(first), MaybeUninit::<[[V; N]; ROWS]>::uninit());
+            for pass in 0..opaque(CHAINS) {
+                let mut tile = [[V::zero(); N]; ROWS];
+                let mut depth = pass / 2 + pass % 2 * 2;
+                let mut queries = job.query_data.wrapping_add(depth * job.stride + self.first_query);
+                while depth < job.key_size {
+                    let factors = Self::load(queries);
+                    for row in 0..ROWS {
+                        let key = V::splat(rows[row].add(depth).read());
+                        for vector in 0..N {
+                            tile[row][vector] = factors[vector].mul_add(key, tile[row][vector]).settled();
+                        }
                     }
+                    (depth, queries) = (depth + CHAINS, queries.wrapping_add(CHAINS * job.stride));
                 }
-            }
-            for row in 0..ROWS {
-                Self::store(tile[row], self.scores.add(first + row).cast());
+                // The even chains add up in the scores, and the odd ones beside them until the last.
+                let mut half = if pass < 2 { scores } else { odd.as_mut_ptr().cast() };
+                if pass % 2 == 1 {
+                    Self::add_rows(&mut tile, half);
+                }
+                if pass == CHAINS - 1 {
+                    half = scores;
+                    Self::add_rows(&mut tile, half);
+                }
+                for row in 0..ROWS {
+                    Self::store(tile[row], half.add(row).cast());
+                }
             }
         }
     }
 
-    /// Applies the cap, the bias and the reach.
+    #[inline(always)]
+    unsafe fn add_rows<const ROWS: usize>(tile: &mut [[V; N]; ROWS], rows: *const [V; N]) {
+        for row in 0..ROWS {
+            for vector in 0..N {
+                // SAFETY: the caller has written these rows.
+                tile[row][vector] = tile[row][vector].add(unsafe { (*rows.add(row))[vector] }).settled();
+            }
+        }
+    }
+
+    /// Applies the cap, the slopes, the bias and the reach.
     #[inline(always)]
     unsafe fn adjust(&self) {
         let job = self.job;
@@ -219,11 +227,22 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                     *score = capped(job, *score);
                 }
             }
+            let positions = Self::load(job.positions.add(self.first_query));
+            if !job.slopes.is_null() {
+                let slopes = Self::load(job.slopes.add(self.first_query));
+                for key in 0..self.keys {
+                    let (scores, key) = (&mut *self.scores.add(key), V::splat((self.first_key + key) as i32 as f32));
+                    for vector in 0..N {
+                        scores[vector] =
+                            sloped(scores[vector], slopes[vector], key, positions[vector].add(V::splat(job.origin)));
+                    }
+                }
+            }
             if !job.bias.is_null() {
                 for key in 0..self.keys {
                     let bias = match job.shared_bias {
                         true => [V::splat(*job.bias.add(self.first_key + key)); N],
-                        false => Self::load(job.bias.add((self.first_key + key) * STRIDE + self.first_query)),
+                        false => Self::load(job.bias.add((self.first_key + key) * job.stride + self.first_query)),
                     };
                     let scores = &mut *self.scores.add(key);
                     for vector in 0..N {
@@ -231,7 +250,6 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                     }
                 }
             }
-            let positions = Self::load(job.positions.add(self.first_query));
             for [start, end] in [[0, self.open[0]], [self.open[1].max(self.open[0]), self.keys]] {
                 for key in start..end.min(self.keys) {
                     let (scores, key) = (&mut *self.scores.add(key), V::splat((self.first_key + key) as i32 as f32));
@@ -252,25 +270,33 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
         // SAFETY: the loops stay within the strip's keys, whose scores are written.
         unsafe {
             let before = Self::load(self.state);
-            let (mut greatest, mut decay, mut totals) = (before, before, Self::load(self.state.add(STRIDE)));
+            let (mut greatest, mut decay) = (before, before);
             for key in 0..self.keys {
                 for vector in 0..N {
                     greatest[vector] = greatest[vector].max((*self.scores.add(key))[vector]);
                 }
             }
-            for vector in 0..N {
-                decay[vector] = exp2_nonpositive(before[vector].sub(greatest[vector]));
-                totals[vector] = totals[vector].mul(decay[vector]);
-            }
-            for key in 0..self.keys {
-                let scores = &mut *self.scores.add(key);
-                for vector in 0..N {
-                    scores[vector] = exp2_nonpositive(scores[vector].sub(greatest[vector]));
-                    totals[vector] = totals[vector].add(scores[vector]);
+            let mut chains = [[V::zero(); N]; CHAINS];
+            for first in 0..opaque(CHAINS) {
+                let (mut chain, mut key) = ([V::zero(); N], first);
+                while key < self.keys {
+                    let scores = &mut *self.scores.add(key);
+                    for vector in 0..N {
+                        scores[vector] = exp2_nonpositive(scores[vector].sub(greatest[vector]));
+                        chain[vector] = chain[vector].add(scores[vector]);
+                    }
+                    key += CHAINS;
                 }
+                chains[first % CHAINS] = chain;
+            }
+            let mut totals = Self::load(self.state.add(self.job.stride));
+            for vector in 0..N {
+                let block = chains[0][vector].add(chains[2][vector]).add(chains[1][vector].add(chains[3][vector]));
+                decay[vector] = exp2_nonpositive(before[vector].sub(greatest[vector]));
+                totals[vector] = totals[vector].mul_add(decay[vector], block);
             }
             Self::store(greatest, self.state);
-            Self::store(totals, self.state.add(STRIDE));
+            Self::store(totals, self.state.add(self.job.stride));
             decay
         }
     }
@@ -278,9 +304,10 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
     /// Adds `ROWS` elements of the weighted values, from `first` on, to their sums.
     #[inline(always)]
     unsafe fn sum<const ROWS: usize, const SKIPS_ZEROS: bool>(&self, values: *const u8, first: usize, decay: [V; N]) {
+        let stride = self.job.stride;
         // SAFETY: the caller's elements are within the values' size.
         unsafe {
-            let sums = self.state.add((Attend::HEADER_ROWS + first) * STRIDE);
+            let sums = self.state.add((Attend::HEADER_ROWS + first) * stride);
             let mut tile = [[V::zero(); N]; ROWS];
 
             let mut values = values.cast::<f32>().add(first);
@@ -294,11 +321,11 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                         tile[row][vector] = weight.mul_add(value, tile[row][vector]).settled();
                     }
                 }
-                values = values.wrapping_byte_offset(self.job.value_stride);
+                values = values.wrapping_byte_offset(self.job.kv_strides[1]);
             }
             for row in 0..ROWS {
                 for vector in 0..N {
-                    let sum = sums.add(row * STRIDE + vector * V::LANES);
+                    let sum = sums.add(row * stride + vector * V::LANES);
                     V::load(sum).mul_add(decay[vector], tile[row][vector]).store(sum);
                 }
             }

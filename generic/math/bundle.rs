@@ -112,7 +112,8 @@ impl<V: Vector, const N: usize> Vector for Bundle<V, N> {
 impl<V: Math, const N: usize> Math for Bundle<V, N> {
     type Mask = [V::Mask; N];
 
-    partwise!(sub(other), div(divisor), sqrt(), and(other), or(other), xor(other), low_bits_as_exponent(), max(other));
+    partwise!(sub(other), div(divisor), sqrt(), and(other), or(other), xor(other), max(other));
+    partwise!(low_bits_as_exponent(), exponent_as_low_bits());
 
     #[inline(always)]
     fn less(self, other: Self) -> Self::Mask {

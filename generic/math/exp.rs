@@ -9,7 +9,7 @@ use crate::generic::ROUNDER;
 const BIAS: f32 = ROUNDER + 127.0;
 
 /// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
-const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (core::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+pub(super) const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (core::f64::consts::LN_2 - 355.0 / 512.0) as f32];
 
 /// The minimax polynomials, in relative error, of eˣ within ±ln 2 / 2 and of 2ˣ within ±1/2. Both are 1 at 0.
 const EXP: [f32; 6] = [1.0, 0.9999997, 0.49999148, 0.1666765, 0.04189816, 0.008289484];

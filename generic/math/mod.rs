@@ -6,12 +6,14 @@
 mod activations;
 mod bundle;
 mod exp;
+mod log;
 mod portable;
 mod scalar;
 
 pub(crate) use self::activations::{erf, gelu, gelu_tanh, sigmoid, silu, tanh};
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::exp::{Exponent, exp, exp_nonpositive, exp2_nonpositive};
+pub(crate) use self::log::{ln, softplus};
 pub(crate) use self::scalar::inverse_sqrt;
 use super::vector::Vector;
 
@@ -30,6 +32,8 @@ pub(crate) trait Math: Vector<Scalar = f32> {
     fn xor(self, other: Self) -> Self;
     /// Shifts each lane's low nine bits up to its sign and exponent.
     fn low_bits_as_exponent(self) -> Self;
+    /// The inverse.
+    fn exponent_as_low_bits(self) -> Self;
 
     /// No where either is NaN.
     fn less(self, other: Self) -> Self::Mask;

@@ -30,6 +30,7 @@ impl<const N: usize> Math for Lanes<f32, N> {
         or(a, b) = f32::from_bits(a.to_bits() | b.to_bits());
         xor(a, b) = f32::from_bits(a.to_bits() ^ b.to_bits());
         low_bits_as_exponent(a) = f32::from_bits(a.to_bits() << 23);
+        exponent_as_low_bits(a) = f32::from_bits(a.to_bits() >> 23);
     }
 
     #[inline(always)]

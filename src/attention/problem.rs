@@ -2,116 +2,165 @@
 
 use core::ops::Range;
 
-use super::rows::Queries;
+use super::batch::{Batch, Sequence};
+use super::kv_cache::KvShape;
 use super::{Attention, Options};
 use crate::generic::math::inverse_sqrt;
-use crate::numerics::attention_decodes;
+use crate::inventory::Attend;
+use crate::numerics::attention::SEGMENT_KEYS;
+use crate::tuning::count;
 use crate::types::{Error, Result};
 use crate::view::{Axes, MAX_RANK, RawShape};
 
+/// `f32` holds every whole number up to this, so a distance is the same from whichever block it is counted.
+const FURTHEST_ALIBI: i128 = 1 << 24;
+
 /// All that a plan may depend on.
-pub(super) struct Problem {
-    /// The keys and the values, with a stride of 0 along each dimension of 1.
-    pub kv_cache: [RawShape<4>; 2],
-    /// The queries of each query head.
-    pub tokens: usize,
+#[derive(Clone, Copy)]
+pub(super) struct Problem<'a> {
+    /// The keys and the values.
+    pub kv_cache: [KvShape; 2],
+    pub batch: Batch<'a>,
     pub has_mask: bool,
-    /// The heads of the KV cache, over the whole batch.
-    pub heads: usize,
-    /// The queries of each, over all its query heads.
-    pub rows: usize,
     /// The size of a GQA group: the query heads for each KV head.
     pub group: usize,
     pub scale: f32,
     /// 0 if there is none.
     pub cap: f32,
-    /// The first token sees the keys from the first of these up to the second. Wide, so that nothing overflows.
-    pub reach: [i128; 2],
-    /// The keys that causality and the window leave to any token.
-    pub seen: Range<usize>,
+    /// Sequences with few queries and those with many are planned apart. These are the ones that it is about.
+    pub part: Part,
+    other_part: Part,
 }
 
-impl Problem {
-    /// Nothing, if the output is empty.
+/// The sizes of some sequences. A *row* is a query of one KV head: a token of one of its query heads.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Part {
+    pub sequences: usize,
+    /// The most that one has.
+    pub rows: usize,
+    /// The most that one sees.
+    pub keys: usize,
+    /// The most segments that those lie in.
+    pub segments: usize,
+    /// Over all of them: their rows, the keys that they see, and those times these.
+    pub all_rows: f64,
+    pub all_keys: f64,
+    pub all_scores: f64,
+}
+
+impl Part {
     #[inline(always)]
-    pub fn new(options: &Options<'_>, shapes: [&RawShape<4>; 4]) -> Result<Option<Self>> {
-        check_sizes(shapes, options.mask.as_ref().map(|mask| &mask.tensor.dims))?;
-        let ([batch, query_heads, tokens, key_size], [_, heads, length, value_size]) = (shapes[0].dims, shapes[2].dims);
+    fn add(&mut self, sequence: &Sequence<'_>, rows: usize, copies: usize) {
+        let (seen, times) = (sequence.seen(), count(copies));
+        self.sequences += copies;
+        (self.rows, self.keys) = (self.rows.max(rows), self.keys.max(seen.len()));
+        self.segments = self.segments.max(segments_of(&seen).len());
+        self.all_rows += times * count(rows);
+        self.all_keys += times * count(seen.len());
+        self.all_scores += times * count(rows) * count(seen.len());
+    }
+}
+
+/// The numbers of the segments that these keys lie in. Queries that see no key still have one, to give their zeros.
+#[inline(always)]
+pub(super) fn segments_of(keys: &Range<usize>) -> Range<usize> {
+    let first = keys.start / SEGMENT_KEYS;
+    first..keys.end.div_ceil(SEGMENT_KEYS).max(first + 1)
+}
+
+fn has_many(rows: usize) -> bool {
+    rows > Attend::FEW_QUERIES
+}
+
+impl<'a> Problem<'a> {
+    #[inline(always)]
+    pub fn new(
+        options: &'a Options<'_>,
+        queries: &RawShape<4>,
+        kv_cache: [KvShape; 2],
+        output: &RawShape<4>,
+    ) -> Result<Self> {
+        let batch = Batch::new(&options.sequences, queries, &kv_cache[0].raw)?;
+        check_sizes(options, &batch, [queries, output], &kv_cache)?;
+        let ([_, query_heads, _, key_size], [pages, heads, ..]) = (queries.dims, kv_cache[0].raw.dims);
         let refusals = [
-            (shapes.iter().any(|shape| !shape.data.widens_to_f32()), "attention takes f32, f16 and bf16"),
+            (!queries.data.widens_to_f32() || !output.data.widens_to_f32(), "attention takes f32, f16 and bf16"),
             (!query_heads.is_multiple_of(heads), "the query heads are no multiple of the keys' heads"),
             (!(1..=Attention::MAX_HEAD_SIZE).contains(&key_size), "the keys' head size is from 1 to 1024"),
-            (value_size > Attention::MAX_HEAD_SIZE, "the values' head size is at most 1024"),
+            (kv_cache[1].size > Attention::MAX_HEAD_SIZE, "the values' head size is at most 1024"),
             (options.scale.is_some_and(|scale| !scale.is_finite()), "attention's scale is finite"),
             (options.cap.is_some_and(|cap| !(cap > 0.0 && cap.is_normal())), "a soft cap is positive and finite"),
-            (options.window == Some(0), "a window holds at least one key"),
+            (options.sequences.window == Some(0), "a window holds at least one key"),
+            (
+                options.slopes.is_some_and(|slopes| slopes.iter().any(|slope| !slope.is_finite())),
+                "ALiBi's slopes are finite",
+            ),
+            (
+                options.sinks.is_some_and(|sinks| sinks.iter().any(|&sink| sink.is_nan() || sink == f32::INFINITY)),
+                "a sink is finite, or minus infinity",
+            ),
         ];
         if let Some((_, why)) = refusals.into_iter().find(|&(refused, _)| refused) {
             return Err(Error::InvalidArgument(why));
         }
-        if shapes[3].is_empty() {
-            return Ok(None);
-        }
-        // A stride that is never followed may be anything, and must neither sway the plan nor reach a routine.
-        let tidied = |shape: &RawShape<4>| {
-            let stride = |axis: usize| if shape.dims[axis] > 1 { shape.strides[axis] } else { 0 };
-            RawShape { strides: [stride(0), stride(1), stride(2), stride(3)], ..*shape }
-        };
 
-        let position = options.offset.map_or(length as i128 - tokens as i128, |offset| offset as i128);
-        let window = options.window.map_or(i128::MAX / 2, |window| window as i128);
-        let group = query_heads / heads;
-        let reach = [position + 1 - window, position + if options.causal { 1 } else { window }];
-        Ok(Some(Self {
-            kv_cache: [tidied(shapes[1]), tidied(shapes[2])],
-            tokens,
+        let (group, mut parts) = (query_heads / heads.max(1), [Part::default(); 2]);
+        let has_work = !queries.is_empty() && (kv_cache[1].size > 0 || options.log_sum_exp.is_some());
+        let (distinct, copies) = if batch.is_uniform() { (1, batch.count) } else { (batch.count, 1) };
+        for index in 0..if has_work { distinct } else { 0 } {
+            let sequence = &batch.sequence(index);
+            batch.check_pages(sequence, sequence.seen(), pages)?;
+            let span = sequence.position.abs() + sequence.tokens.len().max(sequence.length) as i128;
+            if options.slopes.is_some() && span > FURTHEST_ALIBI {
+                return Err(Error::InvalidArgument("with ALiBi, lengths and positions are at most 2^23"));
+            }
+            let rows = group.saturating_mul(sequence.tokens.len());
+            if rows > 0 {
+                parts[usize::from(has_many(rows))].add(sequence, rows, copies);
+            }
+        }
+        let [few, many] = parts;
+        Ok(Self {
+            kv_cache,
+            batch,
             has_mask: options.mask.is_some(),
-            heads: batch.saturating_mul(heads),
-            rows: group.saturating_mul(tokens),
             group,
             scale: options.scale.unwrap_or_else(|| inverse_sqrt(key_size as f64) as f32),
             cap: options.cap.unwrap_or(0.0),
-            reach,
-            seen: seen_by(reach, &(0..tokens), length),
-        }))
+            part: if many.sequences > 0 { many } else { few },
+            other_part: if many.sequences > 0 { few } else { many },
+        })
     }
 
-    /// Whether vectors run along the head.
-    pub fn is_decoding(&self) -> bool {
-        attention_decodes(self.rows, self.length(), self.sizes())
+    /// Visits the problem of each part that has any sequences.
+    #[inline(always)]
+    pub fn for_each_part(&self, mut visit: impl FnMut(&Self) -> Result<()>) -> Result<()> {
+        let other = (self.other_part.sequences > 0).then(|| Self { part: self.other_part, ..*self });
+        [Some(self), other.as_ref()].into_iter().flatten().filter(|own| own.part.sequences > 0).try_for_each(&mut visit)
     }
 
-    /// The keys of each head.
-    pub fn length(&self) -> usize {
-        self.kv_cache[0].dims[2]
+    /// A sequence with its rows, if it is one of the part's.
+    #[inline(always)]
+    pub fn sequence(&self, index: usize) -> Option<(Sequence<'a>, usize)> {
+        let sequence = self.batch.sequence(index);
+        let rows = self.group.saturating_mul(sequence.tokens.len());
+        (rows > 0 && has_many(rows) == has_many(self.part.rows)).then_some((sequence, rows))
+    }
+
+    /// The heads of the KV cache.
+    pub fn kv_heads(&self) -> usize {
+        self.kv_cache[0].raw.dims[1]
+    }
+
+    /// The same over all the part's sequences.
+    pub fn heads(&self) -> usize {
+        self.part.sequences.saturating_mul(self.kv_heads())
     }
 
     /// The sizes of a key and of a value.
     pub fn sizes(&self) -> [usize; 2] {
-        [self.kv_cache[0].dims[3], self.kv_cache[1].dims[3]]
+        [self.kv_cache[0].size, self.kv_cache[1].size]
     }
-
-    /// Some rows of one of [`Problem::heads`].
-    #[inline(always)]
-    pub fn select(&self, head: usize, rows: Range<usize>) -> Queries {
-        let (heads, group) = (self.kv_cache[0].dims[1], self.group);
-        // Dividing takes much of a small task's time, and the usual ones need none.
-        let (item, head) = if head < heads { (0, head) } else { (head / heads, head % heads) };
-        let tokens =
-            if rows.len() == self.rows { 0..self.tokens } else { rows.start / group..rows.end.div_ceil(group) };
-        Queries { item, head, group, tokens, rows }
-    }
-
-    /// The keys that causality and the window leave to any of these tokens.
-    pub fn seen_by(&self, tokens: &Range<usize>) -> Range<usize> {
-        seen_by(self.reach, tokens, self.length())
-    }
-}
-
-#[inline(always)]
-fn seen_by(reach: [i128; 2], tokens: &Range<usize>, length: usize) -> Range<usize> {
-    let key = |side: usize, token: usize| (reach[side] + token as i128).clamp(0, length as i128) as usize;
-    key(0, tokens.start)..key(1, tokens.end - 1)
 }
 
 #[inline]
@@ -122,19 +171,39 @@ pub(super) fn check_rank(tensors: &[&Axes]) -> Result<()> {
     Ok(())
 }
 
-fn check_sizes([queries, keys, values, output]: [&RawShape<4>; 4], mask: Option<&[usize; 4]>) -> Result<()> {
-    let ([batch, query_heads, tokens, key_size], [_, heads, length, _]) = (queries.dims, keys.dims);
-    Error::check_size("the keys' batch, as the queries'", batch, keys.dims[0])?;
-    Error::check_size("the keys' head size, as the queries'", key_size, keys.dims[3])?;
-    Error::check_size("the values' batch, as the queries'", batch, values.dims[0])?;
-    Error::check_size("the values' heads, as the keys'", heads, values.dims[1])?;
-    Error::check_size("the values' length, as the keys'", length, values.dims[2])?;
-    Error::check_size("the output's batch, as the queries'", batch, output.dims[0])?;
+fn check_sizes(
+    options: &Options<'_>,
+    batch: &Batch<'_>,
+    [queries, output]: [&RawShape<4>; 2],
+    [keys, values]: &[KvShape; 2],
+) -> Result<()> {
+    let ([items, query_heads, tokens, key_size], [pages, heads, length, _]) = (queries.dims, keys.raw.dims);
+    Error::check_size("the keys' head size, as the queries'", key_size, keys.size)?;
+    Error::check_size("the values' batch, as the keys'", pages, values.raw.dims[0])?;
+    Error::check_size("the values' heads, as the keys'", heads, values.raw.dims[1])?;
+    Error::check_size("the values' length, as the keys'", length, values.raw.dims[2])?;
+    Error::check_size("the output's batch, as the queries'", items, output.dims[0])?;
     Error::check_size("the output's heads, as the queries'", query_heads, output.dims[1])?;
     Error::check_size("the output's length, as the queries'", tokens, output.dims[2])?;
-    Error::check_size("the output's head size, as the values'", values.dims[3], output.dims[3])?;
-    let Some(mask) = mask else { return Ok(()) };
-    let dims = mask.iter().copied().zip([batch, query_heads, tokens, length]);
+    Error::check_size("the output's head size, as the values'", values.size, output.dims[3])?;
+    Error::check_size(
+        "ALiBi's slopes, one for each query head",
+        query_heads,
+        options.slopes.map_or(query_heads, <[f32]>::len),
+    )?;
+    Error::check_size("sinks, one for each query head", query_heads, options.sinks.map_or(query_heads, <[f32]>::len))?;
+    if let Some((column, has_too_many)) = &options.log_sum_exp {
+        if *has_too_many {
+            return Err(Error::InvalidArgument("the log-sum-exp has at most 3 dimensions"));
+        }
+        (0..3).try_for_each(|axis| {
+            Error::check_size("a dimension of the log-sum-exp, as the queries'", queries.dims[axis], column.dims[axis])
+        })?;
+    }
+    let Some(mask) = options.mask.as_ref().map(|mask| mask.tensor.dims) else { return Ok(()) };
+    // Where sequences have their own lengths, it may be as long as their room.
+    let keys = if options.sequences.key_lengths.is_some() { batch.longest().max(mask[3]) } else { length };
+    let dims = mask.into_iter().zip([items, query_heads, tokens, keys]);
     dims.filter(|&(found, _)| found != 1).try_for_each(|(found, expected)| {
         Error::check_size("a dimension of the mask, which is 1 or that of the scores", expected, found)
     })

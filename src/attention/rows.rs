@@ -3,6 +3,7 @@
 use core::cell::Cell;
 use core::ops::Range;
 
+use super::batch::Sequence;
 use super::mask::booleans_to_bias;
 use crate::engine::Engine;
 use crate::types::DataType;
@@ -10,19 +11,35 @@ use crate::view::{Raw, RawMatrix};
 
 /// Some of the queries of one KV head, from all query heads of its GQA group. They are numbered token by token, and
 /// then by query head, so that neighbours see about the same keys.
-pub(super) struct Queries {
-    pub item: usize,
+pub(super) struct Queries<'s> {
+    pub sequence: &'s Sequence<'s>,
     /// The KV head.
     pub head: usize,
     pub group: usize,
     pub rows: Range<usize>,
+    /// Counted from the sequence's first.
     pub tokens: Range<usize>,
 }
 
-impl Queries {
+impl<'s> Queries<'s> {
+    #[inline(always)]
+    pub fn new(sequence: &'s Sequence<'s>, head: usize, group: usize, rows: Range<usize>) -> Self {
+        // Dividing takes much of a small task's time, and the usual ones need none.
+        let all = sequence.tokens.len();
+        let tokens =
+            if rows.len() == all.wrapping_mul(group) { 0..all } else { rows.start / group..rows.end.div_ceil(group) };
+        Self { sequence, head, group, rows, tokens }
+    }
+
     /// The first of them alone.
     pub fn first(&self) -> Self {
         Self { rows: self.rows.start..self.rows.start + 1, tokens: self.tokens.start..self.tokens.start + 1, ..*self }
+    }
+
+    /// The keys that causality and the window leave to any of them.
+    #[inline(always)]
+    pub fn seen(&self) -> Range<usize> {
+        self.sequence.seen_by(&self.tokens)
     }
 
     /// Which query head of the group the first one has.
@@ -30,18 +47,13 @@ impl Queries {
         self.rows.start - self.tokens.start * self.group
     }
 
-    /// Their head of the keys or of the values.
-    #[inline(always)]
-    pub fn kv_head<'a>(&self, tensor: &Raw<'a, 4>) -> RawMatrix<'a> {
-        tensor.slice(0, self.item..self.item + 1).slice(1, self.head..self.head + 1).axes([2, 3])
-    }
-
     /// Their rows of a tensor that has all query heads, as few matrices as will do.
     #[inline(always)]
     pub fn runs<'a>(&self, tensor: &Raw<'a, 4>) -> impl Iterator<Item = Run<'a>> + use<'a> {
         let (rows, group, head) = (self.rows.len(), self.group, self.first_head());
-        let heads = tensor.slice(0, self.item..self.item + 1).slice(1, self.head * group..(self.head + 1) * group);
-        let own = heads.slice(2, self.tokens.clone()).axes([1, 2, 3]);
+        let (item, first_token) = (self.sequence.item, self.sequence.tokens.start);
+        let heads = tensor.slice(0, item..item + 1).slice(1, self.head * group..(self.head + 1) * group);
+        let own = heads.slice(2, first_token + self.tokens.start..first_token + self.tokens.end).axes([1, 2, 3]);
         let is_one_token = self.tokens.len() == 1;
         let step = if is_one_token { 1 } else { group };
         (0..step.min(rows)).map(move |first| {
@@ -95,6 +107,12 @@ impl Queries {
                 (token, head) = (token + 1.0, 0);
             }
         }
+    }
+
+    /// Writes each one's own of some values, of which each query head has one. Any padding goes on in turn.
+    pub fn write_by_head(&self, values: &[f32], to: &[Cell<f32>]) {
+        let own = values[self.head * self.group..][..self.group].iter().cycle().skip(self.first_head());
+        to.iter().zip(own).for_each(|(to, &value)| to.set(value));
     }
 }
 

@@ -1,31 +1,37 @@
-//! Flash attention's loop over blocks of keys, which prefill and decoding share. It alone calls their routines.
+//! Flash attention's loop over blocks of keys, which all algorithms share. It alone calls their routines.
 
 use core::cell::Cell;
 use core::ops::Range;
 use core::{iter, ptr};
 
+use super::addresses::{RowAddresses, Spans};
 use super::call::Call;
+use super::kv_cache::{KvHead, decoder};
 use super::layout::{Layout, Steps};
 use super::mask::{self, Effect};
+use super::problem::segments_of;
 use super::rows::{Queries, to_floats};
-use super::totals::{Section, Sums, Totals};
-use crate::inventory::{Attend, Entry, NextRows, Phase};
-use crate::numerics::attention::SECTION_KEYS;
-use crate::types::DataType::{F32, F64};
+use crate::inventory::{Attend, Entry, Phase};
+use crate::numerics::attention::SEGMENT_KEYS;
+use crate::types::DataType::F32;
+use crate::types::Format;
 use crate::view::{Raw, RawMatrix, Room, require};
 
-/// One thread's routine, and the views of its scratch, which are checked once for all its tasks.
+/// One thread's routines, and the views of its scratch, which are checked once for all its tasks.
 pub(super) struct Worker<'a> {
     pub call: &'a Call<'a>,
-    pub steps: &'a Steps,
-    entry: Entry<Attend>,
-    positions: &'a [Cell<f32>],
-    /// The algorithm fills it before a walk.
-    pub query_data: RawMatrix<'a>,
+    steps: &'a Steps,
+    /// Of the keys and of the values.
+    entries: [Entry<Attend>; 2],
+    /// The queries' positions, slopes and sinks.
+    terms: RawMatrix<'a>,
+    query_data: RawMatrix<'a>,
     /// A row of [`Attend::KEYS`] for each query.
     bias_rows: RawMatrix<'a>,
     bias_columns: Option<RawMatrix<'a>>,
-    staged: Option<[RawMatrix<'a>; 2]>,
+    staged: [Option<RawMatrix<'a>>; 2],
+    /// Whether staging the keys stages the values too.
+    stages_once: bool,
     layout: &'a Layout,
     scratch: Room<'a>,
 }
@@ -35,173 +41,281 @@ impl<'a> Worker<'a> {
     pub fn new(call: &'a Call<'a>, layout: &'a Layout, scratch: Room<'a>) -> Self {
         let (steps, floats) = (&layout.steps, |offset: usize, dims| scratch.at(offset).matrix(F32, dims));
         let has_whole_vectors = steps.sizes.iter().all(|size| size.is_multiple_of(Attend::LANES));
-        require(match steps.is_prefill() {
-            true => steps.queries <= Attend::QUERIES && steps.pieces == 1,
-            false => steps.queries <= Attend::FEW_QUERIES && steps.pieces <= Attend::LANES && has_whole_vectors,
+        require(match steps.is_prefill {
+            true => steps.queries <= Attend::QUERIES && steps.formats == [Format::F32; 2],
+            false => steps.queries <= Attend::FEW_QUERIES && has_whole_vectors,
         });
-        let block = |offset: usize, side: usize| floats(offset, [Attend::KEYS, steps.sizes[side]]);
-        let staged = layout.staged.map(|[keys, values]| [block(keys, 0), block(values, 1)]);
-        for side in 0..2 {
-            let kv = &call.kv_cache[side];
-            let is_readable = kv.data == steps.data && kv.dims[3] == steps.sizes[side] && kv.is_contiguous(3);
-            require(if staged.is_some() { steps.data == F32 } else { is_readable });
-        }
-        let query_data = floats(layout.queries, steps.query_dims());
-        if steps.sizes != call.problem.sizes() {
-            // The padding is never written again.
+        let staged = |side: usize| {
+            let (kv, format, size) = (&call.kv_cache[side], steps.formats[side], steps.sizes[side]);
+            let is_readable = (kv.format, kv.size) == (format, size) && kv.raw.is_contiguous(3);
+            require(if steps.is_staged[side] { format == Format::F32 } else { is_readable });
+            steps.is_staged[side].then(|| floats(layout.staged[side], [Attend::KEYS, size]))
+        };
+        let (staged, query_data) = ([staged(0), staged(1)], floats(layout.queries, steps.query_dims()));
+        let is_padded = steps.sizes != call.problem.sizes();
+        if is_padded {
+            // The padding stays 0.
             query_data.fill(0);
             staged.iter().flatten().for_each(|rows| rows.fill(0));
         }
+        let entry = |(operation, data)| call.engine.routine(operation, data);
         Self {
             call,
             steps,
-            entry: call.engine.routine(steps.operation, steps.data),
-            positions: floats(layout.positions, [1, steps.queries.next_multiple_of(Attend::LANES)]).cells(0),
+            entries: [entry(steps.routine(0)), entry(steps.routine(1))],
+            terms: floats(layout.terms, [3, steps.stride()]),
             query_data,
             bias_rows: floats(layout.rows, [steps.queries, Attend::KEYS]),
-            bias_columns: layout.bias_columns.map(|offset| floats(offset, [Attend::KEYS, Attend::QUERIES])),
+            bias_columns: layout.bias_columns.map(|offset| floats(offset, [Attend::KEYS, steps.stride()])),
             staged,
+            stages_once: steps.is_staged == [true; 2] && !is_padded && call.values_are_keys(),
             layout,
             scratch,
         }
     }
 
-    /// Ends a section of the sums whose totals lie at this offset.
-    #[inline(never)]
-    fn end_section(&self, (sums, offset): (Sums, usize), section: Section, state: Room<'_>, queries: usize) {
-        let dims @ [rows, cols] = self.steps.state_dims();
-        let totals = Totals { sums, matrix: self.scratch.at(offset).matrix(F64, [sums.total_rows(rows), cols]) };
-        totals.end(section, state.matrix(F32, dims), queries);
-    }
-
-    /// Begins a task, and writes the positions of its queries.
+    /// Begins a task.
     #[inline(always)]
-    pub fn walk(&'a self, queries: &'a Queries) -> Walk<'a> {
-        let (problem, count) = (self.call.problem, queries.rows.len());
-        require((1..=self.steps.queries).contains(&count));
-        queries.write_positions(&self.positions[..count.next_multiple_of(Attend::LANES)]);
+    pub fn walk(&'a self, queries: &'a Queries<'a>) -> Walk<'a> {
+        let (Call { problem, options, kv_cache, .. }, steps, count) = (self.call, self.steps, queries.rows.len());
+        require((1..=steps.queries).contains(&count));
+        let term = |row: usize| &self.terms.cells::<f32>(row)[..count.next_multiple_of(Attend::LANES)];
+        queries.write_positions(term(0));
+        let by_head = |row: usize, values: Option<&[f32]>| {
+            values.map_or(ptr::null(), |values| {
+                queries.write_by_head(values, term(row));
+                term(row).as_ptr().cast()
+            })
+        };
+        let weight_bytes = if steps.is_prefill { 0 } else { count * Attend::WEIGHTS * size_of::<f32>() };
         let job = Attend {
             phase: Phase::Start,
             queries: count,
             keys: 0,
-            pieces: self.steps.pieces,
-            key_size: self.steps.sizes[0],
-            value_size: self.steps.sizes[1],
-            key_stride: 0,
-            value_stride: 0,
+            key_size: steps.sizes[0],
+            value_size: steps.sizes[1],
+            stride: steps.stride(),
+            kv_strides: [0; 2],
             prefetch: Default::default(),
             query_data: self.query_data.origin_mut().cast(),
-            positions: self.positions.as_ptr().cast(),
+            weights: self.scratch.at(self.layout.weights).origin_of(weight_bytes).cast(),
+            totals: ptr::null_mut(),
+            positions: term(0).as_ptr().cast(),
             reach: [0.0; 2],
             scale: problem.scale,
             cap: problem.cap,
+            slopes: by_head(1, options.slopes),
+            origin: 0.0,
             bias: ptr::null(),
             shared_bias: false,
+            sinks: by_head(2, options.sinks),
             skips_zeros: false,
             finite: Cell::new(true),
         };
-        Walk { worker: self, queries, job }
+        let head = |side: usize| kv_cache[side].head(queries.sequence.index, queries.sequence.pages, queries.head);
+        Walk { worker: self, queries, kv: [head(0), head(1)], seen: queries.seen(), job }
     }
 }
 
 /// One task's way through keys.
 pub(super) struct Walk<'a> {
     worker: &'a Worker<'a>,
-    queries: &'a Queries,
+    queries: &'a Queries<'a>,
+    kv: [KvHead<'a>; 2],
+    seen: Range<usize>,
     /// Its pointers are to the worker's views, which have room for its sizes.
     job: Attend,
 }
 
-impl Walk<'_> {
-    /// Starts a state, and takes in these keys. Blocks end at multiples of their size, whoever the queries are.
-    /// Sections are counted from the key `origin`, which must start a block.
-    pub fn run(&mut self, keys: Range<usize>, origin: usize, state: Room<'_>) {
-        let (Worker { call, steps, layout: Layout { totals, .. }, .. }, queries) = (self.worker, self.queries);
-        let kv = [queries.kv_head(&call.kv_cache[0]), queries.kv_head(&call.kv_cache[1])];
-        let worker = self.worker;
-        let end = |totals, section| worker.end_section(totals, section, state, queries.rows.len());
+impl<'a> Walk<'a> {
+    /// The numbers of the segments that its queries see.
+    pub fn segments(&self) -> Range<usize> {
+        segments_of(&self.seen)
+    }
+
+    /// Goes through all its keys, and writes its results.
+    pub fn run(&mut self) {
+        let (Worker { layout, scratch, .. }, segments) = (self.worker, self.segments());
+        let state = scratch.at(layout.state);
+        loop {
+            self.start(state);
+            for segment in segments.clone() {
+                self.take_segment(segment, state);
+                self.merge(segment, state, scratch.at(layout.totals));
+            }
+            if self.finish(state) {
+                return;
+            }
+        }
+    }
+
+    /// Runs a phase that reads no keys.
+    #[inline(always)]
+    fn on_state(&mut self, phase: Phase, state: Room<'_>) {
+        self.job.phase = phase;
+        let state = state.origin_of(self.worker.steps.state_bytes());
+        // SAFETY: the job is valid, and the state has its size. Callers keep to the order of the phases.
+        unsafe { (self.worker.entries[0])(&self.job, ptr::null(), ptr::null(), state) };
+    }
+
+    /// Brings in the queries, and starts a state.
+    pub fn start(&mut self, state: Room<'_>) {
+        let (Worker { call, steps, query_data, layout, scratch, .. }, queries) = (self.worker, self.queries);
+        let (count, size) = (queries.rows.len(), call.queries.dims[3]);
+        if steps.is_prefill {
+            // Fewer rows than a vector has lanes would be transposed one element at a time.
+            let source = queries.as_floats(call.queries).filter(|_| count >= Attend::LANES).unwrap_or_else(|| {
+                let gathered = scratch.at(layout.rows).matrix(F32, [count.max(Attend::LANES), size]);
+                gathered.slice(0, count..gathered.rows()).fill(0);
+                queries.gather(call.engine, call.queries, 0..size, &gathered);
+                gathered
+            });
+            call.engine.copy(source.transposed(), query_data.slice(1, 0..source.rows()));
+        } else {
+            queries.gather(call.engine, call.queries, 0..size, query_data);
+        }
+        self.on_state(Phase::Start, state);
+    }
+
+    /// Merges the state of each segment in turn, which leaves that of all keys in the last one's place.
+    #[inline(always)]
+    pub fn merge(&mut self, segment: usize, state: Room<'_>, totals: Room<'_>) {
+        let segments = self.segments();
+        let phase = match (segment == segments.start, segment + 1 == segments.end) {
+            (true, true) => return,
+            (true, false) => Phase::MergeFirst,
+            (false, false) => Phase::Merge,
+            (false, true) => Phase::MergeLast,
+        };
+        self.job.totals = totals.origin_of(self.worker.steps.totals_bytes()).cast();
+        self.on_state(phase, state);
+    }
+
+    /// Turns the state of all keys into results, and writes those.
+    ///
+    /// If some are not finite, a hidden value may be the cause. It then writes nothing and says so, and the walk must be
+    /// [run](Self::run) once more, which it will do with more care.
+    pub fn finish(&mut self, state: Room<'_>) -> bool {
+        self.on_state(Phase::Finish, state);
+        if !(core::mem::replace(&mut self.job.skips_zeros, true) || self.job.finite.get()) {
+            return false;
+        }
+        let (Worker { call, steps, layout, scratch, .. }, queries) = (self.worker, self.queries);
+        let by_query =
+            state.matrix(F32, steps.state_dims()).transposed_if(steps.is_prefill).slice(0, 0..queries.rows.len());
+        if let Some((log_sum_exp, _)) = &call.options.log_sum_exp {
+            queries.scatter(call.engine, &by_query, log_sum_exp);
+        }
+        let header = by_query.cols() - steps.sizes[1];
+        let mut results = by_query.slice(1, header..by_query.cols());
+        if steps.is_prefill && queries.as_floats(call.output).is_none() {
+            // Only one matrix of `f32` is transposed in whole vectors.
+            let rows = scratch.at(layout.rows).matrix(F32, results.dims);
+            call.engine.copy(results, rows);
+            results = rows;
+        }
+        queries.scatter(call.engine, &results, call.output);
+        true
+    }
+
+    /// Takes in the keys that its queries see of one segment, into a state of no keys.
+    pub fn take_segment(&mut self, segment: usize, state: Room<'_>) {
+        let (Worker { call, steps, .. }, queries) = (self.worker, self.queries);
         let mask = call.mask.as_ref().map(|mask| {
             self.job.shared_bias = queries.share_a_row_of(mask);
             (mask, if self.job.shared_bias { queries.first().as_matrix(mask) } else { queries.as_matrix(mask) })
         });
-        self.job.phase = Phase::Start;
-        let memory = state.origin_of(steps.state_bytes());
-        // SAFETY: the job is valid, and the state has its size.
-        unsafe { (self.worker.entry)(&self.job, ptr::null(), ptr::null(), memory) };
-        self.job.phase = Phase::Block;
-        let (mut start, mut sections) = (keys.start, [Section::First; 2]);
-        while start < keys.end {
-            if start > keys.start && (start - origin).is_multiple_of(SECTION_KEYS) {
-                for (&totals, section) in totals.iter().flatten().zip(&mut sections) {
-                    if (start - origin).is_multiple_of(totals.0.section_keys()) {
-                        end(totals, core::mem::replace(section, Section::Middle));
-                    }
-                }
-            }
-            let mut block = start..keys.end.min((start | (steps.keys - 1)) + 1);
+        let state = state.origin_of(steps.state_bytes());
+        let (mut start, end) =
+            (self.seen.start.max(segment * SEGMENT_KEYS), self.seen.end.min((segment + 1) * SEGMENT_KEYS));
+        while start < end {
+            let mut block = self.block_from(start);
             start = block.end;
-            if steps.prefetches {
-                self.job.prefetch = self.rows_to_prefetch(&kv, &block);
-            }
+            let next = self.block_from(start);
             if let Some((mask, rows)) = &mask {
                 block = self.apply(mask, rows.as_ref(), block);
             }
             if !block.is_empty() {
-                let [keys, values] = self.load(&kv, block);
-                // SAFETY: the job describes the block, whose rows the worker found readable, and the state was started.
-                unsafe { (self.worker.entry)(&self.job, keys, values, memory) };
-            }
-        }
-        for (&totals, section) in totals.iter().flatten().zip(sections) {
-            if section != Section::First {
-                end(totals, Section::Last);
+                self.take_block(block, next, state);
             }
         }
     }
 
-    /// Merges the states of all pieces into the first, and turns its sums into results. Says whether they are final.
-    ///
-    /// If some are not finite, a hidden value may be the cause. The task must then be run once more, with more care.
-    pub fn finish(&mut self, states: Room<'_>) -> bool {
-        self.job.phase = Phase::Finish;
-        let memory = states.origin_of(self.job.pieces * self.worker.steps.state_bytes());
-        // SAFETY: the job is valid, and there is a state for each piece.
-        unsafe { (self.worker.entry)(&self.job, ptr::null(), ptr::null(), memory) };
-        core::mem::replace(&mut self.job.skips_zeros, true) || self.job.finite.get()
+    /// Blocks end at multiples of their size, whoever the queries are.
+    #[inline(always)]
+    fn block_from(&self, start: usize) -> Range<usize> {
+        start..self.seen.end.min((start | (Attend::KEYS - 1)) + 1)
     }
 
-    /// What to prefetch, which is what is read soonest after a block's keys: its values, and then the next block's
-    /// keys.
     #[inline(always)]
-    fn rows_to_prefetch(&self, [keys, values]: &[RawMatrix<'_>; 2], block: &Range<usize>) -> [NextRows; 2] {
-        let steps = self.worker.steps;
-        let rows = |all: &RawMatrix<'_>, first: usize| {
-            let rest = all.slice(0, first..all.rows());
-            let (stride, row_bytes) =
-                if all.is_contiguous(1) { (all.strides[0], all.cols() * all.data.size()) } else { (0, 0) };
-            NextRows { origin: rest.origin(), stride, rows: steps.keys.min(rest.rows()), row_bytes }
-        };
-        // Staged values have been read before the job starts.
-        [rows(values, if steps.is_staged { block.end } else { block.start }), rows(keys, block.end)]
-    }
-
-    /// Describes a block in the job, and gives the addresses of its keys and values, which it stages if need be.
-    #[inline(always)]
-    fn load(&mut self, kv: &[RawMatrix<'_>; 2], block: Range<usize>) -> [*const u8; 2] {
+    fn take_block(&mut self, block: Range<usize>, next: Range<usize>, state: *mut u8) {
         /// Further than any key of a block is from any query of a job.
         const FAR: i128 = (Attend::QUERIES + Attend::KEYS) as i128;
-        let (Worker { call, staged, .. }, job) = (self.worker, &mut self.job);
+        let (Worker { steps, entries, stages_once, .. }, Queries { sequence, tokens, .. }) =
+            (self.worker, self.queries);
         require(block.len() <= Attend::KEYS);
-        let (mut keys, mut values) = (kv[0].slice(0, block.clone()), kv[1].slice(0, block.clone()));
-        if let Some([staged_keys, staged_values]) = staged {
-            call.engine.copy(keys, staged_keys.block(0..keys.rows(), 0..keys.cols()));
-            call.engine.copy(values, staged_values.block(0..values.rows(), 0..values.cols()));
-            (keys, values) = (*staged_keys, *staged_values);
+        let shift = tokens.start as i128 - block.start as i128;
+        self.job.reach = sequence.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
+        (self.job.keys, self.job.origin) = (block.len(), (sequence.position + shift) as i32 as f32);
+
+        // What is read soonest after a block's keys is its values, unless those are staged, and then the next keys.
+        let (mut value_spans, mut key_spans) = (Spans::new(), Spans::new());
+        if steps.prefetches {
+            if !stages_once {
+                value_spans.list(&self.kv[1], if steps.is_staged[1] { &next } else { &block });
+            }
+            key_spans.list(&self.kv[0], &next);
         }
-        let shift = self.queries.tokens.start as i128 - block.start as i128;
-        job.reach = call.problem.reach.map(|reach| (reach + shift).clamp(-FAR, FAR) as i32 as f32);
-        (job.keys, job.key_stride, job.value_stride) = (block.len(), keys.strides[0], values.strides[0]);
-        [keys.origin(), values.origin()]
+        self.job.prefetch = [value_spans.as_next_rows(), key_spans.as_next_rows()];
+
+        let staged_keys = self.stage(0, &block);
+        let staged = [staged_keys, if *stages_once { staged_keys } else { self.stage(1, &block) }];
+        if steps.is_prefill {
+            let [keys, values] = [self.in_one_page(0, staged[0], &block), self.in_one_page(1, staged[1], &block)];
+            (self.job.phase, self.job.kv_strides) = (Phase::Block, [keys.strides[0], values.strides[0]]);
+            // SAFETY: the job describes the block, whose rows the worker found readable, and the state was started.
+            return unsafe { entries[0](&self.job, keys.origin(), values.origin(), state) };
+        }
+        for (side, phase) in [Phase::Score, Phase::Sum].into_iter().enumerate() {
+            let mut addresses = RowAddresses::new();
+            match staged[side] {
+                Some(rows) => addresses.push(rows),
+                None => self.kv[side].for_each_page(&block, |_, rows| addresses.push(rows)),
+            }
+            let rows = addresses.padded();
+            self.job.phase = phase;
+            // SAFETY: as above. Each phase reads only its own side.
+            unsafe { entries[side](&self.job, rows, rows, state) };
+        }
+    }
+
+    /// The rows of a block, for a routine that takes one matrix.
+    #[inline(always)]
+    fn in_one_page(&self, side: usize, mut staged: Option<RawMatrix<'a>>, block: &Range<usize>) -> RawMatrix<'a> {
+        if staged.is_none() {
+            self.kv[side].for_each_page(block, |_, rows| staged = Some(rows));
+        }
+        staged.filter(|rows| rows.rows() == block.len()).expect("a plan stages blocks that cross pages")
+    }
+
+    /// Copies a block of keys or values to `f32` rows, if the plan says so.
+    #[inline(always)]
+    fn stage(&self, side: usize, block: &Range<usize>) -> Option<RawMatrix<'a>> {
+        let (call, staged) = (self.worker.call, self.worker.staged[side]?.slice(0, 0..block.len()));
+        let kv = &call.kv_cache[side];
+        let Some((operation, data)) = decoder(kv.format).filter(|_| kv.shape().is_quantized()) else {
+            self.kv[side].for_each_page(block, |first, rows| {
+                call.engine.copy(rows, staged.block(first..first + rows.rows(), 0..kv.size))
+            });
+            return Some(staged);
+        };
+        let mut addresses = RowAddresses::new();
+        self.kv[side].for_each_page(block, |_, rows| addresses.push(rows));
+        require(staged.cols() == kv.size);
+        let job = Attend { phase: Phase::Widen, keys: block.len(), key_size: kv.size, ..self.job.clone() };
+        // SAFETY: the rows are whole blocks of the routine's format, and the staged ones have no gaps.
+        unsafe { call.engine.routine(operation, data)(&job, addresses.padded(), ptr::null(), staged.origin_mut()) };
+        Some(staged)
     }
 
     /// Gives the job the bias of a block, and returns the keys that are left of it. The queries' `rows` of the mask
@@ -222,7 +336,7 @@ impl Walk<'_> {
             }
             Effect::Mixed => job.bias = bias_rows.origin().cast(),
         }
-        require(bias_columns.is_some() == steps.is_prefill());
+        require(bias_columns.is_some() == steps.is_prefill);
         let (count, columns) = if job.shared_bias { (1, None) } else { (queries.rows.len(), bias_columns.as_ref()) };
         if let Some(columns) = columns {
             job.bias = columns.origin().cast();

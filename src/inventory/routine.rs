@@ -119,6 +119,10 @@ named_enum! {
         ToGroups32 = "to-groups32",
         /// — each row as [`Form::Groups256`](super::Form::Groups256).
         ToGroups256 = "to-groups256",
+        /// — as [`Operation::Decode`], on a KV cache of Q8_0 blocks.
+        DecodeQ8_0 = "attention-decode-q8_0",
+        /// — the same of Q4_0 blocks.
+        DecodeQ4_0 = "attention-decode-q4_0",
     }
 }
 
@@ -152,7 +156,7 @@ impl Operation {
             LayerNorm | RmsNorm => matches!(code, Code::Normalize(_)),
             RotaryHalves | RotaryAdjacent => matches!(code, Code::Rotate(_)),
             Rescale => matches!(code, Code::Rescale(_)),
-            Prefill | Decode => matches!(code, Code::Attend(_)),
+            Prefill | Decode | DecodeQ8_0 | DecodeQ4_0 => matches!(code, Code::Attend(_)),
             Depthwise | MaxPool | AveragePool => matches!(code, Code::Sweep(_)),
             DepthwisePlanes | MaxPoolPlanes | AveragePoolPlanes => matches!(code, Code::Planes(_)),
             Convolve => matches!(code, Code::Convolve(_)),

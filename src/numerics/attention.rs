@@ -1,57 +1,21 @@
-//! Where attention cuts its keys: into blocks for the online softmax, sections for `f64` totals, and split-KV pieces.
-//!
-//! Whether a call decodes or prefills is [`attention_decodes`](super::attention_decodes), which every build has.
+//! The order of attention's sums. It depends only on where a key lies among the keys, so a query's result is the same
+//! whichever routine, algorithm or thread makes it, and whatever other queries the call has.
 
-use core::ops::Range;
+/// A dot product, and the total of a block's weights, deal their terms to this many chains in turn. Those then add as
+/// `(0 + 2) + (1 + 3)`, which is the same whichever comes first.
+///
+/// Four fill a 16-byte group of lanes, for a routine whose vectors run along the head. One whose vectors run across
+/// queries takes them one after another, for three more additions.
+pub(crate) const CHAINS: usize = 4;
 
-/// The keys of a block in prefill, and the most in decoding. Blocks end at multiples of their size.
+/// The online softmax finds its greatest score, and rescales its sums, once for each block of this many keys. Blocks
+/// start at multiples of it.
 pub(crate) const BLOCK_KEYS: usize = 64;
 
-/// The most pieces that decoding cuts a head's keys into.
-pub(crate) const MOST_PIECES: usize = 16;
+/// Each segment of this many keys has an online softmax of its own, so threads can share a head (split-KV). Segments
+/// start at multiples of it, and merge in order, in `f64`, which keeps the error from growing with their number.
+pub(crate) const SEGMENT_KEYS: usize = 512;
 
-/// The keys after which sums move to their totals. All other sections are multiples of it.
-pub(crate) const SECTION_KEYS: usize = 1024;
-
-/// The same for prefill's weighted values. These take one addition for each block, and not for each key. They are also
-/// many, and slow to move.
-pub(crate) const PREFILL_VALUES_SECTION_KEYS: usize = 16 * SECTION_KEYS;
-
-/// The keys of a block in decoding, a power of two. A key has this many bytes as the routine reads it, which is as
-/// padded `f32` if the KV cache is staged.
-pub(crate) fn decoded_block(key_bytes: usize) -> usize {
-    /// A block of keys, its values and what is prefetched then fit any L1 cache.
-    const BLOCK_BYTES: usize = 8 << 10;
-    const FEWEST_KEYS: usize = 16;
-    1 << (BLOCK_BYTES / key_bytes).clamp(FEWEST_KEYS, BLOCK_KEYS).ilog2()
-}
-
-/// How decoding cuts a head's keys (split-KV). Each piece has an online softmax of its own, and they are merged at the
-/// end, even on one thread. So threads can share a head without changing a bit.
-#[derive(Clone, Copy)]
-pub(crate) struct Pieces {
-    /// The start of the block that has the first key.
-    origin: usize,
-    /// The keys from there to the last.
-    pub span: usize,
-    /// The keys of a piece: a whole number of blocks.
-    pub len: usize,
-    /// At least 1.
-    pub count: usize,
-}
-
-impl Pieces {
-    pub fn of(keys: &Range<usize>) -> Self {
-        /// Shorter pieces would not repay starting and merging them.
-        const SHORTEST: usize = 256;
-        let skipped = keys.start % BLOCK_KEYS;
-        let span = keys.len() + skipped;
-        let len = span.div_ceil(MOST_PIECES).max(SHORTEST).next_multiple_of(BLOCK_KEYS);
-        Self { origin: keys.start - skipped, span, len, count: if span <= len { 1 } else { span.div_ceil(len) } }
-    }
-
-    /// Where a piece starts. Its sections are counted from there.
-    pub fn start(&self, piece: usize) -> usize {
-        self.origin + piece * self.len
-    }
-}
+/// The merged sums are rescaled only for a segment whose greatest score, in powers of two, is this far above the one
+/// that they are relative to. Each rescaling then at least halves the errors of those before it.
+pub(crate) const LEAST_RISE: f32 = 1.0;

@@ -3,7 +3,6 @@
 //! They look at the operands' types and sizes, and never at threads, caches or tuning. A change here changes users'
 //! results. Everything else that the planner decides changes only speed.
 
-#[cfg(feature = "attention")]
 pub(crate) mod attention;
 #[cfg(feature = "std")]
 pub(crate) mod f16_fma;
@@ -47,19 +46,4 @@ pub(crate) fn has_few_features(features: usize, depth: usize, size: usize) -> bo
     let as_rows = || features * (padded + padded * 7 / 96 + 2 * lanes);
     let as_panels = || features.next_multiple_of(lanes).max(lanes * 9 / 8) * (depth + 2);
     features < Block::PANEL && as_rows() < as_panels()
-}
-
-/// The most queries that attention decodes, rather than prefills. The two sum in different orders.
-pub(crate) const MOST_DECODED_QUERIES: usize = 12;
-
-/// Whether attention decodes this many queries of one KV head, with this many keys and these sizes of a key and a value.
-pub(crate) fn attention_decodes(queries: usize, keys: usize, sizes: [usize; 2]) -> bool {
-    const LANES: usize = CACHE_LINE / size_of::<f32>();
-    queries
-        <= match sizes.map(|size| size % LANES) {
-            _ if keys <= LANES => MOST_DECODED_QUERIES / 3,
-            [0, 0] => MOST_DECODED_QUERIES,
-            // Decoding has to copy these.
-            _ => MOST_DECODED_QUERIES * 2 / 3,
-        }
 }

@@ -15,6 +15,8 @@ use core::fmt;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 pub use self::packer::Packer;
+#[cfg(feature = "attention")]
+pub(crate) use self::quantize::{BLOCK, Quantizer, quantizer};
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::backend::PackedBytes;
 use crate::buffer::Buffer;

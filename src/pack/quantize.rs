@@ -3,30 +3,33 @@
 use alloc::vec::Vec;
 
 use half::f16;
-use num_traits::float::FloatCore;
 
 use super::panels::Lane;
 use super::{PackedWeights, Packer, gguf, read_piece};
 use crate::buffer::zeros;
-use crate::generic::round_to_even;
+use crate::generic::{ROUNDER, round_to_even};
 use crate::numerics::PACKED_SEGMENT;
 use crate::types::{DataType, Error, Format, Layout, Quantization, Result};
 use crate::view::{MatRef, RawMatrix};
 
-const BLOCK: usize = 32;
+pub(crate) const BLOCK: usize = 32;
 const UNSUPPORTED: Error = Error::InvalidArgument("weights can be quantised to q4_0, q8_0 and i8");
 
 /// Writes the GGUF block of some weights.
-type Quantizer = fn(&[f32; BLOCK], &mut [u8]);
+pub(crate) type Quantizer = fn(&[f32; BLOCK], &mut [u8]);
+
+pub(crate) fn quantizer(format: Format) -> Option<Quantizer> {
+    match format {
+        Format::Q4_0 => Some(q4_0),
+        Format::Q8_0 => Some(q8_0),
+        _ => None,
+    }
+}
 
 impl Format {
     /// Quantises weights to rows of `q4_0` or `q8_0` blocks: the same bytes as GGUF's own tools write.
     pub fn quantize(self, weights: MatRef<'_, f32>) -> Result<Vec<u8>> {
-        let quantize: Quantizer = match self {
-            Self::Q4_0 => q4_0,
-            Self::Q8_0 => q8_0,
-            _ => return Err(UNSUPPORTED),
-        };
+        let quantize = quantizer(self).ok_or(UNSUPPORTED)?;
         let (source, shape) = (weights.raw(), weights.shape());
         let mut bytes = zeros(self.row_bytes(shape.cols)?.checked_mul(shape.rows).ok_or(Error::SizeOverflow)?)?;
         for (index, block) in bytes.chunks_exact_mut(self.row_bytes(BLOCK)?).enumerate() {
@@ -81,11 +84,10 @@ impl Packer<'_> {
         self.for_each_range(source.dims, 1, (&mut scales, 1), &|features, scales: &mut [f32]| {
             let mut values = [0.0f32; PACKED_SEGMENT];
             for (feature, scale) in features.zip(scales) {
-                // Magnitudes are in the order of their bits, with NaNs last, and a maximum of integers vectorises.
                 let mut most = 0;
                 for start in (0..source.cols()).step_by(PACKED_SEGMENT) {
                     let count = read_piece(source, feature, start, &mut values);
-                    most = values[..count].iter().fold(most, |most, value| most.max(value.abs().to_bits()));
+                    most = most.max(largest_bits(&values[..count]));
                 }
                 *scale = f32::from_bits(most) / 127.0;
             }
@@ -129,9 +131,11 @@ fn check_finite(values: &[f32]) -> Result<()> {
     if finite { Ok(()) } else { Err(Error::InvalidArgument("a weight to quantise is infinite or NaN")) }
 }
 
-/// The first value of the largest magnitude.
-fn largest(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |best: f32, &value| if value.abs() > best.abs() { value } else { best })
+/// The bits of the largest magnitude. Magnitudes are in the order of their bits, with NaNs last, and a maximum of
+/// integers vectorises.
+#[inline(always)]
+fn largest_bits(values: &[f32]) -> u32 {
+    values.iter().fold(0, |most, value| most.max(value.abs().to_bits() as i32)) as u32
 }
 
 /// Writes a block's scale, and returns what values are multiplied by.
@@ -140,16 +144,30 @@ fn write_scale(scale: f32, block: &mut [u8]) -> f32 {
     if scale == 0.0 { 0.0 } else { 1.0 / scale }
 }
 
+/// The low byte of a value that is held within bounds, and made whole by `adjust`, which is also given the nearest
+/// integer. Unlike a cast, it vectorises.
+#[inline(always)]
+fn rounded_byte(value: f32, [least, most]: [f32; 2], adjust: impl Fn(f32, f32) -> f32) -> u8 {
+    let value = if value.is_nan() { 0.0 } else { value.clamp(least, most) };
+    (adjust(value, round_to_even(value)) + ROUNDER).to_bits() as u8
+}
+
 fn q4_0(values: &[f32; BLOCK], block: &mut [u8]) {
-    let inverse = write_scale(largest(values) / -8.0, block);
-    let quants = values.map(|value| ((value * inverse + 8.5) as u8).min(15));
-    for (index, byte) in block[2..].iter_mut().enumerate() {
+    let most = largest_bits(values);
+    let first_largest = values.iter().find(|value| most > 0 && value.abs().to_bits() == most);
+    let inverse = write_scale(first_largest.unwrap_or(&0.0) / -8.0, block);
+    let down = |value: f32, nearest: f32| if nearest > value { nearest - 1.0 } else { nearest };
+    let quants = values.map(|value| rounded_byte(value * inverse + 8.5, [0.0, 15.0], down));
+    for (index, byte) in block[2..][..BLOCK / 2].iter_mut().enumerate() {
         *byte = quants[index] | quants[index + BLOCK / 2] << 4;
     }
 }
 
 /// Unlike ONNX, GGUF rounds ties away from zero.
 fn q8_0(values: &[f32; BLOCK], block: &mut [u8]) {
-    let inverse = write_scale(largest(values).abs() / 127.0, block);
-    block[2..].copy_from_slice(&values.map(|value| FloatCore::round(value * inverse) as i8 as u8));
+    let inverse = write_scale(f32::from_bits(largest_bits(values)) / 127.0, block);
+    let away = |value: f32, nearest: f32| {
+        if (value - nearest).abs() == 0.5 { value + 0.5f32.copysign(value) } else { nearest }
+    };
+    block[2..].copy_from_slice(&values.map(|value| rounded_byte(value * inverse, [-128.0, 127.0], away)));
 }

@@ -27,6 +27,10 @@ pub enum Error {
     SizeMismatch { what: &'static str, expected: usize, found: usize },
     /// An index past the last of `len` rows.
     IndexOutOfRange { index: usize, len: usize },
+    /// A sequence with more keys than its KV cache, or its row of the block table, has room for.
+    SequenceTooLong { length: usize, capacity: usize },
+    /// An entry of a block table past the last of `len` pages.
+    PageOutOfRange { index: usize, len: usize },
     /// An argument outside its range.
     InvalidArgument(&'static str),
     /// A depth that is no multiple of its format's block.
@@ -123,6 +127,10 @@ impl fmt::Display for Error {
             Self::OverlappingOutput => f.write_str("the output's strides make its elements overlap"),
             Self::SizeMismatch { what, expected, found } => write!(f, "{what}: expected {expected}, found {found}"),
             Self::IndexOutOfRange { index, len } => write!(f, "there is no row {index} among {len}"),
+            Self::SequenceTooLong { length, capacity } => {
+                write!(f, "a sequence has {length} keys, but the KV cache has room for {capacity}")
+            }
+            Self::PageOutOfRange { index, len } => write!(f, "the block table names page {index}, but there are {len}"),
             Self::InvalidArgument(why) => f.write_str(why),
             Self::PartialBlock { format, depth, block } => {
                 write!(f, "the depth {depth} is no multiple of {block}, the length of a {format} block")

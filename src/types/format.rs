@@ -90,9 +90,14 @@ impl Format {
         GGUF.iter().find(|row| row.0 == number).map(|row| row.1).ok_or(Error::UnknownGgufType(number))
     }
 
+    /// The weights and the bytes in one of its blocks in a file, unless its scales are kept apart.
+    pub(crate) fn source_block(self) -> Option<(usize, usize)> {
+        GGUF.iter().find(|row| row.1 == self).map(|row| (row.2, row.3))
+    }
+
     /// The bytes that a row of `depth` weights takes in a GGUF or safetensors file.
     pub fn row_bytes(self, depth: usize) -> Result<usize> {
-        let Some(&(_, _, block, bytes)) = GGUF.iter().find(|row| row.1 == self) else {
+        let Some((block, bytes)) = self.source_block() else {
             return Err(Error::InvalidArgument("weights of this format come with separate scales, not as plain rows"));
         };
         if !depth.is_multiple_of(block) {

@@ -54,6 +54,15 @@ impl<const N: usize> RawShape<N> {
         self.dims[outer] <= 1 || self.strides[outer] == self.strides[inner].wrapping_mul(self.dims[inner] as isize)
     }
 
+    /// The shape of the elements of this type that its bytes make, if its rows are whole and contiguous ones.
+    pub fn of_bytes_as(&self, data: DataType) -> Option<Self> {
+        let (mut shape, size) = (Self { data, ..*self }, data.size());
+        let has_whole_steps = |axis: usize| self.dims[axis] <= 1 || self.strides[axis] % size as isize == 0;
+        let has_rows = self.data == DataType::U8 && self.is_contiguous(N - 1) && self.dims[N - 1].is_multiple_of(size);
+        (shape.dims[N - 1], shape.strides[N - 1]) = (self.dims[N - 1] / size, size as isize);
+        (has_rows && (0..N - 1).all(has_whole_steps)).then_some(shape)
+    }
+
     /// The strides of two axes, as those of a matrix.
     #[inline(always)]
     pub fn strides_of(&self, rows: usize, cols: usize) -> Strides {
@@ -175,6 +184,22 @@ impl<'a, const N: usize> Raw<'a, N> {
         Raw { origin: self.origin, shape, access: self.access, borrow: PhantomData }
     }
 
+    /// Its last axes, at the first index of all others. If one of those is empty, so is the first of these.
+    #[inline(always)]
+    pub fn last_axes<const M: usize>(self) -> Raw<'a, M> {
+        let (mut dims, strides) =
+            (array::from_fn(|at| self.dims[N - M + at]), array::from_fn(|at| self.strides[N - M + at]));
+        if self.dims[..N - M].contains(&0) {
+            dims[0] = 0;
+        }
+        Raw {
+            origin: self.origin,
+            shape: RawShape { data: self.data, dims, strides },
+            access: self.access,
+            borrow: PhantomData,
+        }
+    }
+
     /// Moves the whole of `outer` into `inner`. They must be [joinable](RawShape::is_joinable).
     #[inline(always)]
     pub fn joined(mut self, outer: usize, inner: usize) -> Self {
@@ -208,6 +233,13 @@ impl<'a, const N: usize> Raw<'a, N> {
         require(data.size() == self.data.size());
         self.shape.data = data;
         self
+    }
+
+    /// Its [bytes as elements](RawShape::of_bytes_as) of this type, if they are aligned for those.
+    pub fn bytes_as(self, data: DataType) -> Option<Self> {
+        let shape =
+            self.of_bytes_as(data).filter(|_| self.is_empty() || self.origin.addr().is_multiple_of(data.size()))?;
+        Some(Self { shape, ..self })
     }
 
     /// The address of an element of this type.

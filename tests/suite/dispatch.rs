@@ -301,15 +301,16 @@ fn shuffled<T: Copy>(seed: usize, rows: impl Iterator<Item = &'static T>) -> &'s
 fn the_order_of_rows_and_tiers_never_changes_a_choice() {
     for (seed, cpu) in cpus().enumerate() {
         for inventory in [Inventory::builtin(), with_tiers(RIVAL_TIERS)] {
-            let rows = Rows {
+            let in_order_of = |seed| Rows {
                 kernels: shuffled(seed, inventory.kernels()),
                 extractors: shuffled(seed, inventory.extractors()),
                 routines: shuffled(seed, inventory.routines()),
                 tiers: shuffled(seed, inventory.tiers()),
             };
             // `with` also holds the built-in rows to the rules for other crates' rows.
-            let (plain, mixed) =
-                (Dispatcher::new(inventory, cpu), Dispatcher::new(Inventory::default().with(rows).unwrap(), cpu));
+            let on = |rows| Dispatcher::new(Inventory::default().with(rows).unwrap(), cpu);
+            let rows = in_order_of(seed);
+            let (plain, mixed) = (on(in_order_of(seed + 1)), on(rows));
             queries().for_each(|query| assert_eq!(mixed.choose(&query), plain.choose(&query), "{cpu:?}: {query}"));
             for row in rows.routines {
                 assert_eq!(mixed.routine(row.operation, row.data), plain.routine(row.operation, row.data));

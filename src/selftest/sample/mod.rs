@@ -176,6 +176,14 @@ impl Sample {
     }
 }
 
+/// The values of whole blocks of one of GGUF's formats.
+pub(super) fn dequantized_blocks(format: Format, bytes: &[u8]) -> Result<Vec<f32>> {
+    let definition =
+        gguf::Definition::of(format).ok_or(Error::InvalidArgument("this is not one of GGUF's block formats"))?;
+    let blocks = bytes.chunks_exact(format.row_bytes(definition.depth)?);
+    Ok(blocks.flat_map(|block| definition.terms(block)).map(|term| term.value).collect())
+}
+
 /// Hardware rounds to nearest after each product, or to odd twice for each pair.
 fn bounded_sum(weights: &[f32], token: &[f64]) -> Expected {
     let products = weights.iter().zip(token).map(|(&weight, x)| f64::from(weight) * x);
