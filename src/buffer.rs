@@ -1,8 +1,10 @@
-//! Uninitialised memory that starts on a cache line.
+//! Memory that starts on a cache line, and allocation that can fail.
 
 use alloc::vec::Vec;
 use core::mem::MaybeUninit;
 
+#[cfg(feature = "saved")]
+use crate::types::Borrowed;
 use crate::types::{CACHE_LINE, Error, Result};
 
 #[repr(C, align(64))]
@@ -23,6 +25,14 @@ impl Buffer {
     pub fn for_streaming(bytes: usize) -> Result<Self> {
         let mut buffer = Self::new(bytes)?;
         advise_huge_pages(buffer.as_uninit());
+        Ok(buffer)
+    }
+
+    /// A buffer for streaming that starts with these bytes.
+    #[cfg(feature = "saved")]
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::for_streaming(bytes.len())?;
+        buffer.first(bytes.len()).write_copy_of_slice(bytes);
         Ok(buffer)
     }
 
@@ -61,12 +71,59 @@ impl Buffer {
     }
 }
 
-/// A vector of zeros, or an error where the allocator refuses.
-pub(crate) fn zeros<T: Copy + Default>(len: usize) -> Result<Vec<T>> {
+/// Where packed weights lie. Either starts on a cache line, and can be read to the end of its last one.
+pub(crate) enum Storage {
+    Own(Buffer),
+    #[cfg(feature = "saved")]
+    Borrowed(Borrowed<u8>),
+}
+
+impl Storage {
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        match self {
+            Self::Own(buffer) => buffer.as_ptr(),
+            #[cfg(feature = "saved")]
+            Self::Borrowed(bytes) => bytes.as_ptr(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Own(buffer) => buffer.len(),
+            #[cfg(feature = "saved")]
+            Self::Borrowed(bytes) => bytes.len().next_multiple_of(CACHE_LINE),
+        }
+    }
+
+    /// The bytes that a packer may write. Borrowed memory has none.
+    pub fn as_uninit(&mut self) -> &mut [MaybeUninit<u8>] {
+        match self {
+            Self::Own(buffer) => buffer.as_uninit(),
+            #[cfg(feature = "saved")]
+            Self::Borrowed(_) => &mut [],
+        }
+    }
+}
+
+/// An empty vector with room for `len` values, or an error where the allocator refuses.
+pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+    Ok(values)
+}
+
+pub(crate) fn zeros<T: Copy + Default>(len: usize) -> Result<Vec<T>> {
+    let mut values = with_capacity(len)?;
     values.resize(len, T::default());
     Ok(values)
+}
+
+#[cfg(feature = "saved")]
+pub(crate) fn copy_of<T: Copy>(values: &[T]) -> Result<Vec<T>> {
+    let mut copy = with_capacity(values.len())?;
+    copy.extend_from_slice(values);
+    Ok(copy)
 }
 
 /// Asks for huge pages where whole ones fit, which spares packing its page faults and kernels their TLB misses.

@@ -24,8 +24,8 @@
 //! # Cargo features
 //!
 //! The default is `std` and `full`. With neither, the library has `f32` products and needs only `alloc`. Each
-//! [`Format`] is a feature of its own name, as are `routines`, `attention` and `convolution`. `rayon` adds executors on
-//! that crate's pools, and `system-blas` lets a [`SystemBlas`] be loaded.
+//! [`Format`] is a feature of its own name, as are `routines`, `attention`, `convolution` and `saved`. `rayon` adds
+//! executors on that crate's pools, and `system-blas` lets a [`SystemBlas`] be loaded.
 //!
 //! The manual is the repository's `docs/`, and starts with `guide.md`.
 
@@ -119,11 +119,15 @@ pub use conv::{Channels, FilterSpec, Filters, Pooling, Same, Window};
 pub use engine::Engine;
 pub use executor::*;
 pub use half::{bf16, f16};
+#[cfg(feature = "saved")]
+pub use pack::saved::AlignedBytes;
 pub use pack::{Fp8, NBits, PackedWeights, Packer, Scales, ZeroPoints};
 pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, Routes, matmul};
 #[cfg(feature = "routines")]
 pub use routines::{InOut, Input, Norm, Output, Pairing, Rotary, Routines};
 pub use step::{Operand, Step};
+#[cfg(feature = "saved")]
+pub use types::RecordError;
 pub use types::{DataType, DataTypes, Element, Error, Float, Format, Precision, Quantization, Result, Weight};
 pub use view::{MatMut, MatRef, Shape, TensorMut, TensorRef, TensorSpec};
 #[cfg(modelled)]

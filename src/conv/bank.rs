@@ -6,7 +6,7 @@ use super::packing::{Arrangement, FilterDims, Groups, MATRICES, Packing, depthwi
 use super::phases::Taps;
 use crate::buffer::zeros;
 use crate::pack::PackedWeights;
-use crate::types::{DataType, Element, IntegerTerms, Order, Quantization, Result};
+use crate::types::{Array, DataType, Element, IntegerTerms, Order, Quantization, Result};
 use crate::view::{MatRef, Raw, RawWeights};
 
 /// The caller's weights, and the taps to take of them.
@@ -138,8 +138,8 @@ impl Bank {
         let zero_point = |channel: usize| quantization.zero_point(channel) + shift;
         let centred = |channel, weight: i8| (i32::from(weight ^ flip) - zero_point(channel)) as f32;
         let depthwise = packing.is_depthwise.then(|| source.depthwise(centred)).transpose()?;
-        let mut terms =
-            IntegerTerms { scales: quantization.scales.to_vec(), zero_points: Vec::new(), sums: Vec::new(), reach };
+        let scales = quantization.scales.to_vec().into();
+        let mut terms = IntegerTerms { scales, zero_points: Array::default(), sums: Array::default(), reach };
         let Some(groups) = &packing.groups else { return Ok((Self { dense: None, in_words: None, depthwise }, terms)) };
 
         let (depth, filters) = (groups.weights.depth, groups.filters());
@@ -154,9 +154,9 @@ impl Bank {
             let stored = sums[channel / filters * groups.pitch() + channel % filters];
             stored.wrapping_sub(zero_point(channel).wrapping_mul(depth as i32))
         };
-        terms.sums = (0..source.channels()).map(sum).collect();
+        terms.sums = Vec::from_iter((0..source.channels()).map(sum)).into();
         if groups.has_zero_points {
-            terms.zero_points = (0..source.channels()).map(zero_point).collect();
+            terms.zero_points = Vec::from_iter((0..source.channels()).map(zero_point)).into();
         }
         Ok((Self { dense: Some(dense), in_words, depthwise }, terms))
     }
@@ -179,7 +179,24 @@ impl Bank {
         self.depthwise.as_ref().expect("a plan reads only forms that were packed").raw()
     }
 
+    /// The forms that it has.
+    pub fn matrices(&self) -> impl Iterator<Item = &PackedWeights> {
+        self.dense.iter().chain(&self.in_words).chain(&self.depthwise)
+    }
+
     pub fn bytes(&self) -> usize {
-        self.dense.iter().chain(&self.in_words).chain(&self.depthwise).map(PackedWeights::bytes).sum()
+        self.matrices().map(PackedWeights::bytes).sum()
+    }
+
+    /// Makes each form that is present, in the order of [`Bank::matrices`].
+    #[cfg(feature = "saved")]
+    pub fn of_forms<T>(forms: [Option<T>; 3], mut make: impl FnMut(T) -> Result<PackedWeights>) -> Result<Self> {
+        let [dense, in_words, depthwise] = forms.map(|form| form.map(&mut make).transpose());
+        Ok(Self { dense: dense?, in_words: in_words?, depthwise: depthwise? })
+    }
+
+    #[cfg(feature = "saved")]
+    pub fn to_huge_pages(&self) -> Result<Self> {
+        Self::of_forms([&self.dense, &self.in_words, &self.depthwise].map(Option::as_ref), PackedWeights::to_huge_pages)
     }
 }

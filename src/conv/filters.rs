@@ -5,11 +5,11 @@ use core::fmt;
 
 use super::bank::{Bank, Source};
 use super::call::Terms;
-use super::packing::{FilterDims, Packing};
+use super::packing::FilterDims;
 use super::phases::Taps;
 use super::{Channels, FilterSpec, Window};
 use crate::epilogue::Integers;
-use crate::types::{DataType, Error, IntegerTerms, Quantization, Result, Weight};
+use crate::types::{Array, DataType, Error, IntegerTerms, Quantization, Result, Weight};
 use crate::view::{TensorRef, TensorSpec};
 
 /// The filters of a convolution with their window, for [`Product::convolve`](crate::Product::convolve).
@@ -17,11 +17,11 @@ use crate::view::{TensorRef, TensorSpec};
 /// They serve images of any size on any engine, and threads can share them. Weights are given in ONNX's order whatever
 /// the images' layout; [`permuted`](TensorRef::permuted) brings any other order into it without a copy.
 pub struct Filters {
-    spec: FilterSpec,
+    pub(super) spec: FilterSpec,
     /// One; or one for each phase of a transposed convolution, row by row.
     pub(super) banks: Vec<Bank>,
     /// Present if the weights are integers: their terms, and their bias unless it is empty.
-    integers: Option<(IntegerTerms, Vec<i32>)>,
+    pub(super) integers: Option<(IntegerTerms, Array<i32>)>,
 }
 
 impl Filters {
@@ -56,7 +56,7 @@ impl Filters {
         let spec = FilterSpec::integers(&dims(&weights), has_zero_points, groups, window)?;
         let reach = quantization.check(T::TYPE, spec.dims.groups * spec.dims.outputs)?;
         let (bank, terms) = Bank::of_integers(&source(weights, &spec)?, &spec.packing, (quantization, reach))?;
-        Ok(Self { spec, banks: [bank].into(), integers: Some((terms, Vec::new())) })
+        Ok(Self { spec, banks: [bank].into(), integers: Some((terms, Array::default())) })
     }
 
     /// Packs the weights of a transposed convolution: input channels x output channels of a group x H x W.
@@ -68,21 +68,12 @@ impl Filters {
         window: Window,
         output_padding: &[usize],
     ) -> Result<Self> {
-        let spec = FilterSpec::transposed(&dims(&weights), groups, window, output_padding)?;
-        if !spec.has_phases() {
-            return Self::of_floats(weights, spec);
-        }
-        let [down, across] = spec.phases();
-        let phases = down.taps().flat_map(|rows| across.taps().map(move |cols| [rows, cols]));
-        let bank = |taps: [Taps; 2]| {
-            let packing = Packing::of_floats(&spec.dims, taps.map(|taps| taps.len));
-            Bank::of_floats(&Source { taps, ..source(weights, &spec)? }, &packing)
-        };
-        Ok(Self { spec, banks: phases.map(bank).collect::<Result<_>>()?, integers: None })
+        Self::of_floats(weights, FilterSpec::transposed(&dims(&weights), groups, window, output_padding)?)
     }
 
     fn of_floats(weights: TensorRef<'_, f32>, spec: FilterSpec) -> Result<Self> {
-        Ok(Self { spec, banks: [Bank::of_floats(&source(weights, &spec)?, &spec.packing)?].into(), integers: None })
+        let bank = |(taps, packing)| Bank::of_floats(&Source { taps, ..source(weights, &spec)? }, &packing);
+        Ok(Self { spec, banks: spec.banks().map(bank).collect::<Result<_>>()?, integers: None })
     }
 
     /// These 8-bit filters with a value for each output channel that is added to its integer sums, before any scale,
@@ -91,7 +82,7 @@ impl Filters {
         let floats = Error::InvalidArgument("an integer bias is for 8-bit filters; add a float bias in the epilogue");
         let ((_, own), FilterDims { groups, outputs, .. }) = (self.integers.as_mut().ok_or(floats)?, self.spec.dims);
         Error::check_size("values of a bias, one for each output channel", groups * outputs, bias.len())?;
-        *own = bias.to_vec();
+        *own = bias.to_vec().into();
         Ok(self)
     }
 
@@ -105,7 +96,7 @@ impl Filters {
         self.spec.window.channels
     }
 
-    /// The memory that they take.
+    /// The memory that they take, or borrow.
     pub fn bytes(&self) -> usize {
         let terms = self.integers.as_ref().map_or(0, |(terms, bias)| terms.bytes() + size_of_val(&**bias));
         self.banks.iter().map(Bank::bytes).sum::<usize>() + terms
@@ -136,7 +127,7 @@ fn source<'a, T: Weight>(weights: TensorRef<'a, T>, spec: &'a FilterSpec) -> Res
         weights: Channels::First.input(&weights)?.1,
         dims: &spec.dims,
         is_transposed: spec.output_padding.is_some(),
-        taps: spec.dims.taps.map(|len| Taps { first: 0, step: 1, len }),
+        taps: spec.dims.taps.map(Taps::all),
     })
 }
 

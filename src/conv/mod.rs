@@ -3,6 +3,7 @@
 //! | Step | Files |
 //! | --- | --- |
 //! | describe and pack filters | `spec`, `packing`, `filters`, `bank` |
+//! | save them, and borrow them back | `saved` |
 //! | check a call, and find where its windows lie | `spec`, `pooling`, `window`, `slide`, `phases` |
 //! | plan each of its layers, and run the plan | `layer`, `algorithms`, `call` |
 //! | read and write any layout | `image`, `copies`, `sink` |
@@ -17,6 +18,8 @@ mod layer;
 mod packing;
 mod phases;
 mod pooling;
+#[cfg(feature = "saved")]
+mod saved;
 mod sink;
 mod slide;
 mod spec;

@@ -1,4 +1,6 @@
 //! How filters are laid out. It follows from their sizes alone, so they serve any engine, and plans need no weights.
+//!
+//! Saved filters are read by these rules, so a change to them needs a new version of the record.
 
 use super::image::{CHANNEL, COL, Image, LINE};
 use crate::numerics::windows;
@@ -115,6 +117,18 @@ impl Packing {
             arrangement: Arrangement::Windows,
             is_depthwise,
         }
+    }
+
+    /// The matrices of a bank of this many taps, for all groups together: dense, in words, and depthwise.
+    #[cfg(feature = "saved")]
+    pub fn shapes(&self, dims: &FilterDims, [rows, cols]: [usize; 2]) -> [Option<WeightShape>; 3] {
+        let products = if self.arrangement == Arrangement::Winograd { MATRICES } else { 1 };
+        let dense =
+            |groups: Groups| WeightShape { features: groups.count * products * groups.pitch(), ..groups.weights };
+        let layout = Layout { format: Format::F32, order: Order::Rows };
+        let depthwise =
+            WeightShape::packed(layout, layout.block(), rows * cols, depthwise_row(dims.groups * dims.outputs));
+        [self.groups.map(dense), self.in_words.map(dense), self.is_depthwise.then_some(depthwise)]
     }
 }
 

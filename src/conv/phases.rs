@@ -14,6 +14,10 @@ pub(super) struct Taps {
 }
 
 impl Taps {
+    pub fn all(len: usize) -> Self {
+        Self { first: 0, step: 1, len }
+    }
+
     pub fn iter(self) -> impl Iterator<Item = usize> {
         (0..self.len as isize).map(move |index| self.first.wrapping_add_signed(index * self.step))
     }

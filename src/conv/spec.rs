@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use super::image::{Shape, Sizes};
 use super::layer::{Fold, Layer};
 use super::packing::{Arrangement, FilterDims, Packing};
-use super::phases::Phases;
+use super::phases::{Phases, Taps};
 use super::sink::PostOps;
 use super::slide::Slide;
 use super::{Channels, Window};
@@ -25,7 +25,7 @@ pub struct FilterSpec {
     pub(super) dims: FilterDims,
     /// Of all taps together.
     pub(super) packing: Packing,
-    is_integer: bool,
+    pub(super) is_integer: bool,
     /// For a transposed convolution: the pixels that are added after its output.
     pub(super) output_padding: Option<[usize; 2]>,
 }
@@ -105,12 +105,21 @@ impl FilterSpec {
     }
 
     /// Whether it is a transposed convolution that runs as one for each phase of its stride.
-    pub(super) fn has_phases(&self) -> bool {
+    fn has_phases(&self) -> bool {
         self.output_padding.is_some() && self.packing.arrangement == Arrangement::Windows
     }
 
-    pub(super) fn phases(&self) -> [Phases; 2] {
+    fn phases(&self) -> [Phases; 2] {
         [0, 1].map(|axis| Phases::new(self.dims.taps[axis], self.window.steps(axis)))
+    }
+
+    /// The taps and the packing of each bank: one for each phase, row by row, or else one of all taps.
+    pub(super) fn banks(&self) -> impl Iterator<Item = ([Taps; 2], Packing)> {
+        let [down, across] = self.phases();
+        let phases = down.taps().flat_map(move |rows| across.taps().map(move |cols| [rows, cols]));
+        let phases = phases.map(|taps| (taps, Packing::of_floats(&self.dims, taps.map(|taps| taps.len))));
+        let whole = (!self.has_phases()).then_some((self.dims.taps.map(Taps::all), self.packing));
+        whole.into_iter().chain(phases.take_while(|_| self.has_phases()))
     }
 
     /// Checks the types of a call, and gives the input's zero point.

@@ -79,11 +79,11 @@ impl Same {
 #[must_use]
 pub struct Window {
     pub(super) channels: Channels,
-    strides: [usize; 2],
-    dilations: [usize; 2],
-    before: [usize; 2],
-    after: [usize; 2],
-    same: Option<Same>,
+    pub(super) strides: [usize; 2],
+    pub(super) dilations: [usize; 2],
+    pub(super) before: [usize; 2],
+    pub(super) after: [usize; 2],
+    pub(super) same: Option<Same>,
     /// A bit for each length that a list has had.
     ranks: u8,
 }

@@ -73,7 +73,8 @@ impl Packer<'_> {
         let zero_points = quantization.zero_points.iter().map(|zero_point| zero_point + shift);
         let zero_points =
             if zero_points.clone().all(|zero_point| zero_point == 0) { Vec::new() } else { zero_points.collect() };
-        let integer = Some(IntegerTerms { scales: quantization.scales.to_vec(), zero_points, sums, reach });
+        let (scales, zero_points, sums) = (quantization.scales.to_vec().into(), zero_points.into(), sums.into());
+        let integer = Some(IntegerTerms { scales, zero_points, sums, reach });
         Ok(PackedWeights { integer, ..packed })
     }
 }

@@ -7,6 +7,8 @@ mod packer;
 mod panels;
 mod quantize;
 mod rows;
+#[cfg(feature = "saved")]
+pub(crate) mod saved;
 mod scaled;
 
 use alloc::boxed::Box;
@@ -19,7 +21,7 @@ pub use self::packer::Packer;
 pub(crate) use self::quantize::{BLOCK, Quantizer, quantizer};
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::backend::PackedBytes;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Storage};
 use crate::engine::Engine;
 use crate::generic;
 use crate::numerics::has_few_features;
@@ -44,7 +46,7 @@ pub struct PackedWeights {
     features: usize,
     depth: usize,
     strides: Strides,
-    buffer: Buffer,
+    storage: Storage,
     /// Present if the format is [`Format::I8`].
     integer: Option<IntegerTerms>,
     /// The same weights in `f32`, if they are narrow and have so few features that those would be packed as rows.
@@ -71,13 +73,17 @@ impl PackedWeights {
     }
 
     fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
-        static PACKED: AtomicUsize = AtomicUsize::new(0);
         generic::check_in_build(layout.format)?;
-        let padded = features.checked_next_multiple_of(layout.panel_width());
-        let bytes = padded.and_then(|padded| padded.checked_mul(block.row_bytes(depth))).ok_or(Error::SizeOverflow)?;
-        let (strides, buffer) = (layout.packed_strides(block, depth), Buffer::for_streaming(bytes)?);
+        let shape = WeightShape::packed(layout, block, features, depth);
+        let buffer = Buffer::for_streaming(shape.checked_bytes().ok_or(Error::SizeOverflow)?)?;
+        Ok(Self::stored(shape, Storage::Own(buffer)))
+    }
+
+    /// The storage must have the bytes of this shape.
+    fn stored(WeightShape { features, depth, layout, block, strides }: WeightShape, storage: Storage) -> Self {
+        static PACKED: AtomicUsize = AtomicUsize::new(0);
         let id = PACKED.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { id, layout, block, features, depth, strides, buffer, integer: None, rows: None })
+        Self { id, layout, block, features, depth, strides, storage, integer: None, rows: None }
     }
 
     /// The number of output features, m.
@@ -98,9 +104,9 @@ impl PackedWeights {
         self.layout
     }
 
-    /// The memory that they take.
+    /// The memory that they take, or borrow.
     pub fn bytes(&self) -> usize {
-        self.buffer.len()
+        self.storage.len()
             + self.integer.as_ref().map_or(0, IntegerTerms::bytes)
             + self.rows.as_deref().map_or(0, Self::bytes)
     }
@@ -117,15 +123,20 @@ impl PackedWeights {
         self.rows.as_deref().filter(|_| activations.widens_to_f32()).unwrap_or(self)
     }
 
-    /// Adds the copy in `f32` rows, if narrow weights of this size have one. A panel would be mostly padding, would not
-    /// give the bits of the `f32` product, and would not repay rounding the activations.
+    /// The shape of the copy in `f32` rows, if they have one. Narrow weights of few features do, since a panel would be
+    /// mostly padding, would not give the bits of the `f32` product, and would not repay rounding the activations.
+    fn shape_of_rows(&self) -> Option<WeightShape> {
+        let (layout, is_narrow) =
+            (Layout { format: Format::F32, order: Order::Rows }, self.layout.format.as_plain().is_none());
+        (is_narrow && has_few_features(self.features, self.depth, size_of::<f32>()))
+            .then(|| WeightShape::packed(layout, layout.block(), self.features, self.depth))
+    }
+
+    /// Adds that copy.
     fn completed(self) -> Result<Self> {
-        if !has_few_features(self.features, self.depth, size_of::<f32>()) {
-            return Ok(self);
-        }
-        let layout = Layout { format: Format::F32, order: Order::Rows };
-        let mut rows = Self::uninitialised(layout, layout.block(), self.features, self.depth)?;
-        let values = Room::of(rows.buffer.as_uninit()).matrix(DataType::F32, [self.features, self.depth]);
+        let Some(WeightShape { layout, block, .. }) = self.shape_of_rows() else { return Ok(self) };
+        let mut rows = Self::uninitialised(layout, block, self.features, self.depth)?;
+        let values = Room::of(rows.storage.as_uninit()).matrix(DataType::F32, [self.features, self.depth]);
         let features: Vec<_> = (0..self.features).collect();
         let decoder = generic::extractor(self.layout, Layout::panels(Format::F32));
         // SAFETY: the output has a row for each feature, and portable rows run anywhere.
@@ -142,14 +153,14 @@ impl PackedWeights {
     #[inline(always)]
     pub(crate) fn raw(&self) -> RawWeights<'_> {
         let Self { features, depth, layout, block, strides, .. } = *self;
-        // SAFETY: the buffer holds just these weights.
-        unsafe { RawWeights::new(self.buffer.as_ptr(), WeightShape { features, depth, layout, block, strides }) }
+        // SAFETY: the storage holds just these weights.
+        unsafe { RawWeights::new(self.storage.as_ptr(), WeightShape { features, depth, layout, block, strides }) }
     }
 
     /// As a back end sees them.
     pub(crate) fn packed_bytes(&self) -> PackedBytes<'_> {
-        // SAFETY: a packer has written all of these bytes, padding included.
-        let bytes = unsafe { core::slice::from_raw_parts(self.buffer.as_ptr(), self.raw().bytes()) };
+        // SAFETY: a packer has written all of these bytes, padding included, or they are a record's.
+        let bytes = unsafe { core::slice::from_raw_parts(self.storage.as_ptr(), self.raw().bytes()) };
         PackedBytes { id: self.id, layout: self.layout, block: self.block, bytes }
     }
 
@@ -171,7 +182,7 @@ impl PackedWeights {
 
     #[inline]
     pub(crate) fn origin(&self) -> *const u8 {
-        self.buffer.as_ptr()
+        self.storage.as_ptr()
     }
 }
 

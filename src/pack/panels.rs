@@ -75,7 +75,7 @@ impl Packer<'_> {
         write: &WriteRange<'_, MaybeUninit<u8>>,
     ) -> Result<PackedWeights> {
         let (dims, row_bytes) = ([packed.features, packed.depth], packed.block.row_bytes(packed.depth));
-        self.for_each_range(dims, packed.layout.panel_width(), (packed.buffer.as_uninit(), row_bytes), write)?;
+        self.for_each_range(dims, packed.layout.panel_width(), (packed.storage.as_uninit(), row_bytes), write)?;
         Ok(packed)
     }
 

@@ -57,6 +57,9 @@ pub enum Error {
     MissingSymbol { library: String, symbol: &'static str },
     /// A [back end](crate::backend::Backend) that failed, with its own reason. It may have written part of the output.
     Backend { name: &'static str, why: String },
+    /// Bytes that cannot be opened as saved weights or filters.
+    #[cfg(feature = "saved")]
+    Record(super::RecordError),
     /// The allocator refused this many bytes.
     OutOfMemory { bytes: usize },
 }
@@ -152,6 +155,8 @@ impl fmt::Display for Error {
             Self::LibraryNotLoaded { library, why } => write!(f, "cannot load the system BLAS `{library}`: {why}"),
             Self::MissingSymbol { library, symbol } => write!(f, "`{library}` is not a CBLAS: it has no `{symbol}`"),
             Self::Backend { name, why } => write!(f, "the back end `{name}` failed: {why}"),
+            #[cfg(feature = "saved")]
+            Self::Record(error) => error.fmt(f),
             Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),
         }
     }

@@ -1,6 +1,9 @@
 //! The vocabulary that all else is written in: element types, weight formats and layouts, CPU features, queries, and
 //! the errors that name them.
 
+mod array;
+#[cfg(feature = "saved")]
+mod borrowed;
 mod encoding;
 mod error;
 mod feature;
@@ -10,6 +13,8 @@ mod isa_set;
 mod layout;
 mod quantization;
 mod query;
+#[cfg(feature = "saved")]
+mod record_error;
 
 use core::fmt::{self, Debug};
 
@@ -17,6 +22,9 @@ use half::{bf16, f16};
 use num_traits::AsPrimitive;
 use num_traits::float::FloatCore;
 
+pub(crate) use self::array::Array;
+#[cfg(feature = "saved")]
+pub(crate) use self::borrowed::Borrowed;
 pub use self::encoding::Block;
 pub(crate) use self::encoding::{Encoding, FP8_OVER_F16, Field, Offset, Quants, SubScales};
 pub(crate) use self::error::find_named;
@@ -28,6 +36,8 @@ pub use self::layout::{Layout, Order, Strides};
 pub(crate) use self::quantization::IntegerTerms;
 pub use self::quantization::Quantization;
 pub use self::query::Query;
+#[cfg(feature = "saved")]
+pub use self::record_error::RecordError;
 
 pub(crate) const CACHE_LINE: usize = 64;
 

@@ -1,8 +1,6 @@
 //! The scales and zero points of 8-bit values.
 
-use alloc::vec::Vec;
-
-use super::{DataType, Error, Result};
+use super::{Array, DataType, Error, Result};
 
 /// What 8-bit values stand for: `scale * (value - zero_point)`.
 ///
@@ -46,11 +44,11 @@ impl Quantization<'_> {
 /// What turns sums over the stored `i8` weights into the caller's.
 pub(crate) struct IntegerTerms {
     /// One, or one for each feature.
-    pub scales: Vec<f32>,
+    pub scales: Array<f32>,
     /// Of the stored weights: none if all are 0, or one, or one for each feature.
-    pub zero_points: Vec<i32>,
+    pub zero_points: Array<i32>,
     /// Each feature's sum of its weights less their zero point.
-    pub sums: Vec<i32>,
+    pub sums: Array<i32>,
     /// How far a weight can be from its zero point.
     pub reach: usize,
 }

@@ -23,10 +23,14 @@ impl WeightShape {
         Self { features, depth, layout, block, strides: layout.packed_strides(block, depth) }
     }
 
-    /// The bytes of packed weights, with the padding of their last panel. It saturates.
+    /// The bytes of packed weights, with the padding of their last panel, unless they overflow.
+    pub fn checked_bytes(&self) -> Option<usize> {
+        self.features.checked_next_multiple_of(self.layout.panel_width())?.checked_mul(self.block.row_bytes(self.depth))
+    }
+
+    /// The same, saturated.
     pub fn bytes(&self) -> usize {
-        let width = self.layout.panel_width();
-        self.features.div_ceil(width).saturating_mul(width).saturating_mul(self.block.row_bytes(self.depth))
+        self.checked_bytes().unwrap_or(usize::MAX)
     }
 }
 
