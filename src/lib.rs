@@ -25,7 +25,8 @@
 //!
 //! The default is `std` and `full`. With neither, the library has `f32` products and needs only `alloc`. Each
 //! [`Format`] is a feature of its own name, as are `routines`, `attention`, `convolution` and `saved`. `rayon` adds
-//! executors on that crate's pools, and `system-blas` lets a [`SystemBlas`] be loaded.
+//! executors on that crate's pools, `ndarray` converts that crate's views, and `system-blas` lets a [`SystemBlas`] be
+//! loaded.
 //!
 //! The manual is the repository's `docs/`, and starts with `guide.md`.
 

@@ -6,7 +6,6 @@ use half::f16;
 
 use super::panels::Lane;
 use super::{PackedWeights, Packer, read_piece};
-use crate::buffer::Buffer;
 use crate::generic;
 use crate::inventory::{Entry, Extraction};
 use crate::types::{DataType, Format, Layout, Order, Query, Result};
@@ -42,28 +41,6 @@ impl Packer<'_> {
         let extract = extractor.and_then(|row| row.entry()).unwrap_or(generic::any_width_packer(source.data));
         // SAFETY: it was chosen for just these layouts, and an engine's rows are runnable.
         unsafe { self.extracted(source, layout, extract) }
-    }
-
-    /// `bytes` must hold exactly the rows.
-    pub(super) fn wide_float_bytes(
-        &self,
-        format: Format,
-        bytes: &[u8],
-        features: usize,
-        depth: usize,
-    ) -> Result<PackedWeights> {
-        let data = format.decoded();
-        if bytes.as_ptr().addr().is_multiple_of(data.size()) {
-            // SAFETY: the bytes are aligned, and hold that many floats.
-            let source = unsafe { RawMatrix::new(bytes.as_ptr(), Shape::row_major(features, depth).raw(data), false) };
-            return self.wide_floats(format, source);
-        }
-        let (mut aligned, row_bytes) = (Buffer::new(bytes.len())?, depth * data.size());
-        self.for_each_range([features, depth], 1, (aligned.as_uninit(), row_bytes), &|features, rows| {
-            rows.write_copy_of_slice(&bytes[features.start * row_bytes..features.end * row_bytes]);
-            Ok(())
-        })?;
-        self.wide_floats(format, Room::of(aligned.as_uninit()).matrix(data, [features, depth]))
     }
 
     /// # Safety

@@ -72,6 +72,11 @@ impl PackedWeights {
         Packer::new().from_bytes(format, bytes, features, depth)
     }
 
+    /// The same from `depth` rows of `features` weights, as GPT-2's `Conv1D` layers hold them. They are floats or `i8`.
+    pub fn from_transposed_bytes(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<Self> {
+        Packer::new().from_transposed_bytes(format, bytes, features, depth)
+    }
+
     fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
         generic::check_in_build(layout.format)?;
         let shape = WeightShape::packed(layout, block, features, depth);

@@ -6,10 +6,11 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::PackedWeights;
+use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::executor::{Executor, Scheduler, Tasks, WorkerStates};
 use crate::types::{DataType, Error, Format, Quantization, Result, Weight};
-use crate::view::{MatRef, require};
+use crate::view::{MatRef, RawMatrix, Room, require};
 
 /// The weights that repay a thread. A GEMV needs about as many, so what it spreads over all threads is packed by all.
 const WEIGHTS_PER_THREAD: usize = 1 << 16;
@@ -69,17 +70,62 @@ impl<'a> Packer<'a> {
 
     /// As [`PackedWeights::from_bytes`].
     pub fn from_bytes(&self, format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
-        let expected = format.row_bytes(depth)?.checked_mul(features).ok_or(Error::SizeOverflow)?;
-        Error::check_size("bytes of weights", expected, bytes.len())?;
+        let dims = [features, depth];
+        check_bytes(format, bytes, dims)?;
         match format {
-            Format::F32 | Format::F64 => self.wide_float_bytes(format, bytes, features, depth),
-            Format::F16 | Format::Bf16 => self.half_bytes(format, bytes, features, depth),
-            Format::I8 => {
-                let signed = MatRef::row_major(bytes, features, depth)?.raw().cast(DataType::I8);
-                self.integers(signed, Quantization::NONE)
+            Format::F32 | Format::F64 => {
+                self.viewing(bytes, format.decoded(), dims, |rows| self.wide_floats(format, rows))
             }
+            Format::F16 | Format::Bf16 => self.half_bytes(format, bytes, features, depth),
+            Format::I8 => self.viewing(bytes, DataType::I8, dims, |rows| self.integers(rows, Quantization::NONE)),
             _ => self.gguf(format, bytes, features, depth),
         }
+    }
+
+    /// As [`PackedWeights::from_transposed_bytes`].
+    pub fn from_transposed_bytes(
+        &self,
+        format: Format,
+        bytes: &[u8],
+        features: usize,
+        depth: usize,
+    ) -> Result<PackedWeights> {
+        let data = match format {
+            Format::F32 | Format::F64 => format.decoded(),
+            // Their bits are only moved.
+            Format::F16 | Format::Bf16 => DataType::F16,
+            Format::I8 => DataType::I8,
+            _ => {
+                return Err(Error::InvalidArgument(
+                    "blocks run along the depth, so only floats and i8 can be transposed",
+                ));
+            }
+        };
+        check_bytes(format, bytes, [depth, features])?;
+        self.viewing(bytes, data, [depth, features], |rows| match data {
+            DataType::F16 => self.halves(format, rows.transposed()),
+            DataType::I8 => self.integers(rows.transposed(), Quantization::NONE),
+            _ => self.wide_floats(format, rows.transposed()),
+        })
+    }
+
+    /// Gives `pack` the matrix that the bytes hold exactly. They are copied only if they are not aligned for its type.
+    fn viewing(
+        &self,
+        bytes: &[u8],
+        data: DataType,
+        dims @ [rows, cols]: [usize; 2],
+        pack: impl FnOnce(RawMatrix<'_>) -> Result<PackedWeights>,
+    ) -> Result<PackedWeights> {
+        if let Some(elements) = RawMatrix::of_slice(bytes).bytes_as(data) {
+            return pack(elements.runs(0, 1, rows, cols, cols));
+        }
+        let (mut aligned, row_bytes) = (Buffer::new(bytes.len())?, cols * data.size());
+        self.for_each_range(dims, 1, (aligned.as_uninit(), row_bytes), &|rows, copy| {
+            copy.write_copy_of_slice(&bytes[rows.start * row_bytes..rows.end * row_bytes]);
+            Ok(())
+        })?;
+        pack(Room::of(aligned.as_uninit()).matrix(data, dims))
     }
 
     pub(super) fn chosen_engine(&self) -> Result<&'a Engine> {
@@ -125,6 +171,11 @@ impl<'a> Packer<'a> {
             }
         }
     }
+}
+
+fn check_bytes(format: Format, bytes: &[u8], [rows, cols]: [usize; 2]) -> Result<()> {
+    let expected = format.row_bytes(cols)?.checked_mul(rows).ok_or(Error::SizeOverflow)?;
+    Error::check_size("bytes of weights", expected, bytes.len())
 }
 
 impl fmt::Debug for Packer<'_> {

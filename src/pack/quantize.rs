@@ -7,9 +7,10 @@ use half::f16;
 use super::panels::Lane;
 use super::{PackedWeights, Packer, gguf, read_piece};
 use crate::buffer::zeros;
+use crate::engine::Engine;
 use crate::generic::{ROUNDER, round_to_even};
 use crate::numerics::PACKED_SEGMENT;
-use crate::types::{DataType, Error, Format, Layout, Quantization, Result};
+use crate::types::{DataType, Error, Format, Layout, Quantization, Result, Weight};
 use crate::view::{MatRef, RawMatrix};
 
 pub(crate) const BLOCK: usize = 32;
@@ -26,14 +27,52 @@ pub(crate) fn quantizer(format: Format) -> Option<Quantizer> {
     }
 }
 
+/// Weights that are read as `f32`, a piece at a time.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    matrix: RawMatrix<'a>,
+    /// Present if they have 16 bits.
+    widener: Option<&'a Engine>,
+}
+
+impl<'a> Source<'a> {
+    fn new(matrix: RawMatrix<'a>, packer: &Packer<'a>) -> Result<Self> {
+        let widener = match matrix.data {
+            DataType::F32 => None,
+            DataType::F16 | DataType::Bf16 if cfg!(feature = "conversions") => Some(packer.chosen_engine()?),
+            DataType::F16 | DataType::Bf16 => return Err(Error::NotInBuild { feature: "conversions" }),
+            _ => return Err(Error::InvalidArgument("weights to quantise are f32, f16 or bf16")),
+        };
+        Ok(Self { matrix, widener })
+    }
+
+    /// As [`read_piece`].
+    #[inline(always)]
+    fn read(&self, feature: usize, start: usize, target: &mut [f32]) -> usize {
+        let Some(engine) = self.widener else { return read_piece(self.matrix, feature, start, target) };
+        let count = target.len().min(self.matrix.cols() - start);
+        let piece = self.matrix.block(feature..feature + 1, start..start + count);
+        engine.copy(piece, RawMatrix::of_mut_slice(&mut target[..count]));
+        count
+    }
+}
+
 impl Format {
     /// Quantises weights to rows of `q4_0` or `q8_0` blocks: the same bytes as GGUF's own tools write.
     pub fn quantize(self, weights: MatRef<'_, f32>) -> Result<Vec<u8>> {
-        let quantize = quantizer(self).ok_or(UNSUPPORTED)?;
-        let (source, shape) = (weights.raw(), weights.shape());
-        let mut bytes = zeros(self.row_bytes(shape.cols)?.checked_mul(shape.rows).ok_or(Error::SizeOverflow)?)?;
+        self.quantize_from(weights)
+    }
+
+    /// The same from `f32`, `f16` or `bf16`.
+    pub fn quantize_from<T: Weight>(self, weights: MatRef<'_, T>) -> Result<Vec<u8>> {
+        self.quantize_rows(Source::new(weights.raw(), &Packer::new())?)
+    }
+
+    fn quantize_rows(self, source: Source<'_>) -> Result<Vec<u8>> {
+        let (quantize, [features, depth]) = (quantizer(self).ok_or(UNSUPPORTED)?, source.matrix.dims);
+        let mut bytes = zeros(self.row_bytes(depth)?.checked_mul(features).ok_or(Error::SizeOverflow)?)?;
         for (index, block) in bytes.chunks_exact_mut(self.row_bytes(BLOCK)?).enumerate() {
-            quantize_block(quantize, source, index * BLOCK / shape.cols, index * BLOCK % shape.cols, block)?;
+            quantize_block(quantize, source, index * BLOCK / depth, index * BLOCK % depth, block)?;
         }
         Ok(bytes)
     }
@@ -44,15 +83,29 @@ impl PackedWeights {
     pub fn quantize(format: Format, weights: MatRef<'_, f32>) -> Result<Self> {
         Packer::new().quantize(format, weights)
     }
+
+    /// The same from `f32`, `f16` or `bf16`. The result is that of the weights as `f32`, but no such copy is made.
+    pub fn quantize_from<T: Weight>(format: Format, weights: MatRef<'_, T>) -> Result<Self> {
+        Packer::new().quantize_from(format, weights)
+    }
 }
 
 impl Packer<'_> {
     /// As [`PackedWeights::quantize`].
     pub fn quantize(&self, format: Format, weights: MatRef<'_, f32>) -> Result<PackedWeights> {
+        self.quantize_from(format, weights)
+    }
+
+    /// As [`PackedWeights::quantize_from`].
+    pub fn quantize_from<T: Weight>(&self, format: Format, weights: MatRef<'_, T>) -> Result<PackedWeights> {
+        self.quantized(format, Source::new(weights.raw(), self)?)
+    }
+
+    fn quantized(&self, format: Format, source: Source<'_>) -> Result<PackedWeights> {
         match format {
-            Format::Q4_0 => self.quantize_blocks(format, weights.raw(), q4_0, gguf::q4_0),
-            Format::Q8_0 => self.quantize_blocks(format, weights.raw(), q8_0, gguf::q8_0),
-            Format::I8 => self.quantize_features(weights.raw()),
+            Format::Q4_0 => self.quantize_blocks(format, source, q4_0, gguf::q4_0),
+            Format::Q8_0 => self.quantize_blocks(format, source, q8_0, gguf::q8_0),
+            Format::I8 => self.quantize_features(source),
             _ => Err(UNSUPPORTED),
         }
     }
@@ -61,11 +114,11 @@ impl Packer<'_> {
     fn quantize_blocks<const N: usize>(
         &self,
         format: Format,
-        source: RawMatrix<'_>,
+        source: Source<'_>,
         quantize: Quantizer,
         unpack: impl Fn(&[u8; N], &mut Lane<'_>) + Sync + Copy,
     ) -> Result<PackedWeights> {
-        let ([features, depth], layout) = (source.dims, Layout::panels(format));
+        let ([features, depth], layout) = (source.matrix.dims, Layout::panels(format));
         // This refuses a partial block.
         format.row_bytes(depth)?;
         let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
@@ -76,17 +129,18 @@ impl Packer<'_> {
     }
 
     /// One pass finds each feature's scale, and a second rounds its weights into their panel.
-    fn quantize_features(&self, source: RawMatrix<'_>) -> Result<PackedWeights> {
-        if source.is_empty() {
-            return self.integers_from(DataType::I8, source.dims, Quantization::NONE, |_, _, _| 0);
+    fn quantize_features(&self, source: Source<'_>) -> Result<PackedWeights> {
+        let dims @ [features, depth] = source.matrix.dims;
+        if source.matrix.is_empty() {
+            return self.integers_from(DataType::I8, dims, Quantization::NONE, |_, _, _| 0);
         }
-        let mut scales = zeros(source.rows())?;
-        self.for_each_range(source.dims, 1, (&mut scales, 1), &|features, scales: &mut [f32]| {
+        let mut scales = zeros(features)?;
+        self.for_each_range(dims, 1, (&mut scales, 1), &|features, scales: &mut [f32]| {
             let mut values = [0.0f32; PACKED_SEGMENT];
             for (feature, scale) in features.zip(scales) {
                 let mut most = 0;
-                for start in (0..source.cols()).step_by(PACKED_SEGMENT) {
-                    let count = read_piece(source, feature, start, &mut values);
+                for start in (0..depth).step_by(PACKED_SEGMENT) {
+                    let count = source.read(feature, start, &mut values);
                     most = most.max(largest_bits(&values[..count]));
                 }
                 *scale = f32::from_bits(most) / 127.0;
@@ -96,9 +150,9 @@ impl Packer<'_> {
         check_finite(&scales)?;
         let scales = &scales[..];
         let quantization = Quantization { scales, zero_points: &[0] };
-        self.integers_from(DataType::I8, source.dims, quantization, move |feature, start, quants| {
+        self.integers_from(DataType::I8, dims, quantization, move |feature, start, quants| {
             let (mut values, scale) = ([0.0f32; PACKED_SEGMENT], scales[feature]);
-            let count = read_piece(source, feature, start, &mut values);
+            let count = source.read(feature, start, &mut values);
             for (quant, value) in quants.iter_mut().zip(&values[..count]) {
                 *quant = round_to_even(value / scale) as i8 as u8;
             }
@@ -111,13 +165,13 @@ impl Packer<'_> {
 #[inline(always)]
 fn quantize_block(
     quantize: Quantizer,
-    source: RawMatrix<'_>,
+    source: Source<'_>,
     feature: usize,
     start: usize,
     block: &mut [u8],
 ) -> Result<()> {
     let mut values = [0.0; BLOCK];
-    read_piece(source, feature, start, &mut values);
+    source.read(feature, start, &mut values);
     check_finite(&values)?;
     quantize(&values, block);
     if f16::from_le_bytes([block[0], block[1]]).is_infinite() {

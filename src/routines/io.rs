@@ -1,19 +1,23 @@
-//! What routines read and write: slices and matrices, in place or not.
+//! What routines read and write: slices, matrices and tensors, in place or not.
 
 use alloc::vec::Vec;
 
+use super::stack::Stack;
 use crate::types::{DataType, Element, Error, Result};
-use crate::view::{MatMut, MatRef, RawMatrix};
+use crate::view::{BatchDims, MAX_RANK, MatMut, MatRef, NO_BATCH, Raw, RawMatrix, TensorMut, TensorRef};
 
-/// A slice, an array, a `Vec` or a [`MatRef`] that a routine reads. All but the last are one row.
+/// A slice, an array, a `Vec`, a [`MatRef`] or a [`TensorRef`] that a routine reads.
+///
+/// The first three are one row. A tensor's rows run along its last dimension, and are counted in row-major order.
 pub trait Input: sealed::Readable {}
 
-/// A slice, an array, a `Vec` or a [`MatMut`] that a routine writes. All but the last are one row.
+/// A slice, an array, a `Vec`, a [`MatMut`] or a [`TensorMut`] that a routine writes. Its rows are as an [`Input`]'s.
 pub trait Output: sealed::Writable {}
 
 /// An [`Output`] to work on in place, or a pair of an [`Input`] and an [`Output`] of one size.
 ///
-/// A slice that is paired with a matrix takes its rows and columns, in row-major order.
+/// A slice that is paired with a matrix or a tensor takes its dimensions, in row-major order. A matrix that is paired
+/// with a tensor has a row for each of the tensor's.
 pub trait InOut: sealed::Resolvable {}
 
 impl<T: sealed::Readable> Input for T {}
@@ -45,34 +49,80 @@ pub(super) mod sealed {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct View<'a> {
-    pub matrix: RawMatrix<'a>,
-    is_slice: bool,
+pub(super) enum View<'a> {
+    Slice(RawMatrix<'a>),
+    Matrix(RawMatrix<'a>),
+    Tensor(Raw<'a, MAX_RANK>),
 }
 
 impl<'a> View<'a> {
-    /// Its elements as a matrix of this size.
+    /// Its elements as a matrix of this size. Of a tensor, that is the first.
     #[inline(always)]
-    fn shaped(self, [rows, cols]: [usize; 2]) -> Result<RawMatrix<'a>> {
-        let Self { matrix, is_slice } = self;
-        if is_slice {
-            Error::check_size("elements of a slice, one for each on the other side", rows * cols, matrix.cols())?;
-            return Ok(matrix.runs(0, 1, rows, cols, cols));
+    pub fn shaped(self, [rows, cols]: [usize; 2]) -> Result<RawMatrix<'a>> {
+        let matrix = match self {
+            Self::Slice(row) => {
+                Error::check_size("elements of a slice, one for each on the other side", rows * cols, row.cols())?;
+                return Ok(row.runs(0, 1, rows, cols, cols));
+            }
+            Self::Matrix(matrix) => matrix,
+            Self::Tensor(tensor) => tensor.last_axes(),
+        };
+        check_output([rows, cols], matrix.dims).map(|()| matrix)
+    }
+
+    /// As both sides of a call.
+    #[inline(always)]
+    pub fn in_place(self) -> Io<'a> {
+        match self {
+            Self::Slice(matrix) | Self::Matrix(matrix) => Io::of_matrices(matrix, matrix),
+            Self::Tensor(tensor) => Io::of_stack(Stack::in_place(tensor)),
         }
-        Error::check_size("rows of the output", rows, matrix.rows())?;
-        Error::check_size("columns of the output", cols, matrix.cols())?;
-        Ok(matrix)
     }
 }
 
+#[inline(always)]
+pub(super) fn check_output([rows, cols]: [usize; 2], found: [usize; 2]) -> Result<()> {
+    Error::check_size("rows of the output", rows, found[0])?;
+    Error::check_size("columns of the output", cols, found[1])
+}
+
 /// An input and an output of one size. They are the same elements, or have none in common.
+///
+/// Each is a matrix, or the first of a stack of matrices that all have the same strides.
 #[derive(Clone, Copy)]
 pub(super) struct Io<'a> {
     pub input: RawMatrix<'a>,
     pub output: RawMatrix<'a>,
+    /// Whether the rows here are the caller's columns.
+    pub is_transposed: bool,
+    stack: Option<Stack<'a>>,
 }
 
 impl<'a> Io<'a> {
+    #[inline(always)]
+    pub fn of_matrices(input: RawMatrix<'a>, output: RawMatrix<'a>) -> Self {
+        Self { input, output, is_transposed: false, stack: None }
+    }
+
+    fn of_stack(stack: Stack<'a>) -> Self {
+        let [input, output] = stack.item(0);
+        Self { stack: (stack.batch() != NO_BATCH).then_some(stack), ..Self::of_matrices(input, output) }
+    }
+
+    /// The same rows in the same order, in as few matrices as their strides allow.
+    #[inline(always)]
+    pub fn flattened(self) -> Self {
+        match &self.stack {
+            None => self,
+            Some(stack) => Self::of_stack(stack.flattened()),
+        }
+    }
+
+    /// The input as both sides.
+    pub fn without_output(&self) -> Self {
+        Self { output: self.input, stack: self.stack.map(Stack::without_output), ..*self }
+    }
+
     #[inline(always)]
     pub fn of_floats(io: impl InOut + 'a) -> Result<Self> {
         let io = io.resolve()?;
@@ -81,9 +131,51 @@ impl<'a> Io<'a> {
         Ok(io)
     }
 
+    /// Those of each matrix.
     #[inline]
     pub fn dims(&self) -> [usize; 2] {
         self.input.dims
+    }
+
+    /// Those of each of the caller's matrices, even if there are none.
+    #[inline]
+    pub fn given_dims(&self) -> [usize; 2] {
+        self.stack.as_ref().map_or(self.input.dims, Stack::matrix_dims)
+    }
+
+    #[inline]
+    pub fn is_one_matrix(&self) -> bool {
+        self.stack.is_none()
+    }
+
+    #[inline]
+    pub fn batch(&self) -> BatchDims {
+        self.stack.as_ref().map_or(NO_BATCH, Stack::batch)
+    }
+
+    #[inline]
+    pub fn items(&self) -> usize {
+        self.stack.as_ref().map_or(1, Stack::items)
+    }
+
+    /// The input and the output of one item of the batch.
+    #[inline]
+    pub fn item(&self, item: usize) -> [RawMatrix<'a>; 2] {
+        match &self.stack {
+            None => [self.input, self.output],
+            Some(stack) => stack.item(item).map(|matrix| matrix.transposed_if(self.is_transposed)),
+        }
+    }
+
+    /// The rows of all the matrices.
+    #[inline]
+    pub fn all_rows(&self) -> usize {
+        self.items().saturating_mul(self.input.rows())
+    }
+
+    #[inline]
+    pub fn elements(&self) -> usize {
+        self.all_rows() * self.input.cols()
     }
 
     #[inline]
@@ -101,15 +193,15 @@ impl<'a> Io<'a> {
         self.input.is_contiguous(1) && self.output.is_contiguous(1)
     }
 
-    /// The same elements, transposed if need be so that rows run along the output; and whether they were transposed.
+    /// The same elements, transposed if need be so that rows run along the output.
     #[inline(always)]
-    pub fn along_output(self) -> (Self, bool) {
-        let (Self { input, output }, [rows, cols]) = (self, self.dims());
+    pub fn along_output(&self) -> Self {
+        let (Self { input, output, .. }, [rows, cols]) = (self, self.dims());
         let is_tighter = output.strides[0].unsigned_abs() < output.strides[1].unsigned_abs();
         if rows <= 1 || cols > 1 && !is_tighter {
-            return (self, false);
+            return *self;
         }
-        (Self { input: input.transposed(), output: output.transposed() }, true)
+        Self { input: input.transposed(), output: output.transposed(), is_transposed: true, ..*self }
     }
 }
 
@@ -125,26 +217,28 @@ pub(super) fn check_float(data: DataType) -> Result<()> {
 }
 
 macro_rules! views {
-    ($($trait:ident for $type:ty $([$length:ident])?: $raw:expr, $is_slice:literal;)*) => {$(
+    ($($trait:ident for $type:ty $([$length:ident])?: $kind:ident($raw:expr);)*) => {$(
         #[allow(private_interfaces)]
         impl<T: Element $(, const $length: usize)?> sealed::$trait for $type {
             #[inline(always)]
             fn view<'a>(self) -> View<'a> where Self: 'a {
-                View { matrix: $raw(self), is_slice: $is_slice }
+                View::$kind($raw(self))
             }
         }
     )*};
 }
 
 views! {
-    Readable for &[T]: RawMatrix::of_slice, true;
-    Readable for &[T; N] [N]: RawMatrix::of_slice, true;
-    Readable for &Vec<T>: RawMatrix::of_slice, true;
-    Readable for MatRef<'_, T>: MatRef::raw, false;
-    Writable for &mut [T]: RawMatrix::of_mut_slice, true;
-    Writable for &mut [T; N] [N]: RawMatrix::of_mut_slice, true;
-    Writable for &mut Vec<T>: RawMatrix::of_mut_slice, true;
-    Writable for MatMut<'_, T>: MatMut::raw, false;
+    Readable for &[T]: Slice(RawMatrix::of_slice);
+    Readable for &[T; N] [N]: Slice(RawMatrix::of_slice);
+    Readable for &Vec<T>: Slice(RawMatrix::of_slice);
+    Readable for MatRef<'_, T>: Matrix(MatRef::raw);
+    Readable for TensorRef<'_, T>: Tensor(TensorRef::raw);
+    Writable for &mut [T]: Slice(RawMatrix::of_mut_slice);
+    Writable for &mut [T; N] [N]: Slice(RawMatrix::of_mut_slice);
+    Writable for &mut Vec<T>: Slice(RawMatrix::of_mut_slice);
+    Writable for MatMut<'_, T>: Matrix(MatMut::raw);
+    Writable for TensorMut<'_, T>: Tensor(TensorMut::raw);
 }
 
 #[allow(private_interfaces)]
@@ -154,8 +248,7 @@ impl<O: sealed::Writable> sealed::Resolvable for O {
     where
         Self: 'a,
     {
-        let matrix = self.view().matrix;
-        Ok(Io { input: matrix, output: matrix })
+        Ok(self.view().in_place())
     }
 }
 
@@ -167,7 +260,12 @@ impl<I: sealed::Readable, O: sealed::Writable> sealed::Resolvable for (I, O) {
         Self: 'a,
     {
         let (input, output) = (self.0.view(), self.1.view());
-        let dims = if input.is_slice && !output.is_slice { output.matrix.dims } else { input.matrix.dims };
-        Ok(Io { input: input.shaped(dims)?, output: output.shaped(dims)? })
+        let dims = match (&input, &output) {
+            (View::Tensor(tensor), _) | (_, View::Tensor(tensor)) => {
+                return Stack::new(&tensor.dims, &input, &output).map(Io::of_stack);
+            }
+            (View::Slice(_), View::Matrix(matrix)) | (View::Slice(matrix) | View::Matrix(matrix), _) => matrix.dims,
+        };
+        Ok(Io::of_matrices(input.shaped(dims)?, output.shaped(dims)?))
     }
 }

@@ -7,6 +7,7 @@ mod quantize;
 mod rotary;
 mod rows;
 mod split;
+mod stack;
 
 pub use self::io::{InOut, Input, Output};
 pub use self::rotary::{Pairing, Rotary};
@@ -17,7 +18,7 @@ use crate::context::{Context, context_methods};
 
 /// The options of one call of an elementwise or row operator.
 ///
-/// Each works [in place or not](InOut), on slices or on matrices with any strides. Floats may be `f32`, `f16` or
+/// Each works [in place or not](InOut), on slices, matrices or tensors with any strides. Floats may be `f32`, `f16` or
 /// `bf16` on either side, and are computed in `f32`.
 ///
 /// ```

@@ -7,7 +7,7 @@ use super::{InOut, Output, Routines};
 use crate::engine::Engine;
 use crate::inventory::Operation;
 use crate::types::{DataType, Element, Error, Result};
-use crate::view::{MatRef, RawMatrix};
+use crate::view::{MatRef, RawMatrix, TensorRef};
 
 impl Routines<'_> {
     /// Replaces each `u8` or `i8` with the table's entry for its bits, so -1 takes entry 255.
@@ -19,7 +19,7 @@ impl Routines<'_> {
         }
         let table = RawMatrix::of_slice(table);
         // SAFETY: the routine takes bytes with any strides on both sides, and the table has its 256 entries.
-        self.move_blocks(io, |engine, input, output| unsafe {
+        self.move_blocks(&io, |engine, input, output| unsafe {
             engine.pass((Operation::Lookup, DataType::U8), [&input, &table, &output], [0.0; 2]);
         })
     }
@@ -27,19 +27,29 @@ impl Routines<'_> {
     /// Writes the input's columns as the output's rows, bit for bit. Both have the same type, which may be any.
     #[inline]
     pub fn transpose<T: Element>(self, input: MatRef<'_, T>, output: impl Output) -> Result<()> {
-        let io = (input.t(), output).resolve()?;
-        if io.output.data != T::TYPE {
+        self.copy(&(input.t(), output).resolve()?)
+    }
+
+    /// [Transposes](Self::transpose) each matrix of a batch. With a [permuted](TensorRef::permuted) input, it puts
+    /// dimensions in any order.
+    #[inline]
+    pub fn transpose_batch<T: Element>(self, input: TensorRef<'_, T>, output: impl Output) -> Result<()> {
+        self.copy(&(input.t(), output).resolve()?)
+    }
+
+    fn copy(self, io: &Io<'_>) -> Result<()> {
+        if io.output.data != io.input.data {
             return Err(Error::InvalidArgument("a transposition keeps its type; `map` converts a transposed view"));
         }
-        if size_of::<T>() == 8 && !cfg!(feature = "f64") {
+        if io.input.data.size() == 8 && !cfg!(feature = "f64") {
             return Err(Error::NotInBuild { feature: "f64" });
         }
         self.move_blocks(io, |engine, input, output| engine.copy(input, output))
     }
 
-    fn move_blocks(mut self, io: Io<'_>, pass: impl Fn(&Engine, RawMatrix<'_>, RawMatrix<'_>) + Sync) -> Result<()> {
-        let (engine, (io, _)) = (self.context.engine()?, io.along_output());
-        let split = Split::of(&io, self.task_of(engine, io.dims()));
-        self.share(engine, split, &|block| pass(engine, block.of(io.input), block.of(io.output)))
+    fn move_blocks(mut self, io: &Io<'_>, pass: impl Fn(&Engine, RawMatrix<'_>, RawMatrix<'_>) + Sync) -> Result<()> {
+        let (engine, io) = (self.context.engine()?, &io.flattened().along_output());
+        let split = Split::of(io, self.task_of(engine, io));
+        self.share(engine, io, split, &|block| pass(engine, block.input, block.output))
     }
 }

@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::io::sealed::Resolvable;
-use super::io::{Io, check_float, is_workable};
+use super::io::{Io, View, check_float, is_workable};
 use super::rows::reduce_rows;
 use super::split::{Split, TASK, hot_block};
 use super::{Input, Output, Routines};
@@ -24,23 +24,23 @@ impl Routines<'_> {
     /// There is a scale and a zero point in all, or for each row. For each column, transpose both views.
     #[inline]
     pub fn quantize(self, quantization: Quantization<'_>, io: (impl Input, impl Output)) -> Result<()> {
-        self.requantize(Operation::Quantize, quantization, io.resolve()?)
+        self.requantize(Operation::Quantize, quantization, &io.resolve()?)
     }
 
     /// `(x - zero_point) * scale`: the inverse of [`quantize`](Routines::quantize).
     #[inline]
     pub fn dequantize(self, quantization: Quantization<'_>, io: (impl Input, impl Output)) -> Result<()> {
-        self.requantize(Operation::Dequantize, quantization, io.resolve()?)
+        self.requantize(Operation::Dequantize, quantization, &io.resolve()?)
     }
 
     /// Quantises to `u8` so that the range of all values and 0 just fits, as `DynamicQuantizeLinear` does. Returns the
     /// scale and the zero point, which for only zeros are 1 and 0. A range that is not finite is an error.
     #[inline]
     pub fn quantize_dynamic(self, io: (impl Input, impl Output)) -> Result<(f32, i32)> {
-        self.quantize_to_range(io.resolve()?)
+        self.quantize_to_range(&io.resolve()?)
     }
 
-    fn quantize_to_range(mut self, io: Io<'_>) -> Result<(f32, i32)> {
+    fn quantize_to_range(mut self, io: &Io<'_>) -> Result<(f32, i32)> {
         check_float(io.input.data)?;
         if io.output.data != DataType::U8 {
             return Err(Error::InvalidArgument("dynamic quantisation gives u8"));
@@ -56,14 +56,15 @@ impl Routines<'_> {
     }
 
     /// How far the input reaches below 0, and above.
-    fn reach(&mut self, io: Io<'_>) -> Result<[f32; 2]> {
-        let (engine, (Io { input, .. }, _)) = (self.context.engine()?, Io { output: io.input, ..io }.along_output());
-        let input = if input.is_joinable(0, 1) { input.joined(0, 1) } else { input };
+    fn reach(&mut self, io: &Io<'_>) -> Result<[f32; 2]> {
+        let (engine, mut io) = (self.context.engine()?, io.without_output().flattened().along_output());
+        if io.is_one_matrix() && io.input.is_joinable(0, 1) {
+            io = View::Matrix(io.input.joined(0, 1)).in_place();
+        }
         // The bits of magnitudes are in their order, with NaN above all.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
-        self.share(engine, Split::new(input.dims, TASK, TASK).staged_if(!is_workable(&input)), &|block| {
-            let input = block.of(input);
-            let x = block.fetch(input, block.workplace(input));
+        self.share(engine, &io, Split::new(io.dims(), TASK, TASK).staged_if(!io.is_workable()), &|block| {
+            let x = block.fetch(block.input, block.workplace(block.input));
             for ((operation, sign), reach) in
                 [(Operation::RowMin, -1.0), (Operation::RowMax, 1.0)].into_iter().zip(&reach)
             {
@@ -82,35 +83,35 @@ impl Routines<'_> {
         Ok(reach.map(|bits| f32::from_bits(bits.into_inner())))
     }
 
-    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: Io<'_>) -> Result<()> {
+    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: &Io<'_>) -> Result<()> {
         let to_bytes = operation == Operation::Quantize;
-        let (Io { input, output }, transposed) = io.along_output();
+        let (rows, io) = (io.all_rows(), &io.flattened().along_output());
+        let Io { input, output, is_transposed: transposed, .. } = *io;
         let (floats, bytes) = if to_bytes { (input, output) } else { (output, input) };
         check_float(floats.data)?;
         if !bytes.data.is_byte() {
             return Err(Error::InvalidArgument("quantised values are i8 or u8"));
         }
-        quantization.check(bytes.data, io.input.rows())?;
+        quantization.check(bytes.data, rows)?;
 
         let varies = quantization.scales.len() > 1 || quantization.zero_points.len() > 1;
         let (engine, is_staged) = (self.context.engine()?, !is_workable(&floats));
         // SAFETY: both callers give it views of one size. The floats are workable, and the bytes may have any strides.
         let pass = |views: [&RawMatrix<'_>; 3]| unsafe { engine.pass((operation, bytes.data), views, [0.0; 2]) };
         let pair = |index| Affine { scale: quantization.scale(index), zero: quantization.zero_point(index) as f32 };
-        if !varies && !is_staged && !input.is_empty() && self.threads_for(engine, input.rows() * input.cols()) == 1 {
+        if !varies && !is_staged && self.is_one_task(engine, io) {
             let mut memory = [MaybeUninit::new(pair(0))];
             pass([&input, &Room::of(&mut memory).view(DataType::F32, input.dims, [0, 0]), &output]);
             return Ok(());
         }
-        let elements =
-            if is_staged { hot_block(engine, self.context.executor) } else { self.task_of(engine, input.dims) };
+        let elements = if is_staged { hot_block(engine, self.context.executor) } else { self.task_of(engine, io) };
         let mut split = Split::new(input.dims, elements, if varies && transposed { MAX_PAIRS } else { elements });
         if varies && !transposed {
             split.height = split.height.min(MAX_PAIRS);
         }
-        self.share(engine, split.staged_if(is_staged), &|block| {
+        self.share(engine, io, split.staged_if(is_staged), &|block| {
             let mut memory = [MaybeUninit::<Affine>::uninit(); MAX_PAIRS];
-            let scales = if varies { if transposed { &block.cols } else { &block.rows }.clone() } else { 0..1 };
+            let scales = if varies { block.given_rows(io) } else { 0..1 };
             let memory = &mut memory[..scales.len()];
             for (index, slot) in scales.clone().zip(&mut *memory) {
                 slot.write(pair(index));
@@ -118,7 +119,7 @@ impl Routines<'_> {
             // The view has each pair's scale, and the routine finds the zero point after it.
             let pairs = Room::of(memory).rows(DataType::F32, [scales.len(), 1], size_of::<Affine>());
             let pairs = pairs.transposed_if(transposed).broadcast_block(0..block.rows.len(), 0..block.cols.len());
-            let (floats, bytes) = (block.of(floats), block.of(bytes));
+            let (floats, bytes) = if to_bytes { (block.input, block.output) } else { (block.output, block.input) };
             let workplace = block.workplace(floats);
             let (x, results) = if to_bytes { (block.fetch(floats, workplace), bytes) } else { (bytes, workplace) };
             pass([&x, &pairs, &results]);

@@ -91,7 +91,7 @@ impl Routines<'_> {
     }
 
     fn rotate(self, rotary: &Rotary<'_>, io: &Io<'_>) -> Result<()> {
-        rotary.check(io.input.rows(), io.input.cols())?;
+        rotary.check(io.all_rows(), io.input.cols())?;
         let operation = match rotary.pairing {
             Pairing::Halves => Operation::RotaryHalves,
             Pairing::Adjacent => Operation::RotaryAdjacent,

@@ -55,19 +55,19 @@ impl Routines<'_> {
     /// The sum of each row; 0 if it is empty.
     #[inline]
     pub fn sum(self, input: impl Input, sums: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowSum, &input.view().matrix, &column(sums), Some(0.0))
+        self.summarize(Operation::RowSum, &input.view().in_place(), &column(sums), Some(0.0))
     }
 
     /// The least value of each row: NaN if it has one, and infinity if it is empty.
     #[inline]
     pub fn min(self, input: impl Input, least: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMin, &input.view().matrix, &column(least), Some(f32::INFINITY))
+        self.summarize(Operation::RowMin, &input.view().in_place(), &column(least), Some(f32::INFINITY))
     }
 
     /// The greatest value of each row: NaN if it has one, and minus infinity if it is empty.
     #[inline]
     pub fn max(self, input: impl Input, greatest: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMax, &input.view().matrix, &column(greatest), Some(f32::NEG_INFINITY))
+        self.summarize(Operation::RowMax, &input.view().in_place(), &column(greatest), Some(f32::NEG_INFINITY))
     }
 
     /// The column of each row's greatest value, the first if there are several. NaN counts as the greatest.
@@ -77,7 +77,7 @@ impl Routines<'_> {
         let shape = RawShape { data: DataType::U8, dims: [columns.len(), SIZE], strides: [SIZE as isize, 1] };
         // SAFETY: no `DataType` is a `usize`, so each row is the bytes of one. They are borrowed for the call.
         let columns = unsafe { RawMatrix::new(columns.as_mut_ptr().cast(), shape, true) };
-        self.summarize(Operation::ArgMax, &input.view().matrix, &columns, None)
+        self.summarize(Operation::ArgMax, &input.view().in_place(), &columns, None)
     }
 
     /// The softmax of each row. Minus infinity gives 0. A row whose greatest value is not finite gives NaN.
@@ -129,16 +129,16 @@ impl Routines<'_> {
         io: &Io<'_>,
         work: impl Fn(&Engine, usize, &RawMatrix<'_>, &RawMatrix<'_>) + Sync,
     ) -> Result<()> {
-        let (engine, [rows, cols]) = (self.context.engine()?, io.dims());
-        if io.is_workable() && rows * cols > 0 && self.threads_for(engine, rows * cols) == 1 {
+        let engine = self.context.engine()?;
+        if io.is_workable() && self.is_one_task(engine, io) {
             work(engine, 0, &io.input, &io.output);
             return Ok(());
         }
-        self.share(engine, self.whole_rows(engine, io)?, &|block| {
-            let (input, output) = (block.of(io.input), block.of(io.output));
-            let workplace = block.workplace(output);
-            work(engine, block.rows.start, &block.fetch(input, workplace), &workplace);
-            block.deliver(workplace, output);
+        let io = &io.flattened();
+        self.share(engine, io, self.whole_rows(engine, io)?, &|block| {
+            let workplace = block.workplace(block.output);
+            work(engine, block.given_rows(io).start, &block.fetch(block.input, workplace), &workplace);
+            block.deliver(workplace, block.output);
         })
     }
 
@@ -146,11 +146,11 @@ impl Routines<'_> {
     fn summarize(
         mut self,
         operation: Operation,
-        input: &RawMatrix<'_>,
+        io: &Io<'_>,
         results: &RawMatrix<'_>,
         of_none: Option<f32>,
     ) -> Result<()> {
-        let [rows, cols] = input.dims;
+        let (input, rows, cols) = (&io.input, io.all_rows(), io.input.cols());
         check_float(input.data)?;
         Error::check_size("results, one for each row", rows, results.rows())?;
         let engine = self.context.engine()?;
@@ -165,13 +165,13 @@ impl Routines<'_> {
                 redo_overflowed_sums(engine, x, results);
             }
         };
-        if is_workable(input) && rows > 0 && self.threads_for(engine, rows * cols) == 1 {
+        if is_workable(input) && self.is_one_task(engine, io) {
             run(input, results);
             return Ok(());
         }
-        self.share(engine, self.whole_rows(engine, &Io { input: *input, output: *input })?, &|block| {
-            let input = block.of(*input);
-            run(&block.fetch(input, block.workplace(input)), &results.slice(0, block.rows.clone()));
+        let io = &io.flattened();
+        self.share(engine, io, self.whole_rows(engine, io)?, &|block| {
+            run(&block.fetch(block.input, block.workplace(block.input)), &results.slice(0, block.given_rows(io)));
         })
     }
 

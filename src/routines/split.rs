@@ -1,4 +1,4 @@
-//! Cuts a matrix into blocks, and shares them among threads.
+//! Cuts matrices into blocks, and shares them among threads.
 
 use core::ops::Range;
 
@@ -22,10 +22,9 @@ pub(super) fn hot_block(engine: &Engine, executor: Option<&dyn Executor>) -> usi
     engine.dispatcher().planner(executor).budgets.passes / size_of::<f32>()
 }
 
-/// How a matrix is cut.
+/// How each matrix is cut.
 #[derive(Clone, Copy)]
 pub(super) struct Split {
-    dims: [usize; 2],
     /// The rows of a block.
     pub height: usize,
     width: usize,
@@ -36,10 +35,10 @@ pub(super) struct Split {
 impl Split {
     /// Blocks of up to this many elements and columns, with no scratch.
     #[inline]
-    pub fn new(dims @ [rows, cols]: [usize; 2], elements: usize, width: usize) -> Self {
+    pub fn new([rows, cols]: [usize; 2], elements: usize, width: usize) -> Self {
         let width = width.min(cols).max(1);
         let height = if rows * width <= elements { rows } else { elements / width };
-        Self { dims, height: height.max(1), width, scratch: 0 }
+        Self { height: height.max(1), width, scratch: 0 }
     }
 
     /// Blocks of up to this many elements, shaped for an input and an output whose rows run along the output.
@@ -57,19 +56,25 @@ impl Split {
     }
 }
 
-/// One task.
+/// A part of one matrix.
 pub(super) struct Block<'a> {
     engine: &'a Engine,
+    pub input: RawMatrix<'a>,
+    pub output: RawMatrix<'a>,
+    /// Which matrix of the batch it lies in.
+    pub item: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
     scratch: Room<'a>,
 }
 
 impl<'a> Block<'a> {
-    /// Its part of a matrix.
+    /// The caller's rows that it meets, as numbered through all the matrices.
     #[inline(always)]
-    pub fn of<'m>(&self, matrix: RawMatrix<'m>) -> RawMatrix<'m> {
-        matrix.block(self.rows.clone(), self.cols.clone())
+    pub fn given_rows(&self, io: &Io<'_>) -> Range<usize> {
+        let own = if io.is_transposed { &self.cols } else { &self.rows };
+        let before = self.item * io.dims()[usize::from(io.is_transposed)];
+        before + own.start..before + own.end
     }
 
     /// Where to compute what is bound for a part of the output: there, or else in scratch.
@@ -110,26 +115,46 @@ impl Routines<'_> {
 
     /// The elements of a block that goes through one pass: on one thread, all of them.
     #[inline]
-    pub(super) fn task_of(&self, engine: &Engine, [rows, cols]: [usize; 2]) -> usize {
-        if self.threads_for(engine, rows * cols) == 1 { rows * cols } else { TASK }
+    pub(super) fn task_of(&self, engine: &Engine, io: &Io<'_>) -> usize {
+        if self.threads_for(engine, io.elements()) == 1 { io.elements() } else { TASK }
+    }
+
+    /// Whether the work is one matrix that is not empty, and too small to share.
+    #[inline(always)]
+    pub(super) fn is_one_task(&self, engine: &Engine, io: &Io<'_>) -> bool {
+        let [rows, cols] = io.dims();
+        io.is_one_matrix() && rows * cols > 0 && self.threads_for(engine, rows * cols) == 1
     }
 
     /// Gives each block to `work` once.
-    pub(super) fn share(&mut self, engine: &Engine, split: Split, work: &(dyn Fn(&Block<'_>) + Sync)) -> Result<()> {
-        let Split { dims: [rows, cols], height, width, scratch } = split;
+    pub(super) fn share(
+        &mut self,
+        engine: &Engine,
+        io: &Io<'_>,
+        Split { height, width, scratch }: Split,
+        work: &(dyn Fn(&Block<'_>) + Sync),
+    ) -> Result<()> {
+        let [rows, cols] = io.dims();
         if rows == 0 || cols == 0 {
             return Ok(());
         }
-        if scratch == 0 && height >= rows && width >= cols {
-            work(&Block { engine, rows: 0..rows, cols: 0..cols, scratch: Room::EMPTY });
+        let run = |[cols, rows, items]: [Range<usize>; 3], scratch: Room<'_>| {
+            for item in items {
+                let [input, output] = io.item(item).map(|matrix| matrix.block(rows.clone(), cols.clone()));
+                work(&Block { engine, input, output, item, rows: rows.clone(), cols: cols.clone(), scratch });
+            }
+        };
+        if scratch == 0 && height >= rows && width >= cols && io.is_one_matrix() {
+            run([0..cols, 0..rows, 0..1], Room::EMPTY);
             return Ok(());
         }
-        let tasks =
-            Tasks { scratch, ..Tasks::new([cols, rows], [width, height], self.threads_for(engine, rows * cols)) };
-        let executor = self.context.executor;
+        let (block, threads) =
+            ([width, height, (TASK / (rows * cols)).max(1)], self.threads_for(engine, io.elements()));
+        let (tasks, executor) =
+            (Tasks { scratch, ..Tasks::new([cols, rows, io.items()], block, threads) }, self.context.executor);
         Scratch::with(self.context.scratch.as_deref_mut(), |scratch| {
             let mut scheduler = scratch.resources(executor).scheduler;
-            scheduler.run(&tasks, |[cols, rows], scratch, (): &mut ()| work(&Block { engine, rows, cols, scratch }))
+            scheduler.run(&tasks, |ranges, scratch, (): &mut ()| run(ranges, scratch))
         })
     }
 }

@@ -27,6 +27,8 @@ pub enum Error {
     SizeMismatch { what: &'static str, expected: usize, found: usize },
     /// An index past the last of `len` rows.
     IndexOutOfRange { index: usize, len: usize },
+    /// A range that runs backwards, or past the end of a dimension of length `len`.
+    RangeOutOfBounds { start: usize, end: usize, len: usize },
     /// A sequence with more keys than its KV cache, or its row of the block table, has room for.
     SequenceTooLong { length: usize, capacity: usize },
     /// An entry of a block table past the last of `len` pages.
@@ -130,6 +132,7 @@ impl fmt::Display for Error {
             Self::OverlappingOutput => f.write_str("the output's strides make its elements overlap"),
             Self::SizeMismatch { what, expected, found } => write!(f, "{what}: expected {expected}, found {found}"),
             Self::IndexOutOfRange { index, len } => write!(f, "there is no row {index} among {len}"),
+            Self::RangeOutOfBounds { start, end, len } => write!(f, "the range {start}..{end} is not within 0..{len}"),
             Self::SequenceTooLong { length, capacity } => {
                 write!(f, "a sequence has {length} keys, but the KV cache has room for {capacity}")
             }

@@ -1,7 +1,7 @@
 //! Checked, strided views of matrices.
 
 use core::marker::PhantomData;
-use core::ops::{Index, IndexMut};
+use core::ops::{Bound, Index, IndexMut, RangeBounds};
 use core::ptr::NonNull;
 
 use super::{RawMatrix, RawShape, require};
@@ -111,6 +111,30 @@ pub(crate) struct Axis {
     pub stride: isize,
 }
 
+impl Axis {
+    /// Keeps only a range of it, and gives the elements by which its first moves.
+    #[inline]
+    pub(super) fn narrow(&mut self, range: impl RangeBounds<usize>) -> Result<isize> {
+        let after = |index: &usize| index.checked_add(1).ok_or(Error::SizeOverflow);
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(before) => after(before)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => after(last)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            return Err(Error::RangeOutOfBounds { start, end, len: self.len });
+        }
+        self.len = end - start;
+        // It can only wrap if the part is empty, and then its address is never used.
+        Ok(self.stride.wrapping_mul(start as isize))
+    }
+}
+
 /// Where a view lies in its slice.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Extent {
@@ -173,7 +197,7 @@ impl Extent {
 /// A matrix that is read.
 #[derive(Clone, Copy, Debug)]
 pub struct MatRef<'a, T> {
-    origin: *const T,
+    pub(super) origin: *const T,
     shape: Shape,
     borrow: PhantomData<&'a [T]>,
 }
@@ -181,7 +205,7 @@ pub struct MatRef<'a, T> {
 /// A matrix that is written. Only its own elements are touched, never the gaps between them.
 #[derive(Debug)]
 pub struct MatMut<'a, T> {
-    origin: *mut T,
+    pub(super) origin: *mut T,
     shape: Shape,
     borrow: PhantomData<&'a mut [T]>,
 }
@@ -233,6 +257,32 @@ macro_rules! view_methods {
                 Self { shape: self.shape.transposed(), ..self }
             }
 
+            /// A range of its rows. Nothing is copied.
+            #[inline]
+            pub fn slice_rows(self, rows: impl RangeBounds<usize>) -> Result<Self> {
+                let [mut axis, _] = self.shape.axes();
+                let origin = self.origin.wrapping_offset(axis.narrow(rows)?);
+                Ok(Self { origin, shape: Shape { rows: axis.len, ..self.shape }, ..self })
+            }
+
+            /// A range of its columns.
+            #[inline]
+            pub fn slice_cols(self, cols: impl RangeBounds<usize>) -> Result<Self> {
+                self.t().slice_rows(cols).map(Self::t)
+            }
+
+            /// The rows before this one, and the rest. They share no element, so two threads may each take one.
+            #[inline]
+            pub fn split_rows(self, at: usize) -> Result<(Self, Self)> {
+                Ok((Self { ..self }.slice_rows(..at)?, self.slice_rows(at..)?))
+            }
+
+            /// The columns before this one, and the rest.
+            #[inline]
+            pub fn split_cols(self, at: usize) -> Result<(Self, Self)> {
+                self.t().split_rows(at).map(|(left, right)| (left.t(), right.t()))
+            }
+
             /// Its sizes and strides.
             #[inline]
             pub fn shape(&self) -> Shape {
@@ -281,6 +331,12 @@ impl<T> MatMut<'_, T> {
         MatMut { ..*self }
     }
 
+    /// A view that reads the same elements.
+    #[inline]
+    pub fn as_ref(&self) -> MatRef<'_, T> {
+        MatMut { ..*self }.into()
+    }
+
     /// The address of the element in row 0 and column 0.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut T {
@@ -293,6 +349,13 @@ impl<'a, T: Element> MatMut<'a, T> {
     pub(crate) fn raw(self) -> RawMatrix<'a> {
         // SAFETY: the view is checked, and borrows its elements for as long.
         unsafe { RawMatrix::new(self.origin.cast(), self.shape.raw(T::TYPE), true) }
+    }
+}
+
+impl<'a, T> From<MatMut<'a, T>> for MatRef<'a, T> {
+    #[inline]
+    fn from(MatMut { origin, shape, .. }: MatMut<'a, T>) -> Self {
+        Self { origin, shape, borrow: PhantomData }
     }
 }
 

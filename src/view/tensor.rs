@@ -1,8 +1,9 @@
 //! Checked, strided views of up to eight dimensions.
 
 use core::marker::PhantomData;
+use core::ops::RangeBounds;
 
-use super::{Axis, Extent, Raw, RawMatrix, RawShape, Shape};
+use super::{Axis, Extent, MatMut, MatRef, Raw, RawMatrix, RawShape, Shape};
 use crate::types::{DataType, Element, Error, Result};
 
 pub(crate) const MAX_RANK: usize = 8;
@@ -10,6 +11,11 @@ pub(crate) const MAX_RANK: usize = 8;
 /// The dimensions of a batch of matrices, after as many of length 1 as fill the array.
 pub(crate) type BatchDims = [usize; MAX_RANK - 2];
 pub(crate) const NO_BATCH: BatchDims = [1; MAX_RANK - 2];
+
+/// The product of some lengths. Those of an empty view may be anything, so it saturates.
+pub(crate) fn count_of(dims: &[usize]) -> usize {
+    dims.iter().fold(1, |count, &len| count.saturating_mul(len))
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Axes {
@@ -21,7 +27,7 @@ pub(crate) struct Axes {
 impl Axes {
     #[inline]
     pub(super) fn new(dims: &[usize], strides: &[isize]) -> Result<Self> {
-        Self::check_rank(dims)?;
+        Self::check_rank(dims.len())?;
         Error::check_size("strides, one for each dimension", dims.len(), strides.len())?;
         let mut padded = [Axis { len: 1, stride: 0 }; MAX_RANK];
         for (axis, (&len, &stride)) in padded[MAX_RANK - dims.len()..].iter_mut().zip(dims.iter().zip(strides)) {
@@ -33,7 +39,7 @@ impl Axes {
     /// In row-major order, with no gaps.
     #[inline(always)]
     pub(super) fn contiguous(dims: &[usize]) -> Result<(Self, Extent)> {
-        Self::check_rank(dims)?;
+        Self::check_rank(dims.len())?;
         let (mut padded, mut count) = ([Axis { len: 1, stride: 0 }; MAX_RANK], 1usize);
         // A loop of a fixed length unrolls, and then writes each axis straight to where the view will lie.
         for (axis, back) in padded.iter_mut().rev().zip(1..) {
@@ -47,8 +53,8 @@ impl Axes {
     }
 
     #[inline(always)]
-    fn check_rank(dims: &[usize]) -> Result<()> {
-        let is_within = (2..=MAX_RANK).contains(&dims.len());
+    fn check_rank(rank: usize) -> Result<()> {
+        let is_within = (2..=MAX_RANK).contains(&rank);
         if is_within { Ok(()) } else { Err(Error::InvalidArgument("a tensor has from 2 to 8 dimensions")) }
     }
 
@@ -91,6 +97,43 @@ impl Axes {
         &self.padded[MAX_RANK - self.rank..]
     }
 
+    /// Where one of the caller's dimensions lies among the padded ones.
+    fn place_of(&self, axis: usize) -> Result<usize> {
+        let missing = Error::InvalidArgument("the tensor has no dimension of that number");
+        if axis < self.rank { Ok(MAX_RANK - self.rank + axis) } else { Err(missing) }
+    }
+
+    /// With several dimensions in place of one, or with none if its length is 1.
+    fn unflattened(&self, axis: usize, dims: &[usize]) -> Result<Self> {
+        let (place, rank) = (self.place_of(axis)?, self.rank - 1 + dims.len());
+        Self::check_rank(rank)?;
+        let Axis { len, mut stride } = self.padded[place];
+        Error::check_size("the product of the dimensions that replace one", len, count_of(dims))?;
+        let parts = dims.iter().rev().map(|&len| {
+            let part = Axis { len, stride };
+            stride = stride.wrapping_mul(len as isize);
+            part
+        });
+        let [outer, inner] = [&self.padded[..place], &self.padded[place + 1..]].map(|axes| axes.iter().rev().copied());
+        let mut padded = [Axis { len: 1, stride: 0 }; MAX_RANK];
+        padded.iter_mut().rev().zip(inner.chain(parts).chain(outer)).for_each(|(slot, axis)| *slot = axis);
+        Ok(Self { padded, rank })
+    }
+
+    /// The matrix of all its rows, if one stride leads through them.
+    fn flattened(&self) -> Result<Shape> {
+        let (mut shape, is_empty) = (self.matrix(), self.padded.iter().any(|axis| axis.len == 0));
+        for outer in self.padded[..MAX_RANK - 2].iter().rev().filter(|axis| axis.len != 1) {
+            if shape.rows == 1 {
+                shape.row_stride = outer.stride;
+            } else if !is_empty && shape.row_stride.checked_mul(shape.rows as isize) != Some(outer.stride) {
+                return Err(Error::InvalidArgument("the tensor's rows are not evenly spaced, so it is no matrix"));
+            }
+            shape.rows = shape.rows.saturating_mul(outer.len);
+        }
+        Ok(shape)
+    }
+
     fn permuted(mut self, order: &[usize]) -> Result<Self> {
         if order.len() != self.rank || !(0..self.rank).all(|axis| order.contains(&axis)) {
             return Err(Error::InvalidArgument("a permutation names each dimension once"));
@@ -129,7 +172,7 @@ unsafe impl<T: Send> Send for TensorMut<'_, T> {}
 unsafe impl<T: Sync> Sync for TensorMut<'_, T> {}
 
 macro_rules! tensor_methods {
-    ($view:ident, $slice:ty, $pointer:ty, $extent:path, $is_writable:literal) => {
+    ($view:ident, $matrix:ident, $slice:ty, $pointer:ty, $extent:path, $is_writable:literal) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view of `data` in row-major order, with no gaps. It has from 2 to 8 dimensions.
             #[inline]
@@ -166,6 +209,28 @@ macro_rules! tensor_methods {
                 Ok(Self { axes: self.axes.permuted(order)?, ..self })
             }
 
+            /// A range of one dimension. Nothing is copied.
+            pub fn slice(mut self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
+                let place = self.axes.place_of(axis)?;
+                self.origin = self.origin.wrapping_offset(self.axes.padded[place].narrow(range)?);
+                Ok(self)
+            }
+
+            /// What lies before an index of one dimension, and the rest. They share no element.
+            pub fn split(self, axis: usize, at: usize) -> Result<(Self, Self)> {
+                Ok((Self { ..self }.slice(axis, ..at)?, self.slice(axis, at..)?))
+            }
+
+            /// What lies at one index of a dimension, without that dimension. At least two must remain.
+            pub fn select(self, axis: usize, index: usize) -> Result<Self> {
+                self.slice(axis, index..=index)?.unflatten(axis, &[])
+            }
+
+            /// Cuts one dimension into several, as from `[tokens, features]` to `[tokens, heads, head size]`.
+            pub fn unflatten(self, axis: usize, dims: &[usize]) -> Result<Self> {
+                Ok(Self { axes: self.axes.unflattened(axis, dims)?, ..self })
+            }
+
             /// The length of each dimension.
             pub fn dims(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
                 self.axes.own().iter().map(|axis| axis.len)
@@ -194,10 +259,49 @@ macro_rules! tensor_methods {
                 unsafe { Raw::new(self.origin as *const u8, self.axes.raw(T::TYPE), $is_writable) }
             }
         }
+
+        impl<'a, T: Element> From<$matrix<'a, T>> for $view<'a, T> {
+            #[inline]
+            fn from(matrix: $matrix<'a, T>) -> Self {
+                Self { origin: matrix.origin, axes: Axes::of_matrix(matrix.shape()), borrow: PhantomData }
+            }
+        }
+
+        /// All dimensions but the last become the rows, which must be evenly spaced.
+        impl<'a, T: Element> TryFrom<$view<'a, T>> for $matrix<'a, T> {
+            type Error = Error;
+
+            fn try_from(tensor: $view<'a, T>) -> Result<Self> {
+                let shape = tensor.axes.flattened()?;
+                // SAFETY: the shape has just the tensor's elements, and takes over their borrow.
+                Ok(unsafe { Self::from_raw(tensor.origin, shape) })
+            }
+        }
     };
 }
-tensor_methods!(TensorRef, &'a [T], *const T, Extent::of, false);
-tensor_methods!(TensorMut, &'a mut [T], *mut T, Extent::of_output, true);
+tensor_methods!(TensorRef, MatRef, &'a [T], *const T, Extent::of, false);
+tensor_methods!(TensorMut, MatMut, &'a mut [T], *mut T, Extent::of_output, true);
+
+impl<T> TensorMut<'_, T> {
+    /// A view of the same elements for a shorter time, so that this one can be used again.
+    #[inline]
+    pub fn reborrow(&mut self) -> TensorMut<'_, T> {
+        TensorMut { ..*self }
+    }
+
+    /// A view that reads the same elements.
+    #[inline]
+    pub fn as_ref(&self) -> TensorRef<'_, T> {
+        TensorMut { ..*self }.into()
+    }
+}
+
+impl<'a, T> From<TensorMut<'a, T>> for TensorRef<'a, T> {
+    #[inline]
+    fn from(TensorMut { origin, axes, .. }: TensorMut<'a, T>) -> Self {
+        Self { origin, axes, borrow: PhantomData }
+    }
+}
 
 impl<'a> Raw<'a, MAX_RANK> {
     /// The matrix of one item of a batch, to which its own batch broadcasts. Items are counted in row-major order.

@@ -41,5 +41,6 @@ mod scalable;
 mod support;
 #[cfg(feature = "system-blas")]
 mod system_blas;
+mod views;
 #[cfg(feature = "audit")]
 mod wasm32;

@@ -588,6 +588,13 @@ millstone_tensor millstone_vector(millstone_type type, const void *data, size_t 
 // The same elements with the last two dimensions exchanged. A vector becomes a column. Nothing is copied.
 millstone_tensor millstone_transposed(millstone_tensor tensor);
 
+// Stores the view of the indices from `start` up to `end` of one dimension. Nothing is copied.
+millstone_status millstone_slice(millstone_tensor tensor,
+                                 size_t axis,
+                                 size_t start,
+                                 size_t end,
+                                 millstone_tensor *part);
+
 // Makes a context. As with every handle, a failure stores null.
 millstone_status millstone_context_new(const millstone_context_options *options, millstone_context **context);
 
@@ -611,6 +618,14 @@ millstone_status millstone_pack_bytes(const char *format,
                                       size_t depth,
                                       millstone_weights **packed);
 
+// `millstone_pack_bytes` for `depth` rows of `features` floats or i8, as GPT-2's Conv1D layers hold them.
+millstone_status millstone_pack_transposed_bytes(const char *format,
+                                                 const void *data,
+                                                 size_t bytes,
+                                                 size_t features,
+                                                 size_t depth,
+                                                 millstone_weights **packed);
+
 // `millstone_pack_bytes` for a GGUF type number, which is a `ggml_type`.
 millstone_status millstone_pack_gguf(uint32_t gguf_type,
                                      const void *data,
@@ -630,7 +645,7 @@ millstone_status millstone_pack_fp8(millstone_tensor codes,
                                     size_t tile_depth,
                                     millstone_weights **packed);
 
-// Quantises an m x k matrix of F32 to "q4_0", "q8_0" or "i8", and packs it.
+// Quantises an m x k matrix of F32, F16 or BF16 to "q4_0", "q8_0" or "i8", and packs it.
 millstone_status millstone_pack_quantized(const char *format, millstone_tensor weights, millstone_weights **packed);
 
 // Moves `count` handles into one stack, for `millstone_routed`. No weights are copied. If it succeeds, the handles are
@@ -703,7 +718,8 @@ millstone_status millstone_routed(const millstone_context *context,
 
 // Applies the steps in order to each element. With no steps, it converts from one float type to another.
 //
-// Like the five functions after it, it takes matrices of F32, F16 or BF16, and works in place if `y` is `x`.
+// Like the five functions after it, it takes F32, F16 or BF16, and works in place if `y` is `x`. Every routine takes
+// tensors of any rank and strides, whose rows run along the last dimension and are counted in row-major order.
 millstone_status millstone_map(const millstone_context *context,
                                millstone_tensor x,
                                millstone_tensor y,
@@ -750,7 +766,7 @@ millstone_status millstone_lookup(const millstone_context *context,
                                   millstone_tensor table,
                                   millstone_tensor y);
 
-// Writes the columns of `x` as the rows of `y`, bit for bit. Both have one type.
+// Writes the columns of `x` as the rows of `y`, bit for bit, in each matrix of a batch. Both have one type.
 millstone_status millstone_transpose(const millstone_context *context, millstone_tensor x, millstone_tensor y);
 
 // `round(x / scale) + zero_point` from floats to I8 or U8: saturated, with ties to even and NaN as the zero point.

@@ -111,14 +111,19 @@ unsafe fn pack(handle: *mut *mut millstone_weights, make: impl FnOnce() -> Resul
     unsafe { create(handle, "packed", || Ok(millstone_weights(vec![make()?]))) }
 }
 
-unsafe fn from_bytes(format: Format, data: *const c_void, bytes: usize, m: usize, k: usize) -> Result<PackedWeights> {
+/// The bytes of a matrix in this format.
+unsafe fn rows_of<'a>(format: Format, data: *const c_void, bytes: usize, [m, k]: [usize; 2]) -> Result<&'a [u8]> {
     let needed = format.row_bytes(k)?.saturating_mul(m);
     if bytes < needed {
         return refuse!(MILLSTONE_BUFFER_TOO_SHORT, "{m} x {k} weights of {format} take {needed} bytes, not {bytes}");
     }
     // SAFETY: the header's contract.
-    let data = unsafe { array(data.cast(), bytes, isize::MAX as usize, "data") }?;
-    Ok(PackedWeights::from_bytes(format, data, m, k)?)
+    unsafe { array(data.cast(), bytes, isize::MAX as usize, "data") }
+}
+
+unsafe fn from_bytes(format: Format, data: *const c_void, bytes: usize, m: usize, k: usize) -> Result<PackedWeights> {
+    // SAFETY: the header's contract.
+    Ok(PackedWeights::from_bytes(format, unsafe { rows_of(format, data, bytes, [m, k]) }?, m, k)?)
 }
 
 /// Packs an m x k matrix of F32, F64, F16 or BF16.
@@ -164,6 +169,26 @@ pub unsafe extern "C" fn millstone_pack_bytes(
 ) -> millstone_status {
     // SAFETY: the header's contract.
     unsafe { pack(packed, || from_bytes(named_format(format)?, data, bytes, features, depth)) }
+}
+
+/// `millstone_pack_bytes` for `depth` rows of `features` floats or i8, as GPT-2's Conv1D layers hold them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn millstone_pack_transposed_bytes(
+    format: *const c_char,
+    data: *const c_void,
+    bytes: usize,
+    features: usize,
+    depth: usize,
+    packed: *mut *mut millstone_weights,
+) -> millstone_status {
+    // SAFETY: the header's contract.
+    unsafe {
+        pack(packed, || {
+            let format = named_format(format)?;
+            let data = rows_of(format, data, bytes, [depth, features])?;
+            Ok(PackedWeights::from_transposed_bytes(format, data, features, depth)?)
+        })
+    }
 }
 
 /// `millstone_pack_bytes` for a GGUF type number, which is a `ggml_type`.
@@ -221,7 +246,7 @@ pub unsafe extern "C" fn millstone_pack_fp8(
     unsafe { pack(packed, make) }
 }
 
-/// Quantises an m x k matrix of F32 to "q4_0", "q8_0" or "i8", and packs it.
+/// Quantises an m x k matrix of F32, F16 or BF16 to "q4_0", "q8_0" or "i8", and packs it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn millstone_pack_quantized(
     format: *const c_char,
@@ -230,7 +255,10 @@ pub unsafe extern "C" fn millstone_pack_quantized(
 ) -> millstone_status {
     // SAFETY: the header's contract.
     unsafe {
-        pack(packed, || Ok(PackedWeights::quantize(named_format(format)?, weights.input("weights", &[])?.matrix()?)?))
+        pack(packed, || {
+            let (format, weights) = (named_format(format)?, weights.input("weights", &[])?);
+            with_type!(T: floats = weights => PackedWeights::quantize_from(format, weights.matrix::<T>()?))
+        })
     }
 }
 

@@ -97,16 +97,17 @@ impl<'a> Call<'a> {
 macro_rules! on_floats {
     ($call:expr, $method:ident($($argument:expr),*)) => {{
         let Call { routines, x, y, .. } = $call;
-        with_type!(Y: floats = y => match (x, y.matrix::<Y>()?) {
+        with_type!(Y: floats = y => match (x, y.tensor::<Y>()?) {
             (None, y) => Result::Ok(routines.$method($($argument,)* y)?),
-            (Some(x), y) => with_type!(X: floats = x => routines.$method($($argument,)* (x.matrix::<X>()?, y))),
+            (Some(x), y) => with_type!(X: floats = x => routines.$method($($argument,)* (x.tensor::<X>()?, y))),
         })
     }};
 }
 
 /// Applies the steps in order to each element. With no steps, it converts from one float type to another.
 ///
-/// Like the five functions after it, it takes matrices of F32, F16 or BF16, and works in place if `y` is `x`.
+/// Like the five functions after it, it takes F32, F16 or BF16, and works in place if `y` is `x`. Every routine takes
+/// tensors of any rank and strides, whose rows run along the last dimension and are counted in row-major order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn millstone_map(
     context: *const millstone_context,
@@ -220,7 +221,7 @@ pub unsafe extern "C" fn millstone_reduce(
     guard(|| {
         // SAFETY: the header's contract.
         let (routines, x, y) = unsafe { Call::new(context, &x, &y) }?.apart()?;
-        with_type!(X: floats = x => match (reduction, x.matrix::<X>()?) {
+        with_type!(X: floats = x => match (reduction, x.tensor::<X>()?) {
             (MILLSTONE_REDUCE_SUM, x) => routines.sum(x, y.slice()?),
             (MILLSTONE_REDUCE_MIN, x) => routines.min(x, y.slice()?),
             (MILLSTONE_REDUCE_MAX, x) => routines.max(x, y.slice()?),
@@ -245,15 +246,15 @@ pub unsafe extern "C" fn millstone_lookup(
             let Ok(table) = table.input("table", &spans)?.slice::<Y>()?.try_into() else {
                 return refuse!(MILLSTONE_SIZE_MISMATCH, "a table has 256 entries");
             };
-            match (x, y.matrix::<Y>()?) {
+            match (x, y.tensor::<Y>()?) {
                 (None, y) => Ok(routines.lookup::<Y>(table, y)?),
-                (Some(x), y) => with_type!(X: [i8, u8] = x => routines.lookup::<Y>(table, (x.matrix::<X>()?, y))),
+                (Some(x), y) => with_type!(X: [i8, u8] = x => routines.lookup::<Y>(table, (x.tensor::<X>()?, y))),
             }
         })
     })
 }
 
-/// Writes the columns of `x` as the rows of `y`, bit for bit. Both have one type.
+/// Writes the columns of `x` as the rows of `y`, bit for bit, in each matrix of a batch. Both have one type.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn millstone_transpose(
     context: *const millstone_context,
@@ -263,7 +264,7 @@ pub unsafe extern "C" fn millstone_transpose(
     guard(|| {
         // SAFETY: the header's contract.
         let (routines, x, y) = unsafe { Call::new(context, &x, &y) }?.apart()?;
-        with_type!(T: [f32, f64, f16, bf16, i8, u8, i32] = x => routines.transpose(x.matrix::<T>()?, y.matrix::<T>()?))
+        with_type!(T: [f32, f64, f16, bf16, i8, u8, i32] = x => routines.transpose_batch(x.tensor::<T>()?, y.tensor::<T>()?))
     })
 }
 
@@ -281,7 +282,7 @@ pub unsafe extern "C" fn millstone_quantize(
         // SAFETY: the same.
         let terms = unsafe { millstone_quantization::read(quantization, &[y.span()]) }?;
         with_type!(X: floats = x => with_type!(Y: [i8, u8] = y => {
-            routines.quantize(terms, (x.matrix::<X>()?, y.matrix::<Y>()?))
+            routines.quantize(terms, (x.tensor::<X>()?, y.tensor::<Y>()?))
         }))
     })
 }
@@ -300,7 +301,7 @@ pub unsafe extern "C" fn millstone_dequantize(
         // SAFETY: the same.
         let terms = unsafe { millstone_quantization::read(quantization, &[y.span()]) }?;
         with_type!(X: [i8, u8] = x => with_type!(Y: floats = y => {
-            routines.dequantize(terms, (x.matrix::<X>()?, y.matrix::<Y>()?))
+            routines.dequantize(terms, (x.tensor::<X>()?, y.tensor::<Y>()?))
         }))
     })
 }
@@ -318,7 +319,7 @@ pub unsafe extern "C" fn millstone_quantize_dynamic(
         check(scale, "scale").and(check(zero_point, "zero_point"))?;
         // SAFETY: the header's contract.
         let (routines, x, y) = unsafe { Call::new(context, &x, &y) }?.apart()?;
-        let found = with_type!(X: floats = x => routines.quantize_dynamic((x.matrix::<X>()?, y.matrix::<u8>()?)))?;
+        let found = with_type!(X: floats = x => routines.quantize_dynamic((x.tensor::<X>()?, y.tensor::<u8>()?)))?;
         // SAFETY: both are aligned and not null, and so valid.
         unsafe { (*scale, *zero_point) = found };
         Ok(())

@@ -2,7 +2,11 @@
 
 use std::ffi::c_void;
 
-use crate::types::millstone_type;
+use millstone::Error;
+
+use crate::pointers::answer;
+use crate::status::millstone_status;
+use crate::types::{describe, millstone_type};
 
 /// The most dimensions of a tensor.
 pub const MILLSTONE_MAX_RANK: usize = 8;
@@ -87,4 +91,35 @@ pub extern "C" fn millstone_transposed(mut tensor: millstone_tensor) -> millston
         _ => {}
     }
     tensor
+}
+
+/// Stores the view of the indices from `start` up to `end` of one dimension. Nothing is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn millstone_slice(
+    tensor: millstone_tensor,
+    axis: usize,
+    start: usize,
+    end: usize,
+    part: *mut millstone_tensor,
+) -> millstone_status {
+    let slice = || {
+        let dims = tensor.input("tensor", &[])?.dims();
+        let Some(&len) = dims.get(axis) else {
+            return refuse!(MILLSTONE_INVALID_ARGUMENT, "`tensor` has no dimension {axis} among its {}", dims.len());
+        };
+        if start > end || end > len {
+            return Err(Error::RangeOutOfBounds { start, end, len }.into());
+        }
+        let mut part = tensor;
+        part.dims[axis] = end - start;
+        if start < end && !dims.contains(&0) {
+            let (stride, size) = (tensor.strides[axis], describe(tensor.r#type).map_or(0, |(_, size)| size));
+            // With a negative stride, the last index has the lowest address.
+            let skipped = if stride < 0 { len - end } else { start } * stride.unsigned_abs() * size;
+            (part.data, part.bytes) = (tensor.data.wrapping_byte_add(skipped), tensor.bytes - skipped);
+        }
+        Ok(part)
+    };
+    // SAFETY: the header's contract.
+    unsafe { answer(part, "part", slice) }
 }

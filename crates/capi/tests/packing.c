@@ -38,6 +38,14 @@ static void plain_types(void) {
     read_back("i8", 2, 2);
     EQUAL(row, 10, -1);
 
+    OK(millstone_pack_transposed_bytes("f32", floats, sizeof floats, 3, 2, &packed));
+    read_back("f32", 3, 2);
+    EQUAL(row, 3, 6);
+    OK(millstone_pack_quantized("i8", VECTOR(BF16, brains), &packed));
+    read_back("i8", 1, 2);
+    NEAR(row, 42 * 3.0 / 127, 3);
+
+    REFUSED(BUFFER_TOO_SHORT, "24 bytes", millstone_pack_transposed_bytes("f32", floats, 20, 3, 2, &packed));
     REFUSED(UNSUPPORTED, "MILLSTONE_BF16", millstone_pack(VECTOR(U8, bytes), &packed));
     CHECK(packed == NULL);
     REFUSED(NULL_POINTER, "`packed`", millstone_pack(VECTOR(F32, floats), NULL));

@@ -128,7 +128,32 @@ static void bytes(void) {
     REFUSED(OVERLAP, "in place", millstone_transpose(NULL, MATRIX(I8, q, 2, 2), MATRIX(I8, q, 2, 2)));
 }
 
+static void tensors(void) {
+    float x[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, y[8];
+    const float addend[] = {10, 20}, mask[] = {0, 100};
+    const millstone_tensor all = TENSOR(F32, x, 2, 3, 2), output = TENSOR(F32, y, 2, 2, 2);
+    millstone_tensor part, reversed = VECTOR(F32, x);
+    OK(millstone_slice(all, 1, 1, 3, &part));
+    OK(millstone_reduce(NULL, part, MATRIX(F32, y, 2, 2), MILLSTONE_REDUCE_SUM));
+    EQUAL(y, 7, 11, 19, 23);
+    OK(millstone_transpose(NULL, part, output));
+    EQUAL(y, 3, 5, 4, 6, 9, 11, 10, 12);
+    const millstone_step steps[] = {{.kind = MILLSTONE_ADD, .operand = TENSOR(F32, addend, 2, 1, 1)},
+                                    {.kind = MILLSTONE_ADD, .operand = MATRIX(F32, mask, 2, 1)}};
+    OK(millstone_map(NULL, part, part, steps, 2));
+    EQUAL(x, 1, 2, 13, 14, 115, 116, 7, 8, 29, 30, 131, 132);
+    REFUSED(SIZE_MISMATCH, "leading dimension", millstone_softmax(NULL, part, MATRIX(F32, y, 2, 2)));
+
+    reversed.strides[0] = -1;
+    OK(millstone_slice(reversed, 0, 1, 3, &part));
+    OK(millstone_map(NULL, part, MATRIX(F32, y, 1, 2), NULL, 0));
+    EQUAL(y, 131, 30);
+    REFUSED(INVALID_ARGUMENT, "2..4 is not within 0..3", millstone_slice(all, 1, 2, 4, &part));
+    REFUSED(INVALID_ARGUMENT, "no dimension 3", millstone_slice(all, 3, 0, 0, &part));
+}
+
 void test_routines(void) {
+    tensors();
     each_step();
     rows();
     rotary();

@@ -1,6 +1,6 @@
 //! Elementwise and row operators.
 
-use millstone::{InOut, Norm, Pairing, Result, Rotary, Routines, bf16, f16};
+use millstone::{InOut, MatRef, Norm, Pairing, Result, Rotary, Routines, bf16, f16};
 
 use super::array::{Value, count};
 use super::engines::placed;
@@ -10,7 +10,8 @@ use super::{Dice, with_type};
 pub fn routines(dice: &mut Dice) -> Result<()> {
     let (dims, mut place) = ([dice.size(), dice.size()], dice.place());
     let routines = placed!(Routines::new(), place);
-    match dice.below(8) {
+    match dice.below(10) {
+        8 | 9 => with_type!(dice, T in [f32, f16] => on_tensors::<T>(dice, routines, dims)),
         ..3 => with_type!(dice, X in [f32, f16] => {
             with_type!(dice, Y in [f32, bf16, f32, i8] => apart::<X, Y>(dice, routines, dims))
         }),
@@ -31,6 +32,25 @@ fn apart<X: Value, Y: Value>(dice: &mut Dice, routines: Routines, dims: [usize; 
     dice.output::<Y>(&dims)?.written(|y| match dice.one_in(4) {
         true => on_floats(dice, routines, dims, (&slice[..], y.matrix_mut()?)),
         false => on_floats(dice, routines, dims, (x.matrix()?, y.matrix_mut()?)),
+    })
+}
+
+fn on_tensors<T: Value>(dice: &mut Dice, routines: Routines, dims @ [rows, cols]: [usize; 2]) -> Result<()> {
+    let all = [dice.up_to(3), dice.up_to(3), rows, cols];
+    let (x, slice) = (dice.input::<T>(&all)?, dice.values::<T>(count(&all)?)?);
+    if dice.one_in(4) {
+        let (axis, start, end) = (dice.below(5), dice.up_to(2), dice.up_to(4));
+        let part = x.tensor()?.slice(axis, start..end)?.unflatten(axis, &[dice.up_to(1), end - start])?;
+        let rows = count(&part.dims().take(4).collect::<Vec<_>>())?;
+        return match dice.one_in(2) {
+            true => routines.sum(MatRef::try_from(part)?, &mut dice.values(rows)?),
+            false => routines.max(part, &mut dice.values(rows)?),
+        };
+    }
+    dice.output::<f32>(&all)?.written(|y| match dice.below(3) {
+        0 => on_floats(dice, routines, dims, y.tensor_mut()?),
+        1 => on_floats(dice, routines, dims, (&slice[..], y.tensor_mut()?)),
+        _ => on_floats(dice, routines, dims, (x.tensor()?, y.tensor_mut()?)),
     })
 }
 

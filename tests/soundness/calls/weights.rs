@@ -19,7 +19,11 @@ pub fn packed(dice: &mut Dice, features: usize, depth: usize) -> Result<PackedWe
         4 => PackedWeights::from_integers(dice.input::<i8>(&dims)?.matrix()?, dice.terms(features)?.get()),
         5 => {
             let format = dice.pick(&[Format::Q4_0, Format::Q8_0, Format::I8, Format::Q4_K]);
-            PackedWeights::quantize(format, dice.input(&[features, whole_blocks(format)])?.matrix()?)
+            let dims = [features, whole_blocks(format)];
+            match dice.one_in(3) {
+                true => PackedWeights::quantize_from(format, dice.input::<f16>(&dims)?.matrix()?),
+                false => PackedWeights::quantize(format, dice.input(&dims)?.matrix()?),
+            }
         }
         6 | 7 => nbits(dice, features, depth),
         8 => fp8(dice, features, depth),
@@ -27,7 +31,8 @@ pub fn packed(dice: &mut Dice, features: usize, depth: usize) -> Result<PackedWe
             let format = dice.pick(Format::ALL);
             let (depth, skipped) = (dice.about(whole_blocks(format)), dice.below(2));
             let bytes = dice.values(count(&[features, format.row_bytes(depth).unwrap_or(0)])? + skipped)?;
-            PackedWeights::from_bytes(format, bytes.get(skipped..).unwrap_or_default(), features, depth)
+            let pack = if dice.one_in(4) { PackedWeights::from_transposed_bytes } else { PackedWeights::from_bytes };
+            pack(format, bytes.get(skipped..).unwrap_or_default(), features, depth)
         }
     }
 }

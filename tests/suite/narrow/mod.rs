@@ -10,3 +10,5 @@ mod faults;
 mod packing;
 mod products;
 mod same_bits;
+#[cfg(all(feature = "half", feature = "i8", feature = "q4_0", feature = "q8_0"))]
+mod sources;

@@ -2,7 +2,7 @@
 
 use millstone::{
     Error, MatMut, MatRef, Norm, Operand, Pairing, Product, Quantization, Result, Rotary, Routines, Shape, Step,
-    TensorRef, f16,
+    TensorMut, TensorRef, f16,
 };
 
 const X: [f32; 12] = [1.0; 12];
@@ -23,7 +23,14 @@ fn refusal<T: millstone::Element, R: std::fmt::Debug>(call: impl Fn(Routines<'_>
 #[test]
 fn sizes_that_disagree() {
     let scales = Quantization { scales: &[1.0; 3], zero_points: &[0] };
+    let (batch, repeated) =
+        (TensorRef::new(&X, &[2, 2, 3]).unwrap(), TensorRef::strided(&X, &[2, 2, 6], &[0, 6, 1]).unwrap());
     let errors = [
+        refusal::<f32, _>(|call, y| call.map(&[Step::Add(Operand::Batch(&repeated))], (x(), y))),
+        refusal::<f32, _>(|call, y| call.map(&[Step::Add(Operand::PerRow(&X[..4]))], (batch, y))),
+        refusal::<f32, _>(|call, y| call.softmax((batch, TensorMut::new(y, &[2, 1, 2, 3])?))),
+        refusal::<f32, _>(|call, y| call.softmax((batch, MatMut::row_major(y, 2, 3)?))),
+        refusal::<f32, _>(|call, y| call.sum(batch, &mut y[..2])),
         refusal::<f32, _>(|call, y| call.map(&[], (&X[1..], y))),
         refusal::<f32, _>(|call, y| call.softmax((x(), MatMut::row_major(y, 3, 4)?))),
         refusal::<f32, _>(|call, y| call.map(&[Step::Exp, Step::Min(Operand::PerColumn(&X))], (x(), y))),
@@ -39,13 +46,11 @@ fn sizes_that_disagree() {
 
 #[test]
 fn types_and_values_that_do_not_fit() {
-    let batch = TensorRef::new(&X, &[1, 2, 6]).unwrap();
     let table = |rows, cols| MatRef::row_major(&X, rows, cols).unwrap();
     let rotary = |table| Rotary::new(Pairing::Adjacent, table, table);
     let errors = [
         refusal::<f64, _>(|call, y| call.map(&[], (x(), y))),
         refusal::<f32, _>(|call, y| call.map(&[Step::Clamp { min: 2.0, max: 1.0 }], y)),
-        refusal::<f32, _>(|call, y| call.map(&[Step::Add(Operand::Batch(&batch))], (x(), y))),
         refusal::<f32, _>(|call, y| call.max(&[1u8; 4], &mut y[..1])),
         refusal::<f32, _>(|call, _| call.argmax(&X[..0], &mut [0])),
         refusal::<f32, _>(|call, y| call.rms_norm(Norm::new(f32::NAN), (x(), y))),
@@ -97,4 +102,16 @@ fn empty_shapes_succeed_however_long_their_other_sides() {
         Routines::new().transpose(io().0, io().1.t()).unwrap();
         assert_eq!(Routines::new().quantize_dynamic((io().0, &mut [0u8; 0])), Ok((1.0, 0)));
     }
+}
+
+#[test]
+fn so_do_empty_tensors() {
+    for dims in [[0, usize::MAX, usize::MAX], [usize::MAX, 0, usize::MAX], [usize::MAX, usize::MAX, 0]] {
+        let x = TensorRef::<f16>::strided(&[], &dims, &[3, 5, 7]).unwrap();
+        Routines::new().map(&[Step::Exp], (x, &mut [0.0f32; 0])).unwrap();
+        Routines::new().softmax((x, TensorMut::<f32>::new(&mut [], &dims).unwrap())).unwrap();
+        assert_eq!(Routines::new().quantize_dynamic((x, &mut [0u8; 0])), Ok((1.0, 0)));
+    }
+    let none = TensorMut::<f32>::new(&mut [], &[0, 2, 6]).unwrap();
+    Routines::new().map(&[Step::Add(Operand::Matrix(x()))], none).unwrap();
 }

@@ -6,6 +6,7 @@ mod errors;
 mod faults;
 mod maps;
 mod rows;
+mod tensors;
 
 use millstone::inventory::Operation;
 use millstone::{Engine, Routines, Step};
