@@ -1,4 +1,4 @@
-//! The readers of GGUF and safetensors files.
+//! The readers of GGUF, safetensors and packed files.
 #![no_main]
 
 #[path = "../../crates/models/tests/samples/mod.rs"]
@@ -12,4 +12,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         file.iter_mut().zip(bytes.iter().rev()).for_each(|(byte, flips)| *byte ^= flips);
         samples::check(&file);
     }
+    // The packed sample is longer than an input, so each three bytes are a place in it and a new value.
+    let mut file = samples::PACKED.to_vec();
+    for &[low, high, value] in bytes.as_chunks().0 {
+        file[usize::from(u16::from_le_bytes([low, high])) % samples::PACKED.len()] = value;
+    }
+    samples::check(&file);
+    samples::seal(&mut file);
+    samples::check(&file);
 });

@@ -8,6 +8,7 @@ mod input;
 mod isa;
 mod kernels;
 mod output;
+mod pack;
 mod proofs;
 mod selftest;
 
@@ -21,6 +22,7 @@ const AFTER_HELP: &str = "\
 Examples:
   millstone bench                      time common layers on this CPU
   millstone bench model.gguf           time and check a model's weights
+  millstone pack model.gguf -o model.packed.safetensors
   millstone explain -m 4096 -k 4096 -n 1
   TRACT_CPU_ISA=-avx512f millstone isa
 
@@ -48,6 +50,7 @@ enum Command {
     Audit(audit::Args),
     Selftest(selftest::Args),
     Bench(bench::Args),
+    Pack(pack::Args),
 }
 
 fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
@@ -62,6 +65,7 @@ fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
         }
         Command::Selftest(args) => output::print(&selftest::run(&args)?, json),
         Command::Bench(args) => output::print(&bench::run(&args)?, json),
+        Command::Pack(args) => output::print(&pack::run(&args)?, json),
     }
 }
 

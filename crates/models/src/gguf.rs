@@ -2,25 +2,22 @@
 //!
 //! Nothing is allocated from a number in the header, and each is checked against the file before it is used.
 
+mod cursor;
+
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use millstone::Format;
 
-use super::{Architecture, MAX_HEADER_BYTES, Tensor, check_count, check_name};
+pub use self::cursor::{Array, Cursor};
+use super::metadata::Pairs;
+use super::{Contents, Entry, Metadata, Tensor, check_count, check_name};
 
 const MAGIC: &[u8] = b"GGUF";
 const MAX_DIMENSIONS: u32 = 4;
-const MAX_NESTING: usize = 8;
 const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_ALIGNMENT: usize = 1 << 20;
-
-// Types of metadata. The rest are whole numbers and booleans.
-const F32: u32 = 6;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
-const F64: u32 = 12;
 
 /// The types that the library lacks: number, name, and the weights and bytes in a block.
 const OTHER_TYPES: &[(u32, &str, usize, usize)] = &[
@@ -55,27 +52,17 @@ pub struct Split {
     alignment: usize,
 }
 
-/// What a header holds before its tensors.
-#[derive(Default)]
-struct Metadata {
-    tensors: usize,
-    alignment: Option<usize>,
-    architecture: Architecture,
-    split: Option<Split>,
-}
-
 /// `None` if the file is a whole model.
 pub fn split(file: &[u8]) -> Result<Option<Split>> {
-    Ok(Header::open(file)?.1.split)
+    Ok(Header::open(file)?.split)
 }
 
-/// The tensors, in the order of their data.
-pub fn read(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+pub fn read(file: &[u8]) -> Result<Contents<'_>> {
     read_aligned(file, DEFAULT_ALIGNMENT)
 }
 
 /// The same for a file that must be the shard of this number, in the model that starts with `first`.
-pub fn read_shard(file: &[u8], first: Split, place: usize) -> Result<(Vec<Tensor<'_>>, Architecture)> {
+pub fn read_shard(file: &[u8], first: Split, place: usize) -> Result<Contents<'_>> {
     let Split { number, count, tensors, .. } = split(file)?.context("its header says that it is a whole model")?;
     ensure!((number, count) == (place, first.count), "its header says that it is shard {number} of {count}");
     ensure!(tensors == first.tensors, "its header is that of another model than the first shard's");
@@ -85,184 +72,121 @@ pub fn read_shard(file: &[u8], first: Split, place: usize) -> Result<(Vec<Tensor
         .or_else(|_| read_aligned(file, first.alignment.min(DEFAULT_ALIGNMENT)))
 }
 
-fn read_aligned(file: &[u8], default_alignment: usize) -> Result<(Vec<Tensor<'_>>, Architecture)> {
-    let (mut header, Metadata { tensors, alignment, architecture, .. }) = Header::open(file)?;
+fn read_aligned(file: &[u8], default_alignment: usize) -> Result<Contents<'_>> {
+    let Header { mut cursor, tensors, metadata, alignment, .. } = Header::open(file)?;
     let alignment = alignment.unwrap_or(default_alignment);
-    let mut entries = Vec::new();
+    let mut listings = Vec::new();
     for _ in 0..tensors {
-        entries.push(header.entry(alignment)?);
+        listings.push(Listing::read(&mut cursor, alignment)?);
     }
 
-    let data = file.get(header.position.next_multiple_of(alignment)..).unwrap_or_default();
-    entries.sort_by_key(|entry| (entry.span.start, entry.span.end));
-    for (first, next) in entries.iter().filter(|entry| !entry.span.is_empty()).tuple_windows() {
+    let data = file.get(cursor.position.next_multiple_of(alignment)..).unwrap_or_default();
+    listings.sort_by_key(|listing| (listing.span.start, listing.span.end));
+    for (first, next) in listings.iter().filter(|listing| !listing.span.is_empty()).tuple_windows() {
         ensure!(first.span.end <= next.span.start, "the tensors {} and {} overlap", first.name, next.name);
     }
-    let tensors = entries.into_iter().map(|Entry { name, shape, format, span }| {
+    let entries = listings.into_iter().map(|Listing { name, shape, format, span, has_size }| {
         let bytes = data.get(span).with_context(|| format!("it is cut off: the tensor {name} ends past the file"))?;
-        Ok(Tensor { may_be_stack: !name.contains("conv"), name, shape, data: format.map(|format| (format, bytes)) })
+        let data = format.map(|format| (format, bytes));
+        Ok(Entry::new(Tensor { may_be_stack: !name.contains("conv"), name, shape, data }, has_size.then_some(bytes)))
     });
-    Ok((tensors.collect::<Result<_>>()?, architecture))
+    Ok(Contents { entries: entries.collect::<Result<_>>()?, metadata })
 }
 
-/// A tensor as the header describes it.
-struct Entry {
-    name: String,
-    shape: Vec<usize>,
-    format: Result<Format, String>,
-    /// Within the data that follow the header.
-    span: Range<usize>,
-}
-
+/// What a header holds before its tensors.
 struct Header<'a> {
-    file: &'a [u8],
-    position: usize,
+    /// At the first tensor.
+    cursor: Cursor<'a>,
+    tensors: usize,
+    metadata: Metadata<'a>,
+    alignment: Option<usize>,
+    split: Option<Split>,
 }
 
 impl<'a> Header<'a> {
-    /// Reads up to the first tensor's entry.
-    fn open(file: &'a [u8]) -> Result<(Self, Metadata)> {
+    fn open(file: &'a [u8]) -> Result<Self> {
         ensure!(has_magic(file), "it is not a GGUF file, or is cut off before its header");
-        let mut header = Self { file, position: MAGIC.len() };
-        match header.u32()? {
+        let mut cursor = Cursor::new(file);
+        cursor.take(MAGIC.len())?;
+        match cursor.u32()? {
             2 | 3 => {}
             version if matches!(version.swap_bytes(), 2 | 3) => {
                 bail!("it is big-endian GGUF; only little-endian is read")
             }
             version => bail!("it is GGUF version {version}; only 2 and 3 are read"),
         }
-        let (tensors, pairs) = (header.count("tensors")?, header.count("metadata entries")?);
+        let (tensors, pairs) = (cursor.count("tensors")?, cursor.count("metadata entries")?);
         check_count(tensors)?;
-        let metadata = Metadata { tensors, ..header.metadata(pairs)? };
-        Ok((header, metadata))
-    }
 
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        let bytes = self.file[self.position..].get(..len).context("it is cut off within its header")?;
-        self.position += len;
-        ensure!(self.position <= MAX_HEADER_BYTES, "its header is over 100 MB");
-        Ok(bytes)
-    }
-
-    fn integer(&mut self, bytes: usize) -> Result<u64> {
-        Ok(self.take(bytes)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
-    }
-
-    fn u32(&mut self) -> Result<u32> {
-        Ok(self.integer(4)? as u32)
-    }
-
-    fn size(&mut self) -> Result<usize> {
-        usize::try_from(self.integer(8)?).context("a size is too large for this machine")
-    }
-
-    /// A number of things that follow, each of at least a byte.
-    fn count(&mut self, things: &str) -> Result<usize> {
-        let (count, rest) = (self.size()?, self.file.len() - self.position);
-        ensure!(count <= rest, "it is cut off or damaged: its header promises {count} {things} in {rest} bytes");
-        ensure!(count <= MAX_HEADER_BYTES - self.position, "its header is over 100 MB");
-        Ok(count)
-    }
-
-    fn string(&mut self) -> Result<&'a [u8]> {
-        let len = self.count("bytes of text")?;
-        self.take(len)
-    }
-
-    /// Passes over a value of this type, and gives it if it is a whole number or a boolean.
-    fn value(&mut self, kind: u32, nesting: usize) -> Result<Option<u64>> {
-        match (kind, number_bytes(kind)) {
-            (F32 | F64, Some(bytes)) => _ = self.take(bytes)?,
-            (_, Some(bytes)) => return self.integer(bytes).map(Some),
-            (STRING, _) => _ = self.string()?,
-            (ARRAY, _) => {
-                ensure!(nesting < MAX_NESTING, "its metadata nests arrays past the limit of {MAX_NESTING} deep");
-                let (kind, count) = (self.u32()?, self.count("array items")?);
-                match number_bytes(kind) {
-                    Some(bytes) => _ = self.take(count * bytes)?,
-                    None => (0..count).try_for_each(|_| self.value(kind, nesting + 1).map(drop))?,
-                }
-            }
-            _ => bail!("its metadata has a value of the unknown type {kind}"),
-        }
-        Ok(None)
-    }
-
-    fn metadata(&mut self, pairs: usize) -> Result<Metadata> {
-        let (mut metadata, mut shard, mut shards, mut all_tensors) = (Metadata::default(), None, None, None);
+        let (start, [mut stated, mut shard, mut shards, mut all_tensors]) = (cursor.position, [None; 4]);
         for _ in 0..pairs {
-            let (key, kind) = (self.string()?, self.u32()?);
-            let number = self.value(kind, 0)?.map(|number| usize::try_from(number).unwrap_or(usize::MAX));
-            match key {
-                b"general.alignment" => {
-                    metadata.alignment = Some(number.context("its alignment is not a whole number")?)
-                }
-                b"split.no" => shard = number,
-                b"split.count" => shards = number,
-                b"split.tensors.count" => all_tensors = number,
-                _ if key.ends_with(b".attention.causal") => metadata.architecture.is_encoder = number == Some(0),
-                _ if key.ends_with(b".expert_used_count") => {
-                    metadata.architecture.experts_used = number.filter(|&used| used > 0);
-                }
+            let (key, value) = cursor.pair()?;
+            match (&*key, value.as_usize()) {
+                ("general.alignment", number) => stated = Some(number.context("its alignment is not a whole number")?),
+                ("split.no", number) => shard = number,
+                ("split.count", number) => shards = number,
+                ("split.tensors.count", number) => all_tensors = number,
                 _ => {}
             }
         }
-        let alignment = metadata.alignment.unwrap_or(DEFAULT_ALIGNMENT);
+        let alignment = stated.unwrap_or(DEFAULT_ALIGNMENT);
         ensure!(
             alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT,
             "its alignment of {alignment} is not a power of two up to {MAX_ALIGNMENT}"
         );
         // Merging shards leaves the keys, with a count of 0.
-        if let Some(count) = shards.filter(|&count| count > 1) {
+        let split = shards.filter(|&count| count > 1).map(|count| {
             let index = shard.filter(|&index| index < count).context("its split.no is not under its split.count")?;
-            metadata.split = Some(Split { number: index + 1, count, tensors: all_tensors, alignment });
-        }
-        Ok(metadata)
+            anyhow::Ok(Split { number: index + 1, count, tensors: all_tensors, alignment })
+        });
+        let metadata = Metadata(Pairs::Gguf(file[start..cursor.position].into()));
+        Ok(Self { cursor, tensors, metadata, alignment: stated, split: split.transpose()? })
     }
+}
 
-    fn entry(&mut self, alignment: usize) -> Result<Entry> {
-        let name = self.string()?;
+/// A tensor as the header describes it.
+struct Listing {
+    name: String,
+    shape: Vec<usize>,
+    format: Result<Format, String>,
+    /// Within the data that follow the header.
+    span: Range<usize>,
+    has_size: bool,
+}
+
+impl Listing {
+    fn read(cursor: &mut Cursor<'_>, alignment: usize) -> Result<Self> {
+        let name = cursor.string()?;
         check_name(name)?;
-        let (name, dimensions) = (String::from_utf8_lossy(name).into_owned(), self.u32()?);
+        let (name, dimensions) = (String::from_utf8_lossy(name).into_owned(), cursor.u32()?);
         ensure!(
             dimensions <= MAX_DIMENSIONS,
             "the tensor {name} has {dimensions} dimensions; the most is {MAX_DIMENSIONS}"
         );
-        let mut shape: Vec<_> = (0..dimensions).map(|_| self.size()).try_collect()?;
+        let mut shape: Vec<_> = (0..dimensions).map(|_| cursor.size()).try_collect()?;
         shape.reverse();
-        let (kind, start) = (self.u32()?, self.size()?);
+        let (kind, start) = (cursor.u32()?, cursor.size()?);
         ensure!(start.is_multiple_of(alignment), "the tensor {name} does not start at a multiple of {alignment} bytes");
 
         let (&depth, outer) = shape.split_last().unwrap_or((&1, &[]));
         let (format, row_bytes) = row(kind, depth).with_context(|| format!("bad tensor {name}"))?;
-        let bytes = outer.iter().try_fold(row_bytes, |bytes, &extent| bytes.checked_mul(extent));
+        let bytes = outer.iter().try_fold(row_bytes.unwrap_or(0), |bytes, &extent| bytes.checked_mul(extent));
         let end = bytes.and_then(|bytes| start.checked_add(bytes));
         let end = end.with_context(|| format!("the size of the tensor {name} overflows"))?;
         // Some writers pad a shape with outer extents of 1.
         while shape.len() > 2 && shape[0] == 1 {
             shape.remove(0);
         }
-        Ok(Entry { name, shape, format, span: start..end })
-    }
-}
-
-/// The size of a value of metadata, if it is a number or a boolean.
-fn number_bytes(kind: u32) -> Option<usize> {
-    match kind {
-        0 | 1 | 7 => Some(1),
-        2 | 3 => Some(2),
-        4 | 5 | F32 => Some(4),
-        10 | 11 | F64 => Some(8),
-        _ => None,
+        Ok(Self { name, shape, format, span: start..end, has_size: row_bytes.is_some() })
     }
 }
 
 /// A type's format or else its name, and the bytes in a row of it.
-fn row(kind: u32, depth: usize) -> Result<(Result<Format, String>, usize)> {
+fn row(kind: u32, depth: usize) -> Result<(Result<Format, String>, Option<usize>)> {
     Ok(match (Format::from_gguf(kind), OTHER_TYPES.iter().find(|other| other.0 == kind)) {
-        (Ok(format), _) => (Ok(format), format.row_bytes(depth)?),
-        (_, Some(&(_, name, block, bytes))) => (Err(name.into()), depth.div_ceil(block).saturating_mul(bytes)),
+        (Ok(format), _) => (Ok(format), Some(format.row_bytes(depth)?)),
+        (_, Some(&(_, name, block, bytes))) => (Err(name.into()), Some(depth.div_ceil(block).saturating_mul(bytes))),
         // A type newer than this program has no known size, so only its start is checked.
-        _ => (Err(format!("number {kind}")), 0),
+        _ => (Err(format!("number {kind}")), None),
     })
 }

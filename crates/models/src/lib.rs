@@ -1,8 +1,22 @@
-//! The tensors of a GGUF or safetensors model, in one file or in shards. Every size in a header is checked against the
-//! file before it is used.
+//! The tensors and metadata of a GGUF, safetensors or packed model, in one file or in shards. Every size in a header is
+//! checked against the file before it is used.
+//!
+//! ```no_run
+//! use millstone::Packer;
+//! use millstone_models::{ModelFile, Value};
+//!
+//! let file = ModelFile::open("model.gguf".as_ref())?;
+//! let contents = file.contents()?;
+//! let layers = contents.metadata.get("llama.block_count").and_then(Value::as_usize);
+//! let weights = contents.entries[0].weights(0, Packer::new())?;
+//! # anyhow::Ok(())
+//! ```
 
+mod contents;
 mod gguf;
+mod metadata;
 mod model_file;
+mod packed;
 mod safetensors;
 mod shards;
 mod terminal;
@@ -10,11 +24,15 @@ mod terminal;
 use std::fs::{self, File};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use millstone::Format;
 
+pub use self::contents::{Contents, Entry};
+pub use self::gguf::Array;
+pub use self::metadata::{Metadata, Value};
 pub use self::model_file::ModelFile;
+pub use self::packed::Packing;
 pub use self::terminal::{printable, printable_json};
 
 /// The most that a model may have. The largest mixtures of experts have about 70,000.
@@ -53,11 +71,7 @@ fn map_file(path: &Path) -> Result<Mmap> {
 
 /// Reads the header of a file. The tensors are in the order of their data.
 pub fn tensors(file: &[u8]) -> Result<(Vec<Tensor<'_>>, Architecture)> {
-    match file {
-        _ if gguf::has_magic(file) => gguf::read(file),
-        _ if safetensors::has_magic(file) => Ok((safetensors::read(file)?, Architecture::default())),
-        _ => bail!("it is neither a GGUF nor a safetensors file, or is cut off before its header"),
-    }
+    Contents::read(file).map(Contents::into_tensors)
 }
 
 /// Refuses a tensor's name that is too long, before any message quotes it.

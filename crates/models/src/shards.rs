@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 
-use super::{MAX_HEADER_BYTES, check_count, check_name, gguf, map_file, safetensors};
+use super::{MAX_HEADER_BYTES, check_count, check_name, gguf, map_file, packed, safetensors};
 
 /// GGUF counts them in 16 bits.
 const MAX_SHARDS: usize = u16::MAX as usize;
@@ -51,7 +51,7 @@ impl Shards {
         } else if let Some(split) = split {
             let numbered = steps.filter_map(|step| Self::numbered(&step));
             numbered.filter(|shards| shards.names.len() == split.count).collect()
-        } else if gguf::has_magic(&file) {
+        } else if gguf::has_magic(&file) || packed::has_magic(&file) {
             Vec::new()
         } else {
             steps.filter_map(|step| Self::indexed(&step).or_else(|| Self::numbered(&step))).collect()

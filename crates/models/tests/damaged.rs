@@ -1,8 +1,9 @@
-//! Seeded damage to small files of both kinds. `fuzz/` starts from the same files, and makes the same checks.
+//! Seeded damage to small files of each kind. `fuzz/` starts from the same files, and makes the same checks.
 
 mod samples;
 
 use fastrand::Rng;
+use itertools::Itertools;
 
 /// Numbers at which sizes wrap, in the forms that each kind of header has them.
 fn number(random: &mut Rng) -> u64 {
@@ -33,6 +34,20 @@ fn safetensors() {
         let mut file = samples::safetensors(&mut |right| if random.u8(..12) == 0 { number(random) } else { right });
         let at = random.usize(..4 * file.len());
         file.get_mut(at).into_iter().for_each(|byte| *byte = random.choice(*b"{}[],\":0\\\xff").unwrap());
+        file
+    };
+    assert!((10..90).contains(&survivors(damaged)));
+}
+
+#[test]
+fn packed() {
+    assert!(samples::check(samples::PACKED));
+    let damaged = |random: &mut Rng| {
+        let mut file = samples::PACKED.to_vec();
+        let (digits, any) = (file.iter().positions(u8::is_ascii_digit).collect_vec(), random.usize(..file.len()));
+        file[random.choice(digits).unwrap()] = random.digit(10) as u8;
+        file[any] = random.u8(..);
+        samples::seal(&mut file);
         file
     };
     assert!((10..90).contains(&survivors(damaged)));

@@ -1,24 +1,10 @@
-//! A model's sizes and weights, packed once.
-
-use std::fs;
-use std::path::Path;
+//! A model's weights: packed once, or borrowed from a packed file.
 
 use anyhow::{Context, Result, bail, ensure};
 use millstone::{MatMut, PackedWeights, Packer, Pairing};
-use millstone_models::{ModelFile, Tensor};
-use serde::Deserialize;
+use millstone_models::{Contents, Entry};
 
-/// What `config.json` says.
-#[derive(Deserialize)]
-pub struct Config {
-    pub num_hidden_layers: usize,
-    pub num_attention_heads: usize,
-    pub num_key_value_heads: usize,
-    pub max_position_embeddings: usize,
-    pub rms_norm_eps: f32,
-    pub rope_theta: f64,
-    pub eos_token_id: usize,
-}
+use crate::config::Config;
 
 pub struct Layer {
     pub attention_norm: Vec<f32>,
@@ -42,16 +28,18 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(config: &Path, weights: &Path, packer: Packer<'_>) -> Result<Self> {
-        let config: Config = serde_json::from_slice(&fs::read(config).with_context(|| config.display().to_string())?)?;
-        ensure!(config.num_attention_heads > 0 && config.num_hidden_layers > 0, "the model has no heads or no layers");
-        let file = ModelFile::open(weights).with_context(|| weights.display().to_string())?;
-        let tensors = Tensors { all: file.tensors()?.0, packer };
+    /// With `huge_pages`, the matrices of a packed file are copied out of it.
+    pub fn load(config: Config, contents: &Contents<'_>, packer: Packer<'_>, huge_pages: bool) -> Result<Self> {
+        ensure!(
+            config.num_attention_heads.min(config.num_key_value_heads) > 0 && config.num_hidden_layers > 0,
+            "the model has no heads or no layers"
+        );
+        let (tensors, is_gguf) = (Tensors { all: &contents.entries, packer, huge_pages }, contents.metadata.is_gguf());
         ensure!(
             tensors.find("output").or(tensors.find("lm_head")).is_err(),
             "only a model whose output layer is its embedding table is supported"
         );
-        let either = |gguf: &str, safetensors: &str| if file.is_gguf() { gguf } else { safetensors }.to_owned();
+        let either = |gguf: &str, safetensors: &str| if is_gguf { gguf } else { safetensors }.to_owned();
 
         let layers = (0..config.num_hidden_layers).map(|index| {
             let name = |gguf, other| format!("{}.{index}.{}", either("blk", "model.layers"), either(gguf, other));
@@ -72,39 +60,41 @@ impl Model {
             layers: layers.collect::<Result<_>>()?,
             final_norm: tensors.vector(&either("output_norm", "model.norm"))?,
             // Conversion to GGUF reorders the rows of queries and keys.
-            pairing: if file.is_gguf() { Pairing::Adjacent } else { Pairing::Halves },
+            pairing: if is_gguf { Pairing::Adjacent } else { Pairing::Halves },
             config,
         };
         let (Config { num_attention_heads, num_key_value_heads, .. }, first) = (&model.config, &model.layers[0]);
         ensure!(
             first.query.features().checked_mul(*num_key_value_heads)
                 == first.key.features().checked_mul(*num_attention_heads),
-            "the numbers of heads in config.json do not fit the weights"
+            "the model's numbers of heads do not fit its weights"
         );
         Ok(model)
     }
 }
 
 struct Tensors<'a> {
-    all: Vec<Tensor<'a>>,
+    all: &'a [Entry<'a>],
     packer: Packer<'a>,
+    huge_pages: bool,
 }
 
 impl Tensors<'_> {
-    fn find(&self, name: &str) -> Result<&Tensor<'_>> {
-        let found = self.all.iter().find(|tensor| tensor.name.strip_suffix(".weight") == Some(name));
+    fn find(&self, name: &str) -> Result<&Entry<'_>> {
+        let found = self.all.iter().find(|entry| entry.tensor.name.strip_suffix(".weight") == Some(name));
         found.with_context(|| format!("the model has no tensor named {name}.weight"))
     }
 
     /// The weights keep their format, whichever it is.
     fn matrix(&self, name: &str) -> Result<PackedWeights> {
-        let tensor = self.find(name)?;
-        match (&tensor.data, &tensor.shape[..]) {
-            (&Ok((format, bytes)), &[features, depth]) => Ok(self.packer.from_bytes(format, bytes, features, depth)?),
-            (&Ok((format, bytes)), &[depth]) => Ok(self.packer.from_bytes(format, bytes, 1, depth)?),
-            (Ok(_), shape) => bail!("{name} has the shape {shape:?}"),
-            (Err(kind), _) => bail!("{name} has the unsupported type {kind}"),
-        }
+        let entry = self.find(name)?;
+        let weights = match (&entry.tensor.data, &entry.tensor.shape[..]) {
+            (_, [_, _]) => entry.weights(0, self.packer)?,
+            (&Ok((format, bytes)), &[depth]) => self.packer.from_bytes(format, bytes, 1, depth)?,
+            (Err(kind), [_]) => bail!("{name} has the unsupported type {kind}"),
+            (_, shape) => bail!("{name} has the shape {shape:?}"),
+        };
+        Ok(if self.huge_pages && weights.is_borrowed() { weights.to_huge_pages()? } else { weights })
     }
 
     fn vector(&self, name: &str) -> Result<Vec<f32>> {

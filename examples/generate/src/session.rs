@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use millstone::{
-    Attention, Grouped, MatMut, MatRef, Norm, Operand, Pool, Precision, Product, Projection, Result, Rotary, Routines,
-    Shape, Step, TensorMut, TensorRef, f16,
+    Attention, Format, Grouped, MatMut, MatRef, Norm, Operand, Pool, Precision, Product, Projection, Result, Rotary,
+    Routines, Step, TensorMut, TensorRef,
 };
 
 use crate::model::Model;
@@ -21,42 +21,50 @@ impl Rows {
     }
 
     fn get(&self, tokens: Range<usize>) -> Result<MatRef<'_, f32>> {
-        MatRef::row_major(&self.values[tokens.start * self.width..], tokens.len(), self.width)
+        MatRef::row_major(&self.values, tokens.end, self.width)?.slice_rows(tokens)
     }
 
     fn first_mut(&mut self, tokens: usize) -> Result<MatMut<'_, f32>> {
         MatMut::row_major(&mut self.values, tokens, self.width)
     }
+
+    /// The first rows as attention takes them, `[heads, tokens, head size]`, which is only a matter of strides.
+    fn heads(&self, tokens: usize, heads: usize) -> Result<TensorRef<'_, f32>> {
+        TensorRef::new(&self.values, &[tokens, heads, self.width / heads])?.permuted(&[1, 0, 2])
+    }
+
+    fn heads_mut(&mut self, tokens: usize, heads: usize) -> Result<TensorMut<'_, f32>> {
+        TensorMut::new(&mut self.values, &[tokens, heads, self.width / heads])?.permuted(&[1, 0, 2])
+    }
 }
 
-/// Keys or values as `[heads, capacity, head size]`, so that attention reads each head as one stream.
+/// Keys or values as `[heads, capacity, bytes of a row]`, so that attention reads each head as one stream.
 struct Cache {
-    values: Vec<f16>,
+    bytes: Vec<u8>,
     dims: [usize; 3],
 }
 
 impl Cache {
-    /// Stores the first rows as these tokens.
-    fn store(&mut self, rows: &Rows, tokens: Range<usize>) -> Result<()> {
-        let [_, capacity, size] = self.dims;
-        for (head, stored) in self.values.chunks_mut((capacity * size).max(1)).enumerate() {
-            let shape = Shape::strided(tokens.len(), size, rows.width as isize, 1);
-            let source = MatRef::new(&rows.values[head * size..], shape)?;
-            Routines::new().map(&[], (source, &mut stored[tokens.start * size..tokens.end * size]))?;
-        }
-        Ok(())
+    fn first_mut(&mut self, tokens: usize) -> Result<TensorMut<'_, u8>> {
+        TensorMut::new(&mut self.bytes, &self.dims)?.slice(1, ..tokens)
     }
+}
 
-    fn first(&self, tokens: usize) -> Result<TensorRef<'_, f16>> {
-        let [heads, capacity, size] = self.dims;
-        TensorRef::strided(&self.values, &[heads, tokens, size], &[(capacity * size) as isize, size as isize, 1])
-    }
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub precision: Precision,
+    /// The format of the KV cache.
+    pub cache: Format,
+    /// The most tokens of a text.
+    pub capacity: usize,
+    /// The most tokens that go through the layers together. No result depends on it.
+    pub chunk: usize,
 }
 
 pub struct Session<'a> {
     model: &'a Model,
     pool: &'a Pool,
-    precision: Precision,
+    options: Options,
     /// The tokens that have been read.
     length: usize,
     /// Each layer's keys and values.
@@ -75,33 +83,32 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// With room for a text of `capacity` tokens, which are read up to `batch` at a time.
-    pub fn new(model: &'a Model, pool: &'a Pool, precision: Precision, capacity: usize, batch: usize) -> Self {
-        let layer = &model.layers[0];
+    pub fn new(model: &'a Model, pool: &'a Pool, options: Options) -> Result<Self> {
+        let (layer, Options { capacity, chunk, .. }) = (&model.layers[0], options);
         let pairs = layer.query.features() / model.config.num_attention_heads / 2;
         let angle = |index: usize| {
             (index / pairs) as f64 * model.config.rope_theta.powf(-((index % pairs) as f64) / pairs as f64)
         };
         let table = |wave: fn(f64) -> f64| (0..capacity * pairs).map(|index| wave(angle(index)) as f32).collect();
-        let dims = [model.config.num_key_value_heads, capacity, 2 * pairs];
-        let cache = || Cache { values: vec![f16::ZERO; dims.iter().product()], dims };
-        Self {
+        let dims = [model.config.num_key_value_heads, capacity, options.cache.row_bytes(2 * pairs)?];
+        let cache = || Cache { bytes: vec![0; dims.iter().product()], dims };
+        Ok(Self {
             model,
             pool,
-            precision,
+            options,
             length: 0,
             caches: model.layers.iter().map(|_| [cache(), cache()]).collect(),
             angles: [f64::cos, f64::sin].map(|wave| Rows { values: table(wave), width: pairs }),
-            state: Rows::new(batch, model.embeddings.depth()),
-            normed: Rows::new(batch, model.embeddings.depth()),
-            queries: Rows::new(batch, layer.query.features()),
-            keys: Rows::new(batch, layer.key.features()),
-            values: Rows::new(batch, layer.value.features()),
-            attended: Rows::new(batch, layer.query.features()),
-            gate: Rows::new(batch, layer.gate.features()),
-            up: Rows::new(batch, layer.up.features()),
+            state: Rows::new(chunk, model.embeddings.depth()),
+            normed: Rows::new(chunk, model.embeddings.depth()),
+            queries: Rows::new(chunk, layer.query.features()),
+            keys: Rows::new(chunk, layer.key.features()),
+            values: Rows::new(chunk, layer.value.features()),
+            attended: Rows::new(chunk, layer.query.features()),
+            gate: Rows::new(chunk, layer.gate.features()),
+            up: Rows::new(chunk, layer.up.features()),
             logits: Rows::new(1, model.embeddings.features()),
-        }
+        })
     }
 
     pub fn forget(&mut self) {
@@ -110,19 +117,27 @@ impl<'a> Session<'a> {
 
     /// Reads one or more tokens, and gives the likeliest next one.
     pub fn read(&mut self, tokens: &[usize]) -> Result<usize> {
-        let (model, n) = (self.model, tokens.len());
-        model.embeddings.read_rows(tokens, self.state.first_mut(n)?)?;
-        for index in 0..model.layers.len() {
-            self.attend(index, n)?;
-            self.feed_forward(index, n)?;
+        let (model, mut n) = (self.model, 0);
+        for chunk in tokens.chunks(self.options.chunk) {
+            n = chunk.len();
+            model.embeddings.read_rows(chunk, self.state.first_mut(n)?)?;
+            for index in 0..model.layers.len() {
+                self.attend(index, n)?;
+                self.feed_forward(index, n)?;
+            }
+            self.length += n;
         }
-        self.length += n;
 
         self.normalize(&model.final_norm, n)?;
         self.product().linear(self.normed.get(n - 1..n)?, &model.embeddings, self.logits.first_mut(1)?)?;
         let mut choice = [0];
-        Routines::new().argmax(&self.logits.values, &mut choice)?;
+        Routines::new().argmax(self.logits(), &mut choice)?;
         Ok(choice[0])
+    }
+
+    /// Those of the last token that was read.
+    pub fn logits(&self) -> &[f32] {
+        &self.logits.values
     }
 
     fn attend(&mut self, index: usize, n: usize) -> Result<()> {
@@ -139,20 +154,22 @@ impl<'a> Session<'a> {
         )?;
 
         let [cos, sin] = self.angles.each_ref().map(|table| table.get(tokens.clone()));
-        let (rotary, heads) = (Rotary::new(*pairing, cos?, sin?), config.num_attention_heads);
+        let (rotary, heads, kv_heads) =
+            (Rotary::new(*pairing, cos?, sin?), config.num_attention_heads, config.num_key_value_heads);
         self.routines().rotary(rotary.heads(heads), self.queries.first_mut(n)?)?;
-        self.routines().rotary(rotary.heads(config.num_key_value_heads), self.keys.first_mut(n)?)?;
-        let [keys, values] = &mut self.caches[index];
-        keys.store(&self.keys, tokens.clone())?;
-        values.store(&self.values, tokens.clone())?;
+        self.routines().rotary(rotary.heads(kv_heads), self.keys.first_mut(n)?)?;
 
-        // Attention takes heads before tokens, which is only a matter of strides.
-        let (dims, order) = ([n, heads, self.queries.width / heads], [1, 0, 2]);
-        Attention::new().causal().executor(self.pool).run(
-            TensorRef::new(&self.queries.values, &dims)?.permuted(&order)?,
-            keys.first(tokens.end)?,
-            values.first(tokens.end)?,
-            TensorMut::new(&mut self.attended.values, &dims)?.permuted(&order)?,
+        let (pool, format) = (self.pool, self.options.cache);
+        let attention = || Attention::new().causal().cache_formats(format, format).executor(pool);
+        let [keys, values] = self.caches[index].each_mut().map(|cache| cache.first_mut(tokens.end));
+        let (mut keys, mut values) = (keys?, values?);
+        attention().append_keys(self.keys.heads(n, kv_heads)?, keys.reborrow())?;
+        attention().append_values(self.values.heads(n, kv_heads)?, values.reborrow())?;
+        attention().run(
+            self.queries.heads(n, heads)?,
+            keys.as_ref(),
+            values.as_ref(),
+            self.attended.heads_mut(n, heads)?,
         )?;
         self.product().beta(1.0).linear(self.attended.get(0..n)?, &layer.output, self.state.first_mut(n)?)
     }
@@ -182,10 +199,10 @@ impl<'a> Session<'a> {
     }
 
     fn product(&self) -> Product<'a> {
-        Product::new().precision(self.precision).executor(self.pool)
+        Product::new().precision(self.options.precision).executor(self.pool)
     }
 
     fn grouped(&self) -> Grouped<'a> {
-        Grouped::new().precision(self.precision).executor(self.pool)
+        Grouped::new().precision(self.options.precision).executor(self.pool)
     }
 }

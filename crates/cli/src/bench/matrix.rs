@@ -1,8 +1,10 @@
 //! A matrix of weights, and its part in a model.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use millstone::{Float, Format};
+use millstone::{Float, Format, PackedWeights};
 
 // The largest real matrices are vocabularies: about 2^18 rows, and under 2^33 weights.
 const MAX_SIDE: usize = 1 << 24;
@@ -15,8 +17,10 @@ pub struct Matrix<'a> {
     pub format: Format,
     pub m: usize,
     pub k: usize,
-    /// Row after row. Without them, the weights are random.
+    /// Row after row. Without them, the weights are mapped or random.
     pub bytes: Option<&'a [u8]>,
+    /// Present if they lie in a packed file.
+    pub mapped: Option<Arc<PackedWeights>>,
     /// The n that a list of shapes gives it.
     pub tokens: Option<usize>,
     pub usage: Usage,
@@ -58,7 +62,7 @@ impl Usage {
 impl Matrix<'_> {
     /// A layer of random weights.
     pub fn new(name: String, format: Format, m: usize, k: usize) -> Self {
-        Self { name, format, m, k, bytes: None, tokens: None, usage: Usage::Layer }
+        Self { name, format, m, k, bytes: None, mapped: None, tokens: None, usage: Usage::Layer }
     }
 
     pub fn operations(&self, n: usize) -> f64 {

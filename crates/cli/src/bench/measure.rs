@@ -1,6 +1,7 @@
 //! Packs, runs, times and checks one matrix.
 
 use std::iter;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use millstone::{
 };
 
 use super::check::{self, Digest, Verdict};
+use super::mapped::Mapped;
 use super::matrix::{self, Matrix};
 use super::rivals::{self, Fastest};
 use super::timing::best_seconds;
@@ -26,6 +28,8 @@ pub struct Bench<'a> {
     pub precision: Option<Precision>,
     /// Whether to time the kernels that dispatch passes over.
     pub rivals: bool,
+    /// Whether to copy weights that are mapped.
+    pub huge_pages: bool,
 }
 
 /// One matrix at one number of tokens.
@@ -77,10 +81,16 @@ impl Bench<'_> {
         matrix: &Matrix,
         tokens: &[usize],
         mut budget: impl FnMut(usize, Choice) -> Duration,
-    ) -> Result<(PackedWeights, Vec<Run>)> {
+    ) -> Result<(Arc<PackedWeights>, Vec<Run>)> {
         let rng = &mut Rng::with_seed(SEED);
-        let weights = weights::load(matrix, rng)?;
-        let packed = weights.pack(Packer::new().executor(self.pool))?;
+        let weights = match &matrix.mapped {
+            Some(mapped) => Box::new(Mapped::new(mapped)),
+            None => weights::load(matrix, rng)?,
+        };
+        let packed = match &matrix.mapped {
+            Some(mapped) if !self.huge_pages => mapped.clone(),
+            _ => Arc::new(weights.pack(Packer::new().executor(self.pool))?),
+        };
         let time = if matrix.format.decoded() == DataType::F64 { Self::time::<f64> } else { Self::time::<f32> };
         let (mut timed, mut digests) = (Vec::new(), Vec::new());
         for &n in tokens {

@@ -3,6 +3,7 @@
 mod builtin;
 mod ceiling;
 mod check;
+mod mapped;
 mod matrix;
 mod measure;
 mod model;
@@ -56,7 +57,7 @@ const LONGEST_OPERATORS: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
-    /// A GGUF or safetensors model: its file, any of its shards, their index, or its folder
+    /// A GGUF, safetensors or packed model: its file, any of its shards, their index, or its folder
     #[arg(conflicts_with_all = ["shapes", "weights"])]
     model: Option<PathBuf>,
     /// A list of shapes, with columns m and k, and optionally name and n
@@ -77,6 +78,9 @@ pub struct Args {
     /// Do not run the matrices in sequence, which keeps them all in memory
     #[arg(long)]
     no_sum: bool,
+    /// Copy a packed file's matrices into huge pages, instead of running them where they are mapped
+    #[arg(long, requires = "model")]
+    huge_pages: bool,
     /// Force this kernel wherever it suits
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
@@ -137,13 +141,19 @@ pub fn run(args: &Args) -> Result<Benchmark> {
 
     let products = || matrices.iter().flat_map(|matrix| args.tokens_for(matrix).iter().map(move |&n| (matrix, n)));
     products().try_for_each(|(matrix, n)| matrix.check_limits(n))?;
-    let random = matrices.iter().filter(|matrix| matrix.bytes.is_none());
+    let random = matrices.iter().filter(|matrix| matrix.bytes.is_none() && matrix.mapped.is_none());
     ensure!(
         args.no_sum || random.map(|matrix| matrix.m as u64 * matrix.k as u64).sum::<u64>() <= MAX_WEIGHTS,
         "the shapes together are past the limit of {MAX_WEIGHTS} weights; --no-sum runs them one at a time"
     );
     let pool = Pool::with_threads(args.threads);
-    let bench = Bench { engine: &engine, pool: &pool, precision: args.precision, rivals: args.rivals };
+    let bench = Bench {
+        engine: &engine,
+        pool: &pool,
+        precision: args.precision,
+        rivals: args.rivals,
+        huge_pages: args.huge_pages,
+    };
     if let Some(kernel) = &args.kernel {
         check_forced(&bench, kernel, products())?;
     }

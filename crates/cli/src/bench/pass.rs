@@ -1,6 +1,7 @@
 //! Times all the layers in sequence, so that weights come from where they would in a running model.
 
 use std::iter;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use super::timing::best_seconds;
 
 pub struct Layer<'a> {
     pub matrix: &'a Matrix<'a>,
-    pub packed: PackedWeights,
+    pub packed: Arc<PackedWeights>,
 }
 
 /// Some tokens' way through the layers.

@@ -9,7 +9,7 @@ const BENCH: &str = "bench --seconds 0 --tokens 1,20";
 
 // GGUF's numbers for tensor types, and for the types of metadata.
 pub const F32: u32 = 0;
-const Q4_0: u32 = 2;
+pub const Q4_0: u32 = 2;
 const Q8_0: u32 = 8;
 const IQ2_XXS: u32 = 16;
 pub const U16: u32 = 2;
@@ -67,7 +67,7 @@ impl Gguf {
         Self { alignment, ..self }
     }
 
-    fn raw(mut self, name: &str, kind: u32, shape: &[u64], bytes: &[u8]) -> Self {
+    pub fn raw(mut self, name: &str, kind: u32, shape: &[u64], bytes: &[u8]) -> Self {
         self.data.resize(self.data.len().next_multiple_of(self.alignment), 0);
         self.tensors.push(Tensor { name: name.into(), shape: shape.into(), kind, offset: self.data.len() as u64 });
         self.data.extend(bytes);
@@ -105,7 +105,7 @@ impl Gguf {
     }
 }
 
-fn decoder() -> Gguf {
+pub fn decoder() -> Gguf {
     Gguf::new().tensor("token_embd.weight", Q8_0, &[64, 50]).tensor("blk.0.attn_output.weight", Q4_0, &[64, 24])
 }
 

@@ -7,6 +7,7 @@ mod gguf;
 mod inspect;
 #[cfg(target_os = "linux")]
 mod limits;
+mod pack;
 mod shards;
 mod system_blas;
 
@@ -86,7 +87,9 @@ fn items(array: &Value) -> &[Value] {
 #[test]
 fn each_help_has_examples() {
     let operators = ["explain convolution", "explain pooling", "explain attention"];
-    for subcommand in ["", "isa", "kernels", "explain", "audit", "selftest", "bench"].into_iter().chain(operators) {
+    for subcommand in
+        ["", "isa", "kernels", "explain", "audit", "selftest", "bench", "pack"].into_iter().chain(operators)
+    {
         assert!(millstone(&format!("{subcommand} --help")).text().contains("Examples:\n  millstone "));
     }
 }
