@@ -62,6 +62,22 @@ pub enum Step<'a, T = f32> {
     Gelu,
     /// x (1 + tanh(√(2 / π) (x + 0.044715 x³))) / 2.
     GeluTanh,
+    /// ln(1 + eˣ).
+    Softplus,
+    /// The natural logarithm.
+    Log,
+    /// The square root.
+    Sqrt,
+    /// gpt-oss's SwiGLU, whose gate is `x`. With `g = min(x, limit)`, it is `g * sigmoid(alpha * g) * (up + 1)`, where
+    /// `up` is first held within `±limit`.
+    ClampedSwiglu {
+        /// The linear half.
+        up: Operand<'a, T>,
+        /// It is finite. gpt-oss has 1.702.
+        alpha: T,
+        /// It is not negative, and may be infinite. gpt-oss has 7.
+        limit: T,
+    },
 }
 
 /// A value for each output.
@@ -116,6 +132,10 @@ impl<'a, T: Float> Step<'a, T> {
             Self::Erf => unary(Operation::Erf),
             Self::Gelu => unary(Operation::Gelu),
             Self::GeluTanh => unary(Operation::GeluTanh),
+            Self::Softplus => unary(Operation::Softplus),
+            Self::Log => unary(Operation::Log),
+            Self::Sqrt => unary(Operation::Sqrt),
+            Self::ClampedSwiglu { up, alpha, limit } => (Operation::ClampedSwiglu, Some(up), [*alpha, *limit]),
         }
     }
 
@@ -127,17 +147,19 @@ impl<'a, T: Float> Step<'a, T> {
     /// Checks it against an output of this size.
     #[inline(always)]
     pub(crate) fn check(&self, rows: usize, cols: usize) -> Result<()> {
-        let (operation, operand, [min, max]) = self.routine();
+        let (operation, operand, [a, b]) = self.routine();
         if !matches!(operation, Operation::Add | Operation::Mul | Operation::Clamp) {
             if T::TYPE == DataType::F64 {
                 return Err(Error::InvalidArgument("the only steps in f64 are Add, Mul, Clamp and Relu"));
             } else if !cfg!(feature = "routines") {
                 return Err(Error::NotInBuild { feature: "routines" });
+            } else if operation == Operation::ClampedSwiglu && !(a.is_finite() && b >= T::zero()) {
+                return Err(Error::InvalidArgument("a clamped SwiGLU has a finite alpha, and a limit of at least 0"));
             }
         }
         match operand {
             Some(operand) => operand.check(rows, cols),
-            None if operation != Operation::Clamp || min <= max => Ok(()),
+            None if operation != Operation::Clamp || a <= b => Ok(()),
             None => Err(Error::InvalidArgument("a clamp's min is above its max, or one of them is NaN")),
         }
     }

@@ -35,6 +35,15 @@ pub(crate) fn silu<V: Math>(x: V) -> V {
     x.mul(bounded_sigmoid(x.at_most(x.constant(SIGMOID_SATURATES))))
 }
 
+/// g σ(alpha g) (u + 1), where g is the gate held under the limit, and u is `up` held within it on both sides.
+#[inline(always)]
+pub(crate) fn clamped_swiglu<V: Math>(gate: V, up: V, alpha: V, limit: V) -> V {
+    // A finite gate times a vanishing sigmoid is 0, where minus infinity would give NaN.
+    let gate = gate.at_least(gate.constant(f32::MIN)).at_most(limit);
+    let up = up.at_least(limit.xor(limit.constant(-0.0))).at_most(limit);
+    gate.mul(sigmoid(gate.mul(alpha))).mul(up.add(up.constant(1.0)))
+}
+
 /// x (1 + tanh u) / 2, with u = √(2 / π) (x + 0.044715 x³). That is x times the sigmoid of 2u.
 #[inline(always)]
 pub(crate) fn gelu_tanh<V: Math>(x: V) -> V {

@@ -10,7 +10,7 @@ mod log;
 mod portable;
 mod scalar;
 
-pub(crate) use self::activations::{erf, gelu, gelu_tanh, sigmoid, silu, tanh};
+pub(crate) use self::activations::{clamped_swiglu, erf, gelu, gelu_tanh, sigmoid, silu, tanh};
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::exp::{Exponent, exp, exp_nonpositive, exp2_nonpositive};
 pub(crate) use self::log::{ln, softplus};

@@ -50,6 +50,10 @@ functions! {
     Gelu<Math>(x, _, _) = math::gelu(x);
     GeluTanh<Math>(x, _, _) = math::gelu_tanh(x);
     Silu<Math>(x, _, _) = math::silu(x);
+    Softplus<Math>(x, _, _) = math::softplus(x);
+    Log<Math>(x, _, _) = math::ln(x);
+    Sqrt<Math>(x, _, _) = x.sqrt();
+    ClampedSwiglu<Math>(x, y, [alpha, limit]) = math::clamped_swiglu(x, y, alpha, limit);
     LeakyRelu<Math>(x, _, [slope, _]) = V::select(x.less(x.constant(0.0)), x.mul(slope), x);
     HardSigmoid<Math>(x, _, [a, b]) = a.mul(x).add(b).at_least(x.constant(0.0)).at_most(x.constant(1.0));
     HardSwish<Math>(x, _, _) = {

@@ -63,14 +63,14 @@ impl Engine {
         let Some(takes_operand) = operation.elementwise_operand() else { return require(false) };
         require(has_rows && (x.data, x.dims) == (output.data, output.dims) && (!takes_operand || y.dims == x.dims));
         if takes_operand && y.data != x.data {
-            return self.elementwise_widened(operation, [x, y, output]);
+            return self.elementwise_widened(operation, [x, y, output], scalars);
         }
         // SAFETY: all was checked just now.
         unsafe { self.pass((operation, x.data), [&x, &y, &output], scalars) }
     }
 
     #[inline(never)]
-    fn elementwise_widened(&self, operation: Operation, [x, y, output]: [RawMatrix<'_>; 3]) {
+    fn elementwise_widened(&self, operation: Operation, [x, y, output]: [RawMatrix<'_>; 3], scalars: [f64; 2]) {
         const PIECE: usize = 1024;
         #[repr(align(64))]
         struct Piece([MaybeUninit<f32>; PIECE]);
@@ -87,7 +87,7 @@ impl Engine {
                 let widened = room.matrix(DataType::F32, distinct);
                 self.copy(y.block(0..distinct[0], 0..distinct[1]), widened);
                 let widened = widened.broadcast_block(0..x.rows(), 0..x.cols());
-                self.elementwise(operation, [x, widened, output], [0.0; 2]);
+                self.elementwise(operation, [x, widened, output], scalars);
             }
         }
     }

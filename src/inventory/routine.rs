@@ -123,6 +123,14 @@ named_enum! {
         DecodeQ8_0 = "attention-decode-q8_0",
         /// — the same of Q4_0 blocks.
         DecodeQ4_0 = "attention-decode-q4_0",
+        /// — [`Step::Softplus`](crate::Step::Softplus).
+        Softplus = "softplus",
+        /// — the natural logarithm of `x`.
+        Log = "log",
+        /// — the square root of `x`.
+        Sqrt = "sqrt",
+        /// — [`Step::ClampedSwiglu`](crate::Step::ClampedSwiglu), where `a` is alpha and `b` is the limit.
+        ClampedSwiglu = "clamped-swiglu",
     }
 }
 
@@ -141,10 +149,9 @@ impl Operation {
     pub(crate) fn elementwise_operand(self) -> Option<bool> {
         use Operation::*;
         match self {
-            Add | Mul | Blend | Sub | Div | Min | Max => Some(true),
-            Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish => {
-                Some(false)
-            }
+            Add | Mul | Blend | Sub | Div | Min | Max | ClampedSwiglu => Some(true),
+            Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish
+            | Softplus | Log | Sqrt => Some(false),
             _ => None,
         }
     }

@@ -101,7 +101,9 @@ fn apply(
             Some(operand @ Operand::PerColumn(_)) => pass(&operand.block(item, is_transposed, block.clone())),
             Some(operand @ Operand::Scalar(_)) => pass(&operand.block(item, is_transposed, block.clone())),
             Some(operand @ Operand::Matrix(_)) => pass(&operand.block(item, is_transposed, block.clone())),
-            Some(operand) => apply_any(engine, operation, operand, [x, workplace], item, is_transposed, block.clone()),
+            Some(operand) => {
+                apply_any(engine, (operation, [a, b]), operand, [x, workplace], item, is_transposed, block.clone())
+            }
         }
         x = workplace;
     }
@@ -111,12 +113,12 @@ fn apply(
 #[inline(never)]
 fn apply_any(
     engine: &Engine,
-    operation: Operation,
+    (operation, scalars): (Operation, [f32; 2]),
     operand: &Operand<'_>,
     [x, workplace]: [&RawMatrix<'_>; 2],
     item: (&BatchDims, usize),
     is_transposed: bool,
     block: [Range<usize>; 2],
 ) {
-    engine.elementwise(operation, [*x, operand.block(item, is_transposed, block), *workplace], [0.0; 2]);
+    engine.elementwise(operation, [*x, operand.block(item, is_transposed, block), *workplace], scalars.map(f64::from));
 }

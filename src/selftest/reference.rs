@@ -115,6 +115,8 @@ pub(super) fn arithmetic<T: Real>(operation: Operation) -> Option<Arithmetic<T>>
         Operation::Div => Some(|x, y, _| x / y),
         Operation::Min => Some(|x, y, _| if x < y || x.is_nan() { x } else { y }),
         Operation::Max => Some(|x, y, _| if x > y || x.is_nan() { x } else { y }),
+        // Rounding a square root twice, through `f64`, gives what rounding it once does.
+        Operation::Sqrt => Some(|x, _, _| T::from_f64(x.value().sqrt())),
         Operation::LeakyRelu => Some(|x, _, [a, _]| if x < T::zero() { a * x } else { x }),
         Operation::HardSigmoid => Some(|x, _, [a, b]| num_traits::clamp(a * x + b, T::zero(), T::one())),
         Operation::HardSwish => Some(|x, _, _| match x * T::from_f64(1.0 / 6.0) + T::from_f64(0.5) {

@@ -1,5 +1,6 @@
 //! The cases of a routine.
 
+use super::approximation::clamped_swiglu;
 use super::call::{RunnableRoutine, Source};
 use super::matrix::{Matrix, padded, scattered, seeded};
 use super::reference::{self, Real};
@@ -32,7 +33,11 @@ struct Case {
 pub(super) fn check<T: Real>(routine: &RunnableRoutine<Pass>) -> Result<usize, Cause> {
     let operation = routine.operation;
     let arithmetic = reference::arithmetic::<T>(operation);
-    if routine.data != T::TYPE || arithmetic.is_none() && approximation(operation, 0.0).is_none() {
+    let approximate = |x: f32, y: f32| match operation {
+        Operation::ClampedSwiglu => Some(clamped_swiglu(x, y, SCALARS.map(|scalar| scalar as f32))),
+        _ => approximation(operation, x),
+    };
+    if routine.data != T::TYPE || arithmetic.is_none() && approximate(0.0, 0.0).is_none() {
         use Operation::{ArgMax, LogSoftmax, RowMax, RowMin, RowSum, Softmax};
         return match operation {
             RowSum | RowMin | RowMax | ArgMax => rowwise::check_summary(routine),
@@ -42,7 +47,7 @@ pub(super) fn check<T: Real>(routine: &RunnableRoutine<Pass>) -> Result<usize, C
     }
     let reference = |x: T, y: T| {
         let exact = arithmetic.map(|arithmetic| Expected::exactly(arithmetic(x, y, SCALARS.map(T::from_f64)).value()));
-        exact.or_else(|| approximation(operation, x.value() as f32)).expect("it has one or the other")
+        exact.or_else(|| approximate(x.value() as f32, y.value() as f32)).expect("it has one or the other")
     };
     let mut cases = 0;
     for cols in (1..=MAX_COLS).chain(LONG_COLS) {

@@ -127,7 +127,7 @@ fn check_routed(
     experts: &[PackedWeights],
     ids: &[u32],
     per_token: usize,
-    weighted: bool,
+    (weighted, bias_lay): (bool, Option<Lay>),
 ) -> usize {
     let (m, k, tokens) = (experts[0].features(), experts[0].depth(), ids.len() / per_token);
     let factors: Vec<f32> =
@@ -139,9 +139,13 @@ fn check_routed(
             y
         })
         .collect();
+    let bias = |expert, feature| value(6, expert, feature);
     let row = |assignment: usize| if x.shape.rows == tokens { assignment / per_token } else { assignment };
+    let biases = Matrix::<f32>::new(experts.len(), m, bias_lay.unwrap_or(Lay::ROWS), Place::BeforeGuard, &bias);
     let term = |assignment: usize, feature: usize| {
-        products[ids[assignment] as usize][row(assignment) * m + feature] * factors[assignment]
+        let expert = ids[assignment] as usize;
+        let bias = bias_lay.map_or(0.0, |lay| lay.read(&bias, expert, feature) as f32);
+        (products[expert][row(assignment) * m + feature] + bias) * factors[assignment]
     };
     let shifts: Vec<f32> = (0..ids.len()).map(|row| row as f32).collect();
     let steps = [ids.len(), tokens].map(|rows| [Step::Add(Operand::PerRow(&shifts[..rows]))]);
@@ -153,6 +157,7 @@ fn check_routed(
         Projection::experts(experts, apart.view_mut()).epilogue(&steps[0]),
         Projection::experts(experts, added.view_mut()).epilogue(&steps[1]),
     ];
+    let projections = projections.map(|own| if bias_lay.is_some() { own.expert_biases(biases.view()) } else { own });
     let calls = options.grouped(|grouped| grouped.routed(x.view(), routes, projections));
     for (index, found) in apart.into_elements().unwrap().into_iter().enumerate() {
         assert_eq!(found as f32, term(index / m, index % m) + shifts[index / m], "k = {k}, output {index}");
@@ -198,12 +203,13 @@ proptest! {
         (format, m, k, experts) in (any_format(), 1..150usize, select(&[BLOCK, 5 * BLOCK]), 1..5usize),
         (tokens, per_token) in (prop_oneof![Just(1), 0..25usize], 1..4usize),
         (input, by_assignment, weighted) in (Lay::any_input(), any::<bool>(), any::<bool>()),
+        biases in prop::option::of(Lay::any_input()),
     ) {
         // Hardware sums of bf16 may vary with the number of tokens.
         let options = if format == Format::Bf16 { Options { precision: Precision::Exact, ..options } } else { options };
         let weights: Vec<_> = (0..experts).map(|expert| packed(format, m, k, m + expert * SAME_KIND)).collect();
         let x = matrix(if by_assignment { tokens * per_token } else { tokens }, k, input);
-        check_routed(options, &x, &weights, &ids(tokens * per_token, experts), per_token, weighted);
+        check_routed(options, &x, &weights, &ids(tokens * per_token, experts), per_token, (weighted, biases));
     }
 }
 
@@ -219,7 +225,10 @@ fn activations_too_many_to_share_go_in_slabs_or_are_staged_by_each_thread() {
     assert_eq!(calls(&x), 6, "three slabs are each staged and multiplied");
     assert_eq!(calls(&matrix(n / 4, 4 * k, Lay::COLUMNS)), 1, "a slab of rows this long would be too short");
     for format in [Format::F32, Format::Q8_0] {
-        assert_eq!(check_routed(options, &x, &[0, 1].map(|seed| packed(format, 17, k, seed)), &ids(n, 2), 1, true), 1);
+        assert_eq!(
+            check_routed(options, &x, &[0, 1].map(|seed| packed(format, 17, k, seed)), &ids(n, 2), 1, (true, None)),
+            1
+        );
     }
 }
 
@@ -230,7 +239,7 @@ fn empty_weights_leave_the_epilogue() {
     for (m, k) in [(0, 5), (5, 0)] {
         let (x, weights) = (matrix::<f32>(3, k, Lay::ROWS), [0, 1, 2].map(|seed| packed(Format::F32, m, k, seed)));
         check_linear(options, &x, &weights, Lay::ROWS);
-        check_routed(options, &x, &weights, &ids(6, 3), 2, true);
+        check_routed(options, &x, &weights, &ids(6, 3), 2, (true, Some(Lay::ROWS)));
     }
 }
 
@@ -273,5 +282,24 @@ fn a_bad_member_refuses_the_whole_group() {
     ] {
         let message = refusal(routes, second, rows);
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn biases_fit_their_routed_experts() {
+    let (experts, x) =
+        ([0, 1].map(|seed| packed(Format::F32, 3, 1, seed)), MatRef::row_major(&[1.0f32], 1, 1).unwrap());
+    for (count, [rows, cols], cause) in
+        [(2, [1, 3], "rows of biases"), (2, [2, 2], "columns of biases"), (1, [1, 3], "routed")]
+    {
+        let mut y = [7.0f32; 3];
+        let projection = Projection::experts(&experts[..count], MatMut::row_major(&mut y, 1, 3).unwrap());
+        let projections = [projection.expert_biases(MatRef::row_major(&[0.0; 4], rows, cols).unwrap())];
+        let result = match count {
+            1 => Grouped::new().linear(x, projections),
+            _ => Grouped::new().routed(x, Routes::new(&[1], 1), projections),
+        };
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains(cause) && y == [7.0; 3], "{message}");
     }
 }

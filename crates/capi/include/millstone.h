@@ -148,8 +148,8 @@ typedef struct {
     size_t bytes;
 } millstone_weights_info;
 
-// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_GELU_TANH`. F64 products take only ADD,
-// MUL, CLAMP and RELU.
+// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_CLAMPED_SWIGLU`. F64 products take only
+// ADD, MUL, CLAMP and RELU.
 typedef uint32_t millstone_step_kind;
 
 // One step of an epilogue or a map. Each rounds on its own, and NaN stays NaN.
@@ -212,8 +212,11 @@ typedef struct {
     uint32_t f16_sums;
     // For `millstone_routed`: an F32 factor for each expert assignment, with no gaps; if absent, 1.
     millstone_tensor route_weights;
+    // For `millstone_routed`: null, or a tensor for each projection. Each is absent, or F32 with a row of biases for
+    // each expert. They are added before an assignment's factor multiplies.
+    const millstone_tensor *expert_biases;
     // Zeros.
-    size_t reserved[8];
+    size_t reserved[7];
 } millstone_group_options;
 
 // The options of a layer norm or an RMS norm.
@@ -505,6 +508,19 @@ typedef struct {
 
 // GELU's approximation by `tanh`.
 #define MILLSTONE_GELU_TANH 18
+
+// `log(1 + exp(x))`.
+#define MILLSTONE_SOFTPLUS 19
+
+// `log(x)`.
+#define MILLSTONE_LOG 20
+
+// `sqrt(x)`.
+#define MILLSTONE_SQRT 21
+
+// gpt-oss's `g * sigmoid(a * g) * (u + 1)`, where `g` is `x` held under `b`, and `u` is the operand held between `-b`
+// and `b`. The operand's tensor must be present.
+#define MILLSTONE_CLAMPED_SWIGLU 22
 
 // The sum, as F32.
 #define MILLSTONE_REDUCE_SUM 1

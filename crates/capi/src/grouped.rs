@@ -36,8 +36,11 @@ pub struct millstone_group_options {
     f16_sums: u32,
     /// For `millstone_routed`: an F32 factor for each expert assignment, with no gaps; if absent, 1.
     route_weights: millstone_tensor,
+    /// For `millstone_routed`: null, or a tensor for each projection. Each is absent, or F32 with a row of biases for
+    /// each expert. They are added before an assignment's factor multiplies.
+    expert_biases: *const millstone_tensor,
     /// Zeros.
-    reserved: [usize; 8],
+    reserved: [usize; 7],
 }
 reserves_room!(millstone_group_options);
 
@@ -102,6 +105,9 @@ unsafe fn run_group(
         let given = array(projections, count, MILLSTONE_MAX_PROJECTIONS, "projections")?;
         (Place::of(context)?, given, pointers::options(options, "options")?)
     };
+    let biased = if options.expert_biases.is_null() { 0 } else { count };
+    // SAFETY: the header's contract.
+    let biases = unsafe { array(options.expert_biases, biased, MILLSTONE_MAX_PROJECTIONS, "expert_biases") }?;
     let mut spans = [Span::default(); MILLSTONE_MAX_PROJECTIONS];
     let mut outputs = [const { None }; MILLSTONE_MAX_PROJECTIONS];
     for (index, projection) in given.iter().enumerate() {
@@ -112,7 +118,12 @@ unsafe fn run_group(
     let mut rooms: [_; MILLSTONE_MAX_PROJECTIONS] = std::array::from_fn(|_| Steps::new());
     let mut projections = [const { None }; MILLSTONE_MAX_PROJECTIONS];
     for (index, (y, room)) in outputs.into_iter().flatten().zip(&mut rooms).enumerate() {
-        projections[index] = Some(given[index].translate(y, room, &spans)?);
+        let projection = given[index].translate(y, room, &spans)?;
+        projections[index] =
+            Some(match biases.get(index).map_or(Ok(None), |own| own.optional("expert_biases", &spans))? {
+                Some(biases) => projection.expert_biases(biases.matrix()?),
+                None => projection,
+            });
     }
     let group = placed!(Grouped::new(), place).precision(types::precision(options.precision)?);
     let group = group.allow_f16_sums(options.f16_sums != 0);

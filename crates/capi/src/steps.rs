@@ -13,8 +13,8 @@ use crate::view::{Output, Span};
 /// The most steps in one list.
 pub const MILLSTONE_MAX_STEPS: usize = 16;
 
-/// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_GELU_TANH`. F64 products take only ADD,
-/// MUL, CLAMP and RELU.
+/// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_CLAMPED_SWIGLU`. F64 products take only
+/// ADD, MUL, CLAMP and RELU.
 pub type millstone_step_kind = u32;
 /// `x + operand`.
 pub const MILLSTONE_ADD: millstone_step_kind = 1;
@@ -52,6 +52,15 @@ pub const MILLSTONE_ERF: millstone_step_kind = 16;
 pub const MILLSTONE_GELU: millstone_step_kind = 17;
 /// GELU's approximation by `tanh`.
 pub const MILLSTONE_GELU_TANH: millstone_step_kind = 18;
+/// `log(1 + exp(x))`.
+pub const MILLSTONE_SOFTPLUS: millstone_step_kind = 19;
+/// `log(x)`.
+pub const MILLSTONE_LOG: millstone_step_kind = 20;
+/// `sqrt(x)`.
+pub const MILLSTONE_SQRT: millstone_step_kind = 21;
+/// gpt-oss's `g * sigmoid(a * g) * (u + 1)`, where `g` is `x` held under `b`, and `u` is the operand held between `-b`
+/// and `b`. The operand's tensor must be present.
+pub const MILLSTONE_CLAMPED_SWIGLU: millstone_step_kind = 22;
 
 /// One step of an epilogue or a map. Each rounds on its own, and NaN stays NaN.
 #[repr(C)]
@@ -150,6 +159,14 @@ impl millstone_step {
             MILLSTONE_ERF => Step::Erf,
             MILLSTONE_GELU => Step::Gelu,
             MILLSTONE_GELU_TANH => Step::GeluTanh,
+            MILLSTONE_SOFTPLUS => Step::Softplus,
+            MILLSTONE_LOG => Step::Log,
+            MILLSTONE_SQRT => Step::Sqrt,
+            MILLSTONE_CLAMPED_SWIGLU => {
+                // `a` is alpha here, so it cannot stand for an absent operand.
+                self.operand.input("operand", target.spans)?;
+                Step::ClampedSwiglu { up: self.operand(room, target)?, alpha: a, limit: b }
+            }
             kind => return unknown("millstone_step_kind", kind),
         })
     }

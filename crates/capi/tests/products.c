@@ -189,6 +189,13 @@ static void routed(void) {
     OK(millstone_routed(NULL, tokens, routes, &projection, 1,
                         &(millstone_group_options){.route_weights = VECTOR(F32, factors)}));
     EQUAL(y, 101, 31);
+    const float shifts[] = {4, 8, 16};
+    millstone_tensor biases = MATRIX(F32, shifts, 3, 1);
+    const millstone_group_options biased = {.route_weights = VECTOR(F32, factors), .expert_biases = &biases};
+    OK(millstone_routed(NULL, tokens, routes, &projection, 1, &biased));
+    EQUAL(y, 111, 38);
+    biases = MATRIX(F32, shifts, 2, 1);
+    REFUSED(SIZE_MISMATCH, "rows of biases", millstone_routed(NULL, tokens, routes, &projection, 1, &biased));
     REFUSED(INVALID_ARGUMENT, "no gaps",
             millstone_routed(NULL, tokens, millstone_transposed(routes), &projection, 1, NULL));
     indices[3] = -1;

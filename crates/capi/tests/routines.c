@@ -22,10 +22,19 @@ static void each_step(void) {
         [MILLSTONE_ERF] = erf(x),
         [MILLSTONE_GELU] = x * (1 + erf(x / sqrt(2))) / 2,
         [MILLSTONE_GELU_TANH] = x * (1 + tanh(sqrt(2 / acos(-1)) * (x + 0.044715 * x * x * x))) / 2,
+        [MILLSTONE_SOFTPLUS] = log1p(exp(x)),
+        [MILLSTONE_LOG] = log(-x),
+        [MILLSTONE_SQRT] = sqrt(-x),
+        [MILLSTONE_CLAMPED_SWIGLU] = x / (1 + exp(-a * x)) * (b + 1),
     };
+    const float up[] = {2};
     for (millstone_step_kind kind = 1; kind <= COUNT(results); kind++) {
-        float y[] = {x};
-        const millstone_step step = {.kind = kind, .a = a, .b = b};
+        float y[] = {kind == MILLSTONE_LOG || kind == MILLSTONE_SQRT ? -x : x};
+        millstone_step step = {.kind = kind, .a = a, .b = b};
+        if (kind == MILLSTONE_CLAMPED_SWIGLU) {
+            REFUSED(NULL_POINTER, "`operand`", millstone_map(NULL, VECTOR(F32, y), VECTOR(F32, y), &step, 1));
+            step.operand = VECTOR(F32, up);
+        }
         const millstone_status status = millstone_map(NULL, VECTOR(F32, y), VECTOR(F32, y), &step, 1);
         CHECK(status == (kind < COUNT(results) ? MILLSTONE_OK : MILLSTONE_INVALID_ARGUMENT));
         NEAR(y, kind < COUNT(results) ? results[kind] : x);

@@ -209,6 +209,11 @@ impl Call for Scatter<'_> {
             let weight = routes.weights.map(|weights| &weights[assignment..=assignment]);
             let row = if adds_up { assignment / routes.per_token } else { assignment };
             let output = projection.output.block(row..row + 1, first..first + sums.cols());
+            if let Some(biases) = projection.biases {
+                let expert = routes.experts[assignment] as usize;
+                let biases = biases.block(expert..expert + 1, first..first + sums.cols());
+                engine.elementwise(Operation::Add, [sums, biases, sums], [0.0; 2]);
+            }
             if adds_up {
                 let factors = [weight.map_or(1.0, |weight| weight[0].into()), 1.0];
                 engine.elementwise(Operation::Blend, [sums, output, output], factors);

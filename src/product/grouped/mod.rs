@@ -49,6 +49,7 @@ pub struct Grouped<'a> {
 #[must_use = "a projection does nothing until it is given to a group"]
 pub struct Projection<'a> {
     weights: &'a [PackedWeights],
+    biases: Option<RawMatrix<'a>>,
     output: RawMatrix<'a>,
     epilogue: Epilogue<'a>,
 }
@@ -63,7 +64,13 @@ impl<'a> Projection<'a> {
     /// Weights of one format and size for each expert, for [`Grouped::routed`].
     #[inline]
     pub fn experts<Y: Element<Epilogue = f32>>(weights: &'a [PackedWeights], y: MatMut<'a, Y>) -> Self {
-        Self { weights, output: y.raw(), epilogue: Epilogue::plain() }
+        Self { weights, biases: None, output: y.raw(), epilogue: Epilogue::plain() }
+    }
+
+    /// Gives each expert a row of biases, for [`Grouped::routed`]. They are added before the routing weight multiplies.
+    #[inline]
+    pub fn expert_biases(self, biases: MatRef<'a, f32>) -> Self {
+        Self { biases: Some(biases.raw()), ..self }
     }
 
     /// Applies these steps in order. Their operands have the rows and columns of `y`.
@@ -91,6 +98,10 @@ impl<'a> Projection<'a> {
             if geometry.output_type != DataType::F32 || geometry.output.col != size_of::<f32>() as isize {
                 return Err(Error::InvalidArgument("an output that adds up routes has contiguous rows of f32"));
             }
+        }
+        if let Some(biases) = &self.biases {
+            Error::check_size("rows of biases, one for each expert", self.weights.len(), biases.rows())?;
+            Error::check_size("columns of biases, one for each feature", geometry.m, biases.cols())?;
         }
         let kind = |weights: &PackedWeights| (weights.layout(), weights.block(), weights.features(), weights.depth());
         for &expert in routes.experts {
@@ -141,7 +152,10 @@ impl<'a> Grouped<'a> {
             let problem = projections[index].problem(&x, self.precision, self.f16_sums)?;
             Error::check_size("rows of y, one for each token", x.rows(), problem.shape.geometry.n)?;
             Error::check_size("experts of a projection that is not routed", 1, projections[index].weights.len())?;
-            Ok(problem)
+            match projections[index].biases {
+                Some(_) => Err(Error::InvalidArgument("only routed experts have biases; add others by a step")),
+                None => Ok(problem),
+            }
         })?;
         let matrices =
             projections.each_ref().map(|own| Matrices::Packed(x, own.weights[0].as_read(x.data), own.output));
@@ -166,8 +180,8 @@ impl<'a> Grouped<'a> {
         })
     }
 
-    /// A mixture of experts: multiplies each [assignment](Routes)'s input by its expert's weights, and by its own
-    /// weight if it has one.
+    /// A mixture of experts: multiplies each [assignment](Routes)'s input by its expert's weights, adds that
+    /// expert's [biases](Projection::expert_biases) if there are any, and multiplies by its own weight if it has one.
     ///
     /// `x` has a row for each token or for each assignment, and so does each output. A token's row of an output is the
     /// sum over its assignments, added in the order of their experts; that takes contiguous rows of `f32`. Epilogues

@@ -34,7 +34,9 @@ impl Access {
         use Operation::*;
         Some(match operation {
             Add | Mul | Blend | Clamp | Sub | Div | Min | Max | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu
-            | LeakyRelu | HardSigmoid | HardSwish => [Rows(size), Strided(size), Rows(size)],
+            | LeakyRelu | HardSigmoid | HardSwish | Softplus | Log | Sqrt | ClampedSwiglu => {
+                [Rows(size), Strided(size), Rows(size)]
+            }
             AddClamp => [Rows(size), Broadcast(size), Rows(size)],
             RowSum | RowMin | RowMax => [Rows(size), Nothing, PerRow(size)],
             ArgMax => [Rows(size), Nothing, PerRow(size_of::<usize>())],

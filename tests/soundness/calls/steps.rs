@@ -44,7 +44,8 @@ impl<T: Float + Value> Operands<T> {
                 _ => None,
             };
             let (y, clamp) = (operand.unwrap_or(Operand::Scalar(a)), Step::Clamp { min: -a, max: b });
-            dice.pick(&[Step::Add(y), Step::Add(y), Step::Mul(y), clamp, Step::Relu, Step::Div(y), Step::Gelu])
+            let swiglu = Step::ClampedSwiglu { up: y, alpha: a, limit: b };
+            dice.pick(&[Step::Add(y), Step::Add(y), Step::Mul(y), clamp, Step::Relu, Step::Div(y), Step::Gelu, swiglu])
         };
         (0..count).map(step).collect()
     }

@@ -2,12 +2,12 @@
 
 use millstone::inventory::Operation;
 use millstone::selftest::approximation;
-use millstone::{Engine, MatMut, Norm, Step};
+use millstone::{Engine, MatMut, Norm, Operand, Step};
 
 use super::{ACTIVATIONS, fine, is_fused, on};
 use crate::support::{engines, hash, sample};
 
-/// Neighbouring floats, over which the true function is a parabola to within a hundredth of any bound.
+/// Neighbouring floats, over which the true function is nearly always a parabola to within a hundredth of its bound.
 const RUN: usize = 256;
 
 /// The largest share of its bound that an error in the run takes, with any of the engines.
@@ -20,24 +20,23 @@ fn worst_in_run(engines: &[&Engine], (step, operation): (Step<'_>, Operation), f
     let (middle, last) = ((RUN / 2) as f64, (RUN - 1) as f64);
     let slope = (b - a) / middle;
     let bend = ((c - a) / last - slope) / (last - middle);
+    let parabola = |at: f64| a + at * (slope + bend * (at - middle));
+    let is_parabola = (parabola(middle / 2.0) - expected(RUN / 4).value).abs() <= tolerance / 100.0;
 
     let worst_of = |engine: &&Engine| {
         let mut y = [0.0f32; RUN];
         on(engine).map(&[step], (&x, &mut y)).unwrap();
         let is_bounded = [Operation::Tanh, Operation::Erf, Operation::Sigmoid].contains(&operation);
         assert!(!is_bounded || y.iter().filter(|y| y.abs() > 1.0).count() == 0, "{operation} near {:e}", x[0]);
-        if !bend.is_finite() {
-            let is_right = |index: usize| match x[index].is_nan() || a == c {
+        if !is_parabola {
+            let is_right = |index: usize| match x[index].is_nan() || a == c || a.is_nan() && c.is_nan() {
                 true => knots[2].admits(y[index].into()),
                 false => expected(index).admits(y[index].into()),
             };
             return if (0..RUN).all(is_right) { 0.0 } else { f64::INFINITY };
         }
         // The bits of a magnitude are in its order, with NaN above all.
-        let error = |(at, y): (i32, &f32)| {
-            let at = f64::from(at);
-            ((f64::from(*y) - (a + at * (slope + bend * (at - middle)))) / tolerance) as f32
-        };
+        let error = |(at, y): (i32, &f32)| ((f64::from(*y) - parabola(at.into())) / tolerance) as f32;
         let bits = (0..RUN as i32).zip(&y).map(error).fold(0, |bits, error| bits.max(error.abs().to_bits() as i32));
         f32::from_bits(bits as u32).into()
     };
@@ -63,8 +62,8 @@ fn all_runs() -> impl Iterator<Item = u32> + Clone {
 #[test]
 fn activations_keep_their_bounds_on_a_sample() {
     let runs: Vec<_> = sample(all_runs().step_by(8191)).collect();
-    let infinities = [f32::INFINITY, f32::NEG_INFINITY].map(f32::to_bits);
-    sweep(&Vec::from_iter(engines()), &runs.into_iter().chain(infinities));
+    let edges = [f32::INFINITY, f32::NEG_INFINITY, 0.0, 1.0].map(f32::to_bits);
+    sweep(&Vec::from_iter(engines()), &runs.into_iter().chain(edges));
 }
 
 #[test]
@@ -85,9 +84,11 @@ fn results_are_the_same_on_every_cpu() {
     let checksum = |engine| {
         let mut results = vec![];
         for (step, _) in ACTIVATIONS {
+            // Architectures differ in the sign of the NaN that they make.
+            let least = if matches!(step, Step::Log) { 0.0 } else { f32::MIN };
             let mut x: Vec<_> =
                 fine(1, 1500).iter().zip([1.0, 0.01, 14.0].iter().cycle()).map(|(x, by)| x * by).collect();
-            on(engine).map(&[step], &mut x).unwrap();
+            on(engine).map(&[Step::Max(Operand::Scalar(least)), step], &mut x).unwrap();
             results.extend(x);
         }
         for cols in [1, 7, 16, 29, 77, 256, 333, 9001] {

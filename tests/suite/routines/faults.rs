@@ -125,6 +125,10 @@ fn activations_are_right_far_from_zero() {
     for engine in engines() {
         let at = |step, x| applied(engine, step, x);
         assert_near(at(Step::Sigmoid, -18.0), 1.523e-8);
+        assert_near(at(Step::Softplus, -30.0), 9.3576e-14);
+        assert_near(at(Step::Log, 1e-40), -92.1034);
+        assert_eq!([at(Step::Log, 0.0), at(Step::Log, 1.0)], [f32::NEG_INFINITY, 0.0]);
+        assert!(at(Step::Log, -1e-40).is_nan() && at(Step::Sqrt, -1.0).is_nan());
         assert_near(at(Step::Exp, 88.0), 1.6516e38);
         assert_near(at(Step::Exp, -90.0), 8.194e-40);
         assert_eq!([at(Step::Exp, 89.0), at(Step::Exp, 0.0)], [f32::INFINITY, 1.0]);
@@ -136,7 +140,7 @@ fn activations_are_right_far_from_zero() {
             for step in [Step::Tanh, Step::Erf] {
                 assert_eq!([at(step, -far), at(step, far)], [-1.0, 1.0], "{step:?}");
             }
-            assert_eq!([at(Step::Sigmoid, far), at(Step::Silu, far)], [1.0, far]);
+            assert_eq!([at(Step::Sigmoid, far), at(Step::Silu, far), at(Step::Softplus, far)], [1.0, far, far]);
         }
     }
 }

@@ -99,7 +99,8 @@ fn an_epilogue_gives_the_bits_of_a_map() {
     let (a, b) = (MatRef::row_major(&a, rows, depth).unwrap(), MatRef::row_major(&b, depth, cols).unwrap());
     let residual: Vec<_> = fine(3, rows * cols).into_iter().map(bf16::from_f32).collect();
     let residual = Operand::Bf16(MatRef::row_major(&residual, rows, cols).unwrap());
-    let others = [Step::HardSwish, Step::LeakyRelu(0.1), Step::Min(residual), Step::Div(residual)];
+    let swiglu = Step::ClampedSwiglu { up: residual, alpha: 1.702, limit: 3.0 };
+    let others = [swiglu, Step::Sqrt, Step::HardSwish, Step::LeakyRelu(0.1), Step::Min(residual), Step::Div(residual)];
     for (engine, lay) in engines().iter().flat_map(|engine| [(engine, Lay::ROWS), (engine, Lay::COLUMNS)]) {
         for step in ACTIVATIONS.map(|(step, _)| step).into_iter().chain(others) {
             let steps = [Step::Mul(Operand::Scalar(0.05)), step, Step::Sub(residual)];
@@ -109,6 +110,26 @@ fn an_epilogue_gives_the_bits_of_a_map() {
             Product::new().engine(engine).matmul(a, b, apart.view_mut()).unwrap();
             on(engine).map(&steps, apart.view_mut()).unwrap();
             assert!(same(fused.slice(), apart.slice()), "{step:?}");
+        }
+    }
+}
+
+#[test]
+fn a_clamped_swiglu_keeps_its_scalars_with_any_operand() {
+    let (gate, up) = (fine(1, 83), Vec::from_iter((0..83).map(|col| coarse(2, 0, col) as f32)));
+    let halves = Vec::from_iter(up.iter().copied().map(f16::from_f32));
+    for engine in engines() {
+        for operand in [Operand::PerColumn(&up), Operand::F16(MatRef::row_major(&halves, 1, 83).unwrap())] {
+            let (mut y, step) = ([0.0f32; 83], |alpha, limit| [Step::ClampedSwiglu { up: operand, alpha, limit }]);
+            on(engine).map(&step(1.702, 7.0), (&gate, &mut y)).unwrap();
+            for ((&gate, &up), found) in gate.iter().zip(&up).zip(y) {
+                let (gate, up) = (f64::from(gate).min(7.0), f64::from(up).clamp(-7.0, 7.0));
+                let expected = gate / (1.0 + (-1.702 * gate).exp()) * (up + 1.0);
+                assert!((f64::from(found) - expected).abs() <= 2e-6 * expected.abs(), "{found} for {expected}");
+            }
+            for (alpha, limit) in [(f32::INFINITY, 7.0), (1.0, -1.0), (1.0, f32::NAN)] {
+                assert!(on(engine).map(&step(alpha, limit), &mut y).unwrap_err().to_string().contains("SwiGLU"));
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ use millstone::{Engine, Routines, Step};
 use crate::support::hash;
 
 /// The steps that approximate, with the operations whose bounds they keep.
-const ACTIVATIONS: [(Step<'static>, Operation); 7] = [
+const ACTIVATIONS: [(Step<'static>, Operation); 9] = [
     (Step::Exp, Operation::Exp),
     (Step::Tanh, Operation::Tanh),
     (Step::Sigmoid, Operation::Sigmoid),
@@ -22,6 +22,8 @@ const ACTIVATIONS: [(Step<'static>, Operation); 7] = [
     (Step::Erf, Operation::Erf),
     (Step::Gelu, Operation::Gelu),
     (Step::GeluTanh, Operation::GeluTanh),
+    (Step::Softplus, Operation::Softplus),
+    (Step::Log, Operation::Log),
 ];
 
 fn on(engine: &Engine) -> Routines<'_> {
