@@ -47,6 +47,7 @@ target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 pub(crate) static ROWS: &[Rows] = &[
     attention::portable::ROWS,
     routines::portable::ROWS,
+    routines::portable::RECURRENCES,
     panel_rows! {
         "generic_f32" for Portable, built if all(): F32 in 16 lanes of Lanes<f32, 16>, fused false;
         tiles: 32 x 1, 16 x 4;

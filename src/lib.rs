@@ -14,6 +14,7 @@
 //! - [`PackedWeights`] also holds 16-bit, 8-bit and block-quantised [formats](Format), in two [precisions](Precision).
 //! - [`Routines`] has what lies between products: activations, conversions, softmax, norms and rotary embedding.
 //! - [`Attention`] is flash attention on a KV cache, with GQA. [`Grouped`] runs several projections or experts in one call.
+//! - [`Recurrence`] has the layers of hybrid models: the gated delta rule, the Mamba-2 scan and their convolution.
 //! - [`Filters`] are packed for [convolution](Product::convolve), and [`Pooling`] shares their [`Window`].
 //! - [`Plan`] settles dispatch once for products that repeat.
 //! - [`isa`], [`inventory`] and [`dispatch`] say which kernel runs and why, for this CPU or any other.
@@ -24,9 +25,9 @@
 //! # Cargo features
 //!
 //! The default is `std` and `full`. With neither, the library has `f32` products and needs only `alloc`. Each
-//! [`Format`] is a feature of its own name, as are `routines`, `attention`, `convolution` and `saved`. `rayon` adds
-//! executors on that crate's pools, `ndarray` converts that crate's views, and `system-blas` lets a [`SystemBlas`] be
-//! loaded.
+//! [`Format`] is a feature of its own name, as are `routines`, `attention`, `convolution`, `recurrence` and `saved`.
+//! `rayon` adds executors on that crate's pools, `ndarray` converts that crate's views, and `system-blas` lets a
+//! [`SystemBlas`] be loaded.
 //!
 //! The manual is the repository's `docs/`, and starts with `guide.md`.
 
@@ -105,6 +106,9 @@ mod attention;
 #[cfg(feature = "convolution")]
 mod conv;
 
+#[cfg(feature = "recurrence")]
+mod recurrence;
+
 #[cfg(feature = "std")]
 pub mod selftest;
 
@@ -124,6 +128,8 @@ pub use half::{bf16, f16};
 pub use pack::saved::AlignedBytes;
 pub use pack::{Fp8, NBits, PackedWeights, Packer, Scales, ZeroPoints};
 pub use product::{Grouped, Plan, Product, Projection, RoundedActivations, Routes, matmul};
+#[cfg(feature = "recurrence")]
+pub use recurrence::{DeltaRule, Recurrence, SelectiveScan};
 #[cfg(feature = "routines")]
 pub use routines::{InOut, Input, Norm, Output, Pairing, Rotary, Routines};
 pub use step::{Operand, Step};

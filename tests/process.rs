@@ -69,6 +69,7 @@ fn main() {
         live_memory_stays_within_the_bound,
         warmed_up_narrow_calls_do_not_allocate,
         transformer::a_warmed_up_layer_does_not_allocate,
+        transformer::warmed_up_recurrences_do_not_allocate,
         warmed_up_routines_do_not_allocate,
         convolution::warmed_up_layers_do_not_allocate,
         narrow_scratch_stays_within_the_bound

@@ -25,7 +25,7 @@ macro_rules! instruction_set {
     ($module:ident: $prefix:tt, $f32_prefix:tt, enable $features:tt, built if $built:meta) => {
         pub(super) mod $module {
             pub(in crate::wasm32) const ROWS: &[crate::inventory::Rows] =
-                &[floats::ROWS, exact::ROWS, fast::ROWS, routines::ROWS, attention::ROWS, window::ROWS];
+                &[floats::ROWS, exact::ROWS, fast::ROWS, routines::ROWS, attention::ROWS, window::ROWS, recurrences::ROWS];
 
             family!(floats, enable $features, built if $built, float_rows! {
                 $f32_prefix for Wasm, built if $built: F32 in 4 lanes of wasm32::vector::F32x4, fused false;
@@ -51,6 +51,10 @@ macro_rules! instruction_set {
                 $prefix for Wasm, built if $built;
                 prefill: 2 x 4 of wasm32::vector::F32x4;
                 decode: 2 and 2 of wasm32::words::I32x4;
+            });
+            family!(recurrences, enable $features, built if $built, recurrence_rows! {
+                $prefix for Wasm, built if $built: wasm32::vector::F32x4;
+                delta rule: 2, scan: 2;
             });
             family!(window, enable $features, built if $built, window_rows! {
                 $prefix for Wasm, built if $built: wasm32::vector::F32x4, wasm32::words::I32x4

@@ -25,7 +25,7 @@ pub(super) const ALL: &[&[Rows]] = &[
     &[fp16::ROWS],
     &[attention::ROWS],
     &[window::ROWS],
-    &[routines::ROWS],
+    &[routines::ROWS, routines::RECURRENCES],
     &[scalable::sve::ROWS, scalable::sme::ROWS],
     &[widening::BLOCKS, widening::INT8],
     &[dotprod::PACKED, dotprod::SIGNED, dotprod::INT8],

@@ -1,4 +1,4 @@
-//! Elementwise and row routines on NEON.
+//! Elementwise and row routines, and recurrences, on NEON.
 
 use crate::inventory::{Proof, Rows};
 use crate::isa::Arch;
@@ -7,3 +7,8 @@ target!(Neon for Arch::Aarch64, enable "neon", built if target_arch = "aarch64",
 
 pub(super) const ROWS: Rows =
     routine_rows!("neon" for Neon, built if target_arch = "aarch64": super::neon::F32x4, super::words::I32x4<false>);
+
+pub(super) const RECURRENCES: Rows = recurrence_rows! {
+    "neon" for Neon, built if target_arch = "aarch64": super::neon::F32x4;
+    delta rule: 4, scan: 4;
+};

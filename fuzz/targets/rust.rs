@@ -16,6 +16,7 @@ const CALLS: &[Call] = &[
     poolings,
     names,
     queries,
+    recurrences,
 ];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

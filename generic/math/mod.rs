@@ -52,6 +52,12 @@ pub(crate) trait Math: Vector<Scalar = f32> {
         unsafe { Self::splat(value) }
     }
 
+    #[inline(always)]
+    fn first_lane(self) -> f32 {
+        // SAFETY: a vector is an array of its lanes.
+        unsafe { (&raw const self).cast::<f32>().read() }
+    }
+
     /// Held between two bounds that are not NaN. NaN stays NaN.
     #[inline(always)]
     fn within(self, [least, greatest]: [f32; 2]) -> Self {

@@ -1,4 +1,4 @@
-//! The macro with which architectures declare their elementwise and row routines.
+//! The macros with which architectures declare their elementwise and row routines, and their recurrences.
 
 /// The routines of one target that go beyond a product's needs, on a vector of `f32` and on words.
 macro_rules! routine_rows {
@@ -60,4 +60,30 @@ macro_rules! routine_rows {
         ];
         Rows { routines: ROUTINES, ..Rows::NONE }
     })};
+}
+
+/// The recurrences of one target, with the vectors in a tile of each.
+macro_rules! recurrence_rows {
+    (
+        $prefix:literal for $target:ident, built if $built:meta: $vector:ty;
+        delta rule: $delta_rule:literal, scan: $scan:literal;
+    ) => {
+        rows_with!("recurrence", {
+            #[cfg($built)]
+            use $crate::generic::routines::recurrence::Recurrence;
+            use $crate::inventory::{Routine, Rows};
+
+            const ROUTINES: &[Routine] = &[
+                routine!(
+                    concat!($prefix, "_f32_delta_rule"), for $target, built if $built:
+                    DeltaRule of F32, Recur => Recurrence<$vector, $delta_rule, true>
+                ),
+                routine!(
+                    concat!($prefix, "_f32_selective_scan"), for $target, built if $built:
+                    SelectiveScan of F32, Recur => Recurrence<$vector, $scan, false>
+                ),
+            ];
+            Rows { routines: ROUTINES, ..Rows::NONE }
+        })
+    };
 }

@@ -1,4 +1,4 @@
-//! The bodies of elementwise and row routines, and the portable rows made from them.
+//! The bodies of elementwise and row routines and of recurrences, and the portable rows made from them.
 
 #[macro_use]
 mod declare;
@@ -8,6 +8,7 @@ pub(crate) mod elementwise;
 pub(crate) mod lookup;
 pub(crate) mod norm;
 pub(super) mod portable;
+pub(crate) mod recurrence;
 pub(crate) mod reductions;
 pub(crate) mod rotary;
 pub(crate) mod softmax;

@@ -1,7 +1,7 @@
 //! Vector routines, and their contract.
 
 use super::row::impl_spec;
-use super::{Attend, Convolve, Entry, Planes, Proof, Rescale, Row, Strides, Sweep, Winograd};
+use super::{Attend, Convolve, Entry, Planes, Proof, Recur, Rescale, Row, Strides, Sweep, Winograd};
 use crate::isa::IsaSet;
 use crate::numerics::ROW_SEGMENT;
 use crate::types::{DataType, Error, Result, named_enum};
@@ -131,6 +131,10 @@ named_enum! {
         Sqrt = "sqrt",
         /// — [`Step::ClampedSwiglu`](crate::Step::ClampedSwiglu), where `a` is alpha and `b` is the limit.
         ClampedSwiglu = "clamped-swiglu",
+        /// — some tokens of the gated delta rule, on one head's state.
+        DeltaRule = "delta-rule",
+        /// — the same of Mamba-2's selective scan.
+        SelectiveScan = "selective-scan",
     }
 }
 
@@ -166,6 +170,7 @@ impl Operation {
             Prefill | Decode | DecodeQ8_0 | DecodeQ4_0 => matches!(code, Code::Attend(_)),
             Depthwise | MaxPool | AveragePool => matches!(code, Code::Sweep(_)),
             DepthwisePlanes | MaxPoolPlanes | AveragePoolPlanes => matches!(code, Code::Planes(_)),
+            DeltaRule | SelectiveScan => matches!(code, Code::Recur(_)),
             Convolve => matches!(code, Code::Convolve(_)),
             WinogradInput | WinogradOutput => matches!(code, Code::Winograd(_)),
             _ => matches!(code, Code::Pass(_)),
@@ -255,7 +260,7 @@ pub struct RoutineSpec {
 impl_spec!(RoutineSpec, RoutineEntry);
 
 /// A routine's code. Other crates can give it for the operations that take a [`Pass`]: all but norms, rotary embedding,
-/// rescaling, attention and windows, whose jobs are the library's own.
+/// rescaling, attention, recurrences and windows, whose jobs are the library's own.
 #[derive(Clone, Copy, Debug)]
 pub struct RoutineEntry(pub(crate) Code);
 
@@ -300,4 +305,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Convolve, Normalize, Pass, Rescale, Rotate, Planes, Sweep, Winograd);
+routine_jobs!(Attend, Convolve, Normalize, Pass, Recur, Rescale, Rotate, Planes, Sweep, Winograd);

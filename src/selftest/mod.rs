@@ -28,6 +28,7 @@ mod f16_sums;
 mod kernel;
 mod matrix;
 mod narrow;
+mod recurrence;
 mod reference;
 mod rescale;
 mod routine;
@@ -79,6 +80,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
     let cases = ByJob::new(engine, routine).and_then(|routine| match &routine {
         ByJob::Attend(routine) => attention::check(routine),
         ByJob::Convolve(routine) => convolve::check(routine),
+        ByJob::Recur(routine) => recurrence::check(routine),
         ByJob::Rescale(routine) => rescale::check(routine),
         ByJob::Sweep(routine) => window::check_sweep(routine),
         ByJob::Planes(routine) => window::check_planes(routine),

@@ -33,6 +33,8 @@ pub enum Error {
     SequenceTooLong { length: usize, capacity: usize },
     /// An entry of a block table past the last of `len` pages.
     PageOutOfRange { index: usize, len: usize },
+    /// A slot past the last of a pool of `len` recurrent states.
+    SlotOutOfRange { index: usize, len: usize },
     /// An argument outside its range.
     InvalidArgument(&'static str),
     /// A depth that is no multiple of its format's block.
@@ -136,6 +138,7 @@ impl fmt::Display for Error {
             Self::SequenceTooLong { length, capacity } => {
                 write!(f, "a sequence has {length} keys, but the KV cache has room for {capacity}")
             }
+            Self::SlotOutOfRange { index, len } => write!(f, "there is no slot {index} in a pool of {len} states"),
             Self::PageOutOfRange { index, len } => write!(f, "the block table names page {index}, but there are {len}"),
             Self::InvalidArgument(why) => f.write_str(why),
             Self::PartialBlock { format, depth, block } => {

@@ -1,8 +1,9 @@
-//! Attention and grouped products, under the counting allocator.
+//! Attention, grouped products and recurrences, under the counting allocator.
 
 use millstone::selftest::Sample;
 use millstone::{
-    Attention, Format, Grouped, Mask, MatMut, MatRef, Precision, Projection, Routes, Scratch, TensorMut, TensorRef, f16,
+    Attention, DeltaRule, Format, Grouped, Mask, MatMut, MatRef, Precision, Projection, Recurrence, Routes, Scratch,
+    TensorMut, TensorRef, f16,
 };
 
 use crate::{allocations_in, engine, started_pool};
@@ -37,4 +38,26 @@ pub fn a_warmed_up_layer_does_not_allocate() {
         layer(&mut warmed);
         assert_eq!(allocations_in(|| [&mut warmed, &mut preallocated].into_iter().for_each(&mut layer)), 0);
     }
+}
+
+pub fn warmed_up_recurrences_do_not_allocate() {
+    let (engine, pool, dims) = (engine(), started_pool(), [50, 2, WIDTH]);
+    let (x, gates) = (vec![f16::ZERO; 100 * WIDTH], [0.0; 100]);
+    let (mut state, mut y) = (vec![0.0; 2 * WIDTH * WIDTH], vec![f16::ZERO; x.len()]);
+    let (rows, gates) = (TensorRef::new(&x, &dims).unwrap(), TensorRef::new(&gates, &dims[..2]).unwrap());
+    let mut layer = |scratch: &mut Scratch| {
+        let recurrence = || Recurrence::new().engine(&engine).executor(&pool);
+        let (weights, past) =
+            (MatRef::row_major(&x, 4, WIDTH).unwrap(), TensorMut::new(&mut state, &[50, 3, WIDTH]).unwrap());
+        recurrence()
+            .scratch(scratch)
+            .short_convolution(rows, weights, &[], past, TensorMut::new(&mut y, &dims).unwrap())
+            .unwrap();
+        let inputs = DeltaRule { queries: rows, keys: rows, values: rows, log_decays: gates, betas: gates };
+        let state = TensorMut::new(&mut state, &[2, WIDTH, WIDTH]).unwrap();
+        recurrence().scratch(scratch).gated_delta_rule(inputs, state, TensorMut::new(&mut y, &dims).unwrap()).unwrap();
+    };
+    let (mut warmed, mut preallocated) = (Scratch::new(), Scratch::preallocated(4).unwrap());
+    layer(&mut warmed);
+    assert_eq!(allocations_in(|| [&mut warmed, &mut preallocated].into_iter().for_each(&mut layer)), 0);
 }

@@ -50,4 +50,6 @@ random_calls! {
     convolutions: 4000,
     #[cfg(feature = "convolution")]
     poolings: 2000,
+    #[cfg(feature = "recurrence")]
+    recurrences: 3000,
 }

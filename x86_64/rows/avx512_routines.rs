@@ -1,4 +1,4 @@
-//! Elementwise and row routines on AVX-512.
+//! Elementwise and row routines, and recurrences, on AVX-512.
 
 use crate::inventory::{Proof, Rows};
 use crate::isa::Arch;
@@ -10,5 +10,10 @@ target! {
     built if target_arch = "x86_64", proof Proof::Hardware
 }
 
-pub(super) const ROWS: &[Rows] =
-    &[routine_rows!("avx512" for Avx512, built if target_arch = "x86_64": F32x16, I32x16<false>)];
+pub(super) const ROWS: &[Rows] = &[
+    routine_rows!("avx512" for Avx512, built if target_arch = "x86_64": F32x16, I32x16<false>),
+    recurrence_rows! {
+        "avx512" for Avx512, built if target_arch = "x86_64": F32x16;
+        delta rule: 4, scan: 4;
+    },
+];

@@ -392,6 +392,24 @@ typedef struct {
     size_t caches[3];
 } millstone_cpu_info;
 
+// The options of `millstone_gated_delta_rule`, `millstone_selective_scan` and `millstone_short_convolution`.
+//
+// Each of those updates an F32 state in place, which is zeros for a new sequence. Leading dimensions of 1 may be left
+// out. A sequence gives the same bits however its tokens are cut into calls.
+typedef struct {
+    // Multiplies the delta rule's outputs; 0 for `1 / sqrt(key size)`.
+    float scale;
+    // Unless 0, head `h` takes key head `h % key heads`, as in ggml's delta rule. Otherwise neighbours share one.
+    uint32_t tiled_heads;
+    // I32 with no gaps, or absent. For a continuous batch, whose tensors have a batch of 1: the first token of each
+    // sequence, and then the number of tokens.
+    millstone_tensor token_starts;
+    // I32 with no gaps, or absent: the index of each sequence's state, in a pool of any size.
+    millstone_tensor state_slots;
+    // Zeros.
+    size_t reserved[8];
+} millstone_recurrence_options;
+
 // The call did its work.
 #define MILLSTONE_OK 0
 
@@ -869,6 +887,53 @@ millstone_status millstone_describe_cpu(const millstone_context *context,
 
 // Visits each CPU that has a built-in description, with its features.
 millstone_status millstone_list_cpus(millstone_visit visit, void *user);
+
+// For each token and head: `S = exp(log_decay) * S`, then `S += outer(key, beta * (value - key * S))`, and the output
+// is `scale * query * S`.
+//
+// The queries and keys are batch x tokens x key heads x key size. The values, which have their type, and the output
+// are batch x tokens x heads x value size. Those are F32, F16 or BF16. The log decays and betas are F32, batch x
+// tokens x heads. The state is sequences x heads x key size x value size.
+millstone_status millstone_gated_delta_rule(const millstone_context *context,
+                                            millstone_tensor queries,
+                                            millstone_tensor keys,
+                                            millstone_tensor values,
+                                            millstone_tensor log_decays,
+                                            millstone_tensor betas,
+                                            millstone_tensor state,
+                                            millstone_tensor output,
+                                            const millstone_recurrence_options *options);
+
+// Mamba-2's scan. For each token and head: `S = exp(dt * a) * S + outer(b, dt * x)`, and the output is `c * S + d * x`.
+//
+// `x` and the output are batch x tokens x heads x head size. `b` and `c`, which have the type of `x`, are batch x
+// tokens x groups x state size. Those are F32, F16 or BF16. `dt` is F32, batch x tokens x heads, after its bias and
+// softplus. `a` and `d` have an F32 for each head, and `d` may be absent. The state is sequences x heads x state size
+// x head size.
+millstone_status millstone_selective_scan(const millstone_context *context,
+                                          millstone_tensor x,
+                                          millstone_tensor dt,
+                                          millstone_tensor a,
+                                          millstone_tensor b,
+                                          millstone_tensor c,
+                                          millstone_tensor d,
+                                          millstone_tensor state,
+                                          millstone_tensor output,
+                                          const millstone_recurrence_options *options);
+
+// A causal convolution of each channel along the tokens, and then the steps, such as a bias and SiLU.
+//
+// `x` and the output are batch x tokens x channels. The weights are taps x channels, and the last tap meets the newest
+// token. Those are F32, F16 or BF16. The state is sequences x (taps - 1) x channels: the inputs before these, the
+// oldest first.
+millstone_status millstone_short_convolution(const millstone_context *context,
+                                             millstone_tensor x,
+                                             millstone_tensor weights,
+                                             const millstone_step *steps,
+                                             size_t step_count,
+                                             millstone_tensor state,
+                                             millstone_tensor output,
+                                             const millstone_recurrence_options *options);
 
 #ifdef __cplusplus
 }  // extern "C"

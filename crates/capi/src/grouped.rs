@@ -62,9 +62,7 @@ impl millstone_group_options {
             (None, None) => return Ok(None),
             (None, Some(_)) => return refuse!(MILLSTONE_INVALID_ARGUMENT, "`route_weights` is for `millstone_routed`"),
         };
-        // SAFETY: both types have the same layout. A negative index becomes one that is out of range.
-        let (_, indices, _) = unsafe { experts.slice::<i32>()?.align_to::<u32>() };
-        let routes = Routes::new(indices, experts.size()[1]);
+        let routes = Routes::new(experts.indices()?, experts.size()[1]);
         Ok(Some(weights.map_or(routes, |weights| routes.weights(weights))))
     }
 }

@@ -32,3 +32,4 @@ mod routines;
 mod attention;
 mod convolution;
 mod dispatch;
+mod recurrence;

@@ -159,6 +159,12 @@ impl<'a> Input<'a> {
         self.borrow()
     }
 
+    /// The same for I32s that count. A negative one becomes one that is out of range.
+    pub fn indices(self) -> Result<&'a [u32]> {
+        // SAFETY: both types have the same layout.
+        Ok(unsafe { self.slice::<i32>()?.align_to() }.1)
+    }
+
     #[inline(always)]
     pub fn matrix<T: Tagged + Element>(self) -> Result<MatRef<'a, T>> {
         Ok(MatRef::new(self.borrow()?, self.shape()?)?)

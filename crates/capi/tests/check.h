@@ -45,6 +45,7 @@ void test_packing(void);
 void test_products(void);
 void test_routines(void);
 void test_attention(void);
+void test_recurrence(void);
 void test_images(void);
 void test_threads(void);
 void test_dispatch(const char *marked_blas);

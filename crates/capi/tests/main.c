@@ -20,6 +20,7 @@ int main(int count, char **arguments) {
     test_products();
     test_routines();
     test_attention();
+    test_recurrence();
     test_images();
     test_threads();
     test_dispatch(arguments[1]);

@@ -9,6 +9,7 @@ mod convolve;
 mod memory;
 mod panels;
 mod pass;
+mod recurrence;
 mod rescale;
 mod window;
 
@@ -23,8 +24,8 @@ use super::Cause;
 use crate::dispatch::Reason;
 use crate::engine::Engine;
 use crate::inventory::{
-    Attend, Code, Convolve, Entry, Extraction, Extractor, ExtractorSpec, Normalize, Pass, Planes, Rescale, Rotate,
-    Routine, RoutineSpec, Row, Spec, Sweep, Winograd,
+    Attend, Code, Convolve, Entry, Extraction, Extractor, ExtractorSpec, Normalize, Pass, Planes, Recur, Rescale,
+    Rotate, Routine, RoutineSpec, Row, Spec, Sweep, Winograd,
 };
 use crate::types::Error;
 
@@ -85,7 +86,7 @@ macro_rules! by_job {
         }
     };
 }
-by_job!(Attend, Convolve, Normalize, Pass, Planes, Rescale, Rotate, Sweep, Winograd);
+by_job!(Attend, Convolve, Normalize, Pass, Planes, Recur, Rescale, Rotate, Sweep, Winograd);
 
 /// Refuses a case unless one clause of its job's contract holds.
 fn require(holds: bool) -> crate::types::Result<()> {

@@ -13,6 +13,8 @@ mod engines;
 mod images;
 mod names;
 mod products;
+#[cfg(feature = "recurrence")]
+mod recurrences;
 #[cfg(feature = "routines")]
 mod routines;
 mod steps;
@@ -25,6 +27,8 @@ pub use self::dice::{Dice, noise};
 pub use self::images::{convolutions, poolings};
 pub use self::names::{names, queries};
 pub use self::products::{grouped_products, packed_products, unpacked_products};
+#[cfg(feature = "recurrence")]
+pub use self::recurrences::recurrences;
 #[cfg(feature = "routines")]
 pub use self::routines::routines;
 
