@@ -66,6 +66,13 @@ pub(crate) trait Vector: Copy {
         unreachable!("wider vectors have their own")
     }
 
+    /// The inverse: the even groups of both vectors, and the odd ones. Two groups are their own inverse.
+    #[inline(always)]
+    fn unzip_groups(self, next: Self) -> [Self; 2] {
+        assert!(size_of::<Self>() == 2 * GROUP_BYTES, "wider vectors have their own");
+        self.zip_groups(next)
+    }
+
     /// One 16-byte group of its lanes.
     #[inline(always)]
     fn group(self, index: usize) -> Self::Narrow {
@@ -96,6 +103,12 @@ pub(crate) trait Vector: Copy {
     #[inline(always)]
     fn settled(self) -> Self {
         self
+    }
+
+    /// The same barrier even where registers are many, for a tile that also keeps shuffled operands in them.
+    #[inline(always)]
+    fn always_settled(self) -> Self {
+        self.settled()
     }
 
     /// One of its lanes, in every lane.

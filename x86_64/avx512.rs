@@ -4,7 +4,9 @@ use core::arch::x86_64::*;
 
 use super::avx2::{F32x8, F64x4};
 use super::sse::{F32x4, F64x2, single_instructions};
+use super::words::I32x16;
 use crate::generic::vector::Vector;
+use crate::generic::words::Words;
 
 #[derive(Clone, Copy)]
 pub(super) struct F32x16(pub __m512);
@@ -16,6 +18,21 @@ pub(super) struct F64x8(__m512d);
 #[inline(always)]
 fn first(count: usize) -> u32 {
     (1 << count) - 1
+}
+
+/// `vshuff32x4`.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn shuffle_groups<const PICKS: u8>(low: __m512, high: __m512) -> __m512 {
+    let picked;
+    // SAFETY: it touches only these registers.
+    unsafe {
+        core::arch::asm!(
+            "vshuff32x4 {}, {}, {}, {}", lateout(zmm_reg) picked, in(zmm_reg) low, in(zmm_reg) high, const PICKS,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    picked
 }
 
 impl Vector for F32x16 {
@@ -57,6 +74,22 @@ impl Vector for F32x16 {
         unsafe {
             let [low, high] = F64x8(_mm512_castps_pd(self.0)).zip_groups(F64x8(_mm512_castps_pd(other.0)));
             [Self(_mm512_castpd_ps(low.0)), Self(_mm512_castpd_ps(high.0))]
+        }
+    }
+
+    #[inline(always)]
+    fn always_settled(self) -> Self {
+        I32x16::<false>::from_bits(self).settled().bits_as_floats()
+    }
+
+    #[inline(always)]
+    fn unzip_groups(self, next: Self) -> [Self; 2] {
+        // SAFETY: a vector is proof of its instructions. Compilers merge two rounds of the intrinsic into more shuffles.
+        unsafe {
+            [
+                Self(shuffle_groups::<0b10_00_10_00>(self.0, next.0)),
+                Self(shuffle_groups::<0b11_01_11_01>(self.0, next.0)),
+            ]
         }
     }
 

@@ -8,7 +8,7 @@ use core::marker::PhantomData;
 use core::ptr;
 
 use super::kv_cache::KvFormat;
-use super::prefetch::Prefetcher;
+use super::prefetch::{Prefetcher, touch_pages};
 use super::state::{Columns, State};
 use super::{biased, capped, sloped, within};
 use crate::generic::math::{Math, exp2_nonpositive};
@@ -17,7 +17,7 @@ use crate::generic::vector::Vector;
 use crate::inventory::{Attend, Phase};
 use crate::numerics::attention::CHAINS;
 
-/// The vectors of sums that a tile has for each query.
+/// The vectors of sums that a tile has for each query. One of more queries than this has half as many.
 const WIDTH: usize = 4;
 
 /// The addresses of a block's rows.
@@ -29,12 +29,12 @@ pub(crate) struct Decode<T, K, const QUERIES: usize>(PhantomData<(T, K)>);
 /// Runs a body for each tile of queries, with a constant for its height. Tiles are about equally tall.
 macro_rules! by_queries {
     ($job:ident, $first:ident, $height:ident => $body:expr) => {
-        const { assert!(QUERIES <= 4) };
+        const { assert!(QUERIES <= 2 * WIDTH) };
         let mut $first = 0;
         while $first < $job.queries {
             let left = $job.queries - $first;
             let height = if left > QUERIES && left < 2 * QUERIES { left.div_ceil(2) } else { left.min(QUERIES) };
-            by_queries!(@each height, $height => $body; 1 2 3 4);
+            by_queries!(@each height, $height => $body; 1 2 3 4 5 6 7 8);
             $first += height;
         }
     };
@@ -56,13 +56,16 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Body for
         unsafe {
             match job.phase {
                 Phase::Score => {
+ touch_pages::<V>(&job.prefetch[0]);
+touch_pages::<V>(&job.prefetch[1]);
                     let steps = passes * job.keys.div_ceil(V::LANES) * WIDTH * (job.key_size / K::UNIT);
                     let prefetcher = &mut Prefetcher::new(&job.prefetch[0], steps / Self::HELD);
                     by_queries!(job, first, N => Self::score::<N>(job, keys.cast(), first, prefetcher));
                     T::run::<Weigh<V>>(job, ptr::null(), ptr::null(), state);
                 }
                 Phase::Sum => {
-                    let steps = passes * job.keys * job.value_size.div_ceil(WIDTH * V::LANES);
+                    let width = if job.queries.div_ceil(passes) > WIDTH { WIDTH / 2 } else { WIDTH };
+                    let steps = passes * job.keys * job.value_size.div_ceil(width * V::LANES);
                     let prefetcher = &mut Prefetcher::new(&job.prefetch[1], steps);
                     if job.skips_zeros {
                         return Self::sum_carefully(job, values.cast(), state.cast(), prefetcher);
@@ -92,22 +95,26 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
 
     /// The scores of `N` queries, for whole vectors of keys.
     #[inline(always)]
-    unsafe fn score<const N: usize>(job: &Attend, mut rows: Rows, first: usize, prefetcher: &mut Prefetcher) {
-        let groups = V::LANES / CHAINS;
+    unsafe fn score<const N: usize>(job: &Attend, rows: Rows, first: usize, prefetcher: &mut Prefetcher) {
+        let (groups, size, scores) =
+            (V::LANES / CHAINS, job.key_size, job.weights.wrapping_add(first * Attend::WEIGHTS));
+        let (all_queries, passes) = (job.query_data.wrapping_add(first * size), N.div_ceil(WIDTH));
         // SAFETY: the list of rows is padded to whole vectors, and each has whole units.
         unsafe {
-            for tile in 0..job.keys.div_ceil(V::LANES) {
-                let mut sums = [[V::zero(); WIDTH]; N];
-                core::hint::assert_unchecked(job.key_size >= K::UNIT);
-                for unit in 0..job.key_size / K::UNIT {
-                    let queries = job.query_data.add(first * job.key_size + unit * K::UNIT);
-                    unrolled!(for V, batch in 0..WIDTH / Self::HELD, of at most [0 1 2 3] => {
+            core::hint::assert_unchecked(size >= K::UNIT);
+            // Vector `v` of a tile has its keys `v`, `v + 4` and so on, so that transposing within groups sorts them.
+            // Many queries take the even vectors in one pass, and the odd ones in another.
+            for step in 0..passes * job.keys.div_ceil(V::LANES) {
+                let (tile, pass, mut sums) = (step / passes, step % passes, [[V::zero(); WIDTH]; N]);
+                let rows = rows.add(tile * V::LANES + pass);
+                for unit in 0..size / K::UNIT {
+                    unrolled!(for V, batch in 0..WIDTH / passes / Self::HELD, of at most [0 1 2 3] => {
                         prefetcher.step::<V>(Self::HELD * groups * K::UNIT_BYTES);
-                        // Vector `v` has keys `v`, `v + 4` and so on, so that transposing within groups sorts them.
+                        let queries = all_queries.add(unit * K::UNIT);
                         let mut units = [[ptr::null(); 4]; WIDTH];
                         for held in 0..Self::HELD {
                             for group in 0..groups {
-                                let row = *rows.add(WIDTH * group + batch * Self::HELD + held);
+                                let row = *rows.add(WIDTH * group + (batch * Self::HELD + held) * passes);
                                 units[held][group] = row.add(unit * K::UNIT_BYTES);
                             }
                         }
@@ -121,19 +128,21 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
                                 quads[held] = K::quad(&keys[held], quad);
                             }
                             for query in 0..N {
-                                let factor = V::load_groups(queries.add(query * job.key_size + quad * CHAINS), 0);
+                                let factor = V::load_groups(queries.add(query * size + quad * CHAINS), 0);
                                 for held in 0..Self::HELD {
                                     let sum = &mut sums[query][batch * Self::HELD + held];
-                                    *sum = factor.mul_add(quads[held], *sum).settled();
+                                    *sum = factor.mul_add(quads[held], *sum).always_settled();
                                 }
                             }
                         });
                     });
                 }
                 for query in 0..N {
-                    add_chains(sums[query]).store(job.weights.add((first + query) * Attend::WEIGHTS + tile * V::LANES));
+                    let ([a, b, c, d], scores) = (sums[query], scores.add(query * Attend::WEIGHTS + tile * V::LANES));
+                    let own =
+                        if passes == 1 { add_chains(add_chains(a, c), add_chains(b, d)) } else { add_chains(a, b) };
+                    if pass == 0 { own } else { add_chains(V::load(scores), own) }.store(scores);
                 }
-                rows = rows.add(V::LANES);
             }
         }
     }
@@ -150,11 +159,11 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
         let (least, mut first) = (K::UNIT.max(Attend::LANES), 0);
         // SAFETY: each tile lies within the values' size, which is a multiple of the least.
         unsafe {
-            while first + WIDTH * V::LANES <= job.value_size {
+            while N <= WIDTH && first + WIDTH * V::LANES <= job.value_size {
                 Self::sum::<N, WIDTH, false>(job, rows, [query, first], state, prefetcher);
                 first += WIDTH * V::LANES;
             }
-            if 2 * V::LANES >= least && first + 2 * V::LANES <= job.value_size {
+            while 2 * V::LANES >= least && first + 2 * V::LANES <= job.value_size {
                 Self::sum::<N, 2, false>(job, rows, [query, first], state, prefetcher);
                 first += 2 * V::LANES;
             }
@@ -189,7 +198,8 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
             (first / K::UNIT * K::UNIT_BYTES, if VECTORS * V::LANES < K::UNIT { first % K::UNIT } else { 0 });
         // SAFETY: the caller's tile lies within the values' size.
         unsafe {
-            let all_weights = job.weights.add(first_query * Attend::WEIGHTS);
+            let (all_weights, record) = (job.weights.add(first_query * Attend::WEIGHTS), job.record());
+            let sums = state.add(first_query * record + Attend::HEADER + first);
             let mut tile = [[V::zero(); VECTORS]; N];
             for key in 0..job.keys {
                 prefetcher.step::<V>((VECTORS * V::LANES).div_ceil(K::UNIT) * K::UNIT_BYTES);
@@ -206,15 +216,14 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
                         }
                         let weight = weights[query];
                         let value = if SKIPS_ZEROS { value.zero_where(weight.equal(V::zero())) } else { value };
-                        tile[query][vector] = weight.mul_add(value, tile[query][vector]).settled();
+                        tile[query][vector] = weight.mul_add(value, tile[query][vector]).always_settled();
                     }
                 });
             }
             for query in 0..N {
                 let decay = V::load(all_weights.add(query * Attend::WEIGHTS + Attend::KEYS));
                 for vector in 0..VECTORS {
-                    let sums =
-                        state.add((first_query + query) * job.record() + Attend::HEADER + first + vector * V::LANES);
+                    let sums = sums.add(query * record + vector * V::LANES);
                     V::load(sums).mul_add(decay, tile[query][vector]).store(sums);
                 }
             }
@@ -239,12 +248,12 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Decode<T
     }
 }
 
-/// Adds the four chains of each key. Each group of the result has one key from each vector.
+/// In each group of lanes, adds the upper half to the lower: of one vector in the even lanes, and the other in the odd.
+/// Twice over, that adds the four chains of four keys.
 #[inline(always)]
-fn add_chains<V: Math>([a, b, c, d]: [V; WIDTH]) -> V {
-    let ([first, third], [second, fourth]) = (a.zip(c), b.zip(d));
-    let [even, odd] = first.add(third).zip(second.add(fourth));
-    even.add(odd)
+fn add_chains<V: Math>(even: V, odd: V) -> V {
+    let [lower, upper] = even.zip(odd);
+    lower.add(upper)
 }
 
 /// One step of the online softmax: it replaces scores by weights, and updates each query's greatest score and total.

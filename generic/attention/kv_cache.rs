@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use crate::generic::math::Math;
-use crate::generic::vector::{MAX_GROUP, Vector};
+use crate::generic::vector::{GROUP_BYTES, MAX_GROUP, Vector};
 use crate::generic::words::Words;
 use crate::numerics::attention::CHAINS;
 
@@ -13,6 +13,12 @@ const _: () = assert!(CHAINS == MAX_GROUP, "a key's chains are one group of lane
 pub(crate) trait LoadHalves: Words {
     /// 16 bits for each lane, zero-extended.
     unsafe fn load_halves(from: *const u16) -> Self;
+
+    /// Four `f16`s from each of four rows, and their next four, if that is faster than shuffling floats.
+    #[inline(always)]
+    unsafe fn load_f16_quads(_rows: [*const u8; 4], _offset: usize) -> Option<[Self::Floats; 2]> {
+        None
+    }
 }
 
 /// How one target reads rows of one format. A row is a whole number of *units*.
@@ -47,7 +53,35 @@ pub(crate) trait Plain {
     const BYTES: usize;
 
     unsafe fn widen(from: *const u8) -> Self::Vector;
+
+    /// A unit of each key, as its [quads](KvFormat::quad).
+    #[inline(always)]
+    unsafe fn widen_keys(units: [*const u8; 4]) -> [Self::Vector; 4] {
+        // SAFETY: the caller's promise is the same.
+        unsafe { widen_and_transpose::<Self::Vector, Self>(units) }
+    }
 }
+
+#[inline(always)]
+unsafe fn widen_and_transpose<V: Math, P: Plain<Vector = V> + ?Sized>(units: [*const u8; 4]) -> [V; 4] {
+        let groups = V::LANES / CHAINS;
+        // SAFETY: the caller has a unit for each group.
+        unsafe {
+            let mut vectors = [V::zero(); 4];
+            for key in 0..groups {
+                vectors[key] = P::widen(units[key]);
+            }
+            // Dealing the groups out to even and odd, once for each bit of their number, transposes them.
+            for _ in 0..groups.ilog2() {
+                let before = vectors;
+                for key in 0..groups / 2 {
+                    [vectors[key], vectors[key + groups / 2]] = before[2 * key].unzip_groups(before[2 * key + 1]);
+                }
+            }
+            vectors
+        }
+    }
+
 
 impl<V: Math, P: Plain<Vector = V>> KvFormat for P {
     type Vector = V;
@@ -64,22 +98,8 @@ impl<V: Math, P: Plain<Vector = V>> KvFormat for P {
 
     #[inline(always)]
     unsafe fn load_keys(units: [*const u8; 4]) -> [V; 4] {
-        let groups = V::LANES / CHAINS;
-        // SAFETY: the caller has a unit for each group.
-        unsafe {
-            let mut vectors = [V::zero(); 4];
-            for key in 0..groups {
-                vectors[key] = P::widen(units[key]);
-            }
-            // Zipping each with the one half of the keys on, once for each bit of their number, transposes the groups.
-            for _ in 0..groups.ilog2() {
-                let before = vectors;
-                for key in 0..groups / 2 {
-                    [vectors[2 * key], vectors[2 * key + 1]] = before[key].zip_groups(before[key + groups / 2]);
-                }
-            }
-            vectors
-        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { P::widen_keys(units) }
     }
 
     #[inline(always)]
@@ -113,6 +133,27 @@ impl<W: LoadHalves, const BRAIN: bool> Plain for Halves<W, BRAIN> {
         // SAFETY: the caller has a vector of elements there.
         unsafe { if BRAIN { W::load_halves(from.cast()).shl(16).bits_as_floats() } else { W::load_f16(from) } }
     }
+
+    #[inline(always)]
+    unsafe fn widen_keys(units: [*const u8; 4]) -> [W::Floats; 4] {
+        // SAFETY: the caller has a unit for each group, which is 16 bytes for each two of those.
+        unsafe {
+            if BRAIN && W::LANES > CHAINS {
+                // A `bf16` is the top half of a float, so one shuffle within groups both picks and widens.
+                let mut quads = [W::Floats::zero(); 4];
+                for pair in 0..W::LANES / CHAINS / 2 {
+                    let halves = gather::<W>(units, pair * GROUP_BYTES);
+                    quads[2 * pair] = halves.pick_bytes(const { to_top_of_lanes(0, 2) }).bits_as_floats();
+                    quads[2 * pair + 1] = halves.pick_bytes(const { to_top_of_lanes(1, 2) }).bits_as_floats();
+                }
+                return quads;
+            }
+            match (W::load_f16_quads(units, 0), W::load_f16_quads(units, GROUP_BYTES)) {
+                (Some([a, b]), Some([c, d])) => [a, b, c, d],
+                _ => widen_and_transpose::<W::Floats, Self>(units),
+            }
+        }
+    }
 }
 
 /// The elements of a block of Q8_0 or Q4_0, which follow its `f16` scale.
@@ -121,21 +162,6 @@ pub(super) const SCALE_BYTES: usize = 2;
 
 /// GGUF's Q8_0 or Q4_0, by its bits. The latter has a block's first half in the low halves of its bytes.
 pub(crate) struct Blocks<W, const BITS: usize>(PhantomData<W>);
-
-impl<W: Words, const BITS: usize> Blocks<W, BITS> {
-    /// 16 bytes of each unit, a unit in each group of lanes.
-    #[inline(always)]
-    unsafe fn gather(units: [*const u8; 4], offset: usize) -> W {
-        // SAFETY: the caller's units have these bytes, and a vector is an array of its groups.
-        unsafe {
-            let mut groups = [<W::Floats as Vector>::Narrow::zero(); 4];
-            for group in 0..W::LANES / CHAINS {
-                groups[group] = units[group].add(offset).cast::<<W::Floats as Vector>::Narrow>().read_unaligned();
-            }
-            W::from_bits(W::Floats::load(groups.as_ptr().cast()))
-        }
-    }
-}
 
 impl<W: Words, const BITS: usize> KvFormat for Blocks<W, BITS> {
     type Vector = W::Floats;
@@ -177,9 +203,9 @@ impl<W: Words, const BITS: usize> KvFormat for Blocks<W, BITS> {
                 scales[group] = [units[group].cast::<u16>().read_unaligned(); CHAINS];
             }
             let scales = W::load_f16(scales.as_ptr().cast()).mul(W::Floats::splat(1.0 / (1u64 << (32 - BITS)) as f32));
-            let first = Self::gather(units, SCALE_BYTES);
+            let first = gather::<W>(units, SCALE_BYTES);
             let halves = if BITS == 8 {
-                [first, Self::gather(units, SCALE_BYTES + BLOCK / 2)]
+                [first, gather::<W>(units, SCALE_BYTES + BLOCK / 2)]
             } else {
                 let signs = first.constant(0x8080_8080);
                 [first.shl(4).masked(0xf0f0_f0f0).xor(signs), first.masked(0xf0f0_f0f0).xor(signs)]
@@ -190,10 +216,30 @@ impl<W: Words, const BITS: usize> KvFormat for Blocks<W, BITS> {
 
     #[inline(always)]
     unsafe fn quad((halves, scales): &Self::Keys, index: usize) -> W::Floats {
-        let mut top_bytes = [0x80; 16];
-        for lane in 0..CHAINS {
-            top_bytes[4 * lane + 3] = (index % 4 * CHAINS + lane) as u8;
-        }
-        halves[index / 4].pick_bytes(top_bytes).to_floats().mul(*scales)
+        halves[index / 4].pick_bytes(to_top_of_lanes(index % 4, 1)).to_floats().mul(*scales)
     }
+}
+
+/// 16 bytes of each unit, a unit in each group of lanes.
+#[inline(always)]
+unsafe fn gather<W: Words>(units: [*const u8; 4], offset: usize) -> W {
+    // SAFETY: the caller's units have these bytes, and a vector is an array of its groups.
+    unsafe {
+        let mut groups = [<W::Floats as Vector>::Narrow::zero(); 4];
+        for group in 0..W::LANES / CHAINS {
+            groups[group] = units[group].add(offset).cast::<<W::Floats as Vector>::Narrow>().read_unaligned();
+        }
+        W::from_bits(W::Floats::load(groups.as_ptr().cast()))
+    }
+}
+
+/// The picks that take one quad of a group's elements, of this size, to the tops of its lanes.
+#[inline(always)]
+const fn to_top_of_lanes(quad: usize, size: usize) -> [u8; GROUP_BYTES] {
+    let (mut picks, mut byte) = ([0x80; GROUP_BYTES], 0);
+    while byte < CHAINS * size {
+        picks[4 * (byte / size + 1) - size + byte % size] = (quad * CHAINS * size + byte) as u8;
+        byte += 1;
+    }
+    picks
 }

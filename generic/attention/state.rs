@@ -144,7 +144,9 @@ impl<V: Math> State<'_, V> {
                     decay = exp2_nonpositive(before.sub(greatest));
                     total = total.mul_add(decay, exp2_nonpositive(sink.sub(greatest)));
                 }
-                greatest.mul_add(V::splat(LN_2), ln(total)).store(state);
+                if columns.job.wants_log_sum_exp {
+                    greatest.mul_add(V::splat(LN_2), ln(total)).store(state);
+                }
                 // A total is 0 if all keys were hidden, and otherwise at least 1.
                 let factor = decay.div(total.at_least(V::splat(1.0)));
                 for line in Attend::HEADER_ROWS..columns.lines {

@@ -109,6 +109,7 @@ impl<'a> Worker<'a> {
             bias: ptr::null(),
             shared_bias: false,
             sinks: by_head(2, options.sinks),
+            wants_log_sum_exp: options.log_sum_exp.is_some(),
             skips_zeros: false,
             finite: Cell::new(true),
         };
@@ -280,7 +281,7 @@ impl<'a> Walk<'a> {
             let mut addresses = RowAddresses::new();
             match staged[side] {
                 Some(rows) => addresses.push(rows),
-                None => self.kv[side].for_each_page(&block, |_, rows| addresses.push(rows)),
+                None => self.kv[side].for_each_page(&block, #[inline(always)] |_, rows| addresses.push(rows)),
             }
             let rows = addresses.padded();
             self.job.phase = phase;

@@ -27,7 +27,7 @@ pub(crate) enum Phase {
     Merge,
     /// Adds the totals to the state of the last segment.
     MergeLast,
-    /// Turns the state's sums into results, and its greatest scores into log-sum-exps.
+    /// Turns the state's sums into results.
     Finish,
 }
 
@@ -102,6 +102,8 @@ pub(crate) struct Attend {
     pub shared_bias: bool,
     /// Unless it is null, each query's sink: one more score, whose value is zeros.
     pub sinks: *const f32,
+    /// Whether finishing turns the greatest scores into log-sum-exps.
+    pub wants_log_sum_exp: bool,
     /// Whether to pass over values whose weight is 0. That is slower, and matters only if they are not finite.
     pub skips_zeros: bool,
     /// Finishing sets it to whether all results are finite.

@@ -178,6 +178,7 @@ fn run<T: Number>(routine: &RunnableRoutine<Attend>, case: Case) -> Result<(), C
         bias: ptr::null(),
         shared_bias: case.bias == Some(true),
         sinks: ptr::null(),
+        wants_log_sum_exp: true,
         skips_zeros: case.skips_zeros,
         finite: Cell::new(false),
     };

@@ -1,5 +1,8 @@
 //! Attention, against the softmax in `f64`.
 
+mod reference;
+mod serving;
+
 use millstone::{Attention, DataType, Engine, Error, Executor, Mask, Scratch, TensorMut, TensorRef, bf16, f16};
 use proptest::prelude::*;
 
@@ -314,9 +317,9 @@ fn threads_share_one_head_of_a_long_kv_cache() {
 }
 
 #[test]
-fn sections_of_keys_do_not_depend_on_which_queries_share_a_task() {
+fn segments_of_keys_do_not_depend_on_which_queries_share_a_task() {
     let mask = Some(MaskCase { data: DataType::F32, broadcasts: [false; 4], grain: 100, order: Order::PLAIN });
-    // These queries lie on both sides of the end of a section, and so do the starts of their windows.
+    // These queries lie on both sides of the end of a segment, and so do the starts of their windows.
     let prefill = Case { causal: true, offset: Some(2000), ..Case::new(1, 1, 100, 2100, 5) };
     let decode = Case { causal: true, ..Case::new(1, 2, 1, 33_000, 16) };
     let narrowed = |case, window| Case { window: Some(window), spoilt: Some(1000), mask, ..case };
