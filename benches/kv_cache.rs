@@ -9,7 +9,7 @@ use millstone::{Attention, Format, MatMut, MatRef, PackedWeights, Pool, Product,
 /// Each pass goes through this much KV cache, as the layers of a model do, so that it comes from memory.
 const COLD_BYTES: usize = 384 << 20;
 const KEYS: usize = 4096;
-const PAGE: usize = 16;
+const PAGES: [usize; 2] = [16, 256];
 const ROUNDS: usize = 5;
 
 #[derive(Clone, Copy)]
@@ -83,9 +83,9 @@ fn measure(heads: Heads, format: Format, memory: &mut [u8], pool: &Pool, [bandwi
     let layers = COLD_BYTES / (sides * side_bytes);
     (1..layers * sides).for_each(|copy| memory.copy_within(..side_bytes, copy * side_bytes));
 
-    // An odd factor permutes the pages.
-    let table = Vec::from_iter((0..KEYS / PAGE).map(|page| (page * 101 % (KEYS / PAGE)) as u32));
     let pass = |page: usize, pool: Option<&Pool>| {
+        // An odd factor permutes the pages.
+        let table = Vec::from_iter((0..KEYS / page).map(|index| (index * 101 % (KEYS / page)) as u32));
         let mut output = vec![0.0f32; kv_heads * group * sizes[1]];
         for layer in memory.chunks(sides * side_bytes).take(layers) {
             let strides = [kv_heads * page * rows[0], page * rows[0], rows[0], 1].map(|stride| stride as isize);
@@ -109,17 +109,22 @@ fn measure(heads: Heads, format: Format, memory: &mut [u8], pool: &Pool, [bandwi
         }
         Ok(())
     };
-    let [whole, paged, threaded] =
-        least_seconds([&mut || pass(KEYS, None), &mut || pass(PAGE, None), &mut || pass(KEYS, Some(pool))])?;
+    let [whole, small, large, threaded] = least_seconds([
+        &mut || pass(KEYS, None),
+        &mut || pass(PAGES[0], None),
+        &mut || pass(PAGES[1], None),
+        &mut || pass(KEYS, Some(pool)),
+    ])?;
     let keys = (layers * kv_heads * KEYS) as f64;
     let (bytes, operations) = (keys * (sides * rows[0]) as f64, keys * (2 * group * (sizes[0] + sizes[1])) as f64);
     println!(
-        "{name:10} {format:5} {:7.1} {:6.1} {:6.0} {:5.0}% {:+6.1}% {:8.2}x",
+        "{name:10} {format:5} {:7.1} {:6.1} {:6.0} {:5.0}% {:+5.0}% {:+5.0}% {:8.2}x",
         whole / keys * 1e9,
         bytes / whole / 1e9,
         operations / whole / 1e9,
         100.0 * (bytes / bandwidth).max(operations / peak) / whole,
-        100.0 * (paged / whole - 1.0),
+        100.0 * (small / whole - 1.0),
+        100.0 * (large / whole - 1.0),
         whole / threaded,
     );
     Ok(())
@@ -129,8 +134,12 @@ fn main() -> Result<()> {
     let word = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     let (ceilings, pool, mut memory) = (ceilings()?, Pool::with_threads(2), memory());
     let start = memory.as_ptr().align_offset(2 << 20);
-    println!("Ceilings: {:.1} GB/s, {:.0} Gop/s. {KEYS} keys; pages of {PAGE}.", ceilings[0] / 1e9, ceilings[1] / 1e9);
-    println!("heads      cache  ns/key   GB/s  Gop/s  limit   paged  2 threads");
+    println!(
+        "Ceilings: {:.1} GB/s, {:.0} Gop/s. {KEYS} keys; pages of {PAGES:?}.",
+        ceilings[0] / 1e9,
+        ceilings[1] / 1e9
+    );
+    println!("heads      cache  ns/key   GB/s  Gop/s  limit   paging costs  2 threads");
     for (heads, format) in
         itertools::iproduct!(HEADS, [Format::F32, Format::F16, Format::Bf16, Format::Q8_0, Format::Q4_0])
     {

@@ -8,7 +8,7 @@ use core::marker::PhantomData;
 use core::ptr;
 
 use super::kv_cache::KvFormat;
-use super::prefetch::{Prefetcher, touch_pages};
+use super::prefetch::Prefetcher;
 use super::state::{Columns, State};
 use super::{biased, capped, sloped, within};
 use crate::generic::math::{Math, exp2_nonpositive};
@@ -56,8 +56,6 @@ impl<T: Target, V: Math, K: KvFormat<Vector = V>, const QUERIES: usize> Body for
         unsafe {
             match job.phase {
                 Phase::Score => {
- touch_pages::<V>(&job.prefetch[0]);
-touch_pages::<V>(&job.prefetch[1]);
                     let steps = passes * job.keys.div_ceil(V::LANES) * WIDTH * (job.key_size / K::UNIT);
                     let prefetcher = &mut Prefetcher::new(&job.prefetch[0], steps / Self::HELD);
                     by_queries!(job, first, N => Self::score::<N>(job, keys.cast(), first, prefetcher));

@@ -10,19 +10,6 @@ use crate::generic::vector::Vector;
 use crate::inventory::NextRows;
 use crate::types::CACHE_LINE;
 
-/// Prefetches the first line of each of a few spans. Scattered pages each miss the TLB, and this overlaps those walks.
-///
-/// # Safety
-/// The list of spans must be valid.
-#[inline(always)]
-pub(super) unsafe fn touch_pages<V: Vector>(rows: &NextRows) {
-    const MOST: usize = 8;
-    for span in 0..if rows.count <= MOST { rows.count } else { 0 } {
-        // SAFETY: it is one of the list.
-        V::prefetch(unsafe { (*rows.spans.add(span)).start });
-    }
-}
-
 /// A cursor that goes through some spans in equal steps.
 pub(super) struct Prefetcher {
     next: *const u8,

@@ -28,6 +28,8 @@ const CALLS: &[&str] = &[
     "pool --input 1x2048x7x7 --average --global",
     "attention --heads 32 --kv-heads 8 --queries 512 --head-size 128 --cache f16 --causal",
     "attention --heads 32 --kv-heads 8 --keys 512 --head-size 128 --cache f16",
+    "attention --heads 16 --kv-heads 1 --keys 4096 --head-size 576 --value-size 512 --cache f16 --threads 16",
+    "attention --heads 32 --kv-heads 8 --keys 512 --head-size 128 --cache q8_0 --page-size 16",
     "attention --heads 32 --kv-heads 8 --keys 4096 --head-size 128 --cache f16 --threads 16",
 ];
 

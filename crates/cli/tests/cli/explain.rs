@@ -99,6 +99,7 @@ fn options_shape_the_output() {
         ("pooling --input 1x8x6x6 --kernel 3 --stride 2", json!([1, 8, 2, 2])),
         ("pool --input 1x8x6x6 --kernel 3 --stride 2 --ceil-mode --max --type u8", json!([1, 8, 3, 3])),
         ("pool --input 1x7x7x512 --layout nhwc --average --global", json!([1, 1, 1, 512])),
+        ("attention --batch 2 --keys 99 --cache q4_0 --page-size 16", json!([2, 1, 1, 64])),
         ("attention --batch 2 --heads 4 --keys 99 --value-size 32 --window 16", json!([2, 4, 1, 32])),
     ] {
         assert_eq!(on_haswell(words)["output"], output, "{words}");
@@ -133,7 +134,7 @@ fn bad_operators_name_the_cause() {
         ("pool --input 1x8x8x8 --global --kernel 2", "cannot be used with"),
         ("attention --heads 8 --kv-heads 3", "no multiple"),
         ("attention --head-size 2048", "1024"),
-        ("attention --cache i8", "f32, f16 and bf16"),
+        ("attention --cache i8", "q8_0, q4_0, f16, bf16 or f32"),
         ("attention --threads 0", "`0` is not a whole number"),
         ("-m 64 attention", "the options of a product"),
         ("--cpu zen3 attention --arch aarch64", "cannot be used with"),
