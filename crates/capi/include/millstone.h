@@ -249,6 +249,24 @@ typedef struct {
 // What `millstone_reduce` finds in each row: a `MILLSTONE_REDUCE_*`.
 typedef uint32_t millstone_reduction;
 
+// How a server's KV cache is stored, and what each sequence of a batch has of it. All zeros is a plain cache. The three
+// lists are I32 with no gaps, and may be absent.
+typedef struct {
+    // Unless both are null, keys and values are U8, and each row is the bytes that a GGUF file would hold for it in
+    // this format: "q8_0", "q4_0", "f16", "bf16" or "f32".
+    const char *key_format;
+    // If null, that of the keys.
+    const char *value_format;
+    // The keys of each sequence, counting those of its queries.
+    millstone_tensor key_lengths;
+    // With it, the queries have a batch of 1, and sequence `s` has their rows from `query_starts[s]` up to the next.
+    millstone_tensor query_starts;
+    // Sequences x page numbers. With it, keys and values are pages x heads x page size x head size.
+    millstone_tensor block_table;
+    // Zeros.
+    size_t reserved[8];
+} millstone_kv_layout;
+
 // The options of `millstone_attention`.
 typedef struct {
     // Multiplies the scores; 0 for `1 / sqrt(head size)`.
@@ -264,8 +282,16 @@ typedef struct {
     // Floats that are added to the scores, or U8 in which 0 hides a key. It broadcasts to batch x query heads x
     // queries x keys, and may be absent.
     millstone_tensor mask;
+    // Unless null: formats, lengths and pages.
+    const millstone_kv_layout *kv_layout;
+    // Unless null, an F32 slope for each query head: its scores fall by that times each key's distance (ALiBi).
+    const millstone_tensor *alibi_slopes;
+    // Unless null, an F32 sink for each query head: one more score in each softmax, whose value is zeros.
+    const millstone_tensor *sinks;
+    // Unless null, an F32 output of batch x query heads x queries: the logarithm of each one's sum of exponentials.
+    const millstone_tensor *log_sum_exp;
     // Zeros.
-    size_t reserved[8];
+    size_t reserved[4];
 } millstone_attention_options;
 
 // What filters compute, and how: `MILLSTONE_DIRECT`, `MILLSTONE_WINOGRAD` or `MILLSTONE_TRANSPOSED`.
@@ -825,13 +851,29 @@ millstone_status millstone_quantize_dynamic(const millstone_context *context,
 // `output = softmax(scale * queries * transpose(keys) + mask) * values`.
 //
 // Tensors are batch x heads x length x head size, and leading dimensions of 1 may be left out. Each is F32, F16 or
-// BF16, and the keys have the values' type. Several query heads may share one head of the KV cache (GQA).
+// BF16, and the keys have the values' type, unless `kv_layout` gives their formats.
+// Several query heads may share one head of the KV cache (GQA).
 millstone_status millstone_attention(const millstone_context *context,
                                      millstone_tensor queries,
                                      millstone_tensor keys,
                                      millstone_tensor values,
                                      millstone_tensor output,
                                      const millstone_attention_options *options);
+
+// Writes the keys of the queries' own tokens into a KV cache, for all heads and sequences, converted or quantised.
+//
+// `rows` is laid out as the queries are, but with the KV heads. Give it the cache and the options that
+// `millstone_attention` will get, and the rows land at the queries' positions.
+millstone_status millstone_append_keys(const millstone_context *context,
+                                       millstone_tensor rows,
+                                       millstone_tensor cache,
+                                       const millstone_attention_options *options);
+
+// The same for values.
+millstone_status millstone_append_values(const millstone_context *context,
+                                         millstone_tensor rows,
+                                         millstone_tensor cache,
+                                         const millstone_attention_options *options);
 
 // Packs filters. The weights are in ONNX's order whatever the images' layout; strides can bring any other into it.
 millstone_status millstone_pack_filters(millstone_tensor weights,
