@@ -124,6 +124,23 @@ impl Words for PortableWords {
     }
 
     #[inline(never)]
+    fn lookup_pairs(self, table: &[u16]) -> Self {
+        let entry = |index: u32| u32::from(table[index as usize & (table.len() - 1)]);
+        Self(self.0.map(|pair| entry(pair) | entry(pair >> 16) << 16))
+    }
+
+    #[inline(never)]
+    fn select(self, mask: u32, other: Self) -> Self {
+        Self(from_fn(|lane| self.0[lane] & mask | other.0[lane] & !mask))
+    }
+
+    #[inline(never)]
+    fn trits(self, powers: u32) -> Self {
+        let trit = |fraction: u8| ((u16::from(fraction.wrapping_mul(powers as u8)) * 3) >> 8) as u8;
+        Self(self.0.map(|word| u32::from_le_bytes(word.to_le_bytes().map(trit))))
+    }
+
+    #[inline(never)]
     fn dot_pairs(self, a: Self, b: Self) -> Self {
         let product =
             |lane: usize, shift: u32| i32::from((a.0[lane] >> shift) as i16) * i32::from((b.0[lane] >> shift) as i16);

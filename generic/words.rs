@@ -78,6 +78,33 @@ pub(crate) trait Words: Copy {
         self.masked(0x7f7f_7f7f).add(other.masked(0x7f7f_7f7f)).xor(self.xor(other).masked(0x8080_8080))
     }
 
+    /// Its own bits where the mask has ones, and the other's elsewhere.
+    #[inline(always)]
+    fn select(self, mask: u32, other: Self) -> Self {
+        self.masked(mask).or(other.masked(!mask))
+    }
+
+    /// Replaces each half of a pair with that entry of the table, modulo its length: 256, 512 or 1,024.
+    #[inline(always)]
+    fn lookup_pairs(self, table: &[u16]) -> Self {
+        let (mut lanes, mask) = (self.lanes(), table.len() - 1);
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = u32::from(table[*lane as usize & mask]) | u32::from(table[(*lane >> 16) as usize & mask]) << 16;
+        }
+        // SAFETY: no register has more lanes, and `self` is proof of the instructions.
+        unsafe { Self::load(lanes.as_ptr().cast()) }
+    }
+
+    /// One base-3 digit of each byte, which is a fraction of 256. Both halves of `powers` have the power of three that
+    /// brings that digit to the front, modulo 256. Times three more, it carries out.
+    #[inline(always)]
+    fn trits(self, powers: u32) -> Self {
+        let power = self.constant(powers >> 16);
+        let even = self.masked(0x00ff_00ff).mul(power).masked(0x00ff_00ff);
+        let odd = self.shr(8).masked(0x00ff_00ff).mul(power).masked(0x00ff_00ff);
+        even.add(even).add(even).shr(8).masked(0x0003_0003).or(odd.add(odd).add(odd).masked(0x0300_0300))
+    }
+
     /// Interleaves the bytes of two registers within each 16-byte group: those of the lower halves, and of the upper.
     #[inline(always)]
     fn zip_bytes(self, other: Self) -> [Self; 2] {

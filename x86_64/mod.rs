@@ -12,6 +12,8 @@ mod fp16;
 #[cfg(all(target_arch = "x86_64", feature = "conversions"))]
 mod groups;
 #[cfg(target_arch = "x86_64")]
+mod lookups;
+#[cfg(target_arch = "x86_64")]
 mod math;
 #[cfg(modelled)]
 pub(crate) mod modelled;

@@ -4,6 +4,7 @@ use core::arch::x86_64::*;
 
 use super::avx2::F32x8;
 use super::avx512::F32x16;
+use super::lookups;
 use crate::generic::lanewise::LaneDot;
 use crate::generic::tile::FloatAddition;
 use crate::generic::words::{SplitQuads, Words};
@@ -132,6 +133,12 @@ impl<const VNNI: bool> Words for I32x8<VNNI> {
     shifts! { shl: _mm256_sll_epi32, shr: _mm256_srl_epi32, sar: _mm256_sra_epi32 }
 
     #[inline(always)]
+    fn trits(self, powers: u32) -> Self {
+        // SAFETY: a register is proof of its instructions.
+        Self(unsafe { lookups::trits_256(self.0, powers) })
+    }
+
+    #[inline(always)]
     fn zip_bytes(self, other: Self) -> [Self; 2] {
         // SAFETY: a register is proof of its instructions.
         unsafe { [Self(_mm256_unpacklo_epi8(self.0, other.0)), Self(_mm256_unpackhi_epi8(self.0, other.0))] }
@@ -205,6 +212,24 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32, max: _mm512_max_epi32 }
     binary! { add_bytes: _mm512_add_epi8 }
     shifts! { shl: _mm512_sll_epi32, shr: _mm512_srl_epi32, sar: _mm512_sra_epi32 }
+
+    #[inline(always)]
+    fn select(self, mask: u32, other: Self) -> Self {
+        // SAFETY: a register is proof of its instructions.
+        Self(unsafe { lookups::select_512(self.0, self.constant(mask).0, other.0) })
+    }
+
+    #[inline(always)]
+    fn lookup_pairs(self, table: &[u16]) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { lookups::pairs_512(self.0, table) })
+    }
+
+    #[inline(always)]
+    fn trits(self, powers: u32) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { lookups::trits_512(self.0, powers) })
+    }
 
     #[inline(always)]
     fn zip_bytes(self, other: Self) -> [Self; 2] {

@@ -4,7 +4,8 @@ import numpy as np
 from cases import FEATURES, NO_ERROR, Array, Suite, check, from_bytes, rows
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-# Where each format's f16 fields start in a block. MXFP4 has an exponent in its first byte instead.
+# Where each format's f16 fields start in a block. MXFP4 has an exponent in its first byte instead, IQ1_M has its
+# f16 in nibbles, and any bytes are scales of NVFP4.
 F16_FIELDS: dict[str, list[int]] = {
     "q4_0": [0],
     "q4_1": [0, 2],
@@ -21,15 +22,47 @@ F16_FIELDS: dict[str, list[int]] = {
     "mxfp4": [],
     "tq1_0": [52],
     "tq2_0": [64],
+    "iq1_s": [0],
+    "iq1_m": [],
+    "iq2_xxs": [0],
+    "iq2_xs": [0],
+    "iq2_s": [0],
+    "iq3_xxs": [0],
+    "iq3_s": [0],
+    "nvfp4": [],
+    "q1_0": [0],
+    "q2_0": [0],
 }
+# The values of the formats that the package cannot dequantise. A block is an f16 and 16 bytes of codes, lowest bits
+# first. The yardstick checks these against ggml itself.
+CODES: dict[str, list[int]] = {"q1_0": [-1, 1], "q2_0": [-1, 0, 1, 2]}
 EXTREME_SCALES = np.array([0.0, -0.0, 6e-8, -6e-8, 6e-5, 65504, -65504, 1], np.float16)
 # NaNs too. An infinite scale is left out: millstone makes NaN of its block, where gguf may make infinities.
 ANY_SCALES = np.setdiff1d(np.arange(1 << 16), [0x7C00, 0xFC00]).astype(np.uint16).view(np.float16)
 
 
+def block_sizes(name: str) -> tuple[int, int]:
+    """The weights in a block, and its bytes."""
+    if name in CODES:
+        return 128 // (len(CODES[name]) - 1).bit_length(), 18
+    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[name.upper()]]
+    return block, size
+
+
+def dequantize(name: str, blocks: Array) -> Array:
+    """A row for each row of blocks."""
+    if name not in CODES:
+        return np.asarray(quants.dequantize(blocks.reshape(len(blocks), -1), GGMLQuantizationType[name.upper()]))
+    values = np.array(CODES[name], np.float32)
+    codes = blocks[..., 2:, None] >> np.arange(0, 8, (len(values) - 1).bit_length()) & (len(values) - 1)
+    scales = blocks[..., :2].copy().view(np.float16)[..., None]
+    return np.asarray(values[codes] * scales).reshape(len(blocks), -1)
+
+
 def add_format(suite: Suite, name: str) -> None:
-    kind, rng = GGMLQuantizationType[name.upper()], suite.rng
-    block, size = GGML_QUANT_SIZES[kind]
+    rng, (block, size) = suite.rng, block_sizes(name)
+    # The depths whose activations are rounded alike.
+    group = block if block == 256 else 32
 
     def add(title: str, blocks: Array, scales: Array, exponents: range, finite: bool = True) -> None:
         shape = blocks.shape[:2]
@@ -37,9 +70,11 @@ def add_format(suite: Suite, name: str) -> None:
             blocks[..., start : start + 2] = rng.choice(scales, (*shape, 1)).view(np.uint8)
         if name == "mxfp4":
             blocks[..., 0] = rng.choice(exponents, shape)
-        stored = blocks.reshape(len(blocks), -1)
-        w = quants.dequantize(stored, kind)
-        products = list(suite.products(w, block)) if finite else []
+        if name == "iq1_m":
+            nibbles = rng.choice(scales, (*shape, 1)).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+        stored, w = blocks.reshape(len(blocks), -1), dequantize(name, blocks)
+        products = list(suite.products(w, group)) if finite else []
         suite.add(f"{name} {title}", from_bytes(name, stored, w.shape[1]), rows(w, NO_ERROR), *products)
 
     def random_blocks(count: int) -> Array:

@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
+use super::codebook::Codes;
 use super::reader::{Cursor, Reader};
 use crate::generic::target::{Body, Family};
 use crate::generic::tile::{self, Edge, Microkernel, Place, Tiled};
@@ -29,7 +30,7 @@ impl<V: Vector<Scalar = f32>> Decoder<V> {
     /// With an `f16` scale all products are exact, so one multiply-add rounds just as the format's definition does.
     #[inline(always)]
     const fn scales_first<E: Encoded>() -> bool {
-        matches!(E::ENCODING.scale, Field::F16)
+        matches!(E::ENCODING.scale, Field::F16 | Field::F16Over(_))
     }
 
     #[inline(always)]
@@ -87,8 +88,9 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 if should_prefetch {
                     readers[vector].prefetch(&at, step);
                 }
+                let mut codes = Codes::new();
                 unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
-                    quads[quad][vector] = readers[vector].quad(&at, quad);
+                    quads[quad][vector] = readers[vector].next_quad(&at, quad, &mut codes);
                 });
             }
             for part in 0..step / group {
@@ -96,7 +98,7 @@ unsafe fn decode<W: Words, E: Encoded, const VECTORS: usize>(
                 for vector in 0..VECTORS {
                     decoders[vector] = Decoder::new(readers[vector], &at, at.within / group + part);
                 }
-                // A compiler barrier on the count keeps this loop rolled, and the code of some thirty formats small.
+                // A compiler barrier on the count keeps this loop rolled, and the code of some forty formats small.
                 let first = part * group / 4;
                 for quad in first..first + tile::rolled::<W::Floats>(group / 4) {
                     // One vector at a time needs few registers. Where there are more, all share each activation.

@@ -3,6 +3,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "counted loops unroll into registers, and keep the target's features")]
 
+mod codebook;
 mod exact;
 mod fast;
 mod fp8;

@@ -3,12 +3,13 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
+use super::codebook::Codes;
 use crate::generic::tile::prefetch_distance;
 use crate::generic::vector::Vector;
 use crate::generic::words::Words;
 use crate::inventory::{Block, Job};
 use crate::types::CACHE_LINE;
-use crate::types::{Encoding, Field, Offset, Quants, SubScales};
+use crate::types::{Encoding, Field, Offset, Quants, SubScales, TRIT_PLACES};
 
 /// A place in a row of blocks. Its positions count the bytes of one feature.
 pub(super) struct Cursor<E> {
@@ -65,6 +66,12 @@ impl<E: Encoded> Cursor<E> {
     #[inline(always)]
     pub fn sub_scales(&self) -> usize {
         self.header + usize::from(self.block.scale_bytes + self.block.offset_bytes)
+    }
+
+    /// The position of what the quants have in the header.
+    #[inline(always)]
+    pub fn header_of_quants(&self) -> usize {
+        self.sub_scales() + const { E::ENCODING.stored_sub_bytes() }
     }
 }
 
@@ -138,7 +145,21 @@ impl<W: Words> Reader<W> {
         }
     }
 
-    /// The quants of four depths, as unsigned bytes. `index` counts quads from the cursor, and is a constant.
+    /// As [`Self::quad`], for any encoding. The quads of each 16 depths must be read in order, with the same `codes`.
+    #[inline(always)]
+    pub unsafe fn next_quad<E: Encoded>(self, at: &Cursor<E>, index: usize, codes: &mut Codes<W>) -> W {
+        // SAFETY: the caller's quad is within the block.
+        unsafe {
+            if const { matches!(E::ENCODING.quants, Quants::Codebook(_)) } {
+                codes.quad(self, at, index)
+            } else {
+                self.quad(at, index)
+            }
+        }
+    }
+
+    /// The quants of four depths, as unsigned bytes, if there is no codebook. `index` counts quads from the cursor, and
+    /// is a constant.
     #[inline(always)]
     pub unsafe fn quad<E: Encoded>(self, at: &Cursor<E>, index: usize) -> W {
         // SAFETY: the caller's quad is within the block.
@@ -157,17 +178,21 @@ impl<W: Words> Reader<W> {
                     self.even_bits(start, low_bits, index).or(top.masked(0x0101_0101 << low_bits))
                 }
                 Quants::Bits(bits) => self.even_bits(at.quants, bits.into(), index),
-                Quants::Table(table) => self.even_bits(at.quants, 4, index).lookup(table),
+                Quants::Table(bits, table) => self.even_bits(at.quants, bits.into(), index).lookup(table),
                 Quants::Signed => self.word(at.quants + 4 * index).xor(W::splat(0x8080_8080_u32 as i32)),
-                Quants::Fp8 => unreachable!(),
+                Quants::Fp8 | Quants::Codebook(_) => unreachable!(),
                 Quants::Bytes(_) | Quants::Winograd => self.word(at.quants + 4 * index),
-                Quants::Trits => self.trits(at.quants, at.within / 4 + index),
+                Quants::Trits => self.trits(at, index),
+                Quants::TableTrits { table, flips: true } if index % 4 >= 2 => {
+                    self.trits(at, index).or(self.flips(at, index)).lookup(table)
+                }
+                Quants::TableTrits { table, .. } => self.trits(at, index).lookup(table),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn word(self, position: usize) -> W {
+    pub unsafe fn word(self, position: usize) -> W {
         // SAFETY: the caller's field is within the block.
         unsafe { W::load(self.field(position, 4)) }
     }
@@ -192,30 +217,29 @@ impl<W: Words> Reader<W> {
         }
     }
 
-    /// A byte times a power of three, modulo 256, has the next digit first; times three more, that digit carries out.
     #[inline(always)]
-    unsafe fn trits(self, start: usize, quad: usize) -> W {
-        /// Each quad's word and power of three. TQ1_0 has runs of 8, 4 and 1 words, and gives all of a run's first
-        /// digits before its second ones.
-        const PLACES: [(usize, i32); 64] = {
+    unsafe fn trits<E: Encoded>(self, at: &Cursor<E>, index: usize) -> W {
+        /// Each power is in both halves of a word.
+        const PLACES: [(usize, u32); 64] = {
             let (mut places, mut quad) = ([(0, 0); 64], 0);
             while quad < 64 {
-                let (first_quad, first_word, run) = match quad {
-                    ..40 => (0, 0, 8),
-                    40..60 => (40, 8, 4),
-                    _ => (60, 12, 1),
-                };
-                places[quad] = (first_word + (quad - first_quad) % run, 3i32.pow(((quad - first_quad) / run) as u32));
+                places[quad] = (TRIT_PLACES[quad].0, TRIT_PLACES[quad].1 as u32 * 0x0001_0001);
                 quad += 1;
             }
             places
         };
-        let (word, power) = &PLACES[quad % 64];
+        let (word, powers) = &PLACES[(at.within / 4 + index) % 64];
         // SAFETY: as for `word`.
-        let (bytes, power) = unsafe { (self.word(start + 4 * word), W::splat(*power)) };
-        let even = bytes.masked(0x00ff_00ff).mul(power).masked(0x00ff_00ff);
-        let odd = bytes.shr(8).masked(0x00ff_00ff).mul(power).masked(0x00ff_00ff);
-        even.add(even).add(even).shr(8).masked(0x0003_0003).or(odd.add(odd).add(odd).masked(0x0300_0300))
+        unsafe { self.word(at.quants + 4 * word) }.trits(*powers)
+    }
+
+    /// 4 in each byte if the header flips this quad's 16 depths, and else 0.
+    #[inline(always)]
+    unsafe fn flips<E: Encoded>(self, at: &Cursor<E>, index: usize) -> W {
+        let flip = (at.within / 16 + index / 4) as u32;
+        // SAFETY: the header ends with them.
+        let flips = unsafe { W::load_byte_pairs(self.field(at.header_of_quants(), 2)) };
+        flips.shl(31 - (flip + (flip & 8))).sar(31).masked(0x0404_0404)
     }
 
     /// The header's scale.
@@ -223,13 +247,23 @@ impl<W: Words> Reader<W> {
     pub unsafe fn scale<E: Encoded>(self, at: &Cursor<E>) -> W::Floats {
         // SAFETY: the header starts with it.
         unsafe {
-            if const { matches!(E::ENCODING.scale, Field::E8M0) } {
-                // In two factors, since the smallest results are subnormal.
-                let (exponent, bias) = (W::load_bytes(self.field(at.header, 1)), W::splat(63));
-                let (low, high) = (exponent.shr(1), exponent.sub(exponent.shr(1)));
-                return low.add(bias).shl(23).bits_as_floats().mul(high.add(bias).shl(23).bits_as_floats());
+            match const { E::ENCODING.scale } {
+                Field::E8M0 => {
+                    // In two factors, since the smallest results are subnormal.
+                    let (exponent, bias) = (W::load_bytes(self.field(at.header, 1)), W::splat(63));
+                    let (low, high) = (exponent.shr(1), exponent.sub(exponent.shr(1)));
+                    low.add(bias).shl(23).bits_as_floats().mul(high.add(bias).shl(23).bits_as_floats())
+                }
+                Field::Ue4m3 => {
+                    // A subnormal code gets a leading bit here that it lacks. The second term is without that bit, and
+                    // is the lesser just for those codes.
+                    let code = W::load_bytes(self.field(at.header, 1));
+                    let normal = code.shl(20).add(W::splat((127 - 8) << 23)).bits_as_floats();
+                    normal.at_most(normal.add(normal).add(W::Floats::splat(-1.0 / 128.0)))
+                }
+                Field::F16Over(divisor) => self.float(at.header, 2).mul(W::Floats::splat(1.0 / f32::from(divisor))),
+                Field::F16 | Field::F32 | Field::Own => self.float(at.header, at.block.scale_bytes),
             }
-            self.float(at.header, at.block.scale_bytes)
         }
     }
 
@@ -264,7 +298,7 @@ impl<W: Words> Reader<W> {
     #[inline(always)]
     pub unsafe fn winograd_term<E: Encoded>(self, at: &Cursor<E>) -> W {
         // SAFETY: the header ends with it.
-        unsafe { self.word(at.header + usize::from(at.block.header) - size_of::<i32>()) }
+        unsafe { self.word(at.header_of_quants()) }
     }
 
     #[inline(always)]
@@ -285,7 +319,19 @@ impl<W: Words> Reader<W> {
                 SubScales::None | SubScales::Ones => W::splat(0x0001_0001),
                 SubScales::Scales | SubScales::ScalesAndMins => W::load_byte_pairs(field),
                 SubScales::Nibbles => W::load_byte_pairs(field).shr(if mins { 4 } else { 0 }).masked(0x000f_000f),
+                SubScales::Odd => self.odd_pair(at, pair),
+                // The top bit of each half takes the borrow, which would otherwise cross into the other.
+                SubScales::SignedOdd => self.odd_pair(at, pair).add(W::splat(0x7ff0_7ff0)).xor(W::splat(!0x7fff_7fff)),
             }
         }
+    }
+
+    /// Twice the nibbles of a pair of groups, plus 1.
+    #[inline(always)]
+    unsafe fn odd_pair<E: Encoded>(self, at: &Cursor<E>, pair: usize) -> W {
+        let fields = const { E::ENCODING.sub_bytes() / 4 };
+        // SAFETY: the caller's pair is within the block.
+        let bytes = unsafe { W::load_byte_pairs(self.field(at.sub_scales() + 2 * (pair % fields), 2)) };
+        bytes.add(bytes).shr(4 * (pair / fields) as u32).masked(0x001e_001e).or(bytes.constant(0x0001_0001))
     }
 }

@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use super::Encoded;
+use super::codebook::Codes;
 use super::fast::winograd::WEIGHT_SHIFTS;
 use super::reader::{Cursor, Reader};
 use crate::generic::target::Body;
@@ -58,10 +59,8 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VEC
                     }
                 }
                 if const { E::ENCODING.is_two_level() } {
-                    let own = const { E::ENCODING.block() };
-                    let bytes = usize::from(own.header - own.scale_bytes - own.offset_bytes) * Block::PANEL;
                     let fields = target.add(usize::from(block.scale_bytes + block.offset_bytes) * Block::PANEL);
-                    fields.copy_from_nonoverlapping(readers[0].field(at.sub_scales(), 0), bytes);
+                    Self::write_sub_scales(fields, readers[0].field(at.sub_scales(), 0));
                 }
                 target = target.add(usize::from(block.header) * Block::PANEL);
                 let (header_end, mut terms) = (target, [W::splat(0); VECTORS]);
@@ -73,9 +72,10 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VEC
                         terms[vector] =
                             terms[vector].sub(Self::write_shifted_quads(target, readers[vector], &at, vector));
                     }
+                    let mut codes = [Codes::new(); VECTORS];
                     unrolled!(for W, quad in 0..step / 4, of at most [0 1 2 3 4 5 6 7] => {
                         for vector in 0..if is_winograd && quad < WEIGHT_SHIFTS.len() { 0 } else { VECTORS } {
-                            Self::write_quad(target, readers[vector], &at, quad, vector);
+                            Self::write_quad(target, readers[vector], &at, quad, vector, &mut codes[vector]);
                         }
                     });
                     target = target.add(step * Block::PANEL);
@@ -87,6 +87,25 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VEC
             }
         }
         target
+    }
+
+    /// Copies a panel's sub-scales and sub-mins. Odd ones get a byte each.
+    #[inline(always)]
+    unsafe fn write_sub_scales(fields: *mut u8, stored: *const u8) {
+        let bytes = const { E::ENCODING.stored_sub_bytes() * Block::PANEL };
+        // SAFETY: the caller's headers have them, in whole vectors.
+        unsafe {
+            let Some(least) = (const { E::ENCODING.sub.least_odd() }) else {
+                return fields.copy_from_nonoverlapping(stored, bytes);
+            };
+            let least = W::splat(i32::from_ne_bytes([least as u8; 4]));
+            for vector in 0..bytes / size_of::<W>() {
+                let at = vector * size_of::<W>();
+                let nibbles = W::load(stored.add(at));
+                nibbles.shl(1).masked(0x1e1e_1e1e).add_bytes(least).store(fields.add(at));
+                nibbles.shr(3).masked(0x1e1e_1e1e).add_bytes(least).store(fields.add(bytes + at));
+            }
+        }
     }
 
     /// Writes the quads that Winograd's inner product pairs. Returns their term of it, times any sub-scale.
@@ -111,16 +130,24 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const RUN: u8> Unpack<W, E, VEC
 
     /// Writes one vector's quad. In runs of eight, an even quad is zipped with the next, and writes for both.
     #[inline(always)]
-    unsafe fn write_quad(fields: *mut u8, reader: Reader<W>, at: &Cursor<E>, quad: usize, vector: usize) {
+    unsafe fn write_quad(
+        fields: *mut u8,
+        reader: Reader<W>,
+        at: &Cursor<E>,
+        quad: usize,
+        vector: usize,
+        codes: &mut Codes<W>,
+    ) {
         // SAFETY: the caller's quad is within the block and the target, as is the other of its pair.
         unsafe {
             if const { RUN == 0 } {
-                Self::write(fields, quad, vector, reader.quad(at, quad));
+                Self::write(fields, quad, vector, reader.next_quad(at, quad, codes));
             } else if const { RUN == 4 } {
-                Self::write(fields, quad, vector, Self::signed(reader.quad(at, quad)));
+                Self::write(fields, quad, vector, Self::signed(reader.next_quad(at, quad, codes)));
             } else if quad.is_multiple_of(2) {
-                let even = Self::signed(reader.quad(at, quad)).settled().bits_as_floats();
-                let [low, high] = even.zip(Self::signed(reader.quad(at, quad + 1)).settled().bits_as_floats());
+                let even = Self::signed(reader.next_quad(at, quad, codes)).settled().bits_as_floats();
+                let [low, high] =
+                    even.zip(Self::signed(reader.next_quad(at, quad + 1, codes)).settled().bits_as_floats());
                 Self::write(fields, quad, vector, W::from_bits(low));
                 Self::write(fields, quad + 1, vector, W::from_bits(high));
             }

@@ -2,7 +2,7 @@
 
 /// Calls a macro with the block formats: those that get few-token kernels of their own, and the rest.
 ///
-/// A target that is to spend less code on some names the `common` formats apart from the `uncommon` ones.
+/// A target that is to spend less code on some names the `common` formats, the `uncommon` ones and those with `grids` apart.
 macro_rules! with_block_formats {
     (@lists $($arguments:tt)*) => {
         with_block_formats! {
@@ -11,19 +11,23 @@ macro_rules! with_block_formats {
             [
                 I8 "i8" Q4_1 "q4_1" Q5_1 "q5_1" Q2_K "q2_k" Q3_K "q3_k" Iq4Nl "iq4_nl" Iq4Xs "iq4_xs" Mxfp4 "mxfp4"
                 Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits2Z "nbits2z" NBits8Z "nbits8z" NBits2B16 "nbits2b16"
-                NBits4B16 "nbits4b16" NBits8B16 "nbits8b16"
+                NBits4B16 "nbits4b16" NBits8B16 "nbits8b16" Nvfp4 "nvfp4" Q1_0 "q1_0" Q2_0 "q2_0"
             ]
+            [Iq1S "iq1_s" Iq1M "iq1_m" Iq2Xxs "iq2_xxs" Iq2Xs "iq2_xs" Iq2S "iq2_s" Iq3Xxs "iq3_xxs" Iq3S "iq3_s"]
             $($arguments)*
         }
     };
-    ([$($common:tt)*] [$($tuned:tt)*] [$($other:tt)*] $macro:ident! { $($arguments:tt)* }) => {
-        $macro! { tuned: $($common)* $($tuned)*; other: $($other)*; $($arguments)* }
+    ([$($common:tt)*] [$($tuned:tt)*] [$($other:tt)*] [$($grids:tt)*] $macro:ident! { $($arguments:tt)* }) => {
+        $macro! { tuned: $($common)* $($tuned)*; other: $($other)* $($grids)*; $($arguments)* }
     };
-    ([$($common:tt)*] $_tuned:tt $_other:tt common: $macro:ident! { $($arguments:tt)* }) => {
+    ([$($common:tt)*] $_tuned:tt $_other:tt $_grids:tt common: $macro:ident! { $($arguments:tt)* }) => {
         $macro! { tuned: $($common)*; other: ; $($arguments)* }
     };
-    ($_common:tt [$($tuned:tt)*] [$($other:tt)*] uncommon: $macro:ident! { $($arguments:tt)* }) => {
+    ($_common:tt [$($tuned:tt)*] [$($other:tt)*] $_grids:tt uncommon: $macro:ident! { $($arguments:tt)* }) => {
         $macro! { tuned: $($tuned)*; other: $($other)*; $($arguments)* }
+    };
+    ($_common:tt $_tuned:tt $_other:tt [$($grids:tt)*] grids: $macro:ident! { $($arguments:tt)* }) => {
+        $macro! { tuned: ; other: $($grids)*; $($arguments)* }
     };
     ($($arguments:tt)*) => { with_block_formats!(@lists $($arguments)*) };
 }
@@ -166,7 +170,7 @@ macro_rules! fast_rows {
         tuned: $($tuned:ident $tuned_name:literal)*;
         other: $($other:ident $other_name:literal)*;
         $prefix:literal for $target:ident, built if $built:meta: $lanes:literal lanes of $words:ty, fused $fused:literal;
-        $(blocks: $gemv:literal x 1, $($features:literal x $tokens:literal),+;)?
+        $(blocks: $gemv:literal x 1 $(, $features:literal x $tokens:literal)*;)?
         $(blocks of other formats: $few_features:literal x $few_tokens:literal;)?
         $(bytes: $byte_features:literal x $byte_tokens:literal, other formats $other_features:literal x $other_tokens:literal;)?
     ) => {{
@@ -193,7 +197,7 @@ macro_rules! fast_rows {
         }
         macro_rules! kernels {
             (tuned $format:ident $name:literal) => {&[
-                $(packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)+)?
+                $(packed!($format $name, $gemv x 1), $(packed!($format $name, $features x $tokens),)*)?
                 $(unpacked!($format $name, $byte_features x $byte_tokens))?
             ]};
             (other $format:ident $name:literal) => {

@@ -122,12 +122,18 @@ fn extracts(way: &Choice) -> bool {
 fn repays_extraction(way: Choice, query: &Query, direct: Option<usize>) -> bool {
     /// The break-even of a kernel that unpacks once: past two of the tallest tiles that unpack for themselves.
     const UNPACKING_TOKENS: usize = 17;
+    /// The same where unpacking is most of the work: past one tile.
+    const DECODING_TOKENS: usize = 5;
     if !extracts(&way) {
         return false;
     }
     let (sizes @ [_, _, n], element) =
         ([query.m, query.k, query.n].map(size), way.kernel.packing.format.decoded().size());
-    let break_even = way.extractor.map_or(UNPACKING_TOKENS, |extractor| extractor.break_even);
+    let break_even = match (way.extractor, way.packing.encoding()) {
+        (Some(extractor), _) => extractor.break_even,
+        (None, Some(encoding)) if encoding.quants.are_slow_to_decode() => DECODING_TOKENS,
+        (None, _) => UNPACKING_TOKENS,
+    };
     match (way.packing.order, direct) {
         (Order::Rows, _) => unpacked::transposes_rows(sizes, element, break_even),
         (Order::Columns, Some(_)) => unpacked::packs_columns(sizes, element, way.kernel.lanes, break_even),

@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use super::panels::{Lane, low_bits};
-use super::{PackedWeights, Packer};
+use super::{PackedWeights, Packer, iq};
 use crate::types::{Error, Format, Layout, Result};
 
 impl Packer<'_> {
@@ -26,6 +26,16 @@ impl Packer<'_> {
             Format::Mxfp4 => self.each_block(packed, bytes, mxfp4),
             Format::Tq1_0 => self.each_block(packed, bytes, tq1_0),
             Format::Tq2_0 => self.each_block(packed, bytes, tq2_0),
+            Format::Iq1S => self.each_block(packed, bytes, iq::iq1_s),
+            Format::Iq1M => self.each_block(packed, bytes, iq::iq1_m),
+            Format::Iq2Xxs => self.each_block(packed, bytes, iq::iq2_xxs),
+            Format::Iq2Xs => self.each_block(packed, bytes, iq::iq2_xs),
+            Format::Iq2S => self.each_block(packed, bytes, iq::iq2_s),
+            Format::Iq3Xxs => self.each_block(packed, bytes, iq::iq3_xxs),
+            Format::Iq3S => self.each_block(packed, bytes, iq::iq3_s),
+            Format::Nvfp4 => self.each_block(packed, bytes, nvfp4),
+            Format::Q1_0 => self.each_block(packed, bytes, q1_0),
+            Format::Q2_0 => self.each_block(packed, bytes, q2_0),
             _ => Err(Error::InvalidArgument("this is not one of GGUF's block formats")),
         }
     }
@@ -37,7 +47,7 @@ impl Packer<'_> {
         bytes: &[u8],
         unpack: impl Fn(&[u8; N], &mut Lane<'_>) + Sync + Copy,
     ) -> Result<PackedWeights> {
-        let block_depth = usize::from(packed.block.depth);
+        let (block_depth, _) = packed.layout.format.source_block().expect("all of those are GGUF's");
         let (blocks, per_row, shift) = (bytes.as_chunks().0, packed.depth / block_depth, block_depth.ilog2());
         self.fill(packed, block_depth, move |feature, start, lane| {
             unpack(&blocks[feature * per_row + (start >> shift)], lane);
@@ -47,12 +57,12 @@ impl Packer<'_> {
 }
 
 #[inline(always)]
-fn half(block: &[u8], at: usize) -> u16 {
+pub(super) fn half(block: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([block[at], block[at + 1]])
 }
 
 #[inline(always)]
-fn word(block: &[u8], at: usize) -> u32 {
+pub(super) fn word(block: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(from_fn(|byte| block[at + byte]))
 }
 
@@ -79,7 +89,7 @@ fn join<const QUADS: usize>(mut low: [u32; QUADS], high: [u32; QUADS], shift: u3
 
 /// A byte for each of the four fields that start `fields`, which have `BITS` bits each.
 #[inline(always)]
-fn spread<const BITS: usize>(fields: u32) -> u32 {
+pub(super) fn spread<const BITS: usize>(fields: u32) -> u32 {
     let fields = fields & (u32::MAX >> (32 - 4 * BITS));
     let halves = (fields | fields << (16 - 2 * BITS)) & (0x0001_0001 * ((1 << (2 * BITS)) - 1));
     (halves | halves << (8 - BITS)) & low_bits(BITS)
@@ -133,6 +143,27 @@ pub(super) fn q8_0(block: &[u8; 34], lane: &mut Lane<'_>) {
 fn mxfp4(block: &[u8; 17], lane: &mut Lane<'_>) {
     lane.push(block[0]);
     lane.push_quads(4, &fields::<4, 16, 8>(&block[1..]));
+}
+
+/// Each 16 depths become a block of their own. As in ggml, the NaN scale 0x7f counts as 0, and a scale's sign is ignored.
+#[inline(always)]
+fn nvfp4(block: &[u8; 36], lane: &mut Lane<'_>) {
+    for (&scale, nibbles) in block[..4].iter().zip(block[4..].as_chunks::<8>().0) {
+        lane.push(if scale == 0x7f { 0 } else { scale & 0x7f });
+        lane.push_quads(4, &fields::<4, 8, 4>(nibbles));
+    }
+}
+
+#[inline(always)]
+fn q1_0(block: &[u8; 18], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push_quads(1, &from_fn::<_, 32, _>(|quad| spread::<1>(u32::from(block[2 + quad / 2]) >> (quad % 2 * 4))));
+}
+
+#[inline(always)]
+fn q2_0(block: &[u8; 18], lane: &mut Lane<'_>) {
+    lane.push(half(block, 0));
+    lane.push_quads(2, &from_fn::<_, 16, _>(|quad| spread::<2>(block[2 + quad].into())));
 }
 
 /// K-quants subtract their min, and the packed form adds it.

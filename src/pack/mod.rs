@@ -3,6 +3,7 @@
 mod floats;
 mod gguf;
 mod integers;
+mod iq;
 mod packer;
 mod panels;
 mod quantize;

@@ -47,9 +47,9 @@ use core::fmt;
 pub use self::approximation::approximation;
 use self::call::{ByJob, Runnable, require_runnable};
 pub use self::sample::Expected;
-// Random weights of any format, which the integration tests share with the checks here.
+// Random weights of any format and their values, which the integration tests and the command share with the checks here.
 #[doc(hidden)]
-pub use self::sample::Sample;
+pub use self::sample::{Sample, dequantized_blocks};
 use crate::dispatch::Reason;
 use crate::engine::Engine;
 use crate::inventory::{Extractor, Kernel, Operation, Routine};

@@ -1,10 +1,10 @@
 //! Weight formats, and the table of how each is encoded when packed.
 
-use super::{DataType, Encoding, Field, Offset, Quants, SubScales, named_enum};
+use super::{Codebook, DataType, Encoding, Field, Offset, Quants, SubScales, named_enum};
 use crate::types::{Error, Result};
 
 named_enum! {
-    /// How weights are encoded. Those from `q4_0` to `tq2_0` are GGUF's.
+    /// How weights are encoded. Those from `q4_0` to `tq2_0`, and from `iq1_s` to `q2_0`, are GGUF's.
     #[allow(non_camel_case_types, reason = "these are the names that everyone knows")]
     Format as "weight format" {
         F32 = "f32" | "float32" | "fp32",
@@ -46,6 +46,16 @@ named_enum! {
         NBits4B16 = "nbits4b16",
         /// — the same of 8 bits.
         NBits8B16 = "nbits8b16",
+        Iq1S = "iq1_s",
+        Iq1M = "iq1_m",
+        Iq2Xxs = "iq2_xxs",
+        Iq2Xs = "iq2_xs",
+        Iq2S = "iq2_s",
+        Iq3Xxs = "iq3_xxs",
+        Iq3S = "iq3_s",
+        Nvfp4 = "nvfp4",
+        Q1_0 = "q1_0",
+        Q2_0 = "q2_0",
     }
 }
 
@@ -53,6 +63,13 @@ named_enum! {
 const IQ4: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 /// Twice the values of E2M1's sixteen codes, plus 16.
 const E2M1: [u8; 16] = [16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4];
+/// Q1_0's and Q2_0's values, plus 8. With that zero they share the kernels of Q4_0's byte panels.
+const Q1: [u8; 16] = [7, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const Q2: [u8; 16] = [7, 8, 9, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+/// IQ1's values are -1, 0 or 1, shifted up or down by an eighth. These are eight times those shifted up, plus 16.
+const IQ1_S: [u8; 16] = [9, 17, 25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+/// The same plus 32, and from index 4 on those shifted down.
+const IQ1_M: [u8; 16] = [25, 33, 41, 0, 23, 31, 39, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
 /// GGUF's number for each type, with the weights and the bytes in one of its blocks.
 const GGUF: &[(u32, Format, usize, usize)] = &[
@@ -68,14 +85,24 @@ const GGUF: &[(u32, Format, usize, usize)] = &[
     (12, Format::Q4_K, 256, 144),
     (13, Format::Q5_K, 256, 176),
     (14, Format::Q6_K, 256, 210),
+    (16, Format::Iq2Xxs, 256, 66),
+    (17, Format::Iq2Xs, 256, 74),
+    (18, Format::Iq3Xxs, 256, 98),
+    (19, Format::Iq1S, 256, 50),
     (20, Format::Iq4Nl, 32, 18),
+    (21, Format::Iq3S, 256, 110),
+    (22, Format::Iq2S, 256, 82),
     (23, Format::Iq4Xs, 256, 136),
     (24, Format::I8, 1, 1),
     (28, Format::F64, 1, 8),
+    (29, Format::Iq1M, 256, 56),
     (30, Format::Bf16, 1, 2),
     (34, Format::Tq1_0, 256, 54),
     (35, Format::Tq2_0, 256, 66),
     (39, Format::Mxfp4, 32, 17),
+    (40, Format::Nvfp4, 64, 36),
+    (41, Format::Q1_0, 128, 18),
+    (42, Format::Q2_0, 64, 18),
 ];
 
 impl Format {
@@ -113,21 +140,27 @@ impl Format {
 
     /// How its packed blocks are decoded; `None` for plain floats.
     pub(crate) const fn encoding(self) -> Option<Encoding> {
-        use Quants::{Bits, Table};
-        use SubScales::{Nibbles, Ones, Scales, ScalesAndMins};
+        use Quants::{Bits, Table, TableTrits};
+        use SubScales::{Nibbles, Odd, Ones, Scales, ScalesAndMins, SignedOdd};
         const fn centred(quants: Quants, zero: u8, scale: Field) -> Encoding {
             let (offset, sub) = (Offset::None, SubScales::None);
-            Encoding { quants, zero, group: 32, scale, offset, sub }
+            Encoding { quants, zero, group: 32, depth: 32, scale, offset, sub }
         }
         const fn with_min(bits: u8) -> Encoding {
             Encoding { offset: Offset::Min, ..centred(Bits(bits), 0, Field::F16) }
         }
         const fn with_zero_points(quants: Quants, group: usize) -> Encoding {
             let zero = if quants.max() == u8::MAX { 128 } else { 0 };
-            Encoding { offset: Offset::ZeroPoint, group, ..centred(quants, zero, Field::Own) }
+            Encoding { offset: Offset::ZeroPoint, group, depth: group, ..centred(quants, zero, Field::Own) }
         }
         const fn two_level(base: Encoding, group: usize, sub: SubScales) -> Encoding {
-            Encoding { group, sub, ..base }
+            Encoding { group, depth: Encoding::TWO_LEVEL_DEPTH, sub, ..base }
+        }
+        const fn with_codebook(codebook: Codebook, group: usize, scale: Field) -> Encoding {
+            two_level(centred(Quants::Codebook(codebook), codebook.zero(), scale), group, Odd)
+        }
+        const fn iq1(table: &'static [u8; 16], zero: u8, group: usize, flips: bool) -> Encoding {
+            two_level(centred(TableTrits { table, flips }, zero, Field::F16Over(8)), group, SignedOdd)
         }
         Some(match self {
             Self::F32 | Self::F64 | Self::F16 | Self::Bf16 => return None,
@@ -142,9 +175,9 @@ impl Format {
             Self::Q4_K => two_level(with_min(4), 32, ScalesAndMins),
             Self::Q5_K => two_level(with_min(5), 32, ScalesAndMins),
             Self::Q6_K => two_level(centred(Bits(6), 32, Field::F16), 16, Scales),
-            Self::Iq4Nl => centred(Table(&IQ4), 128, Field::F16),
-            Self::Iq4Xs => two_level(centred(Table(&IQ4), 128, Field::F16), 32, Scales),
-            Self::Mxfp4 => centred(Table(&E2M1), 16, Field::E8M0),
+            Self::Iq4Nl => centred(Table(4, &IQ4), 128, Field::F16),
+            Self::Iq4Xs => two_level(centred(Table(4, &IQ4), 128, Field::F16), 32, Scales),
+            Self::Mxfp4 => centred(Table(4, &E2M1), 16, Field::E8M0),
             Self::Tq1_0 => two_level(centred(Quants::Trits, 1, Field::F16), 32, Ones),
             Self::Tq2_0 => two_level(centred(Bits(2), 1, Field::F16), 32, Ones),
             Self::Fp8 => centred(Quants::Fp8, 0, Field::Own),
@@ -156,6 +189,16 @@ impl Format {
             Self::NBits2B16 => with_zero_points(Bits(2), 16),
             Self::NBits4B16 => with_zero_points(Bits(4), 16),
             Self::NBits8B16 => with_zero_points(Bits(8), 16),
+            Self::Iq1S => iq1(&IQ1_S, 16, 32, false),
+            Self::Iq1M => iq1(&IQ1_M, 32, 16, true),
+            Self::Iq2Xxs => with_codebook(Codebook::Iq2Xxs, 32, Field::F16Over(8)),
+            Self::Iq2Xs => with_codebook(Codebook::Iq2Xs, 16, Field::F16Over(8)),
+            Self::Iq2S => with_codebook(Codebook::Iq2S, 16, Field::F16Over(8)),
+            Self::Iq3Xxs => with_codebook(Codebook::Iq3Xxs, 32, Field::F16Over(4)),
+            Self::Iq3S => with_codebook(Codebook::Iq3S, 32, Field::F16),
+            Self::Nvfp4 => Encoding { group: 16, depth: 16, ..centred(Table(4, &E2M1), 16, Field::Ue4m3) },
+            Self::Q1_0 => Encoding { depth: 128, ..centred(Table(1, &Q1), 8, Field::F16) },
+            Self::Q2_0 => Encoding { depth: 64, ..centred(Table(2, &Q2), 8, Field::F16) },
         })
     }
 }

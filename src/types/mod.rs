@@ -4,6 +4,7 @@
 mod array;
 #[cfg(feature = "saved")]
 mod borrowed;
+mod codebook;
 mod encoding;
 mod error;
 mod feature;
@@ -25,8 +26,9 @@ use num_traits::float::FloatCore;
 pub(crate) use self::array::Array;
 #[cfg(feature = "saved")]
 pub(crate) use self::borrowed::Borrowed;
+pub(crate) use self::codebook::{Codebook, grids};
 pub use self::encoding::Block;
-pub(crate) use self::encoding::{Encoding, FP8_OVER_F16, Field, Offset, Quants, SubScales};
+pub(crate) use self::encoding::{Encoding, FP8_OVER_F16, Field, Offset, Quants, SubScales, TRIT_PLACES};
 pub(crate) use self::error::find_named;
 pub use self::error::{Error, Result};
 pub use self::feature::{Arch, Feature};

@@ -128,7 +128,9 @@ class Problem {
             return;
         }
         std::vector<float> stored(exact_w.begin(), exact_w.end());
-        ggml_quantize_chunk(type, stored.data(), w.data(), 0, rows, k, nullptr);
+        const std::vector<float> importance(k, 1);
+        ggml_quantize_chunk(type, stored.data(), w.data(), 0, rows, k,
+                            ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
         if (type != GGML_TYPE_F32) ggml_get_type_traits(type)->to_float(w.data(), stored.data(), rows * k);
         exact_w.assign(stored.begin(), stored.end());
     }

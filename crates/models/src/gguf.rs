@@ -20,22 +20,8 @@ const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_ALIGNMENT: usize = 1 << 20;
 
 /// The types that the library lacks: number, name, and the weights and bytes in a block.
-const OTHER_TYPES: &[(u32, &str, usize, usize)] = &[
-    (9, "q8_1", 32, 36),
-    (15, "q8_k", 256, 292),
-    (16, "iq2_xxs", 256, 66),
-    (17, "iq2_xs", 256, 74),
-    (18, "iq3_xxs", 256, 98),
-    (19, "iq1_s", 256, 50),
-    (21, "iq3_s", 256, 110),
-    (22, "iq2_s", 256, 82),
-    (25, "i16", 1, 2),
-    (26, "i32", 1, 4),
-    (27, "i64", 1, 8),
-    (29, "iq1_m", 256, 56),
-    (40, "nvfp4", 64, 36),
-    (41, "q1_0", 128, 18),
-];
+const OTHER_TYPES: &[(u32, &str, usize, usize)] =
+    &[(9, "q8_1", 32, 36), (15, "q8_k", 256, 292), (25, "i16", 1, 2), (26, "i32", 1, 4), (27, "i64", 1, 8)];
 
 pub fn has_magic(file: &[u8]) -> bool {
     file.starts_with(MAGIC)

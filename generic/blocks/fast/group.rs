@@ -2,6 +2,7 @@
 
 use super::{FastTile, Grid};
 use crate::generic::blocks::Encoded;
+use crate::generic::blocks::codebook::Codes;
 use crate::generic::blocks::reader::{Cursor, Reader};
 use crate::generic::tile::rolled;
 use crate::generic::words::Words;
@@ -41,7 +42,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         // SAFETY: the caller's group is within both operands.
         unsafe {
             let zero = W::splat(0);
-            let mut partial = [[zero; VECTORS]; TOKENS];
+            let (mut partial, mut codes) = ([[zero; VECTORS]; TOKENS], [Codes::new(); VECTORS]);
             for token in 0..W::count(TOKENS) {
                 partial[token] = [starts[token]; VECTORS];
             }
@@ -53,7 +54,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
                     let mut quants = [[[zero; 2]; VECTORS]; 2];
                     for held in 0..Self::HELD {
                         for vector in 0..VECTORS {
-                            let loaded = readers[vector].quad(at, first_quad + quad + held);
+                            let loaded = readers[vector].next_quad(at, first_quad + quad + held, &mut codes[vector]);
                             quants[held][vector] = if Self::CENTRED { loaded.centre() } else { [loaded; 2] };
                         }
                     }

@@ -108,7 +108,7 @@ impl<W: Words, E: Encoded, const VECTORS: usize, const TOKENS: usize> FastTile<W
         let least = match E::ENCODING.quants {
             _ if !W::Floats::LOADS_FIRST => Self::QUADS,
             Quants::Bits(8) | Quants::Signed | Quants::Bytes(_) => 1,
-            Quants::Bits(4) | Quants::Table(_) => 2,
+            Quants::Bits(4) | Quants::Table(4, _) => 2,
             _ => Self::QUADS,
         };
         if least < Self::CHAIN && Self::CHAIN < Self::QUADS { Self::CHAIN } else { least }

@@ -176,8 +176,8 @@ impl Sample {
     }
 }
 
-/// The values of whole blocks of one of GGUF's formats.
-pub(super) fn dequantized_blocks(format: Format, bytes: &[u8]) -> Result<Vec<f32>> {
+/// The values of whole blocks of one of GGUF's formats, by its definition.
+pub fn dequantized_blocks(format: Format, bytes: &[u8]) -> Result<Vec<f32>> {
     let definition =
         gguf::Definition::of(format).ok_or(Error::InvalidArgument("this is not one of GGUF's block formats"))?;
     let blocks = bytes.chunks_exact(format.row_bytes(definition.depth)?);

@@ -72,7 +72,7 @@ impl Floats {
     }
 }
 
-fn scale(random: &mut Random) -> f32 {
+pub(super) fn scale(random: &mut Random) -> f32 {
     random.fraction() as f32 / 16.0
 }
 
@@ -132,7 +132,7 @@ fn tiles_across(depth: usize, tile_depth: usize) -> usize {
     depth.div_ceil(tile_depth.max(1)).max(1)
 }
 
-fn e4m3(code: u8) -> f32 {
+pub(super) fn e4m3(code: u8) -> f32 {
     let (exponent, mantissa) = (code >> 3 & 15, u32::from(code & 7));
     let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
     steps as f32 / if code < 0x80 { 512.0 } else { -512.0 }
@@ -168,9 +168,7 @@ impl Source {
             }),
             Kind::Gguf(definition) => {
                 for block in self.bytes.chunks_exact_mut(self.format.row_bytes(definition.depth)?) {
-                    let (halves, exponent) = block[definition.factors.clone()].as_chunks_mut();
-                    halves.iter_mut().for_each(|bytes| *bytes = f16::from_f32(scale(random)).to_le_bytes());
-                    exponent.fill(120 + random.byte() % 8);
+                    definition.make_finite(block, random);
                     // Its sub-scales are whole bytes, and zeros there would hide the least quants.
                     if self.format == Format::Q6_K {
                         block[192..208].fill_with(|| random.byte());
@@ -186,7 +184,7 @@ impl Source {
     /// The depths whose integer sums fast precision folds into `f32` at once.
     pub fn fold_depth(&self) -> usize {
         match &self.kind {
-            Kind::Gguf(definition) => definition.depth,
+            Kind::Gguf(definition) => definition.fold_depth(),
             Kind::NBits { block_size: 16, .. } => 16,
             _ => 32,
         }

@@ -56,10 +56,10 @@ fn unknown_types() {
         [2, 12, 30, 39].map(Format::from_gguf),
         [Format::Q4_0, Format::Q4_K, Format::Bf16, Format::Mxfp4].map(Ok)
     );
-    for number in [4, 9, 16, 1000, u32::MAX] {
+    for number in [4, 9, 15, 1000, u32::MAX] {
         assert_eq!(Format::from_gguf(number), Err(Error::UnknownGgufType(number)));
     }
-    assert_eq!(Error::UnknownGgufType(16).to_string(), "GGUF type 16 is not a supported weight format");
+    assert_eq!(Error::UnknownGgufType(15).to_string(), "GGUF type 15 is not a supported weight format");
     assert_eq!(["Q4_K", "q4-k", " IQ4_NL "].map(str::parse), [Format::Q4_K, Format::Q4_K, Format::Iq4Nl].map(Ok));
     assert!(matches!("q4_9".parse::<Format>(), Err(Error::UnknownName { kind: "weight format", .. })));
     assert_invalid(PackedWeights::from_bytes(Format::NBits4, &[0; 16], 1, 32).unwrap_err(), "separate scales");

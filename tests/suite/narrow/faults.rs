@@ -80,6 +80,14 @@ fn block_ones(first_is_zero: bool) -> Vec<PackedWeights> {
         (Format::Mxfp4, &[&[127], &[0x22; 16]], Some((1, 0x20))),
         (Format::Tq1_0, &[&[0xff; 52], ONE], Some((0, 170))),
         (Format::Tq2_0, &[&[0xaa; 64], ONE], Some((0, 0xa9))),
+        (Format::Iq2Xxs, &[ONE, &[0; 64]], None),
+        (Format::Iq2Xs, &[ONE, &[0; 72]], None),
+        (Format::Iq2S, &[ONE, &[0; 80]], None),
+        (Format::Iq3Xxs, &[ONE, &[0; 96]], None),
+        (Format::Iq3S, &[ONE, &[0; 108]], None),
+        (Format::Nvfp4, &[&[0x38; 4], &[0x22; 32]], Some((4, 0x20))),
+        (Format::Q1_0, &[ONE, &[0xff; 16]], None),
+        (Format::Q2_0, &[ONE, &[0xaa; 16]], Some((2, 0xa9))),
         (Format::I8, &[&[1]], Some((0, 0))),
     ];
     let gguf = GGUF.iter().filter(|recipe| !first_is_zero || recipe.2.is_some()).map(|&(format, parts, zero)| {

@@ -112,10 +112,16 @@ fn assert_compact(packed: &PackedWeights, source_bytes: usize, allowance: usize)
 }
 
 #[test]
-fn packing_adds_at_most_a_twentieth() {
+fn packing_adds_at_most_a_twentieth_but_for_the_smallest_formats() {
     for format in sample(narrow_formats().filter(|format| format.row_bytes(K).is_ok())) {
         let sample = Sample::new(format, M, K, 1).unwrap();
-        assert_compact(&sample.packed(M).unwrap(), sample.source_bytes(), 0);
+        // The bytes that each 256 weights gain: by trits in place of indices, or by an eighth sign.
+        let gain = match format {
+            Format::Iq1S | Format::Iq1M => 8,
+            Format::Iq2Xxs | Format::Iq2Xs => 4,
+            _ => 0,
+        };
+        assert_compact(&sample.packed(M).unwrap(), sample.source_bytes(), gain * M * K / 256);
     }
     let codes = MatRef::row_major(&[0; M * K], M, K).unwrap();
     for (tile_features, tile_depth) in [(128, 128), (1, 32), (1, K), (M, K)] {

@@ -11,7 +11,7 @@ const BENCH: &str = "bench --seconds 0 --tokens 1,20";
 pub const F32: u32 = 0;
 pub const Q4_0: u32 = 2;
 const Q8_0: u32 = 8;
-const IQ2_XXS: u32 = 16;
+const Q8_K: u32 = 15;
 pub const U16: u32 = 2;
 pub const U32: u32 = 4;
 const BOOL: u32 = 7;
@@ -112,11 +112,11 @@ pub fn decoder() -> Gguf {
 #[test]
 fn matrices_run_and_the_rest_are_counted() {
     let model = (decoder().tensor("blk.0.norm.weight", F32, &[64]).tensor("conv1.weight", F32, &[3, 4, 5]))
-        .raw("blk.0.ffn_up.weight", IQ2_XXS, &[256, 2], &[0; 132])
+        .raw("blk.0.ffn_up.weight", Q8_K, &[256, 2], &[0; 584])
         .raw("blk.0.ffn_down.weight", 999, &[256, 2], &[0; 8])
         .tensor("blk.0.gate.weight", F32, &[64, 3, 1, 1]);
     let report = model.report();
-    assert_eq!(report["skipped_by_reason"], json!({"not 2-D": 2, "of type iq2_xxs": 1, "of type number 999": 1}));
+    assert_eq!(report["skipped_by_reason"], json!({"not 2-D": 2, "of type q8_k": 1, "of type number 999": 1}));
     let rows = items(&report["results"]).iter().step_by(2);
     let rows: Vec<_> = rows.map(|row| json!([row["weights"], row["m"], row["k"], row["precision"]])).collect();
     assert_eq!(json!(rows), json!([["q8_0", 50, 64, "fast"], ["q4_0", 24, 64, "fast"], ["f32", 3, 64, "exact"]]));
@@ -162,7 +162,7 @@ fn a_file_cut_off_anywhere_is_refused() {
     for len in (0..whole.len()).step_by(5).chain([whole.len() - 1]) {
         millstone(BENCH).file(&file(&whole[..len])).refuses("cut off");
     }
-    let unsupported_last = decoder().raw("w", IQ2_XXS, &[256, 2], &[0; 131]);
+    let unsupported_last = decoder().raw("w", Q8_K, &[256, 2], &[0; 583]);
     millstone(BENCH).file(&file(unsupported_last.bytes())).refuses("cut off: the tensor w ends past the file");
 }
 

@@ -1,11 +1,13 @@
 //! Formats that files hold as plain rows: floats, and GGUF's blocks.
 //!
-//! Each weight is decoded by its format's formula, so a fault in the library's packing shows too.
+//! Each weight is decoded by its format's formula, so a fault in the library's packing shows too. The formulas that need
+//! a grid are those of the library's scalar reference.
 
 use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 use fastrand::Rng;
+use millstone::selftest::dequantized_blocks;
 use millstone::{Format, PackedWeights, Packer, bf16, f16};
 
 use super::{Weights, field, random_bytes};
@@ -56,8 +58,19 @@ struct Codec {
     decode: fn(&[u8], &mut [f64]),
 }
 
-/// A codec from a block's weights and bytes, its f16 fields, and the value of weight `i` in block `b`.
+/// A codec from a block's weights and bytes, its f16 fields, and the value of weight `i` in block `b`; or from a format
+/// that the reference decodes.
 macro_rules! codec {
+    ($format:ident in $bytes:literal, $halves:expr) => {
+        Codec {
+            bytes: $bytes,
+            halves: &$halves,
+            decode: |bytes, row| {
+                let values = dequantized_blocks($format, bytes).expect("it is one of GGUF's block formats");
+                row.iter_mut().zip(values).for_each(|(weight, value)| *weight = value.into());
+            },
+        }
+    };
     ($depth:literal in $bytes:literal, [$($half:ident at $at:literal),*], |$b:ident, $i:pat_param| $value:expr) => {
         Codec {
             bytes: $bytes,
@@ -112,6 +125,16 @@ impl Codec {
             Mxfp4 => codec!(32 in 17, [], |b, i| 2f64.powi(i32::from(b[0]) - 127) * E2M1[code(&b[1..], i)]),
             Tq1_0 => codec!(256 in 54, [d at 52], |b, i| d * (trit(b, i) - 1.0)),
             Tq2_0 => codec!(256 in 66, [d at 64], |b, i| d * (q(b, 2, 32, i) - 1.0)),
+            Iq1S => codec!(Iq1S in 50, [0]),
+            Iq1M => codec!(Iq1M in 56, []),
+            Iq2Xxs => codec!(Iq2Xxs in 66, [0]),
+            Iq2Xs => codec!(Iq2Xs in 74, [0]),
+            Iq2S => codec!(Iq2S in 82, [0]),
+            Iq3Xxs => codec!(Iq3Xxs in 98, [0]),
+            Iq3S => codec!(Iq3S in 110, [0]),
+            Nvfp4 => codec!(64 in 36, [], |b, i| ue4m3(b[i / 16]) * E2M1[usize::from(field(&b[4..], 4, 8, i))]),
+            Q1_0 => codec!(128 in 18, [d at 0], |b, i| d * (2.0 * q(&b[2..], 1, 1, i) - 1.0)),
+            Q2_0 => codec!(64 in 18, [d at 0], |b, i| d * (q(&b[2..], 2, 1, i) - 1.0)),
             _ => bail!("bench cannot read {format} weights"),
         })
     }
@@ -125,6 +148,9 @@ impl Codec {
             Format::F16 => block.copy_from_slice(&f16::from_f32(value() as f32).to_le_bytes()),
             Format::Bf16 => block.copy_from_slice(&bf16::from_f32(value() as f32).to_le_bytes()),
             Format::Mxfp4 => block[0] = 120 + block[0] % 4,
+            Format::Nvfp4 => block[..4].iter_mut().for_each(|scale| *scale %= 32),
+            // The top nibble of its scale.
+            Format::Iq1M => block[55] = block[55] % 16 + 0x10,
             Format::Tq2_0 => block.iter_mut().for_each(|byte| *byte &= !(*byte >> 1 & 0x55)),
             _ => {}
         }
@@ -145,6 +171,15 @@ fn code(bytes: &[u8], index: usize) -> usize {
 
 fn signed(byte: u8) -> f64 {
     byte.cast_signed().into()
+}
+
+/// An E4M3 float with no sign, whose NaN counts as 0.
+fn ue4m3(code: u8) -> f64 {
+    match (code >> 3 & 15, f64::from(code & 7)) {
+        _ if code == 0x7f => 0.0,
+        (0, mantissa) => mantissa / 512.0,
+        (exponent, mantissa) => (8.0 + mantissa) * 2f64.powi(i32::from(exponent) - 10),
+    }
 }
 
 /// Four bytes of top bits, and then the nibbles.
