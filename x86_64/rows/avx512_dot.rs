@@ -26,10 +26,10 @@ pub(super) const ROWS: &[Rows] = &[
         blocks: 16 x 1, 32 x 1, 16 x 6, 32 x 4;
         blocks of other formats: 32 x 4;
     }),
-    // Decoding these takes most of the time and the code, and a wider tile would repeat it.
+    // Decoding these takes most of the time and the code, so only the GEMV has two panels, whose chains overlap.
     with_block_formats!(grids: fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
-        blocks: 16 x 1;
+        blocks: 32 x 1;
         blocks of other formats: 16 x 4;
     }),
     with_block_formats!(span_rows! {
