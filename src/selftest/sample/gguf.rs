@@ -92,9 +92,14 @@ impl Definition {
                     *byte = *byte % 16 + 16 * bits(half[part / 2], part % 2, 4) as u8;
                 }
             }
-            Factors::Exponent => block[0] = 120 + random.byte() % 8,
+            Factors::Exponent => {}
             // Zeros there would hide the least quants.
             Factors::E4m3 => block[..4].fill_with(|| random.byte()),
+        }
+        // Every format draws one, and the tests' checksums count on that.
+        let exponent = 120 + random.byte() % 8;
+        if matches!(self.factors, Factors::Exponent) {
+            block[0] = exponent;
         }
     }
 

@@ -1,5 +1,7 @@
 //! The promise of the same bits, in both precisions.
 
+use std::ops::RangeInclusive;
+
 use itertools::iproduct;
 use millstone::inventory::Summation;
 use millstone::{DataType, Format, MatMut, MatRef, PackedWeights, Precision, Product, RoundedActivations, f16};
@@ -106,14 +108,25 @@ fn every_kernel_and_extractor_of_a_format_agrees() {
 #[test]
 #[cfg_attr(not(feature = "full"), ignore = "needs every format")]
 fn results_are_the_same_on_every_cpu() {
-    // With fused multiply-add, and without.
-    const EXACT: [u64; 2] = [0x1d53_ccb8_f206_b1aa, 0x4997_346c_4919_7d4b];
-    const FAST: [u64; 2] = [0x7896_685d_8260_21be, 0x6d06_1114_59d0_a2c6];
+    // For each range of formats, exact and fast: with fused multiply-add, and without. New formats get a row of their own.
+    const CHECKSUMS: [(RangeInclusive<Format>, [[u64; 2]; 2]); 2] = [
+        (
+            Format::F16..=Format::NBits8B16,
+            [[0x1d53_ccb8_f206_b1aa, 0x4997_346c_4919_7d4b], [0x7896_685d_8260_21be, 0x6d06_1114_59d0_a2c6]],
+        ),
+        (
+            Format::Iq1S..=Format::Q2_0,
+            [[0x0889_bac7_e709_35ae, 0x2002_2f68_3d88_eb13], [0xb428_9968_8406_0eda, 0x3986_39b4_363d_2ec1]],
+        ),
+    ];
     const INTEGER: u64 = 0x7c8c_c35b_abf6_3275;
-    let all: Vec<_> = narrow_formats().flat_map(|format| [17, 3].map(|m| weights(format, m, K, 1).1)).collect();
     let mut wrong = vec![];
-    for engine in engines() {
-        for (precision, [fused, unfused]) in [(Precision::Exact, EXACT), (Precision::Fast, FAST)] {
+    for (formats, checksums) in CHECKSUMS {
+        let formats = narrow_formats().filter(|format| formats.contains(format));
+        let all: Vec<_> = formats.flat_map(|format| [17, 3].map(|m| weights(format, m, K, 1).1)).collect();
+        for (engine, (precision, [fused, unfused])) in
+            iproduct!(engines(), [Precision::Exact, Precision::Fast].into_iter().zip(checksums))
+        {
             let rounds = |packed: &&PackedWeights| packed.layout().format.groups().is_some();
             let results = (all.iter().filter(|packed| precision == Precision::Exact || rounds(packed)))
                 .flat_map(|packed| layer(packed, 2, precision).run(engine, packed, Values::INEXACT));
@@ -123,6 +136,8 @@ fn results_are_the_same_on_every_cpu() {
                 wrong.push(format!("{precision} precision gives {found:#018x} at the level of {}", kernel.name));
             }
         }
+    }
+    for engine in engines() {
         let packed = weights(Format::I8, 21, K, 1).1;
         let layer = Layer { zero_points: vec![-3], output: (0.7, 99), ..layer(&packed, 5, Precision::Exact) };
         let found = checksum(&layer.types(DataType::I8, DataType::U8).run(engine, &packed, Values::EXACT));
