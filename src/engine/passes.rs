@@ -117,7 +117,8 @@ impl Engine {
         /// Whole groups, few enough for the stack.
         const PIECE: usize = 512;
         let mut widened = [MaybeUninit::<f32>::uninit(); PIECE];
-        for token in 0..from.rows() {
+        // Rows of no depth take no memory, so there can be any number of them.
+        for token in 0..if from.is_empty() { 0 } else { from.rows() } {
             for depth in pieces(0..from.cols(), PIECE) {
                 let piece = Room::of(&mut widened).matrix(DataType::F32, [1, depth.len()]);
                 self.copy(from.block(token..token + 1, depth.clone()), piece);

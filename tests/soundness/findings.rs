@@ -7,6 +7,14 @@ fn scratch_for_more_threads_than_memory_holds_is_refused() {
     assert!(matches!(Scratch::preallocated(usize::MAX), Err(Error::OutOfMemory { .. })));
 }
 
+#[cfg(feature = "q4_0")]
+#[test]
+fn rounding_countless_tokens_of_no_depth_ends() {
+    let weights = PackedWeights::from_bytes(Format::Q4_0, &[], 32, 0).unwrap();
+    let x = MatRef::<f16>::row_major(&[], usize::MAX / 4, 0).unwrap();
+    assert_eq!(RoundedActivations::new().round(x, &[&weights]), Ok(()));
+}
+
 #[test]
 fn f64_works_or_names_its_feature() {
     let expected = if cfg!(feature = "f64") { Ok(()) } else { Err(Error::NotInBuild { feature: "f64" }) };
