@@ -59,17 +59,15 @@ pub(crate) trait Words: Copy {
     /// Adds the four products of each lane's unsigned and signed bytes.
     fn dot_quads(self, unsigned: Self, signed: Self) -> Self;
 
-    /// The inverse of [`Words::to_floats`]. Each lane must be a whole number that fits.
+    /// The inverse of [`Words::to_floats`]. A lane that does not fit gives any integer: saved filters can hold NaN.
     #[inline(always)]
-    unsafe fn from_whole(floats: Self::Floats) -> Self {
+    fn from_whole(floats: Self::Floats) -> Self {
         let mut lanes = Self::from_bits(floats).lanes();
-        // SAFETY: the caller vouches for the values, and no register has more lanes.
-        unsafe {
-            for lane in &mut lanes[..Self::LANES] {
-                *lane = f32::from_bits(*lane).to_int_unchecked::<i32>() as u32;
-            }
-            Self::load(lanes.as_ptr().cast())
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = f32::from_bits(*lane) as i32 as u32;
         }
+        // SAFETY: a register is proof of its instructions, and none has more lanes.
+        unsafe { Self::load(lanes.as_ptr().cast()) }
     }
 
     /// Adds each byte to its own, wrapping.

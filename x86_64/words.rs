@@ -30,7 +30,7 @@ macro_rules! shifts {
 macro_rules! shared_methods {
     (
         $floats:ident, $set:ident, $load:ident, $from_ps:ident, $to_ps:ident, $convert:ident, $shuffle:ident, $repeat:ident,
-        $madd:ident, $maddubs:ident, $add16:ident, $dpwssd:ident, $dpbusd:ident
+        $madd:ident, $maddubs:ident, $add16:ident, $dpwssd:ident, $dpbusd:ident, $truncate:ident
     ) => {
         type Floats = $floats;
         const PAIRED_SUMS: bool = !VNNI;
@@ -64,6 +64,12 @@ macro_rules! shared_methods {
         fn to_floats(self) -> $floats {
             // SAFETY: as above.
             $floats(unsafe { $convert(self.0) })
+        }
+
+        #[inline(always)]
+        fn from_whole(floats: $floats) -> Self {
+            // SAFETY: as above.
+            Self(unsafe { $truncate(floats.0) })
         }
 
         #[inline(always)]
@@ -126,7 +132,7 @@ impl<const VNNI: bool> Words for I32x8<VNNI> {
     shared_methods! {
         F32x8, _mm256_set1_epi32, _mm256_loadu_si256, _mm256_castps_si256, _mm256_castsi256_ps, _mm256_cvtepi32_ps,
         _mm256_shuffle_epi8, _mm256_broadcastsi128_si256, _mm256_madd_epi16, _mm256_maddubs_epi16, _mm256_add_epi16,
-        _mm256_dpwssd_avx_epi32, _mm256_dpbusd_avx_epi32
+        _mm256_dpwssd_avx_epi32, _mm256_dpbusd_avx_epi32, _mm256_cvttps_epi32
     }
     binary! { and: _mm256_and_si256, or: _mm256_or_si256, xor: _mm256_xor_si256 }
     binary! { add: _mm256_add_epi32, sub: _mm256_sub_epi32, mul: _mm256_mullo_epi32, max: _mm256_max_epi32 }
@@ -206,7 +212,7 @@ impl<const VNNI: bool> Words for I32x16<VNNI> {
     shared_methods! {
         F32x16, _mm512_set1_epi32, _mm512_loadu_si512, _mm512_castps_si512, _mm512_castsi512_ps, _mm512_cvtepi32_ps,
         _mm512_shuffle_epi8, _mm512_broadcast_i32x4, _mm512_madd_epi16, _mm512_maddubs_epi16, _mm512_add_epi16,
-        dot_pairs, _mm512_dpbusd_epi32
+        dot_pairs, _mm512_dpbusd_epi32, _mm512_cvttps_epi32
     }
     binary! { and: _mm512_and_si512, or: _mm512_or_si512, xor: _mm512_xor_si512 }
     binary! { add: _mm512_add_epi32, sub: _mm512_sub_epi32, mul: _mm512_mullo_epi32, max: _mm512_max_epi32 }

@@ -22,7 +22,7 @@ pub(crate) struct Rescale {
     pub cols: usize,
     /// The bytes from one row of the sums to the next, and the same for the output.
     pub strides: [isize; 2],
-    /// Whether the sums are `f32`s that hold whole numbers under 2²⁴, and not `i32`s.
+    /// Whether the sums are `f32`s that hold whole numbers under 2²⁴, and not `i32`s. Any other gives some integer.
     pub from_floats: bool,
     /// The type of the output.
     pub to: DataType,
