@@ -5,7 +5,8 @@
 // - A call that does not return MILLSTONE_OK has written no tensor, and millstone_last_error() says why.
 // - A null context is the native CPU on the calling thread. Null options, or zeros, are the defaults.
 // - Every pointer that is not null must be valid for the call, and a tensor's for all its `bytes`. Strings end in NUL.
-// - Nothing is kept of a call's arguments, but a context's `run` and `pool`. Threads can share handles.
+// - Nothing is kept of a call's arguments, but a context's `run` and `pool`, and a borrowed record.
+// - Threads can share handles.
 // - A callback must return: it may neither throw nor jump out.
 
 #ifndef MILLSTONE_H
@@ -45,8 +46,8 @@ typedef struct millstone_filters millstone_filters;
 // A product of fixed shapes, checked and dispatched once. Threads can share it.
 typedef struct millstone_plan millstone_plan;
 
-// An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, and
-// serves every n, both precisions and every context.
+// An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, unless
+// it borrows a saved record, and serves every n, both precisions and every context.
 typedef struct millstone_weights millstone_weights;
 
 // The type of a tensor's elements, from `MILLSTONE_F32` to `MILLSTONE_SIZE`. 0 marks a tensor that is absent.
@@ -468,6 +469,9 @@ typedef struct {
 
 // A bug in millstone. Unlike any other failure, it may leave outputs half written.
 #define MILLSTONE_INTERNAL_ERROR 10
+
+// A saved record fails a checksum, or its header describes what no packer makes.
+#define MILLSTONE_DAMAGED 11
 
 // `float`.
 #define MILLSTONE_F32 1
@@ -976,6 +980,39 @@ millstone_status millstone_short_convolution(const millstone_context *context,
                                              millstone_tensor state,
                                              millstone_tensor output,
                                              const millstone_recurrence_options *options);
+
+// Tells the bytes of the record that `millstone_save_weights` writes, a multiple of 64.
+millstone_status millstone_saved_weights_bytes(const millstone_weights *weights, size_t *bytes);
+
+// Writes weights as a record that any CPU, and every later release, can borrow. `record` has room for `bytes`, at any
+// alignment. Experts are saved one by one, before they are stacked.
+millstone_status millstone_save_weights(const millstone_weights *weights, void *record, size_t bytes);
+
+// Borrows weights from exactly one record on a 64-byte boundary, such as in a file map. It reads only the header.
+//
+// The record must stay valid and unchanged until the handle, or a stack that it is moved into, is freed.
+millstone_status millstone_borrow_weights(const void *record, size_t bytes, millstone_weights **weights);
+
+// Checks the checksums of a record of weights, which reads all of it. It may have any alignment.
+millstone_status millstone_verify_weights(const void *record, size_t bytes);
+
+// Copies weights or a stack into memory of their own, which requests huge pages on Linux.
+millstone_status millstone_copy_weights(const millstone_weights *weights, millstone_weights **copy);
+
+// `millstone_saved_weights_bytes` for filters.
+millstone_status millstone_saved_filters_bytes(const millstone_filters *filters, size_t *bytes);
+
+// `millstone_save_weights` for filters, with their window and any integer bias.
+millstone_status millstone_save_filters(const millstone_filters *filters, void *record, size_t bytes);
+
+// `millstone_borrow_weights` for filters. The record must stay valid and unchanged until the handle is freed.
+millstone_status millstone_borrow_filters(const void *record, size_t bytes, millstone_filters **filters);
+
+// `millstone_verify_weights` for filters.
+millstone_status millstone_verify_filters(const void *record, size_t bytes);
+
+// `millstone_copy_weights` for filters.
+millstone_status millstone_copy_filters(const millstone_filters *filters, millstone_filters **copy);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -101,7 +101,7 @@ pub struct millstone_pooling_options {
 reserves_room!(millstone_pooling_options);
 
 /// The packed filters of a convolution, with their window. They serve images of any size.
-pub struct millstone_filters(Filters);
+pub struct millstone_filters(pub(crate) Filters);
 
 /// The dimensions of an image's own, for images or filters of these.
 fn image_rank(dims: &[usize]) -> Result<usize> {

@@ -33,3 +33,4 @@ mod attention;
 mod convolution;
 mod dispatch;
 mod recurrence;
+mod saved;

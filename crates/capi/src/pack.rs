@@ -12,8 +12,8 @@ use crate::tensor::millstone_tensor;
 use crate::types::{MILLSTONE_BF16, MILLSTONE_F16, MILLSTONE_U8};
 use crate::view::{Input, Span};
 
-/// An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, and
-/// serves every n, both precisions and every context.
+/// An m x k matrix of weights in the layout that kernels read, or a stack of such experts. It owns its memory, unless
+/// it borrows a saved record, and serves every n, both precisions and every context.
 pub struct millstone_weights(pub(crate) Vec<PackedWeights>);
 
 impl millstone_weights {

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{self, AssertUnwindSafe};
 
-use millstone::Error;
+use millstone::{Error, RecordError};
 
 /// `MILLSTONE_OK`, or why a call was refused.
 pub type millstone_status = i32;
@@ -31,6 +31,8 @@ pub const MILLSTONE_OUT_OF_MEMORY: millstone_status = 8;
 pub const MILLSTONE_LOAD_FAILED: millstone_status = 9;
 /// A bug in millstone. Unlike any other failure, it may leave outputs half written.
 pub const MILLSTONE_INTERNAL_ERROR: millstone_status = 10;
+/// A saved record fails a checksum, or its header describes what no packer makes.
+pub const MILLSTONE_DAMAGED: millstone_status = 11;
 
 /// A status and its message. They are boxed so that most results fit in registers.
 pub(crate) struct Failure(Box<(millstone_status, String)>);
@@ -62,6 +64,11 @@ impl From<Error> for Failure {
             | Error::UnknownGgufType(_) => MILLSTONE_UNSUPPORTED,
             Error::OutOfMemory { .. } => MILLSTONE_OUT_OF_MEMORY,
             Error::LibraryNotLoaded { .. } | Error::MissingSymbol { .. } => MILLSTONE_LOAD_FAILED,
+            Error::Record(RecordError::CutOff { .. }) => MILLSTONE_BUFFER_TOO_SHORT,
+            Error::Record(RecordError::TrailingBytes { .. }) => MILLSTONE_SIZE_MISMATCH,
+            Error::Record(RecordError::Misaligned { .. }) => MILLSTONE_MISALIGNED,
+            Error::Record(RecordError::Newer { .. } | RecordError::UnknownFormat { .. }) => MILLSTONE_UNSUPPORTED,
+            Error::Record(RecordError::DamagedHeader(_) | RecordError::DamagedPayload) => MILLSTONE_DAMAGED,
             _ => MILLSTONE_INVALID_ARGUMENT,
         };
         Self::new(status, error)

@@ -47,6 +47,7 @@ void test_routines(void);
 void test_attention(void);
 void test_recurrence(void);
 void test_images(void);
+void test_saved(void);
 void test_threads(void);
 void test_dispatch(const char *marked_blas);
 

@@ -22,6 +22,7 @@ int main(int count, char **arguments) {
     test_attention();
     test_recurrence();
     test_images();
+    test_saved();
     test_threads();
     test_dispatch(arguments[1]);
     printf("%d of %d checks passed\n", checks - failures, checks);
