@@ -14,6 +14,8 @@ const CALLS: &[Call] = &[
     attention,
     convolutions,
     poolings,
+    saved_products,
+    saved_convolutions,
     names,
     queries,
     recurrences,

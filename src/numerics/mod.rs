@@ -39,7 +39,7 @@ pub(crate) fn section_depth(segment: usize) -> usize {
 /// chains, since a panel would be mostly padding, and a token's one chain would wait on its own latency.
 ///
 /// It weighs the lanes that each way multiplies for one token. It looks at the weights alone, so their order of
-/// summation is the same at every n.
+/// summation is the same at every n. Saved weights depend on it too, so it is frozen.
 pub(crate) fn has_few_features(features: usize, depth: usize, size: usize) -> bool {
     let (lanes, depth) = (CACHE_LINE / size, depth.min(1 << 16));
     let padded = depth.next_multiple_of(lanes);

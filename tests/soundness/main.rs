@@ -52,4 +52,8 @@ random_calls! {
     poolings: 2000,
     #[cfg(feature = "recurrence")]
     recurrences: 3000,
+    #[cfg(feature = "saved")]
+    saved_products: 6000,
+    #[cfg(all(feature = "convolution", feature = "saved"))]
+    saved_convolutions: 6000,
 }

@@ -39,6 +39,8 @@ mod rows;
 mod rules;
 mod same_bits;
 mod sampling;
+#[cfg(feature = "saved")]
+mod saved;
 mod scalable;
 mod support;
 #[cfg(feature = "system-blas")]

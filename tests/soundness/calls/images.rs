@@ -46,6 +46,16 @@ impl Frame {
 }
 
 pub fn convolutions(dice: &mut Dice) -> Result<()> {
+    convolve_by(dice, |_, filters| Ok(filters))
+}
+
+#[cfg(feature = "saved")]
+pub fn saved_convolutions(dice: &mut Dice) -> Result<()> {
+    convolve_by(dice, |dice, filters| super::records::reopened(dice, &filters))
+}
+
+/// Convolves with what `change` makes of new filters.
+fn convolve_by(dice: &mut Dice, change: fn(&mut Dice, Filters) -> Result<Filters>) -> Result<()> {
     let (frame, groups) = (Frame::new(dice), dice.maybe(2, |dice| dice.up_to(4)).unwrap_or(1));
     let [inputs, outputs] = [(); 2].map(|()| dice.maybe(4, |dice| dice.pick(&[1, 16, 33])).unwrap_or(dice.up_to(9)));
     let [all_inputs, all_outputs] = [inputs, outputs].map(|channels| channels.wrapping_mul(groups));
@@ -63,9 +73,11 @@ pub fn convolutions(dice: &mut Dice) -> Result<()> {
             if dice.one_in(2) {
                 filters = filters.with_integer_bias(&dice.values(all_outputs)?)?;
             }
+            let filters = change(dice, filters)?;
             return with_type!(dice, Y in [i32, f32, u8] => convolve::<u8, Y>(dice, &frame, &filters, all_inputs));
         }
     };
+    let filters = change(dice, filters)?;
     with_type!(dice, Y in [f32, f32, f16, u8] => convolve::<f32, Y>(dice, &frame, &filters, all_inputs))
 }
 

@@ -13,6 +13,8 @@ mod engines;
 mod images;
 mod names;
 mod products;
+#[cfg(feature = "saved")]
+mod records;
 #[cfg(feature = "recurrence")]
 mod recurrences;
 #[cfg(feature = "routines")]
@@ -23,9 +25,13 @@ mod weights;
 #[cfg(feature = "attention")]
 pub use self::attention::attention;
 pub use self::dice::{Dice, noise};
+#[cfg(all(feature = "convolution", feature = "saved"))]
+pub use self::images::saved_convolutions;
 #[cfg(feature = "convolution")]
 pub use self::images::{convolutions, poolings};
 pub use self::names::{names, queries};
+#[cfg(feature = "saved")]
+pub use self::products::saved_products;
 pub use self::products::{grouped_products, packed_products, unpacked_products};
 #[cfg(feature = "recurrence")]
 pub use self::recurrences::recurrences;

@@ -38,6 +38,17 @@ fn unpacked<T: Float + Value>(dice: &mut Dice) -> Result<()> {
 pub fn packed_products(dice: &mut Dice) -> Result<()> {
     let [m, k] = [(); 2].map(|()| dice.size());
     let weights = weights::packed(dice, m, k)?;
+    multiply(dice, weights)
+}
+
+#[cfg(feature = "saved")]
+pub fn saved_products(dice: &mut Dice) -> Result<()> {
+    let [m, k] = [(); 2].map(|()| dice.size());
+    let weights = weights::packed(dice, m, k).and_then(|packed| super::records::reopened(dice, &packed))?;
+    multiply(dice, weights)
+}
+
+fn multiply(dice: &mut Dice, weights: PackedWeights) -> Result<()> {
     match (dice.below(8), weights.layout().format) {
         (7, _) => with_type!(dice, T in [f32, f32, f64] => read_rows::<T>(dice, &weights)),
         (6, _) => rounded(dice, &weights),
