@@ -88,8 +88,8 @@ pub(super) fn check_output([rows, cols]: [usize; 2], found: [usize; 2]) -> Resul
 
 /// An input and an output of one size. They are the same elements, or have none in common.
 ///
-/// Each is a matrix, or the first of a stack of matrices that all have the same strides.
-#[derive(Clone, Copy)]
+/// Each is a matrix, or the first of a stack of matrices that all have the same strides. Copying this would take
+/// much of a small call's time, so it is changed in place.
 pub(super) struct Io<'a> {
     pub input: RawMatrix<'a>,
     pub output: RawMatrix<'a>,
@@ -109,18 +109,22 @@ impl<'a> Io<'a> {
         Self { stack: (stack.batch() != NO_BATCH).then_some(stack), ..Self::of_matrices(input, output) }
     }
 
-    /// The same rows in the same order, in as few matrices as their strides allow.
+    /// Puts the same rows, in the same order, in as few matrices as their strides allow.
     #[inline(always)]
-    pub fn flattened(self) -> Self {
-        match &self.stack {
-            None => self,
-            Some(stack) => Self::of_stack(stack.flattened()),
+    pub fn flatten(&mut self) -> &mut Self {
+        if let Some(stack) = &self.stack {
+            *self = Self::of_stack(stack.flattened());
         }
+        self
     }
 
     /// The input as both sides.
+    #[inline(always)]
     pub fn without_output(&self) -> Self {
-        Self { output: self.input, stack: self.stack.map(Stack::without_output), ..*self }
+        match &self.stack {
+            None => Self::of_matrices(self.input, self.input),
+            Some(stack) => Self::of_stack(stack.without_output()),
+        }
     }
 
     #[inline(always)]
@@ -159,7 +163,7 @@ impl<'a> Io<'a> {
     }
 
     /// The input and the output of one item of the batch.
-    #[inline]
+    #[inline(always)]
     pub fn item(&self, item: usize) -> [RawMatrix<'a>; 2] {
         match &self.stack {
             None => [self.input, self.output],
@@ -193,15 +197,14 @@ impl<'a> Io<'a> {
         self.input.is_contiguous(1) && self.output.is_contiguous(1)
     }
 
-    /// The same elements, transposed if need be so that rows run along the output.
+    /// Transposes both sides if need be, so that rows run along the output.
     #[inline(always)]
-    pub fn along_output(&self) -> Self {
-        let (Self { input, output, .. }, [rows, cols]) = (self, self.dims());
-        let is_tighter = output.strides[0].unsigned_abs() < output.strides[1].unsigned_abs();
-        if rows <= 1 || cols > 1 && !is_tighter {
-            return *self;
+    pub fn run_along_output(&mut self) -> &mut Self {
+        let ([rows, cols], [row_stride, col_stride]) = (self.dims(), self.output.strides.map(isize::unsigned_abs));
+        if rows > 1 && (cols <= 1 || row_stride < col_stride) {
+            (self.input, self.output, self.is_transposed) = (self.input.transposed(), self.output.transposed(), true);
         }
-        Self { input: input.transposed(), output: output.transposed(), is_transposed: true, ..*self }
+        self
     }
 }
 

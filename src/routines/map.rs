@@ -18,11 +18,11 @@ impl Routines<'_> {
     /// To the steps' [operands](Operand), a tensor is a batch of matrices, as it is in an epilogue.
     #[inline]
     pub fn map(mut self, steps: &[Step<'_>], io: impl InOut) -> Result<()> {
-        self.run_steps(steps, &Io::of_floats(io)?)
+        self.run_steps(steps, &mut Io::of_floats(io)?)
     }
 
-    fn run_steps(&mut self, steps: &[Step<'_>], io: &Io<'_>) -> Result<()> {
-        let (Io { input, output, .. }, [rows, cols]) = (io, io.dims());
+    fn run_steps(&mut self, steps: &[Step<'_>], io: &mut Io<'_>) -> Result<()> {
+        let (Io { input, output, .. }, [rows, cols]) = (&*io, io.dims());
         for step in steps {
             check(step, io)?;
         }
@@ -44,10 +44,13 @@ impl Routines<'_> {
     }
 
     #[inline(never)]
-    fn map_blocks(&mut self, engine: &Engine, steps: &[Step<'_>], io: &Io<'_>) -> Result<()> {
+    fn map_blocks(&mut self, engine: &Engine, steps: &[Step<'_>], io: &mut Io<'_>) -> Result<()> {
         let treats_rows_alike =
             |step: &Step<'_>| matches!(step.operand(), None | Some(Operand::Scalar(_) | Operand::PerColumn(_)));
-        let io = &if steps.iter().all(treats_rows_alike) { io.flattened() } else { *io }.along_output();
+        if steps.iter().all(treats_rows_alike) {
+            io.flatten();
+        }
+        let io = &*io.run_along_output();
         let only_converts = steps.is_empty() && io.has_workable_side();
         let is_one_pass = only_converts || steps.len() == 1 && io.is_workable();
         let elements = if is_one_pass { self.task_of(engine, io) } else { hot_block(engine, self.context.executor) };

@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::io::sealed::Resolvable;
-use super::io::{Io, View, check_float, is_workable};
+use super::io::{Io, check_float, is_workable};
 use super::rows::reduce_rows;
 use super::split::{Split, TASK, hot_block};
 use super::{Input, Output, Routines};
@@ -24,23 +24,23 @@ impl Routines<'_> {
     /// There is a scale and a zero point in all, or for each row. For each column, transpose both views.
     #[inline]
     pub fn quantize(self, quantization: Quantization<'_>, io: (impl Input, impl Output)) -> Result<()> {
-        self.requantize(Operation::Quantize, quantization, &io.resolve()?)
+        self.requantize(Operation::Quantize, quantization, &mut io.resolve()?)
     }
 
     /// `(x - zero_point) * scale`: the inverse of [`quantize`](Routines::quantize).
     #[inline]
     pub fn dequantize(self, quantization: Quantization<'_>, io: (impl Input, impl Output)) -> Result<()> {
-        self.requantize(Operation::Dequantize, quantization, &io.resolve()?)
+        self.requantize(Operation::Dequantize, quantization, &mut io.resolve()?)
     }
 
     /// Quantises to `u8` so that the range of all values and 0 just fits, as `DynamicQuantizeLinear` does. Returns the
     /// scale and the zero point, which for only zeros are 1 and 0. A range that is not finite is an error.
     #[inline]
     pub fn quantize_dynamic(self, io: (impl Input, impl Output)) -> Result<(f32, i32)> {
-        self.quantize_to_range(&io.resolve()?)
+        self.quantize_to_range(&mut io.resolve()?)
     }
 
-    fn quantize_to_range(mut self, io: &Io<'_>) -> Result<(f32, i32)> {
+    fn quantize_to_range(mut self, io: &mut Io<'_>) -> Result<(f32, i32)> {
         check_float(io.input.data)?;
         if io.output.data != DataType::U8 {
             return Err(Error::InvalidArgument("dynamic quantisation gives u8"));
@@ -57,9 +57,10 @@ impl Routines<'_> {
 
     /// How far the input reaches below 0, and above.
     fn reach(&mut self, io: &Io<'_>) -> Result<[f32; 2]> {
-        let (engine, mut io) = (self.context.engine()?, io.without_output().flattened().along_output());
+        let (engine, mut io) = (self.context.engine()?, io.without_output());
+        io.flatten().run_along_output();
         if io.is_one_matrix() && io.input.is_joinable(0, 1) {
-            io = View::Matrix(io.input.joined(0, 1)).in_place();
+            (io.input, io.output) = (io.input.joined(0, 1), io.input.joined(0, 1));
         }
         // The bits of magnitudes are in their order, with NaN above all.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
@@ -83,9 +84,9 @@ impl Routines<'_> {
         Ok(reach.map(|bits| f32::from_bits(bits.into_inner())))
     }
 
-    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: &Io<'_>) -> Result<()> {
+    fn requantize(mut self, operation: Operation, quantization: Quantization<'_>, io: &mut Io<'_>) -> Result<()> {
         let to_bytes = operation == Operation::Quantize;
-        let (rows, io) = (io.all_rows(), &io.flattened().along_output());
+        let (rows, io) = (io.all_rows(), &*io.flatten().run_along_output());
         let Io { input, output, is_transposed: transposed, .. } = *io;
         let (floats, bytes) = if to_bytes { (input, output) } else { (output, input) };
         check_float(floats.data)?;

@@ -87,10 +87,10 @@ impl Routines<'_> {
     /// Rotates each pair `(a, b)` to `(a cos - b sin, b cos + a sin)`.
     #[inline]
     pub fn rotary(self, rotary: Rotary<'_>, io: impl InOut) -> Result<()> {
-        self.rotate(&rotary, &Io::of_floats(io)?)
+        self.rotate(&rotary, &mut Io::of_floats(io)?)
     }
 
-    fn rotate(self, rotary: &Rotary<'_>, io: &Io<'_>) -> Result<()> {
+    fn rotate(self, rotary: &Rotary<'_>, io: &mut Io<'_>) -> Result<()> {
         rotary.check(io.all_rows(), io.input.cols())?;
         let operation = match rotary.pairing {
             Pairing::Halves => Operation::RotaryHalves,

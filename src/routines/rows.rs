@@ -55,19 +55,19 @@ impl Routines<'_> {
     /// The sum of each row; 0 if it is empty.
     #[inline]
     pub fn sum(self, input: impl Input, sums: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowSum, &input.view().in_place(), &column(sums), Some(0.0))
+        self.summarize(Operation::RowSum, &mut input.view().in_place(), &column(sums), Some(0.0))
     }
 
     /// The least value of each row: NaN if it has one, and infinity if it is empty.
     #[inline]
     pub fn min(self, input: impl Input, least: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMin, &input.view().in_place(), &column(least), Some(f32::INFINITY))
+        self.summarize(Operation::RowMin, &mut input.view().in_place(), &column(least), Some(f32::INFINITY))
     }
 
     /// The greatest value of each row: NaN if it has one, and minus infinity if it is empty.
     #[inline]
     pub fn max(self, input: impl Input, greatest: &mut [f32]) -> Result<()> {
-        self.summarize(Operation::RowMax, &input.view().in_place(), &column(greatest), Some(f32::NEG_INFINITY))
+        self.summarize(Operation::RowMax, &mut input.view().in_place(), &column(greatest), Some(f32::NEG_INFINITY))
     }
 
     /// The column of each row's greatest value, the first if there are several. NaN counts as the greatest.
@@ -77,41 +77,41 @@ impl Routines<'_> {
         let shape = RawShape { data: DataType::U8, dims: [columns.len(), SIZE], strides: [SIZE as isize, 1] };
         // SAFETY: no `DataType` is a `usize`, so each row is the bytes of one. They are borrowed for the call.
         let columns = unsafe { RawMatrix::new(columns.as_mut_ptr().cast(), shape, true) };
-        self.summarize(Operation::ArgMax, &input.view().in_place(), &columns, None)
+        self.summarize(Operation::ArgMax, &mut input.view().in_place(), &columns, None)
     }
 
     /// The softmax of each row. Minus infinity gives 0. A row whose greatest value is not finite gives NaN.
     #[inline]
     pub fn softmax(self, io: impl InOut) -> Result<()> {
-        self.run_on_rows(Operation::Softmax, &Io::of_floats(io)?)
+        self.run_on_rows(Operation::Softmax, &mut Io::of_floats(io)?)
     }
 
     /// The logarithm of each row's [softmax](Routines::softmax), accurate even where that is 0.
     #[inline]
     pub fn log_softmax(self, io: impl InOut) -> Result<()> {
-        self.run_on_rows(Operation::LogSoftmax, &Io::of_floats(io)?)
+        self.run_on_rows(Operation::LogSoftmax, &mut Io::of_floats(io)?)
     }
 
     /// Each row less its mean, over the square root of its variance plus epsilon.
     #[inline]
     pub fn layer_norm(self, norm: Norm<'_>, io: impl InOut) -> Result<()> {
-        self.normalize(Operation::LayerNorm, &norm, &Io::of_floats(io)?)
+        self.normalize(Operation::LayerNorm, &norm, &mut Io::of_floats(io)?)
     }
 
     /// Each row over the square root of its mean square plus epsilon.
     #[inline]
     pub fn rms_norm(self, norm: Norm<'_>, io: impl InOut) -> Result<()> {
-        self.normalize(Operation::RmsNorm, &norm, &Io::of_floats(io)?)
+        self.normalize(Operation::RmsNorm, &norm, &mut Io::of_floats(io)?)
     }
 
-    fn run_on_rows(self, operation: Operation, io: &Io<'_>) -> Result<()> {
+    fn run_on_rows(self, operation: Operation, io: &mut Io<'_>) -> Result<()> {
         // SAFETY: both views are workable, and have one size.
         self.transform_rows(io, |engine, _, x, results| unsafe {
             engine.pass((operation, DataType::F32), [x, &RawMatrix::EMPTY, results], [0.0; 2]);
         })
     }
 
-    fn normalize(self, operation: Operation, norm: &Norm<'_>, io: &Io<'_>) -> Result<()> {
+    fn normalize(self, operation: Operation, norm: &Norm<'_>, io: &mut Io<'_>) -> Result<()> {
         norm.check(io.input.cols())?;
         self.transform_rows(io, |engine, _, x, results| {
             let [scale, bias] = [norm.scale, norm.bias].map(|values| values.map_or(ptr::null(), <[f32]>::as_ptr));
@@ -126,7 +126,7 @@ impl Routines<'_> {
     #[inline(always)]
     pub(super) fn transform_rows(
         mut self,
-        io: &Io<'_>,
+        io: &mut Io<'_>,
         work: impl Fn(&Engine, usize, &RawMatrix<'_>, &RawMatrix<'_>) + Sync,
     ) -> Result<()> {
         let engine = self.context.engine()?;
@@ -134,7 +134,7 @@ impl Routines<'_> {
             work(engine, 0, &io.input, &io.output);
             return Ok(());
         }
-        let io = &io.flattened();
+        let io = &*io.flatten();
         self.share(engine, io, self.whole_rows(engine, io)?, &|block| {
             let workplace = block.workplace(block.output);
             work(engine, block.given_rows(io).start, &block.fetch(block.input, workplace), &workplace);
@@ -146,7 +146,7 @@ impl Routines<'_> {
     fn summarize(
         mut self,
         operation: Operation,
-        io: &Io<'_>,
+        io: &mut Io<'_>,
         results: &RawMatrix<'_>,
         of_none: Option<f32>,
     ) -> Result<()> {
@@ -169,7 +169,7 @@ impl Routines<'_> {
             run(input, results);
             return Ok(());
         }
-        let io = &io.flattened();
+        let io = &*io.flatten();
         self.share(engine, io, self.whole_rows(engine, io)?, &|block| {
             run(&block.fetch(block.input, block.workplace(block.input)), &results.slice(0, block.given_rows(io)));
         })

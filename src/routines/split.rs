@@ -138,23 +138,26 @@ impl Routines<'_> {
         if rows == 0 || cols == 0 {
             return Ok(());
         }
-        let run = |[cols, rows, items]: [Range<usize>; 3], scratch: Room<'_>| {
-            for item in items {
-                let [input, output] = io.item(item).map(|matrix| matrix.block(rows.clone(), cols.clone()));
-                work(&Block { engine, input, output, item, rows: rows.clone(), cols: cols.clone(), scratch });
-            }
-        };
         if scratch == 0 && height >= rows && width >= cols && io.is_one_matrix() {
-            run([0..cols, 0..rows, 0..1], Room::EMPTY);
+            let Io { input, output, .. } = *io;
+            work(&Block { engine, input, output, item: 0, rows: 0..rows, cols: 0..cols, scratch: Room::EMPTY });
             return Ok(());
         }
-        let (block, threads) =
-            ([width, height, (TASK / (rows * cols)).max(1)], self.threads_for(engine, io.elements()));
-        let (tasks, executor) =
-            (Tasks { scratch, ..Tasks::new([cols, rows, io.items()], block, threads) }, self.context.executor);
+        // Small matrices go several to a task.
+        let items = if io.is_one_matrix() { 1 } else { (TASK / (rows * cols)).max(1) };
+        let tasks =
+            Tasks::new([cols, rows, io.items()], [width, height, items], self.threads_for(engine, io.elements()));
+        let (tasks, executor) = (Tasks { scratch, ..tasks }, self.context.executor);
         Scratch::with(self.context.scratch.as_deref_mut(), |scratch| {
             let mut scheduler = scratch.resources(executor).scheduler;
-            scheduler.run(&tasks, |ranges, scratch, (): &mut ()| run(ranges, scratch))
+            scheduler.run(&tasks, |[cols, rows, items], scratch, (): &mut ()| {
+                for item in items {
+                    let [input, output] = io.item(item);
+                    let (input, output) =
+                        (input.block(rows.clone(), cols.clone()), output.block(rows.clone(), cols.clone()));
+                    work(&Block { engine, input, output, item, rows: rows.clone(), cols: cols.clone(), scratch });
+                }
+            })
         })
     }
 }

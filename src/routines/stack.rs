@@ -25,7 +25,7 @@ impl<'a> Stack<'a> {
         Self([tensor; 2])
     }
 
-    pub fn without_output(self) -> Self {
+    pub fn without_output(&self) -> Self {
         Self::in_place(self.0[0])
     }
 
