@@ -200,7 +200,12 @@ impl<V: Vector, S: Source<Vector = V>, const VECTORS: usize, const TOKENS: usize
     fn prefetch(job: &Job, weights: *const u8, feature: usize, depth: usize) {
         if S::DEPTH_BYTES > 0 {
             let lines = Self::UNROLL * S::DEPTH_BYTES / CACHE_LINE;
-            return tile::prefetch_panels::<V>(job, weights.wrapping_add(depth * S::DEPTH_BYTES), lines, Self::PANELS);
+            return tile::prefetch_panels::<V>(
+                job,
+                weights.wrapping_add(depth * S::DEPTH_BYTES),
+                lines,
+                [Self::PANELS, TOKENS],
+            );
         }
         for depth in depth..depth + Self::UNROLL {
             let row = job.upcoming.from(feature, 0).address.wrapping_add_signed(depth as isize * job.weight_stride);

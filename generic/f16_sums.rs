@@ -110,7 +110,7 @@ impl<H: HalfPanel, const PANELS: usize, const TOKENS: usize> Microkernel for F16
                 while depth + span <= end {
                     if should_prefetch {
                         let (first, lines) = (weights.add(depth * DEPTH_BYTES), span * DEPTH_BYTES / CACHE_LINE);
-                        tile::prefetch_panels::<H::Floats>(job, first, lines, PANELS);
+                        tile::prefetch_panels::<H::Floats>(job, first, lines, [PANELS, TOKENS]);
                     }
                     Self::add_products(job, &mut chains, weights, &rows, depth, false);
                     depth += span;

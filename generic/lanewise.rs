@@ -123,7 +123,12 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const TOKENS: usize>
             let (copy, mut word) = (&{ *job }, 0);
             while word + Self::UNROLL <= words {
                 if should_prefetch {
-                    tile::prefetch_panels::<W::Floats>(job, weights.add(word * CACHE_LINE), Self::UNROLL, Self::PANELS);
+                    tile::prefetch_panels::<W::Floats>(
+                        job,
+                        weights.add(word * CACHE_LINE),
+                        Self::UNROLL,
+                        [Self::PANELS, TOKENS],
+                    );
                 }
                 unrolled!(for W, step in 0..Self::UNROLL, of at most [0 1 2 3] => {
                     let lane = if W::BY_LANE { Some(step) } else { None };

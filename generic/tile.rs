@@ -226,11 +226,13 @@ pub(crate) fn prefetch_distance(stride: isize, panels: usize, next_tile: usize) 
 
 /// Prefetches `lines` lines in each of a tile's panels, at the [prefetch distance](prefetch_distance) from `first`.
 #[inline(always)]
-pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, panels: usize) {
+pub(crate) fn prefetch_panels<V: Vector>(job: &Job, first: *const u8, lines: usize, [panels, tokens]: [usize; 2]) {
     /// What the L1 cache can hold beside the tile that is being read.
     const NEXT_TILE: usize = 20 << 10;
-    // Hardware keeps up with eight streams by itself. Arm cores also do with one, where hints would take a GEMM's slots.
-    for panel in 0..if panels >= 8 || V::BY_LANE && panels == 1 { 0 } else { panels } {
+    // Hardware keeps up with eight streams by itself, and with four if each line takes just one instruction. Arm cores
+    // also do with one, where hints would take a GEMM's slots.
+    let is_left_to_hardware = panels >= if tokens == 1 && size_of::<V>() == CACHE_LINE { 4 } else { 8 };
+    for panel in 0..if is_left_to_hardware || V::BY_LANE && panels == 1 { 0 } else { panels } {
         for line in 0..lines {
             let first = first.wrapping_offset(panel as isize * job.weight_stride);
             V::prefetch(first.wrapping_add(line * CACHE_LINE).wrapping_add(prefetch_distance(
