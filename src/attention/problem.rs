@@ -135,8 +135,10 @@ impl<'a> Problem<'a> {
     /// Visits the problem of each part that has any sequences.
     #[inline(always)]
     pub fn for_each_part(&self, mut visit: impl FnMut(&Self) -> Result<()>) -> Result<()> {
-        let other = (self.other_part.sequences > 0).then(|| Self { part: self.other_part, ..*self });
-        [Some(self), other.as_ref()].into_iter().flatten().filter(|own| own.part.sequences > 0).try_for_each(&mut visit)
+        if self.part.sequences > 0 {
+            visit(self)?;
+        }
+        if self.other_part.sequences > 0 { visit(&Self { part: self.other_part, ..*self }) } else { Ok(()) }
     }
 
     /// A sequence with its rows, if it is one of the part's.
