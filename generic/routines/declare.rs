@@ -62,7 +62,7 @@ macro_rules! routine_rows {
     })};
 }
 
-/// The recurrences of one target, with the vectors in a tile of each.
+/// The recurrent layers of one target, with the vectors in a tile of each recurrence.
 macro_rules! recurrence_rows {
     (
         $prefix:literal for $target:ident, built if $built:meta: $vector:ty;
@@ -70,7 +70,7 @@ macro_rules! recurrence_rows {
     ) => {
         rows_with!("recurrence", {
             #[cfg($built)]
-            use $crate::generic::routines::recurrence::Recurrence;
+            use $crate::generic::routines::{recurrence::Recurrence, short_convolution::ShortConvolution};
             use $crate::inventory::{Routine, Rows};
 
             const ROUTINES: &[Routine] = &[
@@ -81,6 +81,10 @@ macro_rules! recurrence_rows {
                 routine!(
                     concat!($prefix, "_f32_selective_scan"), for $target, built if $built:
                     SelectiveScan of F32, Recur => Recurrence<$vector, $scan, false>
+                ),
+                routine!(
+                    concat!($prefix, "_f32_short_convolution"), for $target, built if $built:
+                    ShortConvolution of F32, Taps => ShortConvolution<$vector>
                 ),
             ];
             Rows { routines: ROUTINES, ..Rows::NONE }

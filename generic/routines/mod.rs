@@ -11,5 +11,6 @@ pub(super) mod portable;
 pub(crate) mod recurrence;
 pub(crate) mod reductions;
 pub(crate) mod rotary;
+pub(crate) mod short_convolution;
 pub(crate) mod softmax;
 mod walk;

@@ -14,7 +14,7 @@ use crate::inventory::{PerToken, Recur};
 use crate::types::CACHE_LINE;
 
 /// How many tokens ahead their rows are prefetched. Those often lie pages apart, where hardware does not follow.
-const AHEAD: usize = 2;
+const AHEAD: usize = 4;
 
 /// Tiles of `N` vectors. The delta rule keeps three registers for each, and the scan two.
 pub(crate) struct Recurrence<V, const N: usize, const IS_DELTA_RULE: bool>(PhantomData<V>);
@@ -119,10 +119,13 @@ impl<const IS_DELTA_RULE: bool> Tile<'_, IS_DELTA_RULE> {
         }
     }
 
+    /// A long job prefetches past its last token too, since the next call usually goes on from there.
     #[inline(always)]
     fn prefetch<W: Vector<Scalar = f32>>(self, token: usize) {
         let Self { job, values, output, span } = self;
-        if token < job.tokens {
+        if job.tokens > AHEAD {
+            W::prefetch(job.gates.at(token).cast());
+            W::prefetch(job.strengths.at(token).cast());
             for index in (0..job.key_size).step_by(CACHE_LINE / size_of::<f32>()) {
                 W::prefetch(job.queries.at(token).wrapping_add(index).cast());
                 W::prefetch(job.keys.at(token).wrapping_add(index).cast());

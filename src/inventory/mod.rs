@@ -24,7 +24,7 @@ pub(crate) use cover::{Cover, Region, div_rem};
 pub use extractor::{Extraction, Extractor, ExtractorSpec};
 pub use form::{Form, Group32, Group256};
 pub use kernel::{Bias, Job, Kernel, KernelSpec, Role, Summation, Tile, TileEntry, Upcoming};
-pub(crate) use recurrence::{PerToken, Recur};
+pub(crate) use recurrence::{PerToken, Recur, Taps};
 pub(crate) use rescale::{Rescale, Token, Values};
 pub(crate) use routine::{Code, Normalize, Rotate, RoutineJob};
 pub use routine::{Operation, Pass, Routine, RoutineEntry, RoutineSpec};

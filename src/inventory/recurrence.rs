@@ -1,4 +1,4 @@
-//! The contract of the routines that take a recurrent state through some tokens.
+//! The contracts of the routines that take a recurrent state through some tokens.
 
 /// One call of [`Operation::DeltaRule`](super::Operation::DeltaRule) or
 /// [`Operation::SelectiveScan`](super::Operation::SelectiveScan), for some columns of one head. Its pointers are the
@@ -57,4 +57,30 @@ impl PerToken {
     pub fn at(self, token: usize) -> *const f32 {
         self.first.wrapping_byte_offset(self.stride.wrapping_mul(token as isize))
     }
+}
+
+/// One call of [`Operation::ShortConvolution`](super::Operation::ShortConvolution), whose pointers are the input, the
+/// weights and the output. The rules of a [`Job`](super::Job) hold too.
+///
+/// The *history* is the state's rows and then the input's. Output `t` is a chain of multiply-adds from zero: each tap
+/// `j` in order, by row `t + j` of the history. The history's last rows then become the state.
+///
+/// All rows are contiguous, and strides are the bytes from one to the next.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Taps {
+    /// The rows of the input and of the output, at least 1.
+    pub tokens: usize,
+    /// The columns of all four.
+    pub channels: usize,
+    /// The rows of the weights, at least 1. The state has one fewer.
+    pub taps: usize,
+    /// Nothing else overlaps its rows.
+    pub state: *mut f32,
+    pub state_stride: isize,
+    pub input_stride: isize,
+    pub weight_stride: isize,
+    pub output_stride: isize,
+    /// Whether as many rows again of the input will be read next. It is only a hint for prefetching.
+    pub is_followed: bool,
 }

@@ -1,7 +1,7 @@
 //! Vector routines, and their contract.
 
 use super::row::impl_spec;
-use super::{Attend, Convolve, Entry, Planes, Proof, Recur, Rescale, Row, Strides, Sweep, Winograd};
+use super::{Attend, Convolve, Entry, Planes, Proof, Recur, Rescale, Row, Strides, Sweep, Taps, Winograd};
 use crate::isa::IsaSet;
 use crate::numerics::ROW_SEGMENT;
 use crate::types::{DataType, Error, Result, named_enum};
@@ -135,6 +135,8 @@ named_enum! {
         DeltaRule = "delta-rule",
         /// — the same of Mamba-2's selective scan.
         SelectiveScan = "selective-scan",
+        /// — some tokens of a causal convolution of each channel, whose state is the tokens before them.
+        ShortConvolution = "short-convolution",
     }
 }
 
@@ -171,6 +173,7 @@ impl Operation {
             Depthwise | MaxPool | AveragePool => matches!(code, Code::Sweep(_)),
             DepthwisePlanes | MaxPoolPlanes | AveragePoolPlanes => matches!(code, Code::Planes(_)),
             DeltaRule | SelectiveScan => matches!(code, Code::Recur(_)),
+            ShortConvolution => matches!(code, Code::Taps(_)),
             Convolve => matches!(code, Code::Convolve(_)),
             WinogradInput | WinogradOutput => matches!(code, Code::Winograd(_)),
             _ => matches!(code, Code::Pass(_)),
@@ -305,4 +308,4 @@ macro_rules! routine_jobs {
         })*
     };
 }
-routine_jobs!(Attend, Convolve, Normalize, Pass, Recur, Rescale, Rotate, Planes, Sweep, Winograd);
+routine_jobs!(Attend, Convolve, Normalize, Pass, Recur, Rescale, Rotate, Planes, Sweep, Taps, Winograd);

@@ -6,12 +6,13 @@ use core::ptr;
 use super::algorithms::Plan;
 use super::batch::{Sequence, check_dims, check_types, dims_of};
 use super::problem::Problem;
+use super::staging::Staging;
 use crate::engine::Engine;
 use crate::executor::{Scheduler, pieces};
 use crate::generic::math::inverse_sqrt;
 use crate::inventory::{Operation, PerToken, Recur};
 use crate::types::{DataType, Error, Result};
-use crate::view::{Raw, RawMatrix, Room};
+use crate::view::{Raw, RawMatrix};
 
 /// Which recurrence it is, with what only that one has.
 #[derive(Clone, Copy)]
@@ -86,7 +87,8 @@ impl Call<'_> {
         scheduler.run(&plan.tasks, |[cols, heads, sequences], room, (): &mut ()| {
             for own in sequences.map(|index| problem.batch.sequence(index)).filter(|own| !own.tokens.is_empty()) {
                 for head in heads.clone() {
-                    Task { call: self, engine, problem, plan, room, head, cols: cols.clone() }.run(&own);
+                    Task { call: self, problem, plan, staging: Staging { engine, room }, head, cols: cols.clone() }
+                        .run(&own);
                 }
             }
         })
@@ -96,10 +98,9 @@ impl Call<'_> {
 /// Some columns of one head.
 struct Task<'a> {
     call: &'a Call<'a>,
-    engine: &'a Engine,
     problem: &'a Problem<'a>,
     plan: &'a Plan,
-    room: Room<'a>,
+    staging: Staging<'a>,
     head: usize,
     cols: Range<usize>,
 }
@@ -108,18 +109,18 @@ impl<'a> Task<'a> {
     fn run(&self, own: &Sequence) {
         let states = self.call.state.slice(0, own.slot..own.slot + 1);
         let home = states.slice(1, self.head..self.head + 1).slice(3, self.cols.clone()).axes([2, 3]);
-        let staged = self.plan.state.map(|offset| self.room.at(offset).matrix(DataType::F32, home.dims));
-        staged.inspect(|&staged| self.engine.copy(home, staged));
+        let state = self.plan.state.map_or(home, |offset| self.staging.matrix(home.dims, offset));
+        self.staging.deliver(home, state);
         for tokens in pieces(own.tokens.clone(), self.plan.tokens) {
-            let is_followed = staged.is_none() && tokens.end == own.tokens.end;
-            self.advance(staged.unwrap_or(home), if is_followed { states.strides[1] } else { 0 }, own.item, tokens);
+            let is_followed = self.plan.state.is_none() && tokens.end == own.tokens.end;
+            self.advance(state, if is_followed { states.strides[1] } else { 0 }, own.item, tokens);
         }
-        staged.inspect(|&staged| self.engine.copy(staged, home));
+        self.staging.deliver(state, home);
     }
 
     /// Takes a state with contiguous rows through a block of tokens.
     fn advance(&self, state: RawMatrix<'_>, next_state: isize, item: usize, tokens: Range<usize>) {
-        let Self { call, engine, problem, plan, head, .. } = *self;
+        let Self { call, problem, plan, staging, head, .. } = *self;
         let key_heads = call.keys.dims[2];
         let key_head = if problem.tiles_heads { head % key_heads } else { head / (problem.heads / key_heads) };
         let rows = |all: Raw<'a, 4>, head: usize| {
@@ -130,12 +131,13 @@ impl<'a> Task<'a> {
         };
         let per_token = |rows: RawMatrix<'_>| PerToken { first: rows.origin().cast(), stride: rows.strides[0] };
 
-        let (queries, keys) =
-            (self.fetch(rows(call.queries, key_head), plan.queries), self.fetch(rows(call.keys, key_head), plan.keys));
-        let values = self.fetch(rows(call.values, head).slice(1, self.cols.clone()), plan.values);
+        let (queries, keys) = (
+            staging.fetch(rows(call.queries, key_head), plan.queries),
+            staging.fetch(rows(call.keys, key_head), plan.keys),
+        );
+        let values = staging.fetch(rows(call.values, head).slice(1, self.cols.clone()), plan.values);
         let output = rows(call.output, head).slice(1, self.cols.clone());
-        let staged = self.stand_in(output, plan.output);
-        let ([rate, factor], results) = (call.rule.scalars(head, state.rows()), staged.unwrap_or(output));
+        let ([rate, factor], results) = (call.rule.scalars(head, state.rows()), staging.workplace(output, plan.output));
         let job = Recur {
             tokens: tokens.len(),
             key_size: state.rows(),
@@ -152,20 +154,9 @@ impl<'a> Task<'a> {
             rate,
             factor,
         };
+        let routine = staging.engine.routine(problem.operation, DataType::F32);
         // SAFETY: all rows are contiguous `f32`s, and the call's sizes were checked against the state's.
-        unsafe {
-            engine.routine(problem.operation, DataType::F32)(&job, values.origin(), ptr::null(), results.origin_mut())
-        };
-        staged.inspect(|&staged| engine.copy(staged, output));
-    }
-
-    /// Room at this offset for rows that the routines cannot take as they are.
-    fn stand_in(&self, rows: RawMatrix<'_>, offset: usize) -> Option<RawMatrix<'a>> {
-        let is_usable = rows.data == DataType::F32 && rows.has_contiguous_rows();
-        (!is_usable).then(|| self.room.at(offset).matrix(DataType::F32, rows.dims))
-    }
-
-    fn fetch(&self, rows: RawMatrix<'a>, offset: usize) -> RawMatrix<'a> {
-        self.stand_in(rows, offset).inspect(|&staged| self.engine.copy(rows, staged)).unwrap_or(rows)
+        unsafe { routine(&job, values.origin(), ptr::null(), results.origin_mut()) };
+        staging.deliver(results, output);
     }
 }

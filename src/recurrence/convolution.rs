@@ -1,19 +1,20 @@
-//! The short causal convolution, as elementwise passes over blocks that stay in the L1 cache.
+//! The short causal convolution, in blocks that stay in the L1 cache for their steps.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::Recurrence;
 use super::batch::{Batch, Sequence, Sequences, check_dims, check_rank, check_types, dims_of};
+use super::staging::Staging;
 use crate::context::Resources;
 use crate::dispatch::{Blocking, Dispatcher, ExplainedPlan, PlanSummary, Planner};
-use crate::engine::Engine;
 use crate::epilogue::{Epilogue, Sums};
 use crate::executor::{Tasks, pieces};
-use crate::inventory::Operation;
+use crate::inventory::{Operation, Taps};
 use crate::step::Step;
 use crate::tuning::{Cycles, count};
 use crate::types::{CACHE_LINE, DataType, Element, Error, Result};
-use crate::view::{MatRef, Raw, RawMatrix, RawShape, Regions, Room, TensorMut, TensorRef, TensorSpec};
+use crate::view::{MatRef, Raw, RawMatrix, RawShape, Regions, TensorMut, TensorRef, TensorSpec};
 
 impl Recurrence<'_> {
     /// A causal convolution of each channel along the tokens, and then the steps, such as a bias and SiLU.
@@ -62,10 +63,11 @@ impl Recurrence<'_> {
         }
         self.context.open(|engine, planner, Resources { mut scheduler, log, .. }| {
             let plan = &Plan::new(planner, &problem);
-            log.record(None, || plan.summary(&problem));
+            log.record(None, || plan.summary(planner.dispatcher, &problem));
             scheduler.run(&plan.tasks, |[channels, sequences], room, (): &mut ()| {
-                let task = Task::new(call, engine, plan, room, channels);
-                sequences.for_each(|index| task.run(&problem.batch.sequence(index)));
+                let staging = Staging { engine, room };
+                let band = (&channels, staging.fetch(call.weights.slice(1, channels.clone()), plan.weights));
+                sequences.for_each(|index| call.run(plan, staging, band, &problem.batch.sequence(index)));
             })
         })
     }
@@ -85,7 +87,7 @@ impl Dispatcher {
         let problem = Problem::new(options.options.sequences, &x, &state)?;
         Ok((!x.is_empty()).then(|| {
             let plan = Plan::new(&self.planner(options.context.executor), &problem);
-            self.explained((plan.summary(&problem), Some(plan.work)), alloc::vec::Vec::new(), None)
+            self.explained((plan.summary(self, &problem), Some(plan.work)), Vec::new(), None)
         }))
     }
 }
@@ -114,30 +116,39 @@ struct Plan {
     tasks: Tasks<2>,
     /// Of a block.
     tokens: usize,
-    /// Offsets in scratch.
+    /// Where in scratch a block of each is staged, if it is not contiguous `f32`.
     weights: usize,
-    sums: usize,
-    terms: usize,
+    state: usize,
+    x: usize,
+    y: usize,
 }
 
 impl Plan {
     fn new(planner: &Planner<'_>, &Problem { batch, channels, taps }: &Problem<'_>) -> Self {
-        const LINE: usize = CACHE_LINE / size_of::<f32>();
-        let (model, block) = (planner.model, planner.budgets.passes / size_of::<f32>());
-        let work = count(batch.tokens()) * model.vectors_of(channels) * count(2 * taps) * model.copy;
-        let width = (block / taps).max(1).next_multiple_of(LINE).min(channels);
-        let tokens = (block / width).clamp(1, batch.most_tokens());
+        /// The rows that a block reads side by side. They often compete for the same sets of the cache.
+        const TOKENS: usize = 4;
+        /// The most weights of a task, which bounds its scratch.
+        const WEIGHTS: usize = 1 << 16;
+        let (model, tokens) = (planner.model, TOKENS.min(batch.most_tokens()));
+        let work = count(batch.tokens()) * model.vectors_of(channels) * count(taps + 1) * model.copy;
+        let width = (planner.budgets.passes / size_of::<f32>() / tokens).min(WEIGHTS / taps);
+        let width = width.next_multiple_of(CACHE_LINE / size_of::<f32>()).min(channels);
         let mut regions = Regions::default();
-        let [weights, sums, terms] = [taps, tokens, tokens].map(|rows| regions.add(rows * width * size_of::<f32>()));
-        let tasks =
-            Tasks { scratch: regions.bytes, ..batch.tasks([channels, 0], [width, 0], planner.threads_for(work)) };
-        Self { work, tasks, tokens, weights, sums, terms }
+        let [weights, state, x, y] =
+            [taps, taps - 1, tokens, tokens].map(|rows| regions.add(rows * width * size_of::<f32>()));
+        let tasks = batch.tasks([channels, 0], [width, 0], planner.threads_for(work));
+        Self { work, tasks: Tasks { scratch: regions.bytes, ..tasks }, tokens, weights, state, x, y }
     }
 
     #[cold]
-    fn summary(&self, problem: &Problem<'_>) -> PlanSummary {
+    fn summary(&self, dispatcher: &Dispatcher, problem: &Problem<'_>) -> PlanSummary {
         let blocking = Blocking::of(["channels", "sequences"], &self.tasks);
-        PlanSummary::on_routine("tap-passes", None, blocking.with("tokens", problem.batch.most_tokens(), self.tokens))
+        let routine = dispatcher.routine(Operation::ShortConvolution, DataType::F32);
+        PlanSummary::on_routine(
+            "channel-bands",
+            routine,
+            blocking.with("tokens", problem.batch.most_tokens(), self.tokens),
+        )
     }
 }
 
@@ -150,72 +161,39 @@ struct Call<'a> {
     y: Raw<'a, 3>,
 }
 
-/// Some channels.
-struct Task<'a> {
-    call: &'a Call<'a>,
-    engine: &'a Engine,
-    plan: &'a Plan,
-    room: Room<'a>,
-    channels: Range<usize>,
-    /// Contiguous rows of `f32`.
-    weights: RawMatrix<'a>,
-}
-
-impl<'a> Task<'a> {
-    fn new(call: &'a Call<'a>, engine: &'a Engine, plan: &'a Plan, room: Room<'a>, channels: Range<usize>) -> Self {
-        let mut weights = call.weights.slice(1, channels.clone());
-        if weights.data != DataType::F32 || !weights.has_contiguous_rows() {
-            let staged = room.at(plan.weights).matrix(DataType::F32, weights.dims);
-            engine.copy(weights, staged);
-            weights = staged;
-        }
-        Self { call, engine, plan, room, channels, weights }
-    }
-
-    fn run(&self, own: &Sequence) {
-        let Self { call, engine, plan, room, .. } = *self;
-        let matrix =
-            |all: Raw<'a, 3>, item: usize| all.slice(0, item..item + 1).slice(2, self.channels.clone()).axes([1, 2]);
-        let (state, y) = (matrix(call.state, own.slot), matrix(call.y, own.item));
-        let history = History([state, matrix(call.x, own.item).slice(0, own.tokens.clone())]);
+impl Call<'_> {
+    /// Convolves some channels of one sequence, by their weights in contiguous `f32`.
+    fn run(
+        &self,
+        plan: &Plan,
+        staging: Staging<'_>,
+        (channels, weights): (&Range<usize>, RawMatrix<'_>),
+        own: &Sequence,
+    ) {
+        let [home, x, y] = [(self.state, own.slot), (self.x, own.item), (self.y, own.item)]
+            .map(|(all, item)| all.slice(0, item..item + 1).slice(2, channels.clone()).axes([1, 2]));
+        let routine = staging.engine.routine(Operation::ShortConvolution, DataType::F32);
+        let state = staging.fetch(home, plan.state);
         for tokens in pieces(own.tokens.clone(), plan.tokens) {
-            let [sums, terms] =
-                [plan.sums, plan.terms].map(|at| room.at(at).matrix(DataType::F32, [tokens.len(), y.cols()]));
-            for tap in 0..self.weights.rows() {
-                let (weights, products) = (self.weights.slice(0, tap..tap + 1), if tap == 0 { sums } else { terms });
-                // The inputs are the operand, since that may have any strides and 16 bits.
-                history.for_each_part(tokens.start - own.tokens.start + tap, products, |inputs, products| {
-                    let weights = weights.broadcast_slice(0, 0..inputs.rows());
-                    engine.elementwise(Operation::Mul, [weights, inputs, products], [0.0; 2]);
-                });
-                if tap > 0 {
-                    engine.elementwise(Operation::Add, [sums, terms, sums], [0.0; 2]);
-                }
-            }
-            let (corner, output) = ([tokens.start, self.channels.start], y.slice(0, tokens));
-            call.epilogue.apply(engine, &Sums { item: own.item, corner, is_transposed: false, sums, output }, None);
+            let (rows, output) = (x.slice(0, tokens.clone()), y.slice(0, tokens.clone()));
+            let (input, sums) = (staging.fetch(rows, plan.x), staging.workplace(output, plan.y));
+            let job = Taps {
+                tokens: tokens.len(),
+                channels: channels.len(),
+                taps: weights.rows(),
+                state: state.origin_mut().cast(),
+                state_stride: state.strides[0],
+                input_stride: input.strides[0],
+                weight_stride: weights.strides[0],
+                output_stride: sums.strides[0],
+                is_followed: tokens.end < own.tokens.end && input.origin() == rows.origin(),
+            };
+            // SAFETY: all rows are contiguous `f32`s of these channels, and the taps were checked against the state.
+            unsafe { routine(&job, input.origin(), weights.origin(), sums.origin_mut()) };
+            let block =
+                Sums { item: own.item, corner: [tokens.start, channels.start], is_transposed: false, sums, output };
+            self.epilogue.apply(staging.engine, &block, None);
         }
-        // Row by row, since the state's later rows may move up to its earlier ones.
-        for row in (0..state.rows()).filter(|_| !own.tokens.is_empty()) {
-            history
-                .for_each_part(own.tokens.len() + row, state.slice(0, row..row + 1), |from, to| engine.copy(from, to));
-        }
-    }
-}
-
-/// The rows of the state and then those of the new tokens, as one matrix that is never made.
-struct History<'a>([RawMatrix<'a>; 2]);
-
-impl History<'_> {
-    /// Pairs its rows from `first` on with those of another matrix, in the one or two parts that hold them.
-    #[inline(always)]
-    fn for_each_part(&self, mut first: usize, mut other: RawMatrix<'_>, work: impl Fn(RawMatrix<'_>, RawMatrix<'_>)) {
-        for part in self.0 {
-            let rows = part.rows().saturating_sub(first).min(other.rows());
-            if rows > 0 {
-                work(part.slice(0, first..first + rows), other.slice(0, 0..rows));
-            }
-            (first, other) = (first.saturating_sub(part.rows()), other.slice(0, rows..other.rows()));
-        }
+        staging.deliver(state, home);
     }
 }

@@ -5,6 +5,7 @@ mod batch;
 mod call;
 mod convolution;
 mod problem;
+mod staging;
 
 use self::batch::{Sequences, check_rank};
 use self::call::{Call, Rule};

@@ -81,6 +81,7 @@ pub fn check_routine(engine: &Engine, routine: &'static Routine) -> Result<usize
         ByJob::Attend(routine) => attention::check(routine),
         ByJob::Convolve(routine) => convolve::check(routine),
         ByJob::Recur(routine) => recurrence::check(routine),
+        ByJob::Taps(routine) => recurrence::check_convolution(routine),
         ByJob::Rescale(routine) => rescale::check(routine),
         ByJob::Sweep(routine) => window::check_sweep(routine),
         ByJob::Planes(routine) => window::check_planes(routine),

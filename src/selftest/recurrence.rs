@@ -1,4 +1,4 @@
-//! The cases of the delta rule and the selective scan.
+//! The cases of the delta rule, the selective scan and the short convolution.
 
 use alloc::vec::Vec;
 use core::ptr;
@@ -8,7 +8,7 @@ use super::matrix::{Matrix, compare, padded, seeded};
 use super::reference::fuses;
 use super::routine::{LONG_COLS, MAX_COLS};
 use super::{Cause, approximation};
-use crate::inventory::{Operation, PerToken, Recur};
+use crate::inventory::{Operation, PerToken, Recur, RoutineSpec, Taps};
 use crate::types::Result;
 
 const RATE: f32 = -0.7;
@@ -17,10 +17,13 @@ const FACTOR: f32 = 0.3;
 /// The queries, keys, gates, strengths and values of some tokens.
 type Inputs = [Matrix<f32>; 5];
 
+fn mul_add_of(routine: &RoutineSpec) -> fn(f32, f32, f32) -> f32 {
+    if fuses(routine.needs, !routine.needs.is_empty()) { f32::mul_add } else { |a, b, sum| a * b + sum }
+}
+
 pub(super) fn check(routine: &RunnableRoutine<Recur>) -> core::result::Result<usize, Cause> {
     let is_delta_rule = routine.operation == Operation::DeltaRule;
-    let is_fused = fuses(routine.needs, !routine.needs.is_empty());
-    let mul_add = |a: f32, b: f32, sum: f32| if is_fused { a.mul_add(b, sum) } else { a * b + sum };
+    let mul_add = mul_add_of(routine);
     let widths = (1..=MAX_COLS).chain(LONG_COLS);
     for value_size in widths.clone() {
         let (tokens, key_size) = (1 + value_size % 5, 1 + value_size * 7 % 19);
@@ -86,4 +89,35 @@ fn run(routine: &RunnableRoutine<Recur>, inputs: &Inputs, state: &mut Matrix<f32
     };
     routine.call(job, inputs.each_ref().map(Matrix::as_input), [state.as_output(), output.as_output()])?;
     Ok(output)
+}
+
+pub(super) fn check_convolution(routine: &RunnableRoutine<Taps>) -> core::result::Result<usize, Cause> {
+    let (mul_add, widths) = (mul_add_of(routine), (1..=MAX_COLS).chain(LONG_COLS));
+    for channels in widths.clone() {
+        let (tokens, taps, mut random) = (1 + channels % 6, 1 + channels % 5, seeded::<f32>(channels as u64));
+        let mut input = |rows| Matrix::input(padded(rows, channels), |_, _| random.next().unwrap_or_default());
+        let (history, weights) = (input(taps - 1 + tokens)?, input(taps)?);
+        let x = Matrix::input(padded(tokens, channels), |token, col| history.at(taps - 1 + token, col))?;
+        let mut state = Matrix::output(padded(taps - 1, channels))?.with(|row, col| history.at(row, col));
+        let mut y = Matrix::<f32>::output(x.shape())?;
+        let job = Taps {
+            tokens,
+            channels,
+            taps,
+            state: ptr::null_mut(),
+            state_stride: state.strides().row,
+            input_stride: x.strides().row,
+            weight_stride: weights.strides().row,
+            output_stride: y.strides().row,
+            is_followed: channels % 2 == 0,
+        };
+        routine.call(job, [x.as_input(), weights.as_input()], [state.as_output(), y.as_output()])?;
+
+        let case = format_args!("{tokens} tokens by {taps} taps, in {channels} channels");
+        y.verify(case, |token, col| {
+            (0..taps).fold(0.0, |sum, tap| mul_add(weights.at(tap, col), history.at(token + tap, col), sum))
+        })?;
+        state.verify(format_args!("the state after {case}"), |row, col| history.at(tokens + row, col))?;
+    }
+    Ok(widths.count())
 }
