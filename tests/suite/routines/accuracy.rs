@@ -21,7 +21,9 @@ fn worst_in_run(engines: &[&Engine], (step, operation): (Step<'_>, Operation), f
     let slope = (b - a) / middle;
     let bend = ((c - a) / last - slope) / (last - middle);
     let parabola = |at: f64| a + at * (slope + bend * (at - middle));
-    let is_parabola = (parabola(middle / 2.0) - expected(RUN / 4).value).abs() <= tolerance / 100.0;
+    // Near a zero, one bound does not serve the whole run either.
+    let is_parabola = (parabola(middle / 2.0) - expected(RUN / 4).value).abs() <= tolerance / 100.0
+        && knots.iter().all(|knot| knot.tolerance <= 1.1 * tolerance);
 
     let worst_of = |engine: &&Engine| {
         let mut y = [0.0f32; RUN];
@@ -62,7 +64,7 @@ fn all_runs() -> impl Iterator<Item = u32> + Clone {
 #[test]
 fn activations_keep_their_bounds_on_a_sample() {
     let runs: Vec<_> = sample(all_runs().step_by(8191)).collect();
-    let edges = [f32::INFINITY, f32::NEG_INFINITY, 0.0, 1.0].map(f32::to_bits);
+    let edges = [f32::INFINITY, f32::NEG_INFINITY, 0.0, 0.999_984_74, 1.0].map(f32::to_bits);
     sweep(&Vec::from_iter(engines()), &runs.into_iter().chain(edges));
 }
 
