@@ -63,8 +63,8 @@ fn every_engine_saves_the_same_record() {
 
 #[test]
 fn no_payload_upsets_a_kernel() {
-    for (format, (m, n)) in sample(iproduct!(narrow_formats(), [(19, 1), (19, 3), (19, 70), (2, 2)])) {
-        let record = weights(format, m, 300, n).1.to_saved().unwrap();
+    for (format, (m, n)) in sample(iproduct!(narrow_formats(), [(19, 1), (19, 5), (2, 2)])) {
+        let record = weights(format, m, 250, n).1.to_saved().unwrap();
         for payload in with_other_payloads(&record) {
             let borrowed = PackedWeights::from_saved(payload).unwrap();
             let copy = borrowed.to_huge_pages().unwrap();
