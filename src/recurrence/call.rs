@@ -88,7 +88,7 @@ impl Call<'_> {
             for own in sequences.map(|index| problem.batch.sequence(index)).filter(|own| !own.tokens.is_empty()) {
                 for head in heads.clone() {
                     Task { call: self, problem, plan, staging: Staging { engine, room }, head, cols: cols.clone() }
-                        .run(&own);
+                        .run(&own, head + 1 < heads.end);
                 }
             }
         })
@@ -106,13 +106,14 @@ struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    fn run(&self, own: &Sequence) {
+    /// It prefetches the next head's state, if this thread `has_next` to do.
+    fn run(&self, own: &Sequence, has_next: bool) {
         let states = self.call.state.slice(0, own.slot..own.slot + 1);
         let home = states.slice(1, self.head..self.head + 1).slice(3, self.cols.clone()).axes([2, 3]);
         let state = self.plan.state.map_or(home, |offset| self.staging.matrix(home.dims, offset));
         self.staging.deliver(home, state);
         for tokens in pieces(own.tokens.clone(), self.plan.tokens) {
-            let is_followed = self.plan.state.is_none() && tokens.end == own.tokens.end;
+            let is_followed = has_next && self.plan.state.is_none() && tokens.end == own.tokens.end;
             self.advance(state, if is_followed { states.strides[1] } else { 0 }, own.item, tokens);
         }
         self.staging.deliver(state, home);

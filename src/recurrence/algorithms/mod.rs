@@ -43,7 +43,11 @@ impl Plan {
     /// For tasks of up to this many columns.
     fn new(algorithm: &'static str, planner: &Planner<'_>, problem: &Problem<'_>, width: usize, stages: bool) -> Self {
         let (threads, width) = (planner.threads_for(work(planner.model, problem)), width.min(problem.value_size));
-        let mut tasks = problem.batch.tasks([problem.value_size, problem.heads, 0], [width, 1, 0], threads);
+        // A task prefetches only its own heads, since another's may be in use on another core. That matters for few
+        // tokens. For many, small tasks balance the load better.
+        let heads = if problem.batch.most_tokens() < TOKENS { problem.heads } else { 1 };
+        let mut tasks = problem.batch.tasks([problem.value_size, problem.heads, 0], [width, heads, 0], threads);
+        tasks.split_for_threads(1, |_| true);
         if tasks.wants_more() {
             tasks.block[0] = width.min(tile_width(planner.model));
         }
