@@ -172,7 +172,7 @@ impl Dispatcher {
                 routines.insert(place(&mut keys[2], rank(&**row, 0), row.name), row);
             }
             for tier in rows.tiers {
-                tiers.insert(place(&mut keys[3], (true, tier.precedence.into()), tier.name), tier);
+                tiers.insert(place(&mut keys[3], (true, tier.precedence), tier.name), tier);
             }
         }
         self.by_format = Format::ALL.iter().map(|&format| Readers::new(format, &kernels, &extractors)).collect();

@@ -121,7 +121,7 @@ impl GroupPlan {
     pub fn most_tokens(tokens: usize, token_bytes: usize) -> Option<usize> {
         const LEAST: usize = 64;
         let most = (MAX_SCRATCH_BYTES - MAX_NEST_BYTES) / token_bytes.max(1);
-        (most >= tokens.min(LEAST)).then_some(if token_bytes > 0 { most.max(1) } else { usize::MAX })
+        (most >= tokens.clamp(1, LEAST)).then_some(if token_bytes > 0 { most } else { usize::MAX })
     }
 
     /// Plans a group on these activations, and gives each member its blocks.

@@ -55,3 +55,12 @@ fn empty_rotary_tables_may_have_any_strides_and_rows() {
         assert_eq!(y, [1.0, 2.0, 3.0]);
     }
 }
+
+#[cfg(all(feature = "q8_0", target_pointer_width = "64"))]
+#[test]
+fn a_group_on_no_tokens_may_have_any_depth() {
+    let weights = millstone::PackedWeights::from_bytes(millstone::Format::Q8_0, &[], 0, 1 << 62).unwrap();
+    let (x, y) = (MatRef::<millstone::f16>::row_major(&[], 0, 1 << 62), MatMut::<f32>::row_major(&mut [], 0, 0));
+    let projection = millstone::Projection::new(&weights, y.unwrap());
+    assert_eq!(millstone::Grouped::new().linear(x.unwrap(), [projection]), Ok(()));
+}
