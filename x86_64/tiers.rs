@@ -32,8 +32,6 @@ fn unpack_in_the_kernel(cpu: &Cpu, query: &Query) -> Option<&'static str> {
         (Format::Q4_K, _) => winograd("avx512vnni_q4_k_winograd_32x128")?,
         (Format::Tq1_0, _) => winograd("avx512vnni_tq1_0_winograd_32x128")?,
         (Format::Tq2_0, _) => winograd("avx512vnni_tq2_0_winograd_32x128")?,
-        (Format::Q1_0, _) => winograd("avx512vnni_q1_0_winograd_32x128")?,
-        (Format::Q2_0, _) => winograd("avx512vnni_q2_0_winograd_32x128")?,
         (Format::NBits4, _) => winograd("avx512vnni_nbits4_winograd_32x128")?,
         (Format::NBits2Z, _) => winograd("avx512vnni_nbits2z_winograd_32x128")?,
         (Format::NBits4Z, _) => winograd("avx512vnni_nbits4z_winograd_32x128")?,

@@ -64,24 +64,23 @@ pub(crate) trait Plain {
 
 #[inline(always)]
 unsafe fn widen_and_transpose<V: Math, P: Plain<Vector = V> + ?Sized>(units: [*const u8; 4]) -> [V; 4] {
-        let groups = V::LANES / CHAINS;
-        // SAFETY: the caller has a unit for each group.
-        unsafe {
-            let mut vectors = [V::zero(); 4];
-            for key in 0..groups {
-                vectors[key] = P::widen(units[key]);
-            }
-            // Dealing the groups out to even and odd, once for each bit of their number, transposes them.
-            for _ in 0..groups.ilog2() {
-                let before = vectors;
-                for key in 0..groups / 2 {
-                    [vectors[key], vectors[key + groups / 2]] = before[2 * key].unzip_groups(before[2 * key + 1]);
-                }
-            }
-            vectors
+    let groups = V::LANES / CHAINS;
+    // SAFETY: the caller has a unit for each group.
+    unsafe {
+        let mut vectors = [V::zero(); 4];
+        for key in 0..groups {
+            vectors[key] = P::widen(units[key]);
         }
+        // Dealing the groups out to even and odd, once for each bit of their number, transposes them.
+        for _ in 0..groups.ilog2() {
+            let before = vectors;
+            for key in 0..groups / 2 {
+                [vectors[key], vectors[key + groups / 2]] = before[2 * key].unzip_groups(before[2 * key + 1]);
+            }
+        }
+        vectors
     }
-
+}
 
 impl<V: Math, P: Plain<Vector = V>> KvFormat for P {
     type Vector = V;

@@ -55,16 +55,21 @@ impl Spans {
     /// Rows that are not contiguous are left to the hardware.
     #[inline(always)]
     pub fn list(&mut self, head: &KvHead<'_>, keys: &Range<usize>) {
-        head.for_each_page(keys, #[inline(always)] |_, rows| {
-            let (row_bytes, stride) = (rows.cols() * rows.data.size(), rows.strides[0]);
-            let (count, bytes) = if stride == row_bytes as isize { (1, rows.rows() * row_bytes) } else { (rows.rows(), row_bytes) };
-            let (count, mut start) = (if rows.is_contiguous(1) { count } else { 0 }, rows.origin());
-            for span in &mut self.spans[self.count..][..count] {
-                span.write(start..start.wrapping_add(bytes));
-                start = start.wrapping_offset(stride);
-            }
-            (self.count, self.bytes) = (self.count + count, self.bytes + count * bytes);
-        });
+        head.for_each_page(
+            keys,
+            #[inline(always)]
+            |_, rows| {
+                let (row_bytes, stride) = (rows.cols() * rows.data.size(), rows.strides[0]);
+                let (count, bytes) =
+                    if stride == row_bytes as isize { (1, rows.rows() * row_bytes) } else { (rows.rows(), row_bytes) };
+                let (count, mut start) = (if rows.is_contiguous(1) { count } else { 0 }, rows.origin());
+                for span in &mut self.spans[self.count..][..count] {
+                    span.write(start..start.wrapping_add(bytes));
+                    start = start.wrapping_offset(stride);
+                }
+                (self.count, self.bytes) = (self.count + count, self.bytes + count * bytes);
+            },
+        );
     }
 
     #[inline(always)]

@@ -281,7 +281,11 @@ impl<'a> Walk<'a> {
             let mut addresses = RowAddresses::new();
             match staged[side] {
                 Some(rows) => addresses.push(rows),
-                None => self.kv[side].for_each_page(&block, #[inline(always)] |_, rows| addresses.push(rows)),
+                None => self.kv[side].for_each_page(
+                    &block,
+                    #[inline(always)]
+                    |_, rows| addresses.push(rows),
+                ),
             }
             let rows = addresses.padded();
             self.job.phase = phase;

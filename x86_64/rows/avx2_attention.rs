@@ -10,7 +10,7 @@ target!(Avx2F16c for Arch::X86_64, enable "avx2,fma,f16c", built if target_arch 
 pub(super) const ROWS: &[Rows] = &[attention_rows! {
     "avx2" for Avx2F16c, built if target_arch = "x86_64";
     prefill: 3 x 4 of F32x8;
-    decode: 3 and 2 of I32x8<false>;
+    decode: 3 and 3 of I32x8<false>;
 }];
 
 #[cfg(target_arch = "x86_64")]

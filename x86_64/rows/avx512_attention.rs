@@ -13,7 +13,7 @@ target! {
 pub(super) const ROWS: &[Rows] = &[attention_rows! {
     "avx512" for Avx512, built if target_arch = "x86_64";
     prefill: 3 x 8 of F32x16;
-    decode: 8 and 8 of I32x16<false>;
+    decode: 8 and 4 of I32x16<false>;
 }];
 
 #[cfg(target_arch = "x86_64")]

@@ -23,7 +23,7 @@ pub(super) const ROWS: &[Rows] = &[
     }),
     with_block_formats!(uncommon: fast_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": 16 lanes of I32x16<true>, fused true;
-        blocks: 16 x 1, 32 x 1, 16 x 6, 32 x 4;
+        blocks: 16 x 1, 32 x 1, 16 x 6;
         blocks of other formats: 32 x 4;
     }),
     // Decoding these takes most of the time and the code, so only the GEMV has two panels, whose chains overlap.
@@ -34,8 +34,7 @@ pub(super) const ROWS: &[Rows] = &[
     }),
     with_block_formats!(span_rows! {
         "avx512vnni" for Avx512Vnni, built if target_arch = "x86_64": I32x16<true>;
-        winograd: Q4_0 "q4_0" Q4_1 "q4_1" Q4_K "q4_k" Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits4 "nbits4" NBits2Z "nbits2z" NBits4Z "nbits4z"
-            Q1_0 "q1_0" Q2_0 "q2_0";
+        winograd: Q4_0 "q4_0" Q4_1 "q4_1" Q4_K "q4_k" Tq1_0 "tq1_0" Tq2_0 "tq2_0" NBits4 "nbits4" NBits2Z "nbits2z" NBits4Z "nbits4z";
     }),
     rows_with!(
         "conversions",

@@ -6,7 +6,7 @@ use millstone::{Attention, Format, Mask, bf16, f16};
 
 use crate::context::{Place, millstone_context};
 use crate::pointers::{self, optional, optional_text, reserves_room};
-use crate::status::{Failure, Result, guard, millstone_status};
+use crate::status::{Result, guard, millstone_status};
 use crate::tensor::millstone_tensor;
 use crate::types::MILLSTONE_U8;
 use crate::view::{Input, Span};
@@ -33,9 +33,10 @@ reserves_room!(millstone_kv_layout);
 
 impl millstone_kv_layout {
     fn describe<'a>(&'a self, mut attention: Attention<'a>, outputs: &[Span]) -> Result<Attention<'a>> {
-        // SAFETY: the header's contract.
-        let format =
-            |text, name| Ok::<_, Failure>(unsafe { optional_text(text, name) }?.map(str::parse::<Format>).transpose()?);
+        let format = |text, name| -> Result<Option<Format>> {
+            // SAFETY: the header's contract.
+            Ok(unsafe { optional_text(text, name) }?.map(str::parse).transpose()?)
+        };
         match (format(self.key_format, "key_format")?, format(self.value_format, "value_format")?) {
             (Some(keys), values) => attention = attention.cache_formats(keys, values.unwrap_or(keys)),
             (None, Some(_)) => {
@@ -78,10 +79,6 @@ pub struct millstone_attention_options {
     reserved: [usize; 4],
 }
 reserves_room!(millstone_attention_options);
-const _: () = assert!(
-    size_of::<millstone_attention_options>() - std::mem::offset_of!(millstone_attention_options, kv_layout)
-        == 8 * size_of::<usize>()
-);
 
 impl millstone_attention_options {
     fn attention<'a>(&'a self, place: Place<'a>, outputs: &[Span]) -> Result<Attention<'a>> {

@@ -206,6 +206,8 @@ mod tests {
     #[test]
     fn the_options_keep_their_released_size() {
         assert_eq!(size_of::<millstone_context_options>(), 15 * size_of::<usize>());
+        let released = size_of::<([f32; 3], [usize; 2], crate::tensor::millstone_tensor, [usize; 8])>();
+        assert_eq!(size_of::<crate::attention::millstone_attention_options>(), released);
     }
 
     /// No argument leads to a panic, so C cannot test this. One that reached the host's frame would abort.

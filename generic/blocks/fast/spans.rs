@@ -158,11 +158,15 @@ impl<W: Words, E: Encoded> Body for MultiplySpan<W, E> {
     #[inline(always)]
     unsafe fn run(span: &Span, panels: *const u8, activations: *const u8, sums: *mut u8) {
         let (job, mut token) = (&span.tile, 0);
-        // Tokens are shared out evenly, since a last register tile of one or two would leave the pipes idle.
-        // Two tokens alone go one by one, which spares the code of a height that other kernels serve better.
-        let mut tiles = if job.tokens == 2 { 2 } else { job.tokens.div_ceil(HEIGHT) };
-        while tiles > 0 {
-            let height = (job.tokens - token).div_ceil(tiles);
+        while token < job.tokens {
+            // Tokens are shared out evenly, since a last register tile of one or two would leave the pipes idle.
+            // Heights of two and four would seldom be used, and are spared their code.
+            let height = match job.tokens - token {
+                1 | 2 => 1,
+                3 | 4 => 3,
+                7 | 9 => HEIGHT,
+                left => left.div_ceil(left.div_ceil(HEIGHT)).max(5),
+            };
             Self::prefetch(span.prefetch.from(0, token), height);
             // SAFETY: the tokens are the tile's.
             unsafe {
@@ -172,12 +176,11 @@ impl<W: Words, E: Encoded> Body for MultiplySpan<W, E> {
                 match height {
                     HEIGHT => Self::register_tile::<HEIGHT>(span, panels, rows, carried, sums),
                     5 => Self::register_tile::<5>(span, panels, rows, carried, sums),
-                    4 => Self::register_tile::<4>(span, panels, rows, carried, sums),
                     3 => Self::register_tile::<3>(span, panels, rows, carried, sums),
                     _ => Self::register_tile::<1>(span, panels, rows, carried, sums),
                 }
             }
-            (token, tiles) = (token + height, tiles - 1);
+            token += height;
         }
     }
 }

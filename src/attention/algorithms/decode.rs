@@ -30,6 +30,13 @@ impl Routine for Decode {
             |side: usize| sizes[side] != problem.kv_cache[side].size || !problem.kv_cache[side].raw.is_contiguous(3);
         let format = |side: usize| if is_staged(side) { Format::F32 } else { problem.kv_cache[side].format };
         let (formats, is_staged) = ([format(0), format(1)], [is_staged(0), is_staged(1)]);
-        Steps { is_prefill: false, formats, sizes, is_staged, prefetches: problem.part.keys > Attend::KEYS, queries: problem.part.rows }
+        Steps {
+            is_prefill: false,
+            formats,
+            sizes,
+            is_staged,
+            prefetches: problem.part.keys > Attend::KEYS,
+            queries: problem.part.rows,
+        }
     }
 }
