@@ -54,7 +54,7 @@ class Suite:
         return (self.rng.standard_normal((N, k)) * np.where(self.rng.random(k) < 0.01, 20, 1)).astype(np.float32)
 
     def roundable_activations(self, k: int, group: int) -> Array:
-        """Values that rounding to ±120 keeps, in groups of any size from 16 to `group`: fast precision has no excuse."""
+        """Values that rounding to ±120 keeps, in any groups from 16 to `group`: fast precision has no excuse."""
         quants = self.rng.integers(-120, 121, (N, k))
         quants[:, ::16] = self.rng.choice([-120, 120], quants[:, ::16].shape)
         scales = np.repeat(2.0 ** self.rng.integers(-8, -4, (N, -(-k // group))), group, axis=1)[:, :k]

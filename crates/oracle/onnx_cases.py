@@ -73,8 +73,8 @@ def add_nbits(suite: Suite, bits: int, block: int, dtype: DTypeLike, zero_points
             ] += 1
             return product(x, w).astype(x.dtype)
 
-    def compared(name: str, x: Array, level: int, rounding: Array | float = 0.0) -> Json:
-        y = answer(x, level)
+    def compared(name: str, x: Array, level: int, rounding: Array | float = 0.0, peer_rounds: bool = True) -> Json:
+        y = answer(x, level if peer_rounds else 0)
         bound = 2 * summing_error(x, reach) + last_place(y) + rounding
         return linear(f"level {level}, {name}", x, y, bound, "fast" if level == 4 else "exact")
 
@@ -87,7 +87,8 @@ def add_nbits(suite: Suite, bits: int, block: int, dtype: DTypeLike, zero_points
         rows(answer(np.eye(k, dtype=np.float32), 0).T, np.abs(reach) * 2.0**-22 * (zero_points == "float")),
         compared("in the scales' type", x.astype(dtype), 0),
         compared("f32", x, 4, both_roundings),
-        compared("with nothing to round", suite.roundable_activations(k, max(block, 32)), 4),
+        # ONNX Runtime's steps are 127ths, so it would round these.
+        compared("with nothing to round", suite.roundable_activations(k, max(block, 32)), 4, peer_rounds=False),
     )
 
 

@@ -34,7 +34,9 @@ macro_rules! by_queries {
         while $first < $job.queries {
             let left = $job.queries - $first;
             let height = if left > QUERIES && left < 2 * QUERIES { left.div_ceil(2) } else { left.min(QUERIES) };
-            by_queries!(@each height, $height => $body; 1 2 3 4 5 6 7 8);
+            // Tall tiles of an odd height would not repay their code.
+            let height = if height > WIDTH && height % 2 == 1 { height.div_ceil(2) } else { height };
+            by_queries!(@each height, $height => $body; 1 2 3 4 6 8);
             $first += height;
         }
     };

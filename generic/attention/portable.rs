@@ -13,8 +13,8 @@ target!(Portable for Arch::Other, built if all(), proof Proof::Hardware);
 pub(in crate::generic) const ROWS: Rows = attention_rows! {
     "generic" for Portable, built if all();
     prefill: 2 x 4 of Lanes<f32, 4>;
-    decode: 1 of Scalar<{ Format::F16 as usize }>, Scalar<{ Format::Bf16 as usize }>;
-    blocks: 1 of Scalar<{ Format::Q8_0 as usize }>, Scalar<{ Format::Q4_0 as usize }>;
+    decode: 1 of Scalar<{ Format::F16 as usize }>;
+    others: 1 of Scalar<{ Format::Bf16 as usize }>, Scalar<{ Format::Q8_0 as usize }>, Scalar<{ Format::Q4_0 as usize }>;
 };
 
 /// The narrow format with this index, an element at a time.

@@ -13,7 +13,7 @@ mod unpack;
 #[allow(unused_imports, reason = "the portable rows have no exact kernels")]
 pub(crate) use self::exact::{Decode, Exact};
 pub(crate) use self::fast::Fast;
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, reason = "only x86 needs it"))]
+#[allow(unused_imports, reason = "only the rows of x86 need it, and other builds may leave those out")]
 pub(crate) use self::fast::spans;
 pub(crate) use self::unpack::Unpack;
 use crate::types::{Encoding, Format, Quants};

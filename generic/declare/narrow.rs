@@ -227,7 +227,9 @@ macro_rules! span_rows {
         $prefix:literal for $target:ident, built if $built:meta: $words:ty;
         winograd: $($small:ident $small_name:literal)*;
     ) => {{
-        use $crate::generic::blocks::{self, spans};
+        #[cfg($built)]
+        use $crate::generic::blocks;
+        use $crate::generic::blocks::spans;
         use $crate::inventory::*;
         use $crate::types::Format;
 

@@ -83,6 +83,7 @@ macro_rules! by_columns {
 
 mod group;
 mod one_level;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 needs it"))]
 pub(crate) mod spans;
 mod two_level;
 pub(super) mod winograd;

@@ -39,7 +39,7 @@ pub fn reopened<T: Saved>(dice: &mut Dice, packed: &T) -> Result<T> {
     if dice.one_in(2) {
         record[HEADER_BYTES..].iter_mut().zip(noise(dice.byte().into())).for_each(|(byte, bits)| *byte = bits as u8);
     }
-    let edits = dice.below(4);
+    let edits = dice.pick(&[0, 0, 0, 1, 2, 3]);
     if edits == 0 {
         return Ok(T::open(AlignedBytes::new(&record)?).expect("a packer made it"));
     }
