@@ -52,6 +52,7 @@ pub(crate) enum Quants {
     /// A byte each, none above this.
     Bytes(u8),
     /// A byte each, none above 15 but for the shifts of Winograd's inner product. Only a kernel's stack holds these.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 needs it"))]
     Winograd,
 }
 
