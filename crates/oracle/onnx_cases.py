@@ -124,9 +124,11 @@ def add_integers(suite: Suite, x_type: DTypeLike, w_type: DTypeLike, k: int, per
         constants = {"x_scale": x_scale, "x_zero": x_zero, "w": w, "w_scale": w_scale, "w_zero": w_zero}
         graph = single_node("QLinearMatMul", x, constants | {"y_scale": y_scale, "y_zero": y_zero})
         [y] = answer("QLinearMatMul", graph, x)
-        return linear(
-            "QLinearMatMul", x, y, None, input=affine(x_scale, x_zero), output=[y_scale.item(), y_zero.item()]
-        )
+        # The reference evaluator scales in f64, so it may take the other side of a tie that f32 cannot resolve.
+        scaled = (x.astype(np.float64) - x_zero) @ (w.astype(np.float64) - w_zero) * x_scale * w_scale / y_scale
+        is_near_tie = np.abs(scaled % 1 - 0.5) <= np.abs(scaled) * 2.0**-22
+        output = [y_scale.item(), y_zero.item()]
+        return linear("QLinearMatMul", x, y, is_near_tie, input=affine(x_scale, x_zero), output=output)
 
     def dynamic() -> Json:
         nodes = [

@@ -96,7 +96,7 @@ impl Form {
     pub(crate) fn tight_stride(self, depth: usize) -> Option<usize> {
         /// Longer rows repay a start of their own, on a cache line.
         const LONGEST: usize = 256;
-        let bytes = depth * self.quant_size();
+        let bytes = depth.saturating_mul(self.quant_size());
         (bytes <= LONGEST && (self.bytes(depth) == bytes || matches!(self, Self::U8Quads | Self::I8Quads)))
             .then_some(bytes)
     }
