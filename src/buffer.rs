@@ -76,6 +76,9 @@ pub(crate) enum Storage {
     Own(Buffer),
     #[cfg(feature = "saved")]
     Borrowed(Borrowed<u8>),
+    /// Whole cache lines of a [writable](Borrowed::writable) owner, which nothing else reads while they are packed.
+    #[cfg(feature = "saved")]
+    Lent(Borrowed<u8>),
 }
 
 impl Storage {
@@ -84,7 +87,7 @@ impl Storage {
         match self {
             Self::Own(buffer) => buffer.as_ptr(),
             #[cfg(feature = "saved")]
-            Self::Borrowed(bytes) => bytes.as_ptr(),
+            Self::Borrowed(bytes) | Self::Lent(bytes) => bytes.as_ptr(),
         }
     }
 
@@ -92,7 +95,7 @@ impl Storage {
         match self {
             Self::Own(buffer) => buffer.len(),
             #[cfg(feature = "saved")]
-            Self::Borrowed(bytes) => bytes.len().next_multiple_of(CACHE_LINE),
+            Self::Borrowed(bytes) | Self::Lent(bytes) => bytes.len().next_multiple_of(CACHE_LINE),
         }
     }
 
@@ -102,6 +105,12 @@ impl Storage {
             Self::Own(buffer) => buffer.as_uninit(),
             #[cfg(feature = "saved")]
             Self::Borrowed(_) => &mut [],
+            #[cfg(feature = "saved")]
+            Self::Lent(bytes) => {
+                let len = bytes.len();
+                // SAFETY: they may be written, and are borrowed with the storage. Packers write only initialised bytes.
+                unsafe { core::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), len) }
+            }
         }
     }
 }

@@ -25,12 +25,16 @@ impl PackedWeights {
 }
 
 impl Packer<'_> {
+    pub(super) fn wide_layout(&self, format: Format, features: usize, depth: usize) -> Result<Layout> {
+        Ok(self.chosen_engine()?.dispatcher().choose_kernel(&Query::new(format).m(features).k(depth))?.packing)
+    }
+
     /// Packs `f32` or `f64`, as the engine's kernel for their size reads them.
     pub(super) fn wide_floats(&self, format: Format, source: RawMatrix<'_>) -> Result<PackedWeights> {
         let (engine, [features, depth]) = (self.chosen_engine()?, source.dims);
-        let layout = engine.dispatcher().choose_kernel(&Query::new(format).m(features).k(depth))?.packing;
+        let layout = self.wide_layout(format, features, depth)?;
         if layout.order == Order::Rows {
-            let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+            let packed = self.uninitialised(layout, layout.block(), features, depth)?;
             return self.write_panels(packed, &|features, rows| {
                 let from = source.slice(0, features);
                 engine.copy(from, Room::of(rows).matrix(from.data, from.dims));
@@ -52,7 +56,7 @@ impl Packer<'_> {
         extract: Entry<Extraction>,
     ) -> Result<PackedWeights> {
         let ([features, depth], strides, block) = (source.dims, source.job_strides(), layout.block());
-        self.write_panels(PackedWeights::uninitialised(layout, block, features, depth)?, &|features, panels| {
+        self.write_panels(self.uninitialised(layout, block, features, depth)?, &|features, panels| {
             let job = Extraction { features: features.len(), depth, strides, panel_width: layout.panel_width(), block };
             // SAFETY: the view has these features, and `panels` has room for them with their padding.
             unsafe { extract(&job, source.slice(0, features).origin(), ptr::null(), panels.as_mut_ptr().cast()) };
@@ -101,7 +105,7 @@ impl Packer<'_> {
         read: impl Fn(usize, usize, &mut [f16; PIECE]) -> usize + Sync + Copy,
     ) -> Result<PackedWeights> {
         let layout = Layout::panels(format);
-        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        let packed = self.uninitialised(layout, layout.block(), features, depth)?;
         if format == Format::F16 { self.fill_runs::<1>(packed, read) } else { self.fill_runs::<2>(packed, read) }
     }
 

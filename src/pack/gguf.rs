@@ -10,7 +10,7 @@ impl Packer<'_> {
     /// `bytes` must hold exactly the rows.
     pub(super) fn gguf(&self, format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<PackedWeights> {
         let layout = Layout::panels(format);
-        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        let packed = self.uninitialised(layout, layout.block(), features, depth)?;
         match format {
             Format::Q4_0 | Format::Iq4Nl => self.each_block(packed, bytes, q4_0),
             Format::Q4_1 => self.each_block(packed, bytes, q4_1),

@@ -52,8 +52,7 @@ impl Packer<'_> {
         let reach = quantization.check(data, features)?;
         let (flip, shift) = if data == DataType::I8 { (0, 0) } else { (0x80, -128) };
 
-        let packed =
-            PackedWeights::uninitialised(Layout::panels(Format::I8), PackedWeights::I8_BLOCK, features, depth)?;
+        let packed = self.uninitialised(Layout::panels(Format::I8), PackedWeights::I8_BLOCK, features, depth)?;
         let mut sums = zeros::<i32>(if depth > 0 { features } else { 0 })?;
         let totals = RawMatrix::of_mut_slice(&mut sums);
         let packed = self.fill(packed, PACKED_SEGMENT, move |feature, start, lane| {

@@ -6,7 +6,7 @@
 use core::array::from_fn;
 
 use super::gguf::{half, spread, word};
-use super::panels::Lane;
+use super::panels::{Lane, LaneReader};
 use crate::types::{Codebook, TRIT_PLACES, grids};
 
 /// Field `index` of bytes that are cut into fields of `bits` bits, from the lowest.
@@ -142,4 +142,56 @@ pub(super) fn iq1_m(block: &[u8; 56], lane: &mut Lane<'_>) {
     push_nibbles::<16>(from_fn(nibble), lane);
     lane.push((0..16).rfold(0u16, |flips, group| flips << 1 | flip(group)).to_le_bytes());
     push_trits(from_fn(|point| (index(point), is_down(point & !1))), lane);
+}
+
+/// The inverse of [`push_nibbles`] and [`signed_nibble`]: each group's scale, and whether it is negated.
+fn take_signed_scales<const GROUPS: usize>(lane: &mut LaneReader<'_>) -> [(u16, bool); GROUPS] {
+    let mut bytes = [0; GROUPS];
+    bytes[..GROUPS / 2].as_chunks_mut::<2>().0.iter_mut().for_each(|pair| *pair = lane.take());
+    from_fn(|group| match u16::from(bytes[group % (GROUPS / 2)] >> (group / (GROUPS / 2) * 4) & 15) {
+        nibble @ ..8 => (7 - nibble, true),
+        nibble => (nibble - 8, false),
+    })
+}
+
+/// The inverse of [`push_trits`]: the index of each point.
+fn take_indices(lane: &mut LaneReader<'_>, is_negated: impl Fn(usize) -> bool) -> [u16; 32] {
+    let words: [[u8; 4]; 13] = from_fn(|_| lane.take());
+    let ranks_of = |quad: usize| {
+        let (word, power) = TRIT_PLACES[quad];
+        words[word].iter().rfold(0, |ranks, &fraction| ranks << 2 | ((u16::from(fraction) * power & 255) * 3) >> 8)
+    };
+    from_fn(|point| {
+        let ranks = ranks_of(2 * point) | ranks_of(2 * point + 1) << 8;
+        // Only a damaged record holds a point that the grid lacks.
+        grids::IQ1.binary_search(&if is_negated(point) { 0xaaaa - ranks } else { ranks }).unwrap_or(0) as u16
+    })
+}
+
+/// The inverse of [`iq1_s`].
+pub(super) fn iq1_s_source(lane: &mut LaneReader<'_>, block: &mut [u8]) {
+    block[..2].copy_from_slice(&lane.take::<2>());
+    let scales = take_signed_scales::<8>(lane);
+    let indices = take_indices(lane, |point| scales[point / 4].1);
+    block[2..34].copy_from_slice(&indices.map(|index| index as u8));
+    for (group, (scale, is_negated)) in scales.into_iter().enumerate() {
+        let high = indices[4 * group..][..4].iter().rfold(0, |high, index| high << 3 | index >> 8);
+        block[34 + 2 * group..][..2].copy_from_slice(&(high | scale << 12 | u16::from(is_negated) << 15).to_le_bytes());
+    }
+}
+
+/// The inverse of [`iq1_m`].
+pub(super) fn iq1_m_source(lane: &mut LaneReader<'_>, block: &mut [u8]) {
+    let (scale, scales) = (u16::from_le_bytes(lane.take()), take_signed_scales::<16>(lane));
+    let flips = u16::from_le_bytes(lane.take());
+    let indices = take_indices(lane, |point| scales[point / 2].1);
+    block[..32].copy_from_slice(&indices.map(|index| index as u8));
+    for (group, (_, is_down)) in scales.into_iter().enumerate() {
+        let high = |point: usize, is_down: bool| (indices[point] >> 8) as u8 | u8::from(is_down) << 3;
+        block[32 + group] = high(2 * group, is_down) | high(2 * group + 1, is_down != (flips >> group & 1 == 1)) << 4;
+    }
+    for (part, scales) in scales.chunks_exact(4).enumerate() {
+        let fields = scales.iter().rfold(0, |fields, (scale, _)| fields << 3 | scale);
+        block[48 + 2 * part..][..2].copy_from_slice(&(fields | scale >> (4 * part) << 12).to_le_bytes());
+    }
 }

@@ -4,6 +4,8 @@ mod floats;
 mod gguf;
 mod integers;
 mod iq;
+#[cfg(feature = "saved")]
+mod lent;
 mod packer;
 mod panels;
 mod quantize;
@@ -11,6 +13,7 @@ mod rows;
 #[cfg(feature = "saved")]
 pub(crate) mod saved;
 mod scaled;
+mod source_bytes;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -22,12 +25,12 @@ pub use self::packer::Packer;
 pub(crate) use self::quantize::{BLOCK, Quantizer, quantizer};
 pub use self::scaled::{Fp8, NBits, Scales, ZeroPoints};
 use crate::backend::PackedBytes;
-use crate::buffer::{Buffer, Storage};
+use crate::buffer::Storage;
 use crate::engine::Engine;
 use crate::generic;
 use crate::numerics::has_few_features;
 use crate::types::{
-    Block, DataType, Element, Error, Format, IntegerTerms, Layout, Order, Precision, Query, Result, Strides, Weight,
+    Block, DataType, Element, Format, IntegerTerms, Layout, Order, Precision, Query, Result, Strides, Weight,
 };
 use crate::view::{MatRef, RawMatrix, RawWeights, Room, WeightShape};
 
@@ -76,13 +79,6 @@ impl PackedWeights {
     /// The same from `depth` rows of `features` weights, as GPT-2's `Conv1D` layers hold them. They are floats or `i8`.
     pub fn from_transposed_bytes(format: Format, bytes: &[u8], features: usize, depth: usize) -> Result<Self> {
         Packer::new().from_transposed_bytes(format, bytes, features, depth)
-    }
-
-    fn uninitialised(layout: Layout, block: Block, features: usize, depth: usize) -> Result<Self> {
-        generic::check_in_build(layout.format)?;
-        let shape = WeightShape::packed(layout, block, features, depth);
-        let buffer = Buffer::for_streaming(shape.checked_bytes().ok_or(Error::SizeOverflow)?)?;
-        Ok(Self::stored(shape, Storage::Own(buffer)))
     }
 
     /// The storage must have the bytes of this shape.
@@ -141,7 +137,7 @@ impl PackedWeights {
     /// Adds that copy.
     fn completed(self) -> Result<Self> {
         let Some(WeightShape { layout, block, .. }) = self.shape_of_rows() else { return Ok(self) };
-        let mut rows = Self::uninitialised(layout, block, self.features, self.depth)?;
+        let mut rows = Packer::new().uninitialised(layout, block, self.features, self.depth)?;
         let values = Room::of(rows.storage.as_uninit()).matrix(DataType::F32, [self.features, self.depth]);
         let features: Vec<_> = (0..self.features).collect();
         let decoder = generic::extractor(self.layout, Layout::panels(Format::F32));

@@ -6,11 +6,12 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::PackedWeights;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Storage};
 use crate::engine::Engine;
 use crate::executor::{Executor, Scheduler, Tasks, WorkerStates};
-use crate::types::{DataType, Error, Format, Quantization, Result, Weight};
-use crate::view::{MatRef, RawMatrix, Room, require};
+use crate::generic;
+use crate::types::{Block, DataType, Error, Format, Layout, Quantization, Result, Weight};
+use crate::view::{MatRef, RawMatrix, Room, WeightShape, require};
 
 /// The weights that repay a thread. A GEMV needs about as many, so what it spreads over all threads is packed by all.
 const WEIGHTS_PER_THREAD: usize = 1 << 16;
@@ -41,12 +42,20 @@ pub(super) type WriteRange<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> Result<()>
 pub struct Packer<'a> {
     engine: Option<&'a Engine>,
     executor: Option<&'a dyn Executor>,
+    /// Where its one matrix goes, if the caller lends memory.
+    #[cfg(feature = "saved")]
+    pub(super) memory: Option<&'a crate::types::Borrowed<u8>>,
 }
 
 impl<'a> Packer<'a> {
     /// Packs for the native engine, on the calling thread.
     pub const fn new() -> Self {
-        Self { engine: None, executor: None }
+        Self {
+            engine: None,
+            executor: None,
+            #[cfg(feature = "saved")]
+            memory: None,
+        }
     }
 
     /// Uses these threads if a matrix is large enough to gain. The packed bytes are the same.
@@ -78,6 +87,7 @@ impl<'a> Packer<'a> {
             }
             Format::F16 | Format::Bf16 => self.half_bytes(format, bytes, features, depth),
             Format::I8 => self.viewing(bytes, DataType::I8, dims, |rows| self.integers(rows, Quantization::NONE)),
+            Format::Fp8 => self.unscaled_fp8(MatRef::row_major(bytes, features, depth)?),
             _ => self.gguf(format, bytes, features, depth),
         }
     }
@@ -126,6 +136,24 @@ impl<'a> Packer<'a> {
             Ok(())
         })?;
         pack(Room::of(aligned.as_uninit()).matrix(data, dims))
+    }
+
+    /// Weights whose bytes are still to be written.
+    pub(super) fn uninitialised(
+        &self,
+        layout: Layout,
+        block: Block,
+        features: usize,
+        depth: usize,
+    ) -> Result<PackedWeights> {
+        generic::check_in_build(layout.format)?;
+        let shape = WeightShape::packed(layout, block, features, depth);
+        let bytes = shape.checked_bytes().ok_or(Error::SizeOverflow)?;
+        #[cfg(feature = "saved")]
+        if let Some(memory) = self.memory {
+            return Ok(PackedWeights::stored(shape, super::lent::storage(memory, bytes)?));
+        }
+        Ok(PackedWeights::stored(shape, Storage::Own(Buffer::for_streaming(bytes)?)))
     }
 
     pub(super) fn chosen_engine(&self) -> Result<&'a Engine> {

@@ -67,6 +67,20 @@ impl Lane<'_> {
     }
 }
 
+/// Reads what a [`Lane`] wrote, in the same order.
+pub(super) struct LaneReader<'a> {
+    pub rest: &'a [u8],
+    pub feature: usize,
+}
+
+impl LaneReader<'_> {
+    pub fn take<const N: usize>(&mut self) -> [u8; N] {
+        let field;
+        (field, self.rest) = self.rest.split_at(Block::PANEL * N);
+        field.as_chunks().0[self.feature % Block::PANEL]
+    }
+}
+
 impl Packer<'_> {
     /// Has the panels of new weights written, a range at a time. `write` must set all their bytes, padding included.
     pub(super) fn write_panels(

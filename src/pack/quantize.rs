@@ -121,7 +121,7 @@ impl Packer<'_> {
         let ([features, depth], layout) = (source.matrix.dims, Layout::panels(format));
         // This refuses a partial block.
         format.row_bytes(depth)?;
-        let packed = PackedWeights::uninitialised(layout, layout.block(), features, depth)?;
+        let packed = self.uninitialised(layout, layout.block(), features, depth)?;
         self.fill(packed, BLOCK, move |feature, start, lane| {
             let mut block = [0; N];
             quantize_block(quantize, source, feature, start, &mut block).map(|()| unpack(&block, lane))

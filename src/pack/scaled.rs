@@ -190,13 +190,8 @@ impl Packer<'_> {
             }
         };
 
-        let packed = Self::with_own_block(
-            format,
-            block_size,
-            [weights.scales.packed_size(), zero_point_bytes],
-            features,
-            depth,
-        )?;
+        let packed =
+            self.with_own_block(format, block_size, [weights.scales.packed_size(), zero_point_bytes], features, depth)?;
         match bits {
             2 => weights.pack::<2>(self, packed),
             4 => weights.pack::<4>(self, packed),
@@ -225,7 +220,7 @@ impl Packer<'_> {
             return Err(Error::InvalidArgument("an FP8 scale is less than 2^120"));
         }
 
-        let packed = Self::with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
+        let packed = self.with_own_block(Format::Fp8, tile_depth, [scales.packed_size(), 0], features, depth)?;
         let step = usize::from(packed.block.depth);
         self.fill(packed, step, move |feature, start, lane| {
             scales.push(feature / tile_features * across + start / tile_depth, lane);
@@ -243,17 +238,26 @@ impl Packer<'_> {
         })
     }
 
-    /// A kernel call starts at a header, so a block longer than a segment has its header repeated.
+    /// GGUF keeps any scale of FP8 weights in a tensor of its own.
+    pub(super) fn unscaled_fp8(&self, codes: MatRef<'_, u8>) -> Result<PackedWeights> {
+        let scales = Scales::F32(&[1.0][..codes.shape().rows.min(1)]);
+        self.from_fp8(Fp8 { codes, scales, tile_features: usize::MAX, tile_depth: usize::MAX })
+    }
+
     fn with_own_block(
+        &self,
         format: Format,
         length: usize,
-        [scale, offset]: [u8; 2],
+        header: [u8; 2],
         features: usize,
         depth: usize,
     ) -> Result<PackedWeights> {
-        let layout = Layout::panels(format);
-        let block =
-            layout.encoding().map_or(layout.block(), |own| own.block_with(length.min(PACKED_SEGMENT), scale, offset));
-        PackedWeights::uninitialised(layout, block, features, depth)
+        self.uninitialised(Layout::panels(format), own_block(format, length, header), features, depth)
     }
+}
+
+/// A kernel call starts at a header, so a block longer than a segment has its header repeated.
+pub(super) fn own_block(format: Format, length: usize, [scale, offset]: [u8; 2]) -> Block {
+    let layout = Layout::panels(format);
+    layout.encoding().map_or(layout.block(), |own| own.block_with(length.min(PACKED_SEGMENT), scale, offset))
 }

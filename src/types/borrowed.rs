@@ -30,6 +30,16 @@ impl Borrowed<u8> {
         Self { values: NonNull::from((*owner).as_ref()), owner }
     }
 
+    /// The same for an owner that lets its bytes be written, through [`Self::as_mut_ptr`].
+    pub fn writable(owner: impl AsMut<[u8]> + Send + Sync + 'static) -> Self {
+        let mut owner = Arc::new(owner);
+        Self { values: NonNull::from(Arc::get_mut(&mut owner).expect("it is new").as_mut()), owner }
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.values.as_ptr().cast()
+    }
+
     /// Takes its first `len` bytes off as values, unless it is shorter or they are not whole and aligned.
     pub fn split_off<T: Element>(&mut self, len: usize) -> Option<Borrowed<T>> {
         let (first, rest) = self.split_at_checked(len)?;
@@ -47,7 +57,7 @@ impl<T> Deref for Borrowed<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: the bytes came from a shared borrow of the owner, which the `Arc` neither moves nor lends mutably
+        // SAFETY: the bytes came from one borrow of the owner, which the `Arc` neither moves nor lends mutably
         // until it drops it. They are aligned for `T`, which is an `Element`, so any bits are a value.
         unsafe { self.values.as_ref() }
     }

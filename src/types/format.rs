@@ -103,6 +103,7 @@ const GGUF: &[(u32, Format, usize, usize)] = &[
     (40, Format::Nvfp4, 64, 36),
     (41, Format::Q1_0, 128, 18),
     (42, Format::Q2_0, 64, 18),
+    (43, Format::Fp8, 1, 1),
 ];
 
 impl Format {

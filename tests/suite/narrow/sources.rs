@@ -1,6 +1,6 @@
-//! Weights that are quantised from 16 bits, or packed from transposed bytes.
+//! Weights that are quantised from 16 bits, packed from transposed bytes or into lent memory, and read back.
 
-use millstone::{Error, Format, MatMut, MatRef, PackedWeights, Result, Weight, bf16, f16};
+use millstone::{Error, Format, Fp8, MatMut, MatRef, PackedWeights, Packer, Result, Scales, Weight, bf16, f16};
 
 use crate::support::hash;
 
@@ -63,5 +63,74 @@ fn transposed_bytes_at_any_alignment() -> Result<()> {
     assert!(matches!(short, Err(Error::SizeMismatch { expected: 24, found: 20, .. })));
     let blocks = PackedWeights::from_transposed_bytes(Format::Q8_0, &[0; 34 * 32], 32, 32);
     assert!(blocks.unwrap_err().to_string().contains("only floats and i8"));
+    Ok(())
+}
+
+fn formats_of_bytes() -> impl Iterator<Item = Format> {
+    Format::ALL.iter().copied().filter(|format| format.row_bytes(256).is_ok())
+}
+
+/// Random bytes, less those that do not come back as they were.
+fn random_rows(format: Format, m: usize, k: usize) -> Result<Vec<u8>> {
+    let byte = |index: usize| match (format, hash(2, index, 0) as u8) {
+        (Format::F32 | Format::F16 | Format::Bf16, byte) if index % 2 == 1 => byte & 0xbf,
+        (Format::Fp8, 0xff) => 0x7f,
+        (Format::Nvfp4, byte) if index % 36 < 4 => byte % 0x7f,
+        (_, byte) => byte,
+    };
+    Ok((0..m * format.row_bytes(k)?).map(byte).collect())
+}
+
+#[test]
+fn packed_weights_give_their_source_bytes_back() -> Result<()> {
+    for format in formats_of_bytes().filter(|format| !matches!(format, Format::F64 | Format::I8)) {
+        for (m, k, features) in [(37, 768, 14..37), (3, 256, 0..3), (20, 33, 1..19)] {
+            let Ok(row_bytes) = format.row_bytes(k) else { continue };
+            let (source, mut read) = (random_rows(format, m, k)?, vec![0xaa; features.len() * row_bytes]);
+            PackedWeights::from_bytes(format, &source, m, k)?.read_bytes(features.clone(), &mut read)?;
+            assert!(read == source[features.start * row_bytes..features.end * row_bytes], "{format}, {m} x {k}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn source_bytes_that_cannot_be_read() -> Result<()> {
+    let blocks = PackedWeights::from_bytes(Format::Q8_0, &[0; 68], 2, 32)?;
+    assert_eq!(blocks.read_bytes(1..3, &mut [0; 68]), Err(Error::IndexOutOfRange { index: 2, len: 2 }));
+    assert!(matches!(blocks.read_bytes(0..2, &mut [0; 34]), Err(Error::SizeMismatch { expected: 68, .. })));
+    let (codes, scales) = (MatRef::row_major(&[0x39], 1, 1)?, Scales::F32(&[0.3]));
+    let scaled = PackedWeights::from_fp8(Fp8 { codes, scales, tile_features: 1, tile_depth: 1 })?;
+    assert!(scaled.read_bytes(0..1, &mut [0]).unwrap_err().to_string().contains("with scales"));
+    Ok(())
+}
+
+/// Bytes that start so far after a cache line does.
+struct Memory(Vec<u8>, std::ops::Range<usize>);
+
+impl Memory {
+    fn new(len: usize, skipped: usize) -> Self {
+        let bytes = vec![0xaa; len + 128];
+        let start = bytes.as_ptr().align_offset(64) + skipped;
+        Self(bytes, start..start + len)
+    }
+}
+
+impl AsMut<[u8]> for Memory {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0[self.1.clone()]
+    }
+}
+
+#[test]
+fn weights_pack_into_just_the_memory_that_they_ask_for() -> Result<()> {
+    for (format, (m, k)) in formats_of_bytes().flat_map(|format| [(format, (37, 512)), (format, (2, 256))]) {
+        let (source, len) = (random_rows(format, m, k)?, Packer::new().packed_len(format, m, k)?);
+        let pack = |memory| Packer::new().from_bytes_into(format, &source, m, k, memory);
+        let own = PackedWeights::from_bytes(format, &source, m, k)?;
+        assert!(pack(Memory::new(len, 0))?.to_saved()?.as_ref() == own.to_saved()?.as_ref(), "{format}");
+        assert_eq!(pack(Memory::new(len - 1, 0)).unwrap_err(), Error::SliceTooShort { needed: len, len: len - 1 });
+        assert!(pack(Memory::new(len, 32)).unwrap_err().to_string().contains("64-byte boundary"));
+    }
     Ok(())
 }

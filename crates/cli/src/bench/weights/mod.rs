@@ -35,7 +35,7 @@ pub fn load<'a>(matrix: &Matrix<'a>, rng: &mut Rng) -> Result<Box<dyn Weights + 
 
 /// Refuses a depth that the format's blocks do not divide.
 pub fn check_depth(format: Format, k: usize) -> millstone::Result<()> {
-    if format == Format::Fp8 || scaled::nbits_of(format).is_some() { Ok(()) } else { format.row_bytes(k).map(drop) }
+    if scaled::nbits_of(format).is_some() { Ok(()) } else { format.row_bytes(k).map(drop) }
 }
 
 fn random_bytes(rows: usize, cols: usize, rng: &mut Rng) -> Result<Vec<u8>> {
