@@ -24,6 +24,10 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[st
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    describe_tokenizer(writer, config, tokenizer)
+
+
+def describe_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:
     words = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     special = {token["content"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
@@ -50,6 +54,10 @@ def convert(folder: Path, narrow: bool) -> None:
             writer.add_tensor(name, w.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(name, w.astype(np.float32))
+    write(writer)
+
+
+def write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -62,6 +62,11 @@ impl KvShape {
         self.raw.data == DataType::U8
     }
 
+    /// Whether the rows of a key's heads follow one another.
+    pub fn has_interleaved_heads(&self) -> bool {
+        self.raw.dims[1] > 1 && self.raw.is_contiguous(3) && self.raw.is_joinable(1, 3)
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.raw.dims[3] * self.raw.data.size()
     }
@@ -91,7 +96,16 @@ impl<'a> KvCache<'a> {
     /// One head of a sequence: of its pages, or else of its own item of the batch.
     #[inline(always)]
     pub fn head(&self, sequence: usize, pages: Option<&'a [u32]>, head: usize) -> KvHead<'a> {
-        let all = self.raw.slice(1, head..head + 1).axes([0, 2, 3]);
+        Self::of_sequence(self.raw.slice(1, head..head + 1).axes([0, 2, 3]), sequence, pages)
+    }
+
+    /// Some interleaved heads, as one whose rows are that much longer.
+    pub fn joined_heads(&self, sequence: usize, pages: Option<&'a [u32]>, heads: Range<usize>) -> KvHead<'a> {
+        Self::of_sequence(self.raw.slice(1, heads).joined(1, 3).axes([0, 2, 3]), sequence, pages)
+    }
+
+    #[inline(always)]
+    fn of_sequence(all: Raw<'a, 3>, sequence: usize, pages: Option<&'a [u32]>) -> KvHead<'a> {
         match pages {
             Some(pages) => KvHead { all, pages },
             None => KvHead { all: all.slice(0, sequence..sequence + 1), pages: &[0] },

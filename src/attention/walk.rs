@@ -114,7 +114,7 @@ impl<'a> Worker<'a> {
             finite: Cell::new(true),
         };
         let head = |side: usize| kv_cache[side].head(queries.sequence.index, queries.sequence.pages, queries.head);
-        Walk { worker: self, queries, kv: [head(0), head(1)], seen: queries.seen(), job }
+        Walk { worker: self, queries, kv: [head(0), head(1)], seen: queries.seen(), job, lockstep: None }
     }
 }
 
@@ -126,9 +126,18 @@ pub(super) struct Walk<'a> {
     seen: Range<usize>,
     /// Its pointers are to the worker's views, which have room for its sizes.
     job: Attend,
+    /// The heads that take each block in turn, this one among them, and their rows of keys and values joined.
+    lockstep: Option<(Range<usize>, [KvHead<'a>; 2])>,
 }
 
 impl<'a> Walk<'a> {
+    /// Has it prefetch its share of the next block for all these heads, which must be interleaved if there are several.
+    pub fn keep_in_step_with(&mut self, heads: Range<usize>) {
+        let (sequence, kv_cache) = (self.queries.sequence, self.worker.call.kv_cache);
+        let joined = |side: usize| kv_cache[side].joined_heads(sequence.index, sequence.pages, heads.clone());
+        self.lockstep = (heads.len() > 1).then(|| (heads.clone(), [joined(0), joined(1)]));
+    }
+
     /// The numbers of the segments that its queries see.
     pub fn segments(&self) -> Range<usize> {
         segments_of(&self.seen)
@@ -141,7 +150,7 @@ impl<'a> Walk<'a> {
         loop {
             self.start(state);
             for segment in segments.clone() {
-                self.take_segment(segment, state);
+                self.take_keys(segment * SEGMENT_KEYS, SEGMENT_KEYS, state);
                 self.merge(segment, state, scratch.at(layout.totals));
             }
             if self.finish(state) {
@@ -219,16 +228,15 @@ impl<'a> Walk<'a> {
         true
     }
 
-    /// Takes in the keys that its queries see of one segment, into a state of no keys.
-    pub fn take_segment(&mut self, segment: usize, state: Room<'_>) {
+    /// Takes in those that its queries see of some whole blocks of keys, into the state of their segment.
+    pub fn take_keys(&mut self, first: usize, count: usize, state: Room<'_>) {
         let (Worker { call, steps, .. }, queries) = (self.worker, self.queries);
         let mask = call.mask.as_ref().map(|mask| {
             self.job.shared_bias = queries.share_a_row_of(mask);
             (mask, if self.job.shared_bias { queries.first().as_matrix(mask) } else { queries.as_matrix(mask) })
         });
         let state = state.origin_of(steps.state_bytes());
-        let (mut start, end) =
-            (self.seen.start.max(segment * SEGMENT_KEYS), self.seen.end.min((segment + 1) * SEGMENT_KEYS));
+        let (mut start, end) = (self.seen.start.max(first), self.seen.end.min(first + count));
         while start < end {
             let mut block = self.block_from(start);
             start = block.end;
@@ -262,10 +270,17 @@ impl<'a> Walk<'a> {
         // What is read soonest after a block's keys is its values, unless those are staged, and then the next keys.
         let (mut value_spans, mut key_spans) = (Spans::new(), Spans::new());
         if steps.prefetches {
+            let (kv, next, ahead) = match &self.lockstep {
+                None => (&self.kv, next, steps.is_staged[1]),
+                Some((heads, joined)) => {
+                    let share = |head: usize| next.start + next.len() * (head - heads.start) / heads.len();
+                    (joined, share(self.queries.head)..share(self.queries.head + 1), true)
+                }
+            };
             if !stages_once {
-                value_spans.list(&self.kv[1], if steps.is_staged[1] { &next } else { &block });
+                value_spans.list(&kv[1], if ahead { &next } else { &block });
             }
-            key_spans.list(&self.kv[0], &next);
+            key_spans.list(&kv[0], &next);
         }
         self.job.prefetch = [value_spans.as_next_rows(), key_spans.as_next_rows()];
 

@@ -4,12 +4,13 @@ use std::ffi::{c_char, c_int};
 
 use millstone::{Error, Pool};
 
-use crate::context::Context;
+use crate::context::Workspace;
 use crate::device::Device;
 use crate::graph::{self, Outcome};
 use crate::host::Tensor;
 use crate::host::abi::{self, BackendMethods, Object};
-use crate::{buffer, guarded, threads};
+use crate::threads::Threads;
+use crate::{buffer, guarded};
 
 type AbortCallback = unsafe extern "C" fn(Object) -> bool;
 
@@ -20,12 +21,10 @@ pub struct Backend {
     methods: BackendMethods<Self>,
     device: &'static Device,
     unused_context: usize,
-    threads: usize,
+    thread_count: usize,
+    threads: Threads,
     abort: Option<(AbortCallback, Object)>,
-    /// It is made for the first graph, since llama.cpp also starts back ends that never get one.
-    context: Option<Context>,
-    /// What its executor was asked for.
-    started_threads: usize,
+    workspace: Workspace,
 }
 
 impl Backend {
@@ -37,20 +36,12 @@ impl Backend {
             methods,
             device,
             unused_context: 0,
-            threads: Pool::default_threads(),
+            thread_count: Pool::default_threads(),
+            threads: Threads::default(),
             abort: None,
-            context: None,
-            started_threads: 0,
+            workspace: Workspace::default(),
         };
         Box::into_raw(Box::new(backend)).cast()
-    }
-
-    fn context(&mut self) -> &mut Context {
-        let is_stale = std::mem::replace(&mut self.started_threads, self.threads) != self.threads;
-        if let Some(context) = self.context.as_mut().filter(|_| is_stale) {
-            context.executor = threads::executor(self.threads);
-        }
-        self.context.get_or_insert_with(|| Context::new(threads::executor(self.threads)))
     }
 }
 
@@ -63,7 +54,7 @@ extern "C" fn free(backend: Box<Backend>) {
 }
 
 pub extern "C" fn set_threads(backend: &mut Backend, threads: c_int) {
-    backend.threads = threads.max(1) as usize;
+    backend.thread_count = threads.max(1) as usize;
 }
 
 pub extern "C" fn set_abort_callback(backend: &mut Backend, callback: Option<AbortCallback>, data: Object) {
@@ -81,7 +72,9 @@ unsafe extern "C" fn compute(backend: &mut Backend, graph: Object) -> c_int {
         // SAFETY: the host gave this data with the callback.
         let is_aborted = || abort.is_some_and(|(callback, data)| unsafe { callback(data) });
         // SAFETY: the graph is ours until we return.
-        match graph::run(unsafe { Tensor::nodes_of(graph) }, backend.context(), &is_aborted) {
+        let nodes = unsafe { Tensor::nodes_of(graph) };
+        let executor = backend.threads.executor(backend.thread_count, graph::is_whole(nodes));
+        match graph::run(nodes, &mut backend.workspace.context(executor), &is_aborted) {
             Outcome::Done => abi::STATUS_SUCCESS,
             Outcome::Aborted => abi::STATUS_ABORTED,
             Outcome::Failed(node, error) => report(node, &error),

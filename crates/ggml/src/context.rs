@@ -6,34 +6,33 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use millstone::{Attention, Executor, Grouped, Product, Result, Routines, Scratch};
 
-use crate::operators::AngleTables;
+use crate::operators::{AngleTables, KnownMasks};
 use crate::view::Temporary;
 
-pub struct Context {
-    pub executor: Box<dyn Executor>,
-    pub scratch: Scratch,
-    pub temporaries: [Temporary; 3],
-    pub angles: AngleTables,
-    pub experts: Vec<u32>,
+/// What a back end keeps from one graph to the next, so that it need not allocate again.
+#[derive(Default)]
+pub struct Workspace {
+    scratch: Scratch,
+    temporaries: [Temporary; 3],
+    angles: AngleTables,
+    indices: Vec<u32>,
 }
 
-impl Context {
-    pub fn new(executor: Box<dyn Executor>) -> Self {
-        Self {
-            executor,
-            scratch: Scratch::new(),
-            temporaries: Default::default(),
-            angles: AngleTables::default(),
-            experts: Vec::new(),
-        }
-    }
+/// That of one graph.
+pub struct Context<'a> {
+    pub calls: Calls<'a>,
+    pub temporaries: &'a mut [Temporary; 3],
+    pub angles: &'a mut AngleTables,
+    /// The experts of a product, or the rows of a KV cache.
+    pub indices: &'a mut Vec<u32>,
+    pub masks: KnownMasks,
+}
 
-    pub fn split(&mut self) -> (Calls<'_>, &mut [Temporary; 3]) {
-        (Calls::new(&*self.executor, &mut self.scratch), &mut self.temporaries)
-    }
-
-    pub fn calls(&mut self) -> Calls<'_> {
-        self.split().0
+impl Workspace {
+    pub fn context<'a>(&'a mut self, executor: &'a dyn Executor) -> Context<'a> {
+        let Self { scratch, temporaries, angles, indices } = self;
+        let calls = Calls { shared: Some((executor, scratch)) };
+        Context { calls, temporaries, angles, indices, masks: KnownMasks::default() }
     }
 }
 
@@ -56,15 +55,15 @@ macro_rules! starters {
 }
 
 impl<'a> Calls<'a> {
-    pub fn new(executor: &'a dyn Executor, scratch: &'a mut Scratch) -> Self {
-        Self { shared: Some((executor, scratch)) }
-    }
-
     starters! {
         attention: Attention,
         grouped: Grouped,
         product: Product,
         routines: Routines,
+    }
+
+    pub fn scratch(&mut self) -> Option<&mut Scratch> {
+        self.shared.as_mut().map(|(_, scratch)| &mut **scratch)
     }
 
     pub fn executor(&self) -> Option<&'a dyn Executor> {

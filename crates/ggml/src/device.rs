@@ -161,7 +161,7 @@ impl Device {
         // SAFETY: nothing here touches its data.
         let node = unsafe { Tensor::new(node) };
         guarded(false, || {
-            let is_ours = || (self.has_layers() || is_token_lookup(node)) && !has_misplaced_weights(node);
+            let is_ours = || (self.has_layers() || operators::is_token_lookup(node)) && !has_misplaced_weights(node);
             operators::is_view(node) || operators::accepting(node).is_some() && is_ours()
         })
     }
@@ -172,14 +172,12 @@ impl Device {
     }
 }
 
-fn is_token_lookup(node: Tensor<'_>) -> bool {
-    node.op_name() == b"GET_ROWS" && node.source(0).name() == c"token_embd.weight"
-}
-
 /// Whether a node that we could run is better refused, for the buffer that its weights lie in.
 fn has_misplaced_weights(node: Tensor<'_>) -> bool {
     /// With fewer, packing a matrix for one product takes longer than ggml's whole product.
     const TOKENS_TO_REPAY_PACKING: usize = 32;
+    /// Matrices up to this size, such as those that rotate a quantised KV cache, pack sooner than a graph is handed over.
+    const FEW_BYTES: usize = 256 << 10;
     node.sources().enumerate().any(|(index, source)| {
         let Some(buffer) = source.placement() else { return false };
         // To choose a weight's buffer type, llama.cpp puts it in an empty buffer of each in turn, and asks for its operator.
@@ -188,7 +186,8 @@ fn has_misplaced_weights(node: Tensor<'_>) -> bool {
         match Kind::of_type(buffer.buffer_type) {
             Some(Kind::Host) => is_trial,
             Some(Kind::Plain) if index == 0 && operators::is_product(node) => {
-                is_trial || is_constant && node.view().rows() < TOKENS_TO_REPAY_PACKING * source.view().dims()[2]
+                let has_few_tokens = node.view().rows() < TOKENS_TO_REPAY_PACKING * source.dims()[2];
+                is_trial || is_constant && has_few_tokens && source.view().span().len() > FEW_BYTES
             }
             _ => false,
         }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use millstone::{Error, Result};
+use millstone::{Error, Result, Scratch};
 
 use crate::buffer::weights_of;
 use crate::context::Context;
@@ -20,8 +20,16 @@ pub enum Outcome<'g> {
     Failed(Tensor<'g>, Error),
 }
 
-pub fn run<'g>(nodes: &'g [Tensor<'g>], context: &mut Context, is_aborted: &dyn Fn() -> bool) -> Outcome<'g> {
-    context.scratch.record_plans(*LOGS);
+/// Whether these nodes lead from the tokens to a result, so that ggml has none to run.
+pub fn is_whole(nodes: &[Tensor<'_>]) -> bool {
+    let mut working = nodes.iter().copied().filter(|&node| !operators::is_view(node));
+    working.next().is_some_and(operators::is_token_lookup) && working.next_back().is_some_and(Tensor::is_output)
+}
+
+pub fn run<'g>(nodes: &'g [Tensor<'g>], context: &mut Context<'_>, is_aborted: &dyn Fn() -> bool) -> Outcome<'g> {
+    if let Some(scratch) = context.calls.scratch() {
+        scratch.record_plans(*LOGS);
+    }
     let mut later = Later { nodes, taken: 0 };
     while let Some(node) = later.advance() {
         if is_aborted() {
@@ -38,7 +46,7 @@ pub fn run<'g>(nodes: &'g [Tensor<'g>], context: &mut Context, is_aborted: &dyn 
     Outcome::Done
 }
 
-fn run_node<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -> Result<()> {
+fn run_node<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let operator = operators::accepting(node).ok_or(Error::InvalidArgument("this node is not one that we claim"))?;
     plain_tensors(node, operator).try_for_each(|tensor| weights_of(tensor).map_or(Ok(()), |own| own.keep_plain()))?;
     (operator.run)(node, later, context)
@@ -125,14 +133,14 @@ impl<'g> Later<'g> {
 }
 
 /// One line: the node with those that were fused into it, their time, and the plans that ran.
-fn log(node: Tensor<'_>, (later, fused): (&[Tensor<'_>], u32), start: Instant, context: &mut Context) {
+fn log(node: Tensor<'_>, (later, fused): (&[Tensor<'_>], u32), start: Instant, context: &mut Context<'_>) {
     let microseconds = start.elapsed().as_secs_f64() * 1e6;
     let fused = later.iter().take(Later::REACH).enumerate().filter(|(index, _)| fused >> index & 1 == 1);
     let describe =
         |node: Tensor<'_>| format!("{} {:?} {:?}", node.function_name().escape_ascii(), node.name(), node.dims());
     let nodes: Vec<_> = [node].into_iter().chain(fused.map(|(_, &node)| node)).map(describe).collect();
     let mut line = format!("millstone: {}: {microseconds:.1} us", nodes.join(" + "));
-    for plan in context.scratch.take_plans() {
+    for plan in context.calls.scratch().map_or(Vec::new(), Scratch::take_plans) {
         let extractor = plan.choice.and_then(|choice| Some(choice.extractor?.name));
         let rows = [plan.choice.map(|choice| choice.kernel.name), extractor, plan.routine.map(|routine| routine.name)];
         let rows: Vec<_> = rows.into_iter().flatten().collect();

@@ -9,15 +9,30 @@ use millstone::{Executor, Pool};
 use crate::guarded;
 use crate::host::loaded_function;
 
-/// At most so many threads: OpenMP's, if the program has loaded it, and otherwise a pool of our own.
-///
-/// ggml runs the nodes that we leave on OpenMP's threads, which then spin for milliseconds. They would take the cores of
-/// any others.
-pub fn executor(threads: usize) -> Box<dyn Executor> {
-    let threads = threads.clamp(1, std::thread::available_parallelism().map_or(1, usize::from));
-    match &*OPEN_MP {
-        Some(runtime) => Box::new(Team { runtime, threads }),
-        None => Box::new(Pool::with_threads(threads)),
+/// A back end's threads. Each set is started when it is first needed.
+#[derive(Default)]
+pub struct Threads {
+    asked: usize,
+    pool: Option<Pool>,
+    team: Option<Team>,
+}
+
+impl Threads {
+    /// At most so many threads, for a whole graph or for a part of one.
+    ///
+    /// ggml runs the other parts on OpenMP's threads, if it was built so. Those then spin for milliseconds, and would take
+    /// the cores of any others, so we use them too. A whole graph runs on a pool of our own, which forks sooner.
+    pub fn executor(&mut self, threads: usize, is_whole_graph: bool) -> &dyn Executor {
+        if self.asked != threads {
+            *self = Self { asked: threads, ..Self::default() };
+        }
+        match OPEN_MP.as_ref().filter(|_| !is_whole_graph) {
+            Some(runtime) => self.team.get_or_insert_with(|| Team {
+                runtime,
+                threads: threads.min(std::thread::available_parallelism().map_or(1, usize::from)),
+            }),
+            None => self.pool.get_or_insert_with(|| Pool::with_threads(threads)),
+        }
     }
 }
 

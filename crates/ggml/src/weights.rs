@@ -45,7 +45,8 @@ impl Shape {
         let (row_bytes, packed_len) =
             (format.row_bytes(depth).ok()?, Packer::new().packed_len(format, features, depth).ok()?);
         let shape = Self { format, matrices: outer.iter().product(), features, depth, row_bytes, packed_len };
-        (shape.plain_len() > 0 && tensor.view().is_contiguous()).then_some(shape)
+        // ggml lets only a leaf take more than its plain size.
+        (shape.plain_len() > 0 && tensor.is_leaf() && tensor.view().is_contiguous()).then_some(shape)
     }
 
     fn plain_len(&self) -> usize {

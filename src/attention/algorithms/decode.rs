@@ -1,6 +1,7 @@
 //! The routine for a few queries of each KV head, whose vectors run along the head.
 
 use super::Routine;
+use crate::attention::kv_cache::KvShape;
 use crate::attention::layout::Steps;
 use crate::attention::problem::Problem;
 use crate::dispatch::{Applies, Planner, needs};
@@ -16,6 +17,11 @@ impl Routine for Decode {
     fn applies(problem: &Problem<'_>) -> Applies {
         let operation = Operation::attention(problem.part.rows, problem.batch.longest(), problem.sizes());
         needs(operation == Operation::Decode, "so many queries for each KV head are prefilled")
+    }
+
+    #[inline(always)]
+    fn reads_slowly_by_head(problem: &Problem<'_>) -> bool {
+        problem.part.segments > 1 && problem.kv_cache.iter().all(KvShape::has_interleaved_heads)
     }
 
     fn lanes(rows: usize) -> usize {

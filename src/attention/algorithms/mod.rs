@@ -35,6 +35,11 @@ trait Routine {
 
     fn applies(problem: &Problem<'_>) -> Applies;
 
+    /// Whether it would wait on memory for taking a KV head at a time.
+    fn reads_slowly_by_head(_: &Problem<'_>) -> bool {
+        false
+    }
+
     /// The rows that it computes, for this many.
     fn lanes(rows: usize) -> usize;
 

@@ -20,7 +20,10 @@ pub(super) const fn row<'a, R: Routine>() -> Row<'a> {
 
 /// Threads may each idle for as long as the longest task takes.
 fn cost<R: Routine>(planner: &Planner<'_>, problem: &Problem<'_>) -> Cycles {
+    /// Of reading one head's rows out of interleaved ones.
+    const SLOWDOWN: f64 = 1.5;
     let (work, part) = (work::<R>(planner.model, problem), &problem.part);
+    let work = if R::reads_slowly_by_head(problem) { work * SLOWDOWN } else { work };
     match planner.threads_for(work) {
         1 => work,
         threads => {

@@ -18,6 +18,7 @@ pub const DEVICE_ACCELERATOR: c_int = 3;
 pub const USAGE_WEIGHTS: c_int = 1;
 pub const USAGE_COMPUTE: c_int = 2;
 
+pub const FLAG_OUTPUT: u32 = 2;
 /// A node without it lies on a branch that was not selected.
 pub const FLAG_COMPUTE: u32 = 16;
 

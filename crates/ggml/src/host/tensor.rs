@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 
 use millstone::Format;
 
-use super::abi::{FLAG_COMPUTE, Object, RawTensor, TypeTraits};
+use super::abi::{FLAG_COMPUTE, FLAG_OUTPUT, Object, RawTensor, TypeTraits};
 use super::ggml;
 use crate::view::View;
 
@@ -147,6 +147,10 @@ impl<'g> Tensor<'g> {
 
     pub fn sources(self) -> impl Iterator<Item = Self> {
         self.0.sources.iter().filter_map(|&raw| Self::at(raw))
+    }
+
+    pub fn is_output(self) -> bool {
+        self.0.flags & FLAG_OUTPUT != 0
     }
 
     pub fn is_leaf(self) -> bool {

@@ -83,21 +83,21 @@ pub fn accepts_copy(node: Tensor<'_>) -> bool {
     sides(node).is_some_and(|(from, to)| can_copy(from, to))
 }
 
-pub fn run_copy<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn run_copy<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (from, to) = sides(node).expect("it was accepted");
-    copy(from, to, &mut context.calls())
+    copy(from, to, &mut context.calls)
 }
 
 pub fn accepts_concat(node: Tensor<'_>) -> bool {
     node.sources().all(|part| can_copy(part.view(), node.view()))
 }
 
-pub fn concat<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn concat<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (axis, mut start) = (node.int(0) as usize, 0);
     node.sources().try_for_each(|part| {
         let range = start..start + part.dims()[axis];
         start = range.end;
-        copy(part.view(), node.view().slice(axis, range), &mut context.calls())
+        copy(part.view(), node.view().slice(axis, range), &mut context.calls)
     })
 }
 
@@ -105,17 +105,21 @@ pub fn accepts_repeat(node: Tensor<'_>) -> bool {
     node.source(0).view().broadcast(node.dims()).is_some_and(|from| can_copy(from, node.view()))
 }
 
-pub fn repeat<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
-    copy(node.source(0).view().broadcast(node.dims()).expect("it was accepted"), node.view(), &mut context.calls())
+pub fn repeat<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
+    copy(node.source(0).view().broadcast(node.dims()).expect("it was accepted"), node.view(), &mut context.calls)
+}
+
+pub fn is_token_lookup(node: Tensor<'_>) -> bool {
+    node.op_name() == b"GET_ROWS" && node.source(0).name() == c"token_embd.weight"
 }
 
 pub fn accepts_get_rows(node: Tensor<'_>) -> bool {
     converts_rows(&node.source(0).view(), &node.view()) && matches!(node.kind(), Type::F32 | Type::I32)
 }
 
-pub fn get_rows<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn get_rows<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (table, picks, y) = (node.source(0).view(), node.source(1).view(), node.view());
-    let ([len, table_rows, table_matrices, _], calls) = (table.dims(), context.calls());
+    let ([len, table_rows, table_matrices, _], calls) = (table.dims(), &mut context.calls);
     let pick = |[index, second, third]: [usize; 3]| picks.index([index, second, third, 0], table_rows);
     let Some(packed) = weights_of(node.source(0)).map(|weights| weights.packed()).transpose()?.flatten() else {
         return calls.share(y.rows(), len, |rows| {
@@ -143,11 +147,11 @@ pub fn accepts_set_rows(node: Tensor<'_>) -> bool {
     converts_rows(&node.source(0).view(), &node.view())
 }
 
-pub fn set_rows<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn set_rows<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (x, places, table) = (node.source(0).view(), node.source(1).view(), node.view());
     /// Starting on a row takes about as long as copying so many values.
     const ROW_START: usize = 64;
-    context.calls().share(x.rows(), x.dims()[0] + ROW_START, |rows| {
+    context.calls.share(x.rows(), x.dims()[0] + ROW_START, |rows| {
         rows.map(|row| x.row_indices(row)).try_for_each(|indices @ [index, second, third]| {
             let place =
                 places.index([index, second % places.dims()[1], third % places.dims()[2], 0], table.dims()[1])?;

@@ -153,13 +153,13 @@ pub fn accepts(node: Tensor<'_>) -> bool {
     Elementwise::of(node).is_some()
 }
 
-pub fn run<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
-    let (mut calls, [temporary, ..]) = context.split();
+pub fn run<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
+    let (calls, [temporary, ..]) = (&mut context.calls, &mut *context.temporaries);
     let mut own: Elementwise<'_> = Elementwise::of(node).expect("it was accepted");
     let (x, y) = (own.x, own.y);
     if let Some((_, operand)) = own.binary.as_mut().filter(|(_, own)| own.kind() != Type::F32 || own.overlaps(&y)) {
         let apart = temporary.view(Type::F32, y.dims())?;
-        copy(std::mem::replace(operand, apart), apart, &mut calls)?;
+        copy(std::mem::replace(operand, apart), apart, calls)?;
     }
     match own.operand() {
         Some(operand) if [operand, x, y].iter().any(|view| view.row_stride().is_none()) => {

@@ -3,6 +3,7 @@
 mod attention;
 mod copies;
 mod elementwise;
+mod masks;
 mod products;
 mod rope;
 mod routing;
@@ -12,6 +13,8 @@ use std::sync::OnceLock;
 
 use millstone::Result;
 
+pub use self::copies::is_token_lookup;
+pub use self::masks::KnownMasks;
 pub use self::products::{are_siblings, is_product};
 pub use self::rope::AngleTables;
 use crate::context::Context;
@@ -30,7 +33,7 @@ pub struct Operator {
     pub run: Run,
 }
 
-type Run = for<'g> fn(Tensor<'g>, &mut Later<'g>, &mut Context) -> Result<()>;
+type Run = for<'g> fn(Tensor<'g>, &mut Later<'g>, &mut Context<'_>) -> Result<()>;
 
 impl Operator {
     const fn new(name: &'static str, sources: usize, params: usize, accepts: fn(Tensor<'_>) -> bool, run: Run) -> Self {

@@ -151,12 +151,12 @@ impl<'g> Group<'g> {
     }
 }
 
-pub fn run<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -> Result<()> {
-    let (weights, x, y, mut calls) = (node.source(0).view(), node.source(1).view(), node.view(), context.calls());
+pub fn run<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
+    let (weights, x, y, calls) = (node.source(0).view(), node.source(1).view(), node.view(), &mut context.calls);
     let (packed, precision, [_, _, inner, outer]) = (packed(node.source(0))?, precision(node), weights.dims());
     let packed = match packed {
         Some(packed) if packed.len() == 1 && x.row_stride().and(y.row_stride()).is_some() => {
-            return Group::gather(node, packed, later)?.run(node, None, &mut calls);
+            return Group::gather(node, packed, later)?.run(node, None, calls);
         }
         ref other => other.as_ref().map(Deref::deref),
     };
@@ -183,16 +183,16 @@ pub fn run<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -
     };
     let matrices = inner * outer;
     if matrices < 2 * calls.executor().map_or(1, |executor| executor.threads()) {
-        return (0..matrices).try_for_each(|index| multiply(index, &mut calls));
+        return (0..matrices).try_for_each(|index| multiply(index, calls));
     }
     let elements = weights.dims()[0] * weights.dims()[1];
     calls.share(matrices, elements, |mut indices| indices.try_for_each(|index| multiply(index, &mut Calls::default())))
 }
 
-pub fn run_routed<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn run_routed<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let ([weights, x, ids], y) = ([0, 1, 2].map(|index| node.source(index).view()), node.view());
     let ([per_token, tokens, ..], count) = (ids.dims(), weights.dims()[2]);
-    let (mut calls, experts) = (Calls::new(&*context.executor, &mut context.scratch), &mut context.experts);
+    let (calls, experts) = (&mut context.calls, &mut *context.indices);
     let assignments = || (0..tokens).flat_map(|token| (0..per_token).map(move |slot| [slot, token, 0, 0]));
     let is_skipped = |assignment: &[usize; 4]| ids.integer(*assignment) == NO_EXPERT;
     experts.clear();
@@ -204,11 +204,11 @@ pub fn run_routed<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Con
     let packed = packed(node.source(0))?;
     let matrices = match packed {
         Some(packed) if experts.len() <= Routes::MAX && !assignments().any(|own| is_skipped(&own)) => {
-            return Group::gather(node, packed, later)?.run(node, Some(Routes::new(experts, per_token)), &mut calls);
+            return Group::gather(node, packed, later)?.run(node, Some(Routes::new(experts, per_token)), calls);
         }
         Some(ref packed) => &packed[..],
         None => {
-            own = (0..count).map(|expert| pack(weights.at(2, expert), &mut calls)).collect::<Result<_>>()?;
+            own = (0..count).map(|expert| pack(weights.at(2, expert), calls)).collect::<Result<_>>()?;
             &own
         }
     };

@@ -6,7 +6,7 @@ use millstone::{MatRef, Pairing, Result, Rotary};
 
 use super::copies::copy;
 use super::elementwise::transform;
-use crate::context::{Calls, Context};
+use crate::context::Context;
 use crate::graph::Later;
 use crate::host::{Tensor, Type};
 use crate::view::filled;
@@ -179,9 +179,9 @@ pub fn accepts(node: Tensor<'_>) -> bool {
         && Rope::of(node).is_some_and(|rope| offset(node).saturating_add(2 * rope.pairs()) <= node.dims()[0])
 }
 
-pub fn run<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn run<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (rope, [size, heads, tokens, _]) = (Rope::of(node).expect("it was accepted"), node.dims());
-    let mut calls = Calls::new(&*context.executor, &mut context.scratch);
+    let calls = &mut context.calls;
     let factors = node.optional_source(2).map_or(Ok(&[][..]), |factors| factors.view().values())?;
     let tables = context.angles.get(rope, factors, node.source(1).view().values()?, tokens)?;
     let [cosines, sines] = tables.each_ref().map(|table| MatRef::row_major(table, tokens, rope.pairs()));
@@ -190,7 +190,7 @@ pub fn run<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Re
 
     let (mut x, mut y) = (node.source(0).view(), node.view());
     if offset(node) > 0 {
-        copy(x, y, &mut calls)?;
+        copy(x, y, calls)?;
         y = y.slice(0, offset(node)..size);
         x = y;
     }

@@ -13,21 +13,21 @@ pub fn accepts_ranking(node: Tensor<'_>) -> bool {
     x.kind() == Type::F32 && x.has_contiguous_rows() && node.kind() == Type::I32 && node.view().has_contiguous_rows()
 }
 
-pub fn argsort<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn argsort<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     rank(node, node.int(0) != 0, context)
 }
 
-pub fn top_k<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn top_k<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     rank(node, true, context)
 }
 
 /// Writes the columns of as many of each row's values as the output has room for, in order. Of equal ones, the first wins.
-fn rank(node: Tensor<'_>, descends: bool, context: &mut Context) -> Result<()> {
+fn rank(node: Tensor<'_>, descends: bool, context: &mut Context<'_>) -> Result<()> {
     /// Sorting a value takes about as long as touching so many.
     const SORTING: usize = 64;
     let (x, y) = (node.source(0).view(), node.view());
     let [len, kept] = [x, y].map(|view| view.dims()[0]);
-    context.calls().share(x.rows(), len * SORTING, |rows| {
+    context.calls.share(x.rows(), len * SORTING, |rows| {
         let mut keys = filled(0i64, len)?;
         for indices in rows.map(|row| x.row_indices(row)) {
             for (column, (key, value)) in keys.iter_mut().zip(x.row(indices).values::<i32>()?).enumerate() {
@@ -49,9 +49,9 @@ pub fn accepts_expert_biases(node: Tensor<'_>) -> bool {
     [node.source(0), node.source(1), node].iter().all(|own| own.kind() == Type::F32 && own.view().has_contiguous_rows())
 }
 
-pub fn add_expert_biases<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn add_expert_biases<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let ([x, biases, experts], y) = ([0, 1, 2].map(|index| node.source(index).view()), node.view());
-    context.calls().share(y.rows(), y.dims()[0], |mut rows| {
+    context.calls.share(y.rows(), y.dims()[0], |mut rows| {
         rows.try_for_each(|row| {
             let indices @ [slot, token, _] = y.row_indices(row);
             copy_row(x.row(indices), y.row(indices))?;

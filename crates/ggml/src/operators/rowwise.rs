@@ -24,14 +24,14 @@ fn norm_of<'g>(node: Tensor<'g>, later: &mut Later<'g>) -> (View<'g>, Norm<'g>, 
     (node.source(0).view(), scaling.and_then(|next| next.column_scales()).map_or(norm, |scales| norm.scale(scales)), y)
 }
 
-pub fn rms_norm<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn rms_norm<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (x, norm, y) = norm_of(node, later);
-    transform!(x, y, io => context.calls().routines().rms_norm(norm, io))
+    transform!(x, y, io => context.calls.routines().rms_norm(norm, io))
 }
 
-pub fn layer_norm<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context) -> Result<()> {
+pub fn layer_norm<'g>(node: Tensor<'g>, later: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
     let (x, norm, y) = norm_of(node, later);
-    transform!(x, y, io => context.calls().routines().layer_norm(norm, io))
+    transform!(x, y, io => context.calls.routines().layer_norm(norm, io))
 }
 
 /// Its row leaves out sinks and ALiBi, which only attention without `FLASH_ATTN_EXT` has.
@@ -39,8 +39,8 @@ pub fn accepts_softmax(node: Tensor<'_>) -> bool {
     has_plain_rows(node) && node.optional_source(1).is_none_or(|mask| matches!(mask.kind(), Type::F32 | Type::F16))
 }
 
-pub fn softmax<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
-    let (x, y, mut calls) = (node.source(0).view(), node.view(), context.calls());
+pub fn softmax<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
+    let (x, y, calls) = (node.source(0).view(), node.view(), &mut context.calls);
     let (scale, [_, queries, heads, sequences]) = (Step::Mul(Operand::Scalar(node.float(0))), y.dims());
     let Some(mask) = node.optional_source(1).map(Tensor::view) else {
         transform!(x, y, io => calls.routines().map(&[scale], io))?;
@@ -61,6 +61,6 @@ pub fn accepts_sum(node: Tensor<'_>) -> bool {
     has_plain_rows(node) && node.view().is_contiguous()
 }
 
-pub fn sum<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context) -> Result<()> {
-    context.calls().routines().sum(node.source(0).view().tensor::<f32>()?, node.view().values_mut()?)
+pub fn sum<'g>(node: Tensor<'g>, _: &mut Later<'g>, context: &mut Context<'_>) -> Result<()> {
+    context.calls.routines().sum(node.source(0).view().tensor::<f32>()?, node.view().values_mut()?)
 }

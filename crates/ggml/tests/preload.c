@@ -1,0 +1,29 @@
+// Preloaded into llama.cpp, this stands for what the tests lack. A macro chooses which.
+#include <ggml-backend-impl.h>
+
+// For a program that never loads back ends.
+#ifdef LOAD
+__attribute__((constructor)) static void load(void) { ggml_backend_load_all(); }
+#endif
+
+// A real GPU.
+#ifdef GPU
+static const char *name(ggml_backend_dev_t device) { return "GPU0"; }
+static enum ggml_backend_dev_type type(ggml_backend_dev_t device) { return GGML_BACKEND_DEVICE_TYPE_GPU; }
+
+// It has its own name and type, and is the CPU in all else.
+__attribute__((constructor)) static void add_gpu(void) {
+    static struct ggml_backend_device gpu;
+    gpu = *ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    gpu.iface.get_name = name, gpu.iface.get_type = type;
+    ggml_backend_device_register(&gpu);
+}
+#endif
+
+// A release of ggml whose devices have one more method.
+#ifdef LATER
+// A real device keeps its registry, and any other memory is read one word further on.
+ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device) {
+    return device == ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) ? device->reg : device->context;
+}
+#endif
