@@ -83,12 +83,13 @@ fn measure(heads: Heads, format: Format, memory: &mut [u8], pool: &Pool, [bandwi
     let layers = COLD_BYTES / (sides * side_bytes);
     (1..layers * sides).for_each(|copy| memory.copy_within(..side_bytes, copy * side_bytes));
 
-    let pass = |page: usize, pool: Option<&Pool>| {
+    let pass = |page: usize, is_interleaved: bool, pool: Option<&Pool>| {
         // An odd factor permutes the pages.
         let table = Vec::from_iter((0..KEYS / page).map(|index| (index * 101 % (KEYS / page)) as u32));
         let mut output = vec![0.0f32; kv_heads * group * sizes[1]];
         for layer in memory.chunks(sides * side_bytes).take(layers) {
-            let strides = [kv_heads * page * rows[0], page * rows[0], rows[0], 1].map(|stride| stride as isize);
+            let [head, key] = if is_interleaved { [1, kv_heads] } else { [page, 1] };
+            let strides = [kv_heads * page * rows[0], head * rows[0], key * rows[0], 1].map(|stride| stride as isize);
             let view = |side: usize| {
                 TensorRef::strided(
                     &layer[side % sides * side_bytes..],
@@ -109,22 +110,26 @@ fn measure(heads: Heads, format: Format, memory: &mut [u8], pool: &Pool, [bandwi
         }
         Ok(())
     };
-    let [whole, small, large, threaded] = least_seconds([
-        &mut || pass(KEYS, None),
-        &mut || pass(PAGES[0], None),
-        &mut || pass(PAGES[1], None),
-        &mut || pass(KEYS, Some(pool)),
+    let [whole, small, large, interleaved, interleaved_small, threaded] = least_seconds([
+        &mut || pass(KEYS, false, None),
+        &mut || pass(PAGES[0], false, None),
+        &mut || pass(PAGES[1], false, None),
+        &mut || pass(KEYS, true, None),
+        &mut || pass(PAGES[0], true, None),
+        &mut || pass(KEYS, false, Some(pool)),
     ])?;
     let keys = (layers * kv_heads * KEYS) as f64;
     let (bytes, operations) = (keys * (sides * rows[0]) as f64, keys * (2 * group * (sizes[0] + sizes[1])) as f64);
     println!(
-        "{name:10} {format:5} {:7.1} {:6.1} {:6.0} {:5.0}% {:+5.0}% {:+5.0}% {:8.2}x",
+        "{name:10} {format:5} {:7.1} {:6.1} {:6.0} {:5.0}% {:+5.0}% {:+5.0}% {:+8.0}% {:+8.0}% {:8.2}x",
         whole / keys * 1e9,
         bytes / whole / 1e9,
         operations / whole / 1e9,
         100.0 * (bytes / bandwidth).max(operations / peak) / whole,
         100.0 * (small / whole - 1.0),
         100.0 * (large / whole - 1.0),
+        100.0 * (interleaved / whole - 1.0),
+        100.0 * (interleaved_small / whole - 1.0),
         whole / threaded,
     );
     Ok(())
@@ -139,7 +144,7 @@ fn main() -> Result<()> {
         ceilings[0] / 1e9,
         ceilings[1] / 1e9
     );
-    println!("heads      cache  ns/key   GB/s  Gop/s  limit   paging costs  2 threads");
+    println!("heads      cache  ns/key   GB/s  Gop/s  limit   paging costs  interleaved, paged  2 threads");
     for (heads, format) in
         itertools::iproduct!(HEADS, [Format::F32, Format::F16, Format::Bf16, Format::Q8_0, Format::Q4_0])
     {
