@@ -39,7 +39,8 @@ def made_up(shape: str, weights: str) -> Path:
 
 def environment(backend: Path | None, **variables: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
-    # Where the CPU back end is linked in, most programs load others only for an option about devices. This one changes nothing.
+    # Where the CPU back end is linked in, most programs load others only for an option about devices.
+    # This one changes nothing.
     loading = {"GGML_BACKEND_PATH": str(backend), "LLAMA_ARG_OVERRIDE_TENSOR": "^$=CPU"}
     return inherited | variables | (loading if backend else {})
 

@@ -86,7 +86,9 @@ def write_model(path: Path, shape: Shape, make: Make) -> None:
         writer.add_expert_used_count(shape.used_experts)
         writer.add_expert_feed_forward_length(shape.hidden)
     if shape.words == SMOLLM_WORDS:
-        describe_tokenizer(writer, *(json.loads((path.parent / f"{name}.json").read_text()) for name in ("config", "tokenizer")))
+        describe_tokenizer(
+            writer, *(json.loads((path.parent / f"{name}.json").read_text()) for name in ("config", "tokenizer"))
+        )
     else:
         writer.add_tokenizer_model("none")
     for name, dims in tensors(shape):
@@ -101,7 +103,7 @@ def main(folder: Path, quantize: str, name: str, weights: str) -> None:
 
     def random(_: str, dims: tuple[int, ...]) -> tuple[NDArray[np.float32], None]:
         values = rng.standard_normal(dims, np.float32)
-        return (1 + values / 8 if len(dims) == 1 else values * shape.width**-0.5), None
+        return np.asarray((1 + values / 8 if len(dims) == 1 else values * shape.width**-0.5), np.float32), None
 
     def repeated(name: str, dims: tuple[int, ...]) -> tuple[NDArray[Any], gguf.GGMLQuantizationType | None]:
         if thin[name].tensor_type == gguf.GGMLQuantizationType.F32:
@@ -111,7 +113,9 @@ def main(folder: Path, quantize: str, name: str, weights: str) -> None:
 
     group = shape.heads // shape.kv_heads
     is_small = shape.width <= 256
-    thinned = replace(shape, width=256, hidden=256, heads=group, kv_heads=1, head_size=256, words=256, experts=min(shape.experts, 9))
+    thinned = replace(
+        shape, width=256, hidden=256, heads=group, kv_heads=1, head_size=256, words=256, experts=min(shape.experts, 9)
+    )
     write_model(floats, shape if is_small else thinned, random)
     subprocess.run([quantize, floats, blocks, weights], check=True, capture_output=True)
     if not is_small:

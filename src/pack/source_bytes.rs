@@ -1,9 +1,11 @@
 //! The bytes of a GGUF file, back out of packed weights.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use half::{bf16, f16};
+use once_cell::race::OnceBox;
 
 use super::panels::LaneReader;
 use super::{PackedWeights, iq};
@@ -16,7 +18,7 @@ impl PackedWeights {
     /// all but `f64` and `i8`. A host can then keep only the packed copy.
     ///
     /// They are the source's own bytes, except that a narrow NaN may become another, and that an `nvfp4` scale loses what
-    /// is ignored in it. For a block format a call takes some milliseconds besides, so ask for many rows at once.
+    /// is ignored in it. The first call for a block format takes some milliseconds besides.
     pub fn read_bytes(&self, features: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         let format = self.layout.format;
         if features.end > self.features {
@@ -33,7 +35,8 @@ impl PackedWeights {
             Format::Iq1S => self.read_blocks(features, bytes, &iq::iq1_s_source),
             Format::Iq1M => self.read_blocks(features, bytes, &iq::iq1_m_source),
             _ => {
-                let moves = Move::all_of(format)?;
+                static MOVES: [OnceBox<Vec<Move>>; Format::ALL.len()] = [const { OnceBox::new() }; _];
+                let moves = MOVES[format as usize].get_or_try_init(|| Move::all_of(format).map(Box::new))?;
                 self.read_blocks(features, bytes, &|lane, block| {
                     block.fill(0);
                     moves.iter().for_each(|own| own.undo(lane, block));

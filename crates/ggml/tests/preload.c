@@ -27,3 +27,11 @@ ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t device) {
     return device == ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) ? device->reg : device->context;
 }
 #endif
+
+// ggml's tests draw their data from `std::random_device`, whose draws these replace, so that every run has the same data.
+#ifdef SEEDED
+unsigned _ZNSt13random_device9_M_getvalEv(void *device) {
+    static _Atomic unsigned draws;
+    return ++draws * 2654435761u;
+}
+#endif

@@ -1,4 +1,4 @@
-"""Whole models in llama.cpp's programs. The oracle is stock llama.cpp on the same weights as f32, where it rounds nothing."""
+"""Whole models in llama.cpp's programs. The oracle is stock on the same weights as f32, where it rounds nothing."""
 
 import re
 import subprocess
@@ -26,8 +26,22 @@ def stock(programs, tmp_path_factory):
     output = tmp_path_factory.mktemp("logits") / "results.gguf"
 
     def run(model, options="", prompt=SHORT, backend=None, **variables):
-        command = [programs / "llama-results", "-m", model, "-o", output, "-p", prompt, "-c", "1024", "-v", *options.split()]
-        done = subprocess.run(command, env=llama.environment(backend, **variables), capture_output=True, text=True, errors="replace")
+        command = [
+            programs / "llama-results",
+            "-m",
+            model,
+            "-o",
+            output,
+            "-p",
+            prompt,
+            "-c",
+            "1024",
+            "-v",
+            *options.split(),
+        ]
+        done = subprocess.run(
+            command, env=llama.environment(backend, **variables), capture_output=True, text=True, errors="replace"
+        )
         assert done.returncode == 0, done.stderr[-3000:]
         tokens, logits = (np.array(tensor.data) for tensor in gguf.GGUFReader(output).tensors)
         return Run(logits.reshape(len(tokens), -1), done.stderr)
@@ -74,7 +88,10 @@ def test_quantised_models_lose_about_as_little_as_in_stock(ours, stock, smollm):
     limits, sums = {"q4_0": 1.1, "q4_k_m": 1.1, "q8_0": 1.5}, 0
     for prompt in (LONG, LICENSE[3500:7000], LICENSE[7000:10500]):
         truth = stock(smollm("f32"), "-ctk f32 -ctv f32 -fa off", prompt)
-        sums += np.array([[divergence(truth, run(smollm(name), "", prompt)) for run in (ours, stock)] for name in limits]) / 3
+        sums += (
+            np.array([[divergence(truth, run(smollm(name), "", prompt)) for run in (ours, stock)] for name in limits])
+            / 3
+        )
     for name, (own, other) in zip(limits, sums, strict=True):
         print(f"NOTE: KL divergence of {name}: {own:.5f}, and stock's {other:.5f}")
     assert np.all(sums[:, 0] <= sums[:, 1] * list(limits.values()))
@@ -151,7 +168,11 @@ def test_a_lora_adapter(ours, stock, smollm, tmp_path):
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 8)
-    shapes = {f"blk.{layer}.{name}": dims for layer in (0, 7) for name, dims in (("attn_q", (576, 576)), ("ffn_down", (576, 1536)))}
+    shapes = {
+        f"blk.{layer}.{name}": dims
+        for layer in (0, 7)
+        for name, dims in (("attn_q", (576, 576)), ("ffn_down", (576, 1536)))
+    }
     for name, (features, depth) in shapes.items():
         for suffix, own in {"a": (8, depth), "b": (features, 8)}.items():
             writer.add_tensor(f"{name}.weight.lora_{suffix}", rng.standard_normal(own, np.float32) / 16)
@@ -168,8 +189,14 @@ def test_a_server_answers_alike_alone_and_among_others(programs, backend, smollm
     prompts = [LICENSE[start:][: 200 + start // 4] for start in (0, 500, 1000, 1500)]
 
     def answers(at_once, *options):
-        with llama.server(programs, backend, "-m", smollm("q4_0"), "-c", 2048, *options) as complete, ThreadPoolExecutor(at_once) as clients:
-            return [answer["completion_probabilities"] for answer in clients.map(lambda prompt: complete(prompt, 24), prompts)]
+        with (
+            llama.server(programs, backend, "-m", smollm("q4_0"), "-c", 2048, *options) as complete,
+            ThreadPoolExecutor(at_once) as clients,
+        ):
+            return [
+                answer["completion_probabilities"]
+                for answer in clients.map(lambda prompt: complete(prompt, 24), prompts)
+            ]
 
     alone = answers(1, "-np", 1, "-t", 1)
     assert answers(4, "-b", 32, "-ub", 16) == alone

@@ -128,7 +128,7 @@ fn weights_pack_into_just_the_memory_that_they_ask_for() -> Result<()> {
         let (source, len) = (random_rows(format, m, k)?, Packer::new().packed_len(format, m, k)?);
         let pack = |memory| Packer::new().from_bytes_into(format, &source, m, k, memory);
         let own = PackedWeights::from_bytes(format, &source, m, k)?;
-        assert!(pack(Memory::new(len, 0))?.to_saved()?.as_ref() == own.to_saved()?.as_ref(), "{format}");
+        assert!(pack(Memory::new(len, 0))?.to_saved()? == own.to_saved()?, "{format}");
         assert_eq!(pack(Memory::new(len - 1, 0)).unwrap_err(), Error::SliceTooShort { needed: len, len: len - 1 });
         assert!(pack(Memory::new(len, 32)).unwrap_err().to_string().contains("64-byte boundary"));
     }
