@@ -159,7 +159,7 @@ fn take_indices(lane: &mut LaneReader<'_>, is_negated: impl Fn(usize) -> bool) -
     let words: [[u8; 4]; 13] = from_fn(|_| lane.take());
     let ranks_of = |quad: usize| {
         let (word, power) = TRIT_PLACES[quad];
-        words[word].iter().rfold(0, |ranks, &fraction| ranks << 2 | ((u16::from(fraction) * power & 255) * 3) >> 8)
+        words[word].iter().rfold(0, |ranks, &fraction| ranks << 2 | (((u16::from(fraction) * power) & 255) * 3) >> 8)
     };
     from_fn(|point| {
         let ranks = ranks_of(2 * point) | ranks_of(2 * point + 1) << 8;

@@ -66,7 +66,11 @@ struct Region<'a> {
 extern "C" fn run_region(region: &Region<'_>) {
     // SAFETY: any thread may ask.
     let index = unsafe { (region.runtime.thread_number)() } as usize;
-    if index < region.needed && guarded(None, || Some((region.work)(index))).is_none() {
+    let finishes = || {
+        (region.work)(index);
+        true
+    };
+    if index < region.needed && !guarded(false, finishes) {
         region.has_panicked.store(true, Ordering::Relaxed);
     }
 }

@@ -84,9 +84,8 @@ fn run(call: &Call<'_>, Plan { tasks, layout, .. }: &Plan, scheduler: &mut Sched
     let (kv_heads, lockstep) = (problem.kv_heads(), tasks.block[2]);
     let groups = kv_heads.div_ceil(lockstep);
     // Gives `work` the walks of some heads, with the number of the first among those of all sequences.
-    let mut each_task = |threads: usize,
-                         per_group: usize,
-                         work: &(dyn Fn(&mut [Option<Walk<'_>>], usize, usize) + Sync)| {
+    type Work<'a> = dyn Fn(&mut [Option<Walk<'_>>], usize, usize) + Sync + 'a;
+    let mut each_task = |threads: usize, per_group: usize, work: &Work<'_>| {
         scheduler.run_numbered(threads, problem.batch.count * groups * per_group, tasks.scratch, &|scratch, claims| {
             let mut workers = [const { None }; MAX_LOCKSTEP];
             for (index, worker) in workers[..lockstep].iter_mut().enumerate() {
