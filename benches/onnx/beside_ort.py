@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from models import CASES, Tensors, minilm, random_cases, sentences, tokenized
+from models import Tensors, matching, minilm, random_cases, sentences, tokenized
 
 ORT = "onnxruntime"
+PROVIDER = "provider"
 MAX_F32_DIFFERENCE = 1e-4
 MAX_QUANTISED_RATIO = 1.2
 
@@ -26,7 +27,7 @@ class Result:
 
 def run(command: Path, backend: str, model: Path, inputs: Tensors, threads: int, seconds: float) -> Result:
     ort = [sys.executable, str(Path(__file__).with_name("run_ort.py"))]
-    program = ort if backend == ORT else [str(command), "--json", "--only", backend]
+    program = {ORT: ort, PROVIDER: [*ort, f"--provider={command}"]}.get(backend, [str(command), "--json", "--only", backend])
     with tempfile.TemporaryDirectory() as folder:
         files = [f"--{side}={folder}/{side}.npz" for side in ("inputs", "outputs")]
         np.savez(f"{folder}/inputs.npz", allow_pickle=False, **inputs)
@@ -37,7 +38,8 @@ def run(command: Path, backend: str, model: Path, inputs: Tensors, threads: int,
 
 def difference(ours: Tensors, theirs: Tensors) -> float:
     """The greatest distance in any output, over that output's largest value."""
-    return float(np.max([np.abs(ours[name] - value).max() / np.abs(value).max() for name, value in theirs.items()]))
+    filled = {name: value.astype(np.float64) for name, value in theirs.items() if value.size}
+    return float(np.max([np.abs(ours[name] - value).max() / np.abs(value).max() for name, value in filled.items()]))
 
 
 def embeddings(outputs: Tensors, inputs: Tensors) -> np.ndarray[Any, Any]:
@@ -47,12 +49,13 @@ def embeddings(outputs: Tensors, inputs: Tensors) -> np.ndarray[Any, Any]:
 
 
 def accuracy(args: argparse.Namespace) -> bool:
+    host = PROVIDER if args.command.suffix == ".so" else "millstone"
     texts = sentences()[: args.sentences]
     inputs = tokenized(texts, args.tokens)
     print(f"MiniLM on {len(texts)} sentences of up to {args.tokens} tokens")
 
     def outputs(weights: str) -> list[Tensors]:
-        return [run(args.command, backend, minilm(weights), inputs, 2, 0).outputs for backend in ("millstone", ORT)]
+        return [run(args.command, backend, minilm(weights), inputs, 2, 0).outputs for backend in (host, ORT)]
 
     ours, exact = outputs("f32")
     passes = [difference(ours, exact) <= MAX_F32_DIFFERENCE]
@@ -71,7 +74,7 @@ def speed(args: argparse.Namespace) -> bool:
     print(f"Triples are {' / '.join(backends)}.")
     print("| Case | Threads | Run, ms | Over ONNX Runtime | Off its outputs by | Load, ms | Peak, MiB | Then, MiB |")
     print("| --- " * 8 + "|")
-    cases = {name: CASES[name] for name in args.cases or CASES} if args.seed is None else random_cases(args.seed, 12)
+    cases = matching(args.cases) if args.seed is None else random_cases(args.seed, 12)
     for name, case in cases.items():
         model, inputs = case.model(), case.inputs()
         for threads in args.threads:
@@ -100,14 +103,14 @@ def speed(args: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--command", type=Path, required=True, help="the millstone-onnx to run")
+    parser.add_argument("--command", type=Path, required=True, help="millstone-onnx; for accuracy, also the provider")
     checks = parser.add_subparsers(required=True)
     check = checks.add_parser("accuracy", help="MiniLM's outputs and embeddings; exits 1 past a limit")
     check.add_argument("--sentences", type=int, default=256)
     check.add_argument("--tokens", type=int, default=32)
     check.set_defaults(run=accuracy)
     check = checks.add_parser("speed", help="time, load time and memory")
-    check.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all of: {', '.join(CASES)}")
+    check.add_argument("cases", nargs="*", metavar="CASE", help="shell patterns, such as 'minilm-*'")
     check.add_argument("--seed", type=int, help="instead, MiniLM on twelve random lengths and batches")
     check.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     check.add_argument("--seconds", type=float, default=1)
@@ -115,8 +118,6 @@ def main() -> None:
     check.add_argument("--without-tract", action="store_true")
     check.set_defaults(run=speed)
     args = parser.parse_args()
-    if unknown := set(getattr(args, "cases", [])) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.exit(not args.run(args))
 
 

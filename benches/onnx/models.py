@@ -1,8 +1,10 @@
 """The models, downloaded or made on first use, with inputs for each."""
 
+import fnmatch
 import os
 import random
 import re
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,8 @@ Tensors = dict[str, np.ndarray[Any, Any]]
 
 FOLDER = Path(os.environ.get("MILLSTONE_MODELS", Path.home() / ".cache/models")) / "onnx"
 MINILM = "Xenova/all-MiniLM-L6-v2"
-TEXT = Path(__file__).resolve().parents[2] / "LICENSE-APACHE"
+ROOT = Path(__file__).resolve().parents[2]
+TEXT = ROOT / "LICENSE-APACHE"
 BLOCK = 32
 
 
@@ -36,6 +39,15 @@ def made(name: str, make: Callable[[], onnx.ModelProto]) -> Path:
         onnx.save(make(), partial := path.with_suffix(".partial"), format="protobuf")
         partial.rename(path)
     return path
+
+
+def exported(name: str) -> Path:
+    """As a stock exporter or quantiser makes it. Those take several gigabytes to install."""
+    if not (FOLDER / name / "finished").exists():
+        exporters, tools = ROOT / "benches/onnx/exporters", "genai" if "genai" in name else "optimum"
+        programs = subprocess.check_output([ROOT / "scripts/python-env", tools, exporters / f"{tools}.txt"], text=True)
+        subprocess.run([f"{programs.strip()}/python", exporters / "export.py", name, FOLDER / name], check=True)
+    return FOLDER / name / "model.onnx"
 
 
 def to_four_bits(source: Path) -> onnx.ModelProto:
@@ -62,7 +74,8 @@ def to_four_bits(source: Path) -> onnx.ModelProto:
 def minilm(weights: str) -> Path:
     if weights == "q4":
         return made("minilm-q4.onnx", lambda: to_four_bits(minilm("f32")))
-    return downloaded(MINILM, {"f32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}[weights])
+    published = {"f32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
+    return downloaded(MINILM, published[weights]) if weights in published else exported(f"minilm-{weights}")
 
 
 def tokenized(texts: list[str], tokens: int) -> Tensors:
@@ -92,9 +105,13 @@ def resnet18() -> onnx.ModelProto:
     return export_resnet18(downloaded("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
+def piper() -> Path:
+    return downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+
+
 def piper_vocoder() -> onnx.ModelProto:
     """The HiFi-GAN at the end of a Piper voice. tract cannot run the text encoder before it."""
-    model = onnx.load(downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+    model = onnx.load(piper())
     nodes = {node.name: node for node in model.graph.node}
     latent, audio = nodes["/dec/conv_pre/Conv"].input[0], nodes["/dec/Tanh"].output[0]
     for name, channels, length in ((latent, 192, "frames"), (audio, 1, "samples")):
@@ -116,6 +133,34 @@ def minilm_case(weights: str, tokens: int, batch: int = 1) -> Case:
     return Case(lambda: minilm(weights), lambda: tokenized([" ".join(sentences()[:100])] * batch, tokens))
 
 
+def decoder_case(name: str, tokens: int, past: int) -> Case:
+    """A language model or Whisper's decoder on so many new tokens, after a cache of noise."""
+
+    def inputs() -> Tensors:
+        rng, feeds = np.random.default_rng(0), {}
+        known: Tensors = {
+            "input_ids": rng.integers(100, 20000, (1, tokens)),
+            "attention_mask": np.ones((1, past + tokens), np.int64),
+            "position_ids": np.arange(past, past + tokens)[None],
+            "use_cache_branch": np.array([past > 0]),
+        }
+        for info in onnx.load(exported(name), load_external_data=False).graph.input:
+            lengths = {"batch": 1, "encoder": 1500, "past": past, "kv": 64}
+            dims = [dim.dim_value or lengths.get(dim.dim_param.split("_")[0], 0) for dim in info.type.tensor_type.shape.dim]
+            feeds[info.name] = known[info.name] if info.name in known else rng.standard_normal(dims, np.float32) / 4
+        return feeds
+
+    return Case(lambda: exported(name), inputs)
+
+
+def image_case(name: str, batch: int) -> Case:
+    return Case(lambda: exported(name), lambda: noise("pixel_values", batch, 3, 224, 224))
+
+
+def phonemes(count: int) -> np.ndarray[Any, Any]:
+    return np.random.default_rng(0).integers(14, 60, (1, count))
+
+
 def random_cases(seed: int, count: int) -> dict[str, Case]:
     """MiniLM in each type in turn, on log-uniform lengths to 512 and batches to 8."""
     rng = random.Random(seed)
@@ -123,12 +168,32 @@ def random_cases(seed: int, count: int) -> dict[str, Case]:
     return {f"minilm-{kind}-{batch}x{tokens}": minilm_case(kind, tokens, batch) for kind, tokens, batch in drawn}
 
 
+MINILMS = ("f32", "fused", "f16", "int8", "int8-attention", "q4", "q4f16")
+DECODERS = ("gpt2", "smollm2", "smollm2-q4", "smollm2-genai")
+IMAGES = ("vit", "resnet50", "resnet50-qdq", "resnet50-qoperator")
+
 CASES = {
-    **{f"minilm-{kind}-{n}": minilm_case(kind, n) for kind in ("f32", "int8", "q4") for n in (8, 128, 512)},
+    **{f"minilm-{kind}-{batch}x{n}": minilm_case(kind, n, batch) for kind in MINILMS for batch, n in ((1, 8), (1, 128), (4, 384))},
+    **{f"{name}-{past}+{n}": decoder_case(name, n, past) for name in DECODERS for past, n in ((0, 256), (64, 1), (1000 if name == "gpt2" else 2048, 1))},
+    **{f"{name}-{batch}": image_case(name, batch) for name in IMAGES for batch in (1, 4)},
     "resnet18": Case(lambda: made("resnet18.onnx", resnet18), lambda: noise("image", 1, 3, 224, 224)),
-    "whisper-tiny-encoder": Case(
+    "whisper-encoder": Case(
         lambda: downloaded("Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
         lambda: noise("input_features", 1, 80, 3000),
     ),
+    **{f"whisper-decoder-{past}+{n}": decoder_case("whisper-decoder", n, past) for past, n in ((0, 4), (32, 1))},
     "piper-vocoder": Case(lambda: made("piper-vocoder.onnx", piper_vocoder), lambda: noise("latent", 1, 192, 100)),
+    # With no noise, so that its outputs can be compared.
+    "piper": Case(piper, lambda: {"input": phonemes(60), "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}),
+    "kokoro": Case(
+        lambda: downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        lambda: {"input_ids": phonemes(24), "style": noise("", 1, 256)[""] / 8, "speed": np.ones(1, np.float32)},
+    ),
 }
+
+
+def matching(patterns: list[str]) -> dict[str, Case]:
+    """The cases whose names match any of these shell patterns, or all."""
+    if unknown := [pattern for pattern in patterns if not fnmatch.filter(CASES, pattern)]:
+        raise SystemExit(f"no case matches {', '.join(unknown)}; there are {', '.join(CASES)}")
+    return {name: CASES[name] for pattern in patterns or ["*"] for name in fnmatch.filter(CASES, pattern)}

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
+import sessions
 
 
 def memory_mib(field: str) -> float:
@@ -22,16 +22,14 @@ def main() -> None:
     parser.add_argument("--outputs", required=True)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--provider", type=Path, help="libmillstone_ort.so")
     args = parser.parse_args()
     inputs = dict(np.load(args.inputs))
     # Python and its libraries do not count.
     baseline = memory_mib("VmRSS")
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = args.threads
     start = time.perf_counter()
-    session = onnxruntime.InferenceSession(args.model, options, providers=["CPUExecutionProvider"])
+    session = sessions.session(args.model, args.provider, args.threads)
     loaded = time.perf_counter()
     outputs = session.run(None, inputs)
     first, times = time.perf_counter(), []

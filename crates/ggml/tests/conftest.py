@@ -13,7 +13,7 @@ def backend():
 
 @pytest.fixture(scope="session")
 def programs():
-    return llama.built("llama-results", "llama-server", "test-backend-ops", "test-llama-archs")
+    return llama.built("llama-results", "test-backend-ops", "test-llama-archs")
 
 
 @pytest.fixture(scope="session")

@@ -185,12 +185,13 @@ def test_a_lora_adapter(ours, stock, smollm, tmp_path):
     assert splits(run) == 1
 
 
-def test_a_server_answers_alike_alone_and_among_others(programs, backend, smollm):
+# The server takes as long to build as all the rest, so these two use the packaged one, which is an older release.
+def test_a_server_answers_alike_alone_and_among_others(backend, smollm):
     prompts = [LICENSE[start:][: 200 + start // 4] for start in (0, 500, 1000, 1500)]
 
     def answers(at_once, *options):
         with (
-            llama.server(programs, backend, "-m", smollm("q4_0"), "-c", 2048, *options) as complete,
+            llama.server(llama.PACKAGED, backend, "-m", smollm("q4_0"), "-c", 2048, *options) as complete,
             ThreadPoolExecutor(at_once) as clients,
         ):
             return [
@@ -203,13 +204,12 @@ def test_a_server_answers_alike_alone_and_among_others(programs, backend, smollm
     assert answers(4, "-np", 4, "--no-kv-unified") == alone
 
 
-def test_an_older_release(programs, backend, smollm):
-    def tokens(release):
-        with llama.server(release, backend, "-m", smollm("q4_0"), "-c", 512, "-np", 1, "-dev", "MILLSTONE") as complete:
-            return [(step["id"], step["logprob"]) for step in complete(SHORT, 24)["completion_probabilities"]]
-
-    # Each build has its own softmax.
-    assert np.allclose(tokens(llama.PACKAGED), tokens(programs), rtol=0, atol=1e-5)
+def test_an_older_release_has_the_same_logits(usual, backend, smollm):
+    with llama.server(llama.PACKAGED, backend, "-m", smollm("q4_0"), "-c", 512, "-dev", "MILLSTONE") as complete:
+        first, second = complete(SHORT, 1)["completion_probabilities"][0]["top_logprobs"]
+    logits = usual("q4_0").logits[-1]
+    # The softmax drops out of a difference.
+    assert first["logprob"] - second["logprob"] == pytest.approx(logits[first["id"]] - logits[second["id"]], abs=1e-5)
 
 
 def test_a_real_gpu_keeps_its_work(stock, backend, smollm, compile_c):

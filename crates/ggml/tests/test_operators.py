@@ -26,15 +26,17 @@ def run(backend, programs, compile_c):
     return run
 
 
-# Its buffers are not marked as weights, so only the variable has them packed, and that changes only their readers.
+# Its buffers are not marked as weights, so only the variable has them packed. It takes five minutes to make up the data
+# of all cases, so the other two pairings take just the small products, which it has for every type.
 @pytest.mark.parametrize("isa", ["", "=avx2"])
-@pytest.mark.parametrize("operators", [".*", "MUL_MAT.*,GET_ROWS"])
-def test_every_claimed_operator(run, isa, operators):
-    packing = {} if operators == ".*" else {"MILLSTONE_GGML_PACK_ALL": "1"}
-    output = run("test-backend-ops", "-o", operators, TRACT_CPU_ISA=isa, **packing)
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_every_claimed_operator(run, isa, is_packed):
+    is_whole, packing = is_packed == bool(isa), {"MILLSTONE_GGML_PACK_ALL": "1"} if is_packed else {}
+    cases = [] if is_whole else ["-o", "MUL_MAT,MUL_MAT_ID", "-p", "m=(16|32),.*k=256,"]
+    output = run("test-backend-ops", *cases, TRACT_CPU_ISA=isa, **packing)
     passed = int(re.findall(r"(\d+)/\1 tests passed", output)[0])
-    print(f"NOTE: {passed} cases of {operators} passed with {isa or 'native'} kernels{', packed' * len(packing)}")
-    assert passed > 3000
+    print(f"NOTE: {passed} cases passed with {isa or 'native'} kernels{', packed' * is_packed}")
+    assert passed > (10000 if is_whole else 500)
 
 
 def test_every_architecture_of_model(run):

@@ -22,7 +22,6 @@
 
 mod graph;
 mod import;
-mod layout;
 mod lower;
 mod model;
 mod operators;
@@ -33,13 +32,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use millstone::{Engine, Executor, Pool};
+pub use millstone_graph::{Profile, Trace};
 use tract_onnx::Onnx;
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::transform::ModelTransform;
 
 use self::model::ExternalData;
 pub use self::model::{Dim, Input, Model, Plan};
-use self::operators::{Fused, Runtime};
+use self::operators::{Island, Own};
 
 /// Puts models on millstone: those that it [loads](Millstone::load), or as a transform, before tract optimises them.
 ///
@@ -95,7 +95,7 @@ impl Millstone {
     }
 
     fn lower(&self, simplified: TypedModel, output_names: &[String]) -> TractResult<TypedModel> {
-        let model = lower::lower(simplified, Runtime::new(self.executor.clone()), self.allows_winograd)?;
+        let model = lower::lower(simplified, self)?;
         let model = seal::seal(model, output_names)?;
         // glibc would keep the original weights' pages for as long as anything lies above them in its heap.
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -142,5 +142,11 @@ pub fn onnx() -> Onnx {
 ///
 /// It runs the node once to find out.
 pub fn kernels(node: &TypedNode, inputs: &[TValue]) -> TractResult<Option<Vec<&'static str>>> {
-    node.op_as::<Fused>().map(|fused| fused.kernels(inputs)).transpose()
+    Ok(profile(node, inputs, true)?.map(|parts| parts.into_iter().flat_map(|part| part.trace.kernels).collect()))
+}
+
+/// Runs one of millstone's nodes, each of which stands for many of the model's, and tells of each operator in it.
+/// It gives `None` if the node is tract's.
+pub fn profile(node: &TypedNode, inputs: &[TValue], traces: bool) -> TractResult<Option<Vec<Profile>>> {
+    Own::operator_of::<Island>(&*node.op).map(|island| island.profile(inputs, traces)).transpose()
 }

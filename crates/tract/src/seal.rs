@@ -12,7 +12,7 @@ use tract_onnx::tract_core::ops::identity::Identity;
 use tract_onnx::tract_core::ops::konst::Const;
 
 use crate::graph::{append, is_simple, replay};
-use crate::operators::Fused;
+use crate::operators::Own;
 
 /// Also gives each output a value of its own, which goes by its name.
 pub fn seal(source: TypedModel, output_names: &[String]) -> TractResult<TypedModel> {
@@ -22,7 +22,7 @@ pub fn seal(source: TypedModel, output_names: &[String]) -> TractResult<TypedMod
     let inputs = source.inputs.iter().map(input).collect::<TractResult<TVec<_>>>()?;
     let outputs = replay(&source, &inputs, |node, inputs| {
         let (op, model) = (&*node.op, &mut model);
-        if is_simple(op) || op.is::<Const>() || op.is::<Fused>() || op.is::<Sealed>() {
+        if is_simple(op) || op.is::<Const>() || op.is::<Own>() || op.is::<Sealed>() {
             return copy(model, node, inputs);
         }
         if inputs.iter().any(|&input| model.outlet_fact(input).is_ok_and(holds_lengths)) {

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use millstone_tract::Model;
+use millstone_tract::{Model, Profile, Trace};
 use serde::Serialize;
 use tract_linalg::multithread::Executor;
 use tract_onnx::Onnx;
@@ -90,33 +90,32 @@ impl Session {
         Ok((self.names.iter().cloned().zip(outputs).collect(), time))
     }
 
-    /// Each node's median time, in the order in which they run.
+    /// Each operator's median time, in the order in which they run.
     pub fn profile(&mut self, inputs: &TVec<TValue>, budget: Duration) -> TractResult<Vec<NodeTime>> {
-        let mut nodes = Vec::new();
+        let (traced, start) = (self.profile_once(inputs, true)?, Instant::now());
+        let mut runs = vec![self.profile_once(inputs, false)?];
+        while start.elapsed() < budget {
+            runs.push(self.profile_once(inputs, false)?);
+        }
+        let node = |(index, (operator, own)): (usize, (String, Profile))| {
+            let time = median(&mut Vec::from_iter(runs.iter().map(|run| run[index].1.time)));
+            NodeTime { name: own.name, operator, shape: own.dims, kernels: own.trace.kernels, microseconds: time.as_secs_f64() * 1e6 }
+        };
+        Ok(traced.into_iter().enumerate().map(node).collect())
+    }
+
+    /// Each of tract's nodes, and each operator within millstone's, with what it is called.
+    fn profile_once(&mut self, inputs: &TVec<TValue>, traces: bool) -> TractResult<Vec<(String, Profile)>> {
+        let mut all = Vec::new();
         self.state.run_plan_with_eval(inputs.clone(), |context, state, node, inputs| {
-            let kernels = millstone_tract::kernels(node, &inputs)?.unwrap_or_default();
-            let outputs = eval(context, state, node, inputs)?;
-            let (name, operator) = (node.name.clone(), node.op.name().into_owned());
-            let shape = outputs.first().map_or(Vec::new(), |output| output.shape().to_vec());
-            nodes.push((NodeTime { name, operator, shape, kernels, microseconds: 0.0 }, Vec::new()));
+            let parts = millstone_tract::profile(node, &inputs, traces)?;
+            let (outputs, time) = timed(|| eval(context, state, node, inputs))?;
+            let called = |part: Profile| (format!("Millstone{}", if part.trace.passes.is_empty() { "View".into() } else { part.trace.passes.join("+") }), part);
+            let dims = outputs.first().map_or(Vec::new(), |output| output.shape().to_vec());
+            let whole = (node.op.name().into_owned(), Profile { name: node.name.clone(), dims, trace: Trace::default(), time });
+            all.extend(parts.map_or(vec![whole], |parts| parts.into_iter().map(called).collect()));
             TractResult::Ok(outputs)
         })?;
-        let start = Instant::now();
-        loop {
-            let mut times = nodes.iter_mut().map(|(_, times)| times);
-            self.state.run_plan_with_eval(inputs.clone(), |context, state, node, inputs| {
-                let (outputs, time) = timed(|| eval(context, state, node, inputs))?;
-                times.next().context("a run has more nodes than the first")?.push(time);
-                TractResult::Ok(outputs)
-            })?;
-            if start.elapsed() >= budget {
-                break;
-            }
-        }
-        let finish = |(node, mut times): (NodeTime, Vec<_>)| NodeTime {
-            microseconds: median(&mut times).as_secs_f64() * 1e6,
-            ..node
-        };
-        Ok(nodes.into_iter().map(finish).collect())
+        Ok(all)
     }
 }

@@ -1,18 +1,17 @@
 //! Any `EinSum` as sums, elementwise products and matrix products. tract's optimiser never returns from some others.
 
-use std::ops::RangeInclusive;
-
 use tract_onnx::tract_core::internal::*;
 use tract_onnx::tract_core::ops::einsum::EinSum;
 use tract_onnx::tract_core::ops::math;
+use tract_onnx::tract_core::ops::nn::{Reduce, Reducer};
 
-use super::{Composite, Graph, Reduction};
+use super::Graph;
 
 /// A value, and the letter of each of its axes.
 type Operand = (OutletId, Vec<char>);
 
 impl Graph {
-    /// Nothing if it takes a diagonal.
+    /// Nothing if it is one matrix product already, or takes a diagonal.
     pub(super) fn decompose(&mut self, op: &EinSum, inputs: &[OutletId]) -> TractResult<Option<OutletId>> {
         let is_plain = |&input: &OutletId| self.fact(input).is_plain() && self.fact(input).datum_type == op.out_dt;
         rule_if!(!op.quantized && inputs.iter().all(is_plain));
@@ -25,7 +24,7 @@ impl Graph {
             let is_lone =
                 |own, other| self.long_axes(own).any(|letter| !output.contains(&letter) && !self.has(other, letter));
             if !is_lone(a, b) && !is_lone(b, a) && self.is_matrix_product(a, b, &output) {
-                return self.scale_afterwards(op, inputs);
+                return Ok(None);
             }
         }
 
@@ -41,22 +40,6 @@ impl Graph {
         }
         let total = self.summed(&total, &output)?;
         self.arranged(&total, &output).map(Some)
-    }
-
-    /// Exporters scale the queries and the keys in passes of their own. After the product, it is a free step.
-    fn scale_afterwards(&mut self, op: &EinSum, inputs: &[OutletId]) -> TractResult<Option<OutletId>> {
-        /// A factor beyond these might be what keeps the sums in range.
-        const MODEST: RangeInclusive<f32> = 1.0 / 64.0..=1.0;
-        let is_activation = |&input: &OutletId| self.fact(input).konst.is_none() && op.out_dt == DatumType::F32;
-        rule_if!(inputs.iter().all(is_activation));
-        let scaled = |side: usize| {
-            Some(side).zip(self.with_scalar::<math::Mul>(inputs[side]).filter(|(_, factor)| MODEST.contains(factor)))
-        };
-        rule_if_some!((side, (unscaled, factor)) = scaled(0).or(scaled(1)));
-        let mut inputs = inputs.to_vec();
-        inputs[side] = unscaled;
-        let (product, factor) = (self.add(op.clone(), &inputs)?, self.constant(tensor0(factor))?);
-        self.binary(math::Mul, product, factor).map(Some)
     }
 
     fn long_axes<'a>(&'a self, (value, letters): &'a Operand) -> impl Iterator<Item = char> + 'a {
@@ -82,7 +65,7 @@ impl Graph {
         if axes.is_empty() {
             return Ok(operand.clone());
         }
-        Ok((self.add(Composite::Reduce { axes, reduction: Reduction::Sum }, &[*value])?, letters.clone()))
+        Ok((self.add(Reduce { axes, reducer: Reducer::Sum }, &[*value])?, letters.clone()))
     }
 
     /// A product that still has the needed axes.

@@ -17,7 +17,7 @@ use tract_onnx::tract_core::ops::nn::{Reduce, Reducer};
 
 use super::assumptions::is_never_negative;
 use super::{Graph, MAX_LENGTHS, Reshape, only_moves_data};
-use crate::operators::empty;
+use crate::operators::{OnnxNode, Own, empty};
 
 /// Larger constants are computed by the lowering, which frees each as soon as it is used.
 pub const SMALL_BYTES: usize = 1 << 20;
@@ -90,6 +90,7 @@ impl Graph {
         let constants: Option<TVec<_>> = inputs.iter().map(constant).collect();
         let tensors = match (facts.iter().map(empty).collect(), constants.filter(|_| !inputs.is_empty())) {
             (Some(empties), _) => Some(empties),
+            _ if self.holds_weights(op, inputs) => None,
             // A reshape only copies, and operators that need constant weights must see through it.
             (_, Some(inputs)) => {
                 evaluate(op, inputs, facts, if op.is::<Reshape>() { usize::MAX } else { SMALL_BYTES })?
@@ -97,6 +98,12 @@ impl Graph {
             _ => return Ok(self.fold_lengths(op, inputs, &facts[0])?.map(|outlet| tvec!(outlet))),
         };
         tensors.map(|tensors| tensors.into_iter().map(|tensor| self.constant(tensor)).collect()).transpose()
+    }
+
+    /// Whether it widens weights, which are to be packed as they are stored.
+    fn holds_weights(&self, op: &dyn TypedOp, inputs: &[OutletId]) -> bool {
+        let are_halves = |fact: &TypedFact| fact.rank() > 1 && fact.datum_type.is_float() && fact.datum_type.size_of() == 2;
+        op.is::<Cast>() && are_halves(self.fact(inputs[0])) || Own::operator_of(op).is_some_and(OnnxNode::holds_weights)
     }
 
     fn fold_lengths(

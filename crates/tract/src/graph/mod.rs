@@ -8,7 +8,6 @@ mod einsum;
 mod folding;
 mod ops;
 mod patterns;
-mod polynomial;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,8 +25,8 @@ use tract_onnx::tract_core::ops::logic::Iff;
 pub use self::assumptions::{Assumptions, falls_as_lengths_grow};
 pub use self::folding::{SMALL_BYTES, evaluate};
 use self::ops::First;
-pub use self::ops::{Composite, Reduction, Reshape};
-use crate::operators::{Fused, Operator, elements};
+pub use self::ops::Reshape;
+use crate::operators::{Operator, Own, elements};
 
 /// Constants of up to this many elements are merged by value, and may hold lengths.
 const MAX_LENGTHS: usize = 64;
@@ -39,7 +38,7 @@ pub struct Graph {
     pub name: String,
     /// Whether a shape that is not known may be left for the run to find, with a new symbol for each length.
     pub measures_shapes: bool,
-    /// Whether it may hold [`Composite`] nodes, which only the lowering can run.
+    /// Whether it may take nodes apart, or join them, for the lowering's sake.
     finds_patterns: bool,
     name_counts: HashMap<String, usize>,
     /// Simple nodes by their operator's text and their inputs, so that each is computed once.
@@ -144,14 +143,14 @@ impl Graph {
         self.insert(op, inputs, facts)
     }
 
-    /// Adds one of millstone's operators. It runs on the calling thread until the lowering gives it others.
+    /// Adds one of our own operators.
     pub fn operator(
         &mut self,
         operator: impl Operator,
         inputs: &[OutletId],
         outputs: TVec<TypedFact>,
     ) -> TractResult<TVec<OutletId>> {
-        self.add_many(Box::new(Fused::new(operator, outputs, Arc::default())), inputs)
+        self.add_many(Box::new(Own::new(operator, outputs)), inputs)
     }
 
     /// Adds all nodes of another model, which reads these values as its inputs. Returns its outputs.

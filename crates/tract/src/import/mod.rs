@@ -11,12 +11,12 @@ mod mean;
 mod node;
 mod order;
 mod products;
-mod recurrent;
 mod registered;
 mod respelled;
 mod shapes;
 mod slices;
 mod stock;
+mod whole;
 mod windows;
 
 use tract_onnx::model::ParsingContext;
@@ -33,18 +33,30 @@ use crate::graph::Graph;
 type Translate = fn(&mut Node<'_>) -> Outputs;
 
 const MICROSOFT: &str = "com.microsoft";
-/// tract looks operators up by name alone. These are the ones of ONNX Runtime's domain that it means by their names.
+/// tract looks operators up by name alone. These are the ones of ONNX Runtime's domain that it or we mean by their names.
 const MICROSOFT_OPERATORS: &[&str] = &[
+    "Attention",
     "BiasGelu",
     "DequantizeLinear",
+    "DynamicQuantizeMatMul",
     "FastGelu",
     "GatherBlockQuantized",
     "GatherND",
     "Gelu",
     "GridSample",
     "GroupQueryAttention",
+    "MatMulIntegerToFloat",
     "MatMulNBits",
     "MultiHeadAttention",
+    "QAttention",
+    "QGemm",
+    "QLinearAdd",
+    "QLinearConcat",
+    "QLinearGlobalAveragePool",
+    "QLinearLeakyRelu",
+    "QLinearMul",
+    "QLinearSigmoid",
+    "QLinearSoftmax",
     "QuantizeLinear",
     "QuickGelu",
     "Range",
@@ -59,29 +71,31 @@ fn translation(operator: &str) -> Translate {
         "Add" | "Sub" | "Mul" | "Div" | "Mod" | "Pow" | "Min" | "Max" | "Sum" | "Mean" | "Where" | "And" | "Or"
         | "Xor" | "Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual" | "BitwiseAnd" | "BitwiseOr"
         | "BitwiseXor" => broadcast::elementwise,
-        "Attention" => attention::standard,
+        "Attention" | "QAttention" => attention::standard,
         "AveragePool" | "MaxPool" => windows::pool,
         "BitShift" => broadcast::shift,
         "Cast" | "CastLike" => shapes::cast,
         "Compress" => respelled::compress,
         "Concat" => slices::concat,
         "ConstantOfShape" => broadcast::constant_of_shape,
-        "Conv" | "ConvInteger" | "QLinearConv" => windows::convolution,
+        "Conv" => windows::convolution,
+        "ConvInteger" | "QLinearConv" => whole::integer_convolution,
         "ConvTranspose" => windows::transposed_convolution,
         "Expand" => broadcast::expand,
         "Flatten" => shapes::flatten,
         "Gemm" => products::gemm,
-        "GRU" | "LSTM" | "RNN" => recurrent::translate,
+        "GRU" | "LSTM" | "RNN" => whole::recurrent,
         "GroupQueryAttention" => attention::grouped_query,
         "MatMul" => products::matmul,
-        "MatMulNBits" => products::nbits,
+        "MatMulNBits" => whole::nbits,
         "MultiHeadAttention" => attention::multi_head,
         "Pad" => slices::pad,
         "PRelu" => broadcast::prelu,
-        "QuantizeLinear" => products::quantize,
+        "DequantizeLinear" | "QuantizeLinear" | "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax" => whole::elementwise,
+        "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "QGemm" | "QLinearAdd" | "QLinearConcat" | "QLinearGlobalAveragePool" | "QLinearMul" => whole::quantized,
         "Reshape" => shapes::reshape,
         "Resize" | "Upsample" => respelled::resize,
-        "RotaryEmbedding" => attention::rotary,
+        "RotaryEmbedding" => whole::rotary,
         "Shape" => shapes::shape,
         "Size" => shapes::size,
         "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => respelled::skip_norm,

@@ -127,14 +127,6 @@ impl Node<'_> {
         places.iter().try_for_each(|&(slot, axis)| self.require_length(what, slot, axis, common))
     }
 
-    /// Refuses the node if it has any of these optional inputs, which are given by their first slot and their names.
-    pub fn refuse_inputs(&self, first: usize, names: &[&str]) -> TractResult<()> {
-        match (first..).zip(names).find(|&(slot, _)| self.optional(slot).is_some()) {
-            Some((_, name)) => bail!("its input `{name}` is not supported"),
-            None => Ok(()),
-        }
-    }
-
     /// Those of the operator's first outputs that the node names.
     pub fn named(&self, outputs: &[OutletId]) -> Outputs {
         Ok(outputs

@@ -39,12 +39,19 @@ fn masks_broadcast_in_any_way() {
 
 #[test]
 fn a_selection_is_a_mask_only_if_its_fill_hides() {
-    for (fill, expected) in [(f32::MIN, FUSED), (-1.0, &format!("Fill {SPELLED_OUT}"))] {
+    for (fill, expected) in [(f32::MIN, FUSED), (-1.0, SPELLED_OUT)] {
         let g = Graph::default();
         let seen = g.input_of(DatumType::Bool, "B 1 S S");
         let weigh = |scores| g.op("Softmax", &[g.op("Where", &[seen, scores, g.scalar(fill)])]);
         check(&g.model(&[block(&g, g.input("B S 24"), weigh)]), expected);
     }
+}
+
+#[test]
+fn a_soft_cap_is_fused() {
+    let g = Graph::default();
+    let weigh = |scores| g.op("Softmax", &[g.op("Mul", &[g.op("Tanh", &[scores]), g.scalar(5.0)])]);
+    check(&g.model(&[block(&g, g.input("B S 24"), weigh)]), FUSED);
 }
 
 #[test]
@@ -66,7 +73,7 @@ fn other_weights_are_not_attention() {
     let mask = g.input("B 1 1 S");
     let weighings: [&dyn Fn(Id) -> Id; 4] = [
         &|scores| g.op("LogSoftmax", &[scores]),
-        &|scores| softmax(g.op("Tanh", &[scores])),
+        &|scores| softmax(g.op("Sigmoid", &[scores])),
         &|scores| softmax(g.op("Mul", &[scores, mask])),
         &|scores| softmax(g.op("Mul", &[g.op("Add", &[scores, mask]), g.scalar(2.0)])),
     ];

@@ -93,7 +93,7 @@ fn concatenation_keeps_nhwc() {
     let g = Graph::default();
     let x = g.input("B 3 7 7");
     let y = g.with("Concat", &[conv(&g, x, &[4, 3, 3, 3], &[]), conv(&g, x, &[5, 3, 3, 3], &[])], &[("axis", Int(1))]);
-    check(&g.model(&[conv(&g, g.op("Relu", &[y]), &[2, 9, 2, 2], &[])]), "Conv Conv Conv Map Rearrange tract");
+    check(&g.model(&[conv(&g, g.op("Relu", &[y]), &[2, 9, 2, 2], &[])]), "Concat Conv Conv Conv Map Rearrange");
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn a_value_with_a_second_reader_ends_the_epilogue() {
     check(&g.model(&[relu]), "Linear");
     check(&g.model(&[relu, y]), "Linear Map");
     check(&g.model(&[g.op("Mul", &[relu, y])]), "Linear Map");
-    check(&g.model(&[relu, g.op("Sin", &[y])]), "Linear Map tract");
+    check(&g.model(&[relu, g.op("Atan", &[y])]), "Linear Map tract");
 }
 
 #[test]
@@ -107,14 +107,11 @@ fn operands_broadcast_in_any_way() {
         ("S 6", "Linear Map"),
         ("B 1 6", "Linear Map"),
         ("S 1", "Linear Map"),
-        ("T 1 1 6", "Linear tract"),
+        ("T 1 1 6", "Linear Map"),
     ] {
         for operator in ["Add", "Sub", "Mul", "Min", "Max"] {
             let g = Graph::default();
             let (y, operand) = (g.dense(g.input("B S 8"), 8, 6), g.input(shape));
-            // tract's own would drop NaN, so it only broadcasts the two sides.
-            let keeps_nan = ["Min", "Max"].contains(&operator);
-            let expected = if keeps_nan && expected.ends_with("tract") { "Linear Map tract" } else { expected };
             check(&g.model(&[g.op(operator, &[y, operand])]), expected);
             check(&g.model(&[g.op(operator, &[operand, y])]), expected);
         }
@@ -177,8 +174,8 @@ fn products_of_one_input_are_grouped_unless_one_needs_another() {
     let x = g.input("B S 8");
     let [a, b, c, d] = [8, 8, 4, 20].map(|features| g.dense(x, 8, features));
     let joined = |values: &[Id]| g.model(&[g.with("Concat", values, &[("axis", Int(2))])]);
-    check(&joined(&[a, c]), "Projections tract");
-    check(&joined(&[a, b, c, d]), "Linear Projections tract");
+    check(&joined(&[a, c]), "Concat Projections");
+    check(&joined(&[a, b, c, d]), "Concat Linear Projections");
     check(&g.model(&[g.op("Mul", &[g.op("Sigmoid", &[a]), b])]), "Linear Linear");
 }
 

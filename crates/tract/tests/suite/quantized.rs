@@ -28,7 +28,7 @@ fn dynamic_int8_has_its_scales_in_the_epilogue() {
             let [y, sums] = dynamic_layer(&g, weights, columns);
             check(&g.model(&[y]), "Linear Map Quantize");
             check_within(&g.model(&[sums]), "Linear Quantize", 0.0);
-            check(&g.model(&[y, sums]), "Linear Map Map Quantize tract");
+            check(&g.model(&[y, sums]), "Linear Map Map Quantize");
         }
     }
 }
@@ -56,9 +56,9 @@ fn qlinear_matmul_is_within_one_step() {
 }
 
 #[test]
-fn integer_products_of_two_inputs_stay_with_tract() {
+fn integer_products_of_two_inputs_are_exact() {
     let g = Graph::default();
-    check_within(&g.model(&[g.op("MatMulInteger", &[g.input_of(U8, "S 8"), g.input_of(I8, "8 4")])]), "tract", 0.0);
+    check_within(&g.model(&[g.op("MatMulInteger", &[g.input_of(U8, "S 8"), g.input_of(I8, "8 4")])]), "MatMul", 0.0);
 }
 
 /// A `MatMulNBits` with a bias and a ReLU, and the same on dequantised weights.

@@ -69,14 +69,21 @@ pub fn transformed(mut model: TypedModel) -> TypedModel {
     model.into_optimized().unwrap()
 }
 
-/// The nodes that compute, in alphabetical order. tract's own are marked, and those that only relabel axes left out.
+/// The passes of a run, in alphabetical order. tract's own nodes are marked. Work on shapes, masks and types is left out.
 pub fn operators(model: &TypedModel) -> String {
-    let names = model.nodes.iter().map(|node| node.op.name());
-    let names =
-        names.filter(|name| !["Const", "Source", "Reshape", "IntoShape", "AddAxis", "RmAxis"].contains(&&**name));
-    let mut names: Vec<_> = names.map(|name| name.strip_prefix("Millstone").unwrap_or("tract").to_owned()).collect();
-    names.sort();
-    names.dedup_by(|name, before| name == before && name == "tract");
+    let (mut names, plan) = (Vec::new(), model.clone().into_runnable().unwrap());
+    let run = plan.spawn().unwrap().run_plan_with_eval(inputs(model, LENGTHS[0]), |context, state, node, inputs| {
+        let is_on_shapes = ["Const", "Source", "Reshape", "IntoShape", "AddAxis", "RmAxis"].contains(&&*node.op.name())
+            || node.name.ends_with(".lengths");
+        match millstone_tract::profile(node, &inputs, true)? {
+            Some(parts) => names.extend(parts.into_iter().flat_map(|part| part.trace.passes).filter(|pass| !["Gather", "Elementwise"].contains(pass))),
+            None => names.extend((!is_on_shapes).then_some("tract")),
+        }
+        tract_onnx::tract_core::plan::eval(context, state, node, inputs)
+    });
+    run.unwrap();
+    names.sort_unstable();
+    names.dedup_by(|name, before| name == before && *name == "tract");
     names.join(" ")
 }
 

@@ -1,0 +1,199 @@
+"""Models as ONNX Runtime's own tools convert them, and attention in each form. The oracle is NumPy or the f32 model."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hosts import named, traced
+from onnx import numpy_helper, parser
+from onnxruntime import quantization
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from sessions import session
+
+HOST = Path(os.environ["MILLSTONE_HOST"])
+RNG = np.random.default_rng(1)
+
+
+def noise(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def model(text, opset=17, **weights):
+    own = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> {text}')
+    own.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
+    return own
+
+
+def stock(own, feeds):
+    return named(session(own.SerializeToString(), None), feeds)
+
+
+def distance(got, want):
+    return np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
+
+
+def residual_network():
+    text = """net (float[N, 3, 32, 32] x) => (float[N, 10] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w1, b1)
+        b = Relu (a)
+        c = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)
+        d = Conv <pads = [1, 1, 1, 1], group = 16> (c, w2, b2)
+        e = Relu (d)
+        f = Conv (e, w3, b3)
+        g = Add (f, c)
+        h = Relu (g)
+        i = GlobalAveragePool (h)
+        j = Flatten (i)
+        y = Gemm <transB = 1> (j, w4, b4)
+    }"""
+    weights = {"w1": noise(16, 3, 3, 3) / 5, "w2": noise(16, 1, 3, 3) / 3, "w3": noise(16, 16, 1, 1) / 4, "w4": noise(10, 16)}
+    biases = {f"b{name[1]}": noise(len(own)) / 4 for name, own in weights.items()}
+    return model(text, **weights, **biases), {"x": noise(16, 3, 32, 32)}
+
+
+def encoder():
+    text = """net (float[N, S, 64] x) => (float[N, S, 64] y) {
+        n = LayerNormalization (x, gain, bias)
+        q = MatMul (n, wq)
+        k = MatMul (n, wk)
+        q4 = Reshape (q, heads)
+        k4 = Reshape (k, heads)
+        qt = Transpose <perm = [0, 2, 1, 3]> (q4)
+        kt = Transpose <perm = [0, 2, 3, 1]> (k4)
+        vt = Transpose <perm = [0, 2, 1, 3]> (k4)
+        s = MatMul (qt, kt)
+        p = Softmax (s)
+        o = MatMul (p, vt)
+        ot = Transpose <perm = [0, 2, 1, 3]> (o)
+        m = Reshape (ot, merged)
+        r = MatMul (m, wo)
+        y = Add (r, x)
+    }"""
+    weights = {name: noise(64, 64) / 12 for name in ("wq", "wk", "wo")}
+    lists = {"heads": [0, 0, 4, 16], "merged": [0, 0, 64]}
+    return model(text, gain=1 + noise(64) / 8, bias=noise(64) / 8, **weights, **lists), {"x": noise(3, 37, 64)}
+
+
+def quantized(own, feeds, form, signs, folder):
+    class Samples(quantization.CalibrationDataReader):
+        left = [feeds]
+
+        def get_next(self):
+            return self.left.pop() if self.left else None
+
+    onnx.save(own, floats := folder / "floats.onnx")
+    activations, weights = (quantization.QuantType["QInt8" if sign == "s" else "QUInt8"] for sign in signs)
+    if form == "dynamic":
+        quantization.quantize_dynamic(floats, folder / "bytes.onnx", weight_type=weights, extra_options={"MatMulConstBOnly": False})
+    else:
+        options = {"activation_type": activations, "weight_type": weights, "per_channel": signs != "uu"}
+        quantization.quantize_static(floats, folder / "bytes.onnx", Samples(), quantization.QuantFormat[form], **options)
+    return onnx.load(folder / "bytes.onnx")
+
+
+@pytest.mark.parametrize("network", [residual_network, encoder])
+@pytest.mark.parametrize("case", ["QDQ us", "QDQ ss", "QDQ uu", "QOperator us", "QOperator uu", "dynamic uu"])
+def test_quantised_models_stay_in_8_bits_and_lose_no_more_than_on_stock(network, case, tmp_path):
+    (floats, feeds), (form, signs) = network(), case.split()
+    own, exact = quantized(floats, feeds, form, signs, tmp_path), stock(floats, feeds)["y"]
+    outputs, passes = traced(HOST, own, feeds)
+    assert distance(outputs["y"], exact) <= 1.2 * distance(stock(own, feeds)["y"], exact)
+    if network is residual_network:
+        assert passes["Conv"] == 3, passes
+        # One pass rounds the image and one the pooled features. The features and the logits become floats.
+        assert form == "dynamic" or (passes["ByteMap"], passes["Quantize"], passes["Dequantize"]) == (1, 2, 2), passes
+    else:
+        assert (passes["Linear"], passes["MatMul"]) == (3, 2), passes
+
+
+@pytest.mark.parametrize("network", [residual_network, encoder])
+@pytest.mark.parametrize("keeps_io_types", [False, True])
+def test_f16_models_convert_only_at_their_ends(network, keeps_io_types):
+    floats, feeds = network()
+    exact, own = stock(floats, feeds)["y"], convert_float_to_float16(floats, keep_io_types=keeps_io_types)
+    outputs, passes = traced(HOST, own, feeds if keeps_io_types else {"x": feeds["x"].astype(np.float16)})
+    assert np.abs(outputs["y"] - exact).max() <= 1e-2 * np.abs(exact).max()
+    assert passes["Convert"] <= 4 and passes["Conv" if network is residual_network else "Attention"] > 0, passes
+
+
+def attention(q, k, v, cap=None):
+    """Causal, by head, with the queries as the last of the keys."""
+    k, v = (np.repeat(own.astype(np.float64), q.shape[1] // k.shape[1], 1) for own in (k, v))
+    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    weights = np.exp(scores) * np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2])
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def merged(x):
+    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_spelled_out_gqa_repeats_no_heads(kind, tokens):
+    dtype = np.float32 if kind == "float" else np.float16
+    repeat = "{0}a = Concat <axis = 2> (past_{0}, {0}) {0}b = Unsqueeze ({0}a, two) {0}c = Expand ({0}b, times) {0}d = Reshape ({0}c, all)"
+    text = f"""net ({kind}[N, 6, S, 16] q, {kind}[N, 2, S, 16] k, {kind}[N, 2, S, 16] v, {kind}[N, 2, P, 16] past_k,
+                    {kind}[N, 2, P, 16] past_v, {kind}[1, 1, S, T] mask) => ({kind}[N, 6, S, 16] y, {kind}[N, 2, T, 16] ka) {{
+        {repeat.format("k")} {repeat.format("v")}
+        kt = Transpose <perm = [0, 1, 3, 2]> (kd)
+        qs = Mul (q, half) ks = Mul (kt, half)
+        s = MatMul (qs, ks) m = Add (s, mask) p = Softmax (m)
+        nan = IsNaN (p) safe = Where (nan, zero, p)
+        y = MatMul (safe, vd)
+    }}"""
+    own = model(text, two=[2], times=[1, 1, 3, 1, 1], all=[0, 6, -1, 16], half=dtype(0.5), zero=dtype(0))
+    shapes = {"q": (6, tokens), "k": (2, tokens), "v": (2, tokens), "past_k": (2, 40), "past_v": (2, 40)}
+    feeds = {name: noise(2, *shape, 16).astype(dtype) for name, shape in shapes.items()}
+    feeds["mask"] = ((1 - np.tri(tokens, 40 + tokens, 40)) * np.finfo(dtype).min).astype(dtype)[None, None]
+    outputs, passes = traced(HOST, own, feeds)
+    keys, values = (np.concatenate([feeds[f"past_{name}"], feeds[name]], 2) for name in "kv")
+    assert distance(outputs["y"], attention(feeds["q"], keys, values)) < (1e-5 if kind == "float" else 2e-3)
+    assert np.array_equal(outputs["ka"], keys)
+    # The one rearrangement is that of the output, which is stored by token.
+    assert passes["Attention"] == 1 and passes["Rearrange"] <= 1 and not passes["Map"], passes
+
+
+def rotated(x, angles):
+    first, second = np.split(x, 2, -1)
+    return np.concatenate([first * np.cos(angles) - second * np.sin(angles), second * np.cos(angles) + first * np.sin(angles)], -1)
+
+
+def test_gqa_takes_packed_inputs_with_rotary_embedding_and_a_soft_cap():
+    text = """net (float[1, S, 128] qkv, float[1, 2, P, 16] past_k, float[1, 2, P, 16] past_v, int32[1] last, int32 total)
+                  => (float[1, S, 64] y, float[1, 2, T, 16] keys, float[1, 2, T, 16] values) {
+        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1, softcap = 2.0>
+            (qkv, "", "", past_k, past_v, last, total, cos, sin)
+    }"""
+    (q, k, v), past, angles = (noise(1, heads, 3, 16) for heads in (4, 2, 2)), noise(2, 1, 2, 5, 16), noise(8, 8)
+    feeds = {"qkv": merged(np.concatenate([q, k, v], 1)), "past_k": past[0], "past_v": past[1]}
+    lengths = {"last": np.array([7], np.int32), "total": np.array(8, np.int32)}
+    outputs, passes = traced(HOST, model(text, cos=np.cos(angles), sin=np.sin(angles)), feeds | lengths)
+    keys, values = np.concatenate([past[0], rotated(k, angles[5:])], 2), np.concatenate([past[1], v], 2)
+    assert distance(outputs["y"], merged(attention(rotated(q, angles[5:]), keys, values, 2))) < 1e-5
+    assert distance(outputs["keys"], keys) < 1e-6 and passes["MultiHeadAttention"] == 1
+
+
+@pytest.mark.parametrize("packed", [2, 3])
+def test_multi_head_attention_takes_packed_inputs(packed):
+    parts = [noise(2, 4, 7, 8) for _ in range(3)]
+    feeds = {"q": merged(parts[0]), "all": np.stack(parts[3 - packed :], 3).swapaxes(1, 2).copy()}
+    inputs = {2: "float[2, 7, 32] q, float[2, 7, 4, 2, 8] all", 3: "float[2, 7, 4, 3, 8] all"}[packed]
+    node = f"com.microsoft.MultiHeadAttention <num_heads = 4, unidirectional = 1> ({'q, ' * (packed == 2)}all)"
+    own = model(f"net ({inputs}) => (float[2, 7, 32] y) {{ y = {node} }}")
+    outputs, _ = traced(HOST, own, {info.name: feeds[info.name] for info in own.graph.input})
+    assert distance(outputs["y"], merged(attention(*parts))) < 1e-5
+
+
+def test_onnx_runtimes_attention_has_its_own_projections():
+    text = """net (float[N, S, 32] x, int32[N] lengths) => (float[N, S, 32] y) {
+        y = com.microsoft.Attention <num_heads = 4, unidirectional = 1> (x, weights, bias, lengths)
+    }"""
+    x, weights, bias = noise(2, 7, 32), noise(32, 96) / 6, noise(96)
+    outputs, passes = traced(HOST, model(text, weights=weights, bias=bias), {"x": x, "lengths": np.array([7, 4], np.int32)})
+    want = merged(attention(*(own.reshape(2, 7, 4, 8).swapaxes(1, 2) for own in np.split(x @ weights + bias, 3, -1))))
+    assert distance(outputs["y"][0], want[0]) < 1e-5 and distance(outputs["y"][1, :4], want[1, :4]) < 1e-5
+    assert (passes["Linear"], passes["MultiHeadAttention"]) == (1, 1)
