@@ -27,7 +27,9 @@ class Result:
 
 def run(command: Path, backend: str, model: Path, inputs: Tensors, threads: int, seconds: float) -> Result:
     ort = [sys.executable, str(Path(__file__).with_name("run_ort.py"))]
-    program = {ORT: ort, PROVIDER: [*ort, f"--provider={command}"]}.get(backend, [str(command), "--json", "--only", backend])
+    program = {ORT: ort, PROVIDER: [*ort, f"--provider={command}"]}.get(
+        backend, [str(command), "--json", "--only", backend]
+    )
     with tempfile.TemporaryDirectory() as folder:
         files = [f"--{side}={folder}/{side}.npz" for side in ("inputs", "outputs")]
         np.savez(f"{folder}/inputs.npz", allow_pickle=False, **inputs)

@@ -146,7 +146,9 @@ def decoder_case(name: str, tokens: int, past: int) -> Case:
         }
         for info in onnx.load(exported(name), load_external_data=False).graph.input:
             lengths = {"batch": 1, "encoder": 1500, "past": past, "kv": 64}
-            dims = [dim.dim_value or lengths.get(dim.dim_param.split("_")[0], 0) for dim in info.type.tensor_type.shape.dim]
+            dims = [
+                dim.dim_value or lengths.get(dim.dim_param.split("_")[0], 0) for dim in info.type.tensor_type.shape.dim
+            ]
             feeds[info.name] = known[info.name] if info.name in known else rng.standard_normal(dims, np.float32) / 4
         return feeds
 
@@ -173,8 +175,16 @@ DECODERS = ("gpt2", "smollm2", "smollm2-q4", "smollm2-genai")
 IMAGES = ("vit", "resnet50", "resnet50-qdq", "resnet50-qoperator")
 
 CASES = {
-    **{f"minilm-{kind}-{batch}x{n}": minilm_case(kind, n, batch) for kind in MINILMS for batch, n in ((1, 8), (1, 128), (4, 384))},
-    **{f"{name}-{past}+{n}": decoder_case(name, n, past) for name in DECODERS for past, n in ((0, 256), (64, 1), (1000 if name == "gpt2" else 2048, 1))},
+    **{
+        f"minilm-{kind}-{batch}x{n}": minilm_case(kind, n, batch)
+        for kind in MINILMS
+        for batch, n in ((1, 8), (1, 128), (4, 384))
+    },
+    **{
+        f"{name}-{past}+{n}": decoder_case(name, n, past)
+        for name in DECODERS
+        for past, n in ((0, 256), (64, 1), (1000 if name == "gpt2" else 2048, 1))
+    },
     **{f"{name}-{batch}": image_case(name, batch) for name in IMAGES for batch in (1, 4)},
     "resnet18": Case(lambda: made("resnet18.onnx", resnet18), lambda: noise("image", 1, 3, 224, 224)),
     "whisper-encoder": Case(
@@ -184,7 +194,10 @@ CASES = {
     **{f"whisper-decoder-{past}+{n}": decoder_case("whisper-decoder", n, past) for past, n in ((0, 4), (32, 1))},
     "piper-vocoder": Case(lambda: made("piper-vocoder.onnx", piper_vocoder), lambda: noise("latent", 1, 192, 100)),
     # With no noise, so that its outputs can be compared.
-    "piper": Case(piper, lambda: {"input": phonemes(60), "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}),
+    "piper": Case(
+        piper,
+        lambda: {"input": phonemes(60), "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)},
+    ),
     "kokoro": Case(
         lambda: downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         lambda: {"input_ids": phonemes(24), "style": noise("", 1, 256)[""] / 8, "speed": np.ones(1, np.float32)},

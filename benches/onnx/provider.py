@@ -37,31 +37,45 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.15, help="for each turn")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--winograd", action="store_true")
-    parser.add_argument("--loading", action="store_true", help="instead, load time and peak memory, each in a new process")
+    parser.add_argument(
+        "--loading", action="store_true", help="instead, load time and peak memory, each in a new process"
+    )
     args = parser.parse_intermixed_args()
     cases = matching(args.cases) if args.seed is None else random_cases(args.seed, 12)
 
     if args.loading:
         print(f"{'':32}{'load, ms':>20}{'':8}{'peak, MiB':>20}{'':8}{'then, MiB':>20}")
         for name, case in cases.items():
-            own, other = (run(args.library, side, case.model(), case.inputs(), 2, 0).figures for side in (PROVIDER, ORT))
-            cells = (f"{own[key]:10.0f}{other[key]:10.0f}{own[key] / other[key]:7.2f}x" for key in ("load_ms", "peak_mib", "resident_mib"))
+            own, other = (
+                run(args.library, side, case.model(), case.inputs(), 2, 0).figures for side in (PROVIDER, ORT)
+            )
+            cells = (
+                f"{own[key]:10.0f}{other[key]:10.0f}{own[key] / other[key]:7.2f}x"
+                for key in ("load_ms", "peak_mib", "resident_mib")
+            )
             print(f"{name:32}", *cells, sep="", flush=True)
         return
 
     print(f"{'':32}{'threads':>8}{'millstone':>10}{'stock, ms':>10}{'':8}{'off by':>8}{'islands':>8}")
     for threads in args.threads:
-        loaded, both = None, []
+        loaded = None
+        both: list[ort.InferenceSession] = []
         for name, case in cases.items():
             model, inputs = case.model(), case.inputs()
             if model != loaded:
                 both.clear()
-                loaded, both = model, [session(model, args.library, threads, winograd=str(args.winograd)), session(model, None, threads)]
+                loaded, both = (
+                    model,
+                    [session(model, args.library, threads, winograd=str(args.winograd)), session(model, None, threads)],
+                )
             off = difference(*(outputs(own, inputs) for own in both))
             # They take turns, so that a change in the machine's speed touches both alike.
             rounds = [[timings(own, inputs, args.seconds) for own in both] for _ in range(args.rounds)]
             ours, stock = (1e3 * statistics.median(sum(side, [])) for side in zip(*rounds, strict=True))
-            print(f"{name:32}{threads:8}{ours:10.2f}{stock:10.2f}{stock / ours:7.2f}x{off:8.0e}{len(claimed(both[0])):8}", flush=True)
+            print(
+                f"{name:32}{threads:8}{ours:10.2f}{stock:10.2f}{stock / ours:7.2f}x{off:8.0e}{len(claimed(both[0])):8}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

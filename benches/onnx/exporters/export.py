@@ -36,7 +36,11 @@ def static(form: str) -> Callable[[Path], None]:
             def get_next(self) -> dict[str, Any] | None:
                 return {"pixel_values": self.left.pop()} if self.left else None
 
-        options = {"quant_format": tool.QuantFormat[form], "per_channel": True, "activation_type": tool.QuantType.QUInt8}
+        options = {
+            "quant_format": tool.QuantFormat[form],
+            "per_channel": True,
+            "activation_type": tool.QuantType.QUInt8,
+        }
         tool.quantize_static(source(folder, "resnet50"), folder / "model.onnx", Samples(), **options)
 
     return quantize

@@ -81,7 +81,11 @@ impl Program {
     }
 
     fn execute(&self, inputs: Vec<Tensor>, cx: &Context<'_>, mut profiles: Option<&mut Vec<Profile>>) -> Result<()> {
-        ensure!(inputs.iter().map(Tensor::kind).eq(self.inputs.iter().copied()), "it takes {:?}, not {inputs:?}", self.inputs);
+        ensure!(
+            inputs.iter().map(Tensor::kind).eq(self.inputs.iter().copied()),
+            "it takes {:?}, not {inputs:?}",
+            self.inputs
+        );
         let mut slots: Vec<_> = inputs.into_iter().map(Some).collect();
         slots.resize(self.slots, None);
         let mut start = profiles.is_some().then(Instant::now);
@@ -112,10 +116,17 @@ impl Program {
         self.constants.get(place.0).or_else(|| slots.get(place.0 - self.constants.len())?.as_ref())
     }
 
-    fn step(&self, Instruction { node, targets, .. }: &Instruction, slots: &[Option<Tensor>], cx: &Context<'_>) -> Result<Outputs> {
+    fn step(
+        &self,
+        Instruction { node, targets, .. }: &Instruction,
+        slots: &[Option<Tensor>],
+        cx: &Context<'_>,
+    ) -> Result<Outputs> {
         let at = |&place: &Value| self.at(place, slots);
-        let stages = node.stages.iter().map(|Fused { op, inputs, side }| {
-            Stage { op, inputs: array::from_fn(|slot| at(inputs.get(slot)?)), side: *side }
+        let stages = node.stages.iter().map(|Fused { op, inputs, side }| Stage {
+            op,
+            inputs: array::from_fn(|slot| at(inputs.get(slot)?)),
+            side: *side,
         });
         let (inputs, stages): (Inputs<'_>, SmallVec<[_; 4]>) = (node.inputs.iter().map(at).collect(), stages.collect());
         node.op.run(Call { cx, inputs: &inputs, stages: &stages, targets })

@@ -1,4 +1,4 @@
-"""Runs seeded random graphs through millstone-onnx or the execution provider, and holds their outputs to ONNX Runtime's."""
+"""Runs seeded random graphs through either host, and holds their outputs to ONNX Runtime's."""
 
 import argparse
 import sys

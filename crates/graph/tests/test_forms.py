@@ -48,7 +48,12 @@ def residual_network():
         j = Flatten (i)
         y = Gemm <transB = 1> (j, w4, b4)
     }"""
-    weights = {"w1": noise(16, 3, 3, 3) / 5, "w2": noise(16, 1, 3, 3) / 3, "w3": noise(16, 16, 1, 1) / 4, "w4": noise(10, 16)}
+    weights = {
+        "w1": noise(16, 3, 3, 3) / 5,
+        "w2": noise(16, 1, 3, 3) / 3,
+        "w3": noise(16, 16, 1, 1) / 4,
+        "w4": noise(10, 16),
+    }
     biases = {f"b{name[1]}": noise(len(own)) / 4 for name, own in weights.items()}
     return model(text, **weights, **biases), {"x": noise(16, 3, 32, 32)}
 
@@ -86,10 +91,14 @@ def quantized(own, feeds, form, signs, folder):
     onnx.save(own, floats := folder / "floats.onnx")
     activations, weights = (quantization.QuantType["QInt8" if sign == "s" else "QUInt8"] for sign in signs)
     if form == "dynamic":
-        quantization.quantize_dynamic(floats, folder / "bytes.onnx", weight_type=weights, extra_options={"MatMulConstBOnly": False})
+        quantization.quantize_dynamic(
+            floats, folder / "bytes.onnx", weight_type=weights, extra_options={"MatMulConstBOnly": False}
+        )
     else:
         options = {"activation_type": activations, "weight_type": weights, "per_channel": signs != "uu"}
-        quantization.quantize_static(floats, folder / "bytes.onnx", Samples(), quantization.QuantFormat[form], **options)
+        quantization.quantize_static(
+            floats, folder / "bytes.onnx", Samples(), quantization.QuantFormat[form], **options
+        )
     return onnx.load(folder / "bytes.onnx")
 
 
@@ -135,9 +144,11 @@ def merged(x):
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_spelled_out_gqa_repeats_no_heads(kind, tokens):
     dtype = np.float32 if kind == "float" else np.float16
-    repeat = "{0}a = Concat <axis = 2> (past_{0}, {0}) {0}b = Unsqueeze ({0}a, two) {0}c = Expand ({0}b, times) {0}d = Reshape ({0}c, all)"
+    repeat = """{0}a = Concat <axis = 2> (past_{0}, {0}) {0}b = Unsqueeze ({0}a, two)
+                {0}c = Expand ({0}b, times) {0}d = Reshape ({0}c, all)"""
     text = f"""net ({kind}[N, 6, S, 16] q, {kind}[N, 2, S, 16] k, {kind}[N, 2, S, 16] v, {kind}[N, 2, P, 16] past_k,
-                    {kind}[N, 2, P, 16] past_v, {kind}[1, 1, S, T] mask) => ({kind}[N, 6, S, 16] y, {kind}[N, 2, T, 16] ka) {{
+                    {kind}[N, 2, P, 16] past_v, {kind}[1, 1, S, T] mask)
+                   => ({kind}[N, 6, S, 16] y, {kind}[N, 2, T, 16] ka) {{
         {repeat.format("k")} {repeat.format("v")}
         kt = Transpose <perm = [0, 1, 3, 2]> (kd)
         qs = Mul (q, half) ks = Mul (kt, half)
@@ -159,14 +170,17 @@ def test_spelled_out_gqa_repeats_no_heads(kind, tokens):
 
 def rotated(x, angles):
     first, second = np.split(x, 2, -1)
-    return np.concatenate([first * np.cos(angles) - second * np.sin(angles), second * np.cos(angles) + first * np.sin(angles)], -1)
+    return np.concatenate(
+        [first * np.cos(angles) - second * np.sin(angles), second * np.cos(angles) + first * np.sin(angles)], -1
+    )
 
 
 def test_gqa_takes_packed_inputs_with_rotary_embedding_and_a_soft_cap():
-    text = """net (float[1, S, 128] qkv, float[1, 2, P, 16] past_k, float[1, 2, P, 16] past_v, int32[1] last, int32 total)
+    text = """net (float[1, S, 128] qkv, float[1, 2, P, 16] past_k, float[1, 2, P, 16] past_v,
+                   int32[1] last, int32 total)
                   => (float[1, S, 64] y, float[1, 2, T, 16] keys, float[1, 2, T, 16] values) {
-        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1, softcap = 2.0>
-            (qkv, "", "", past_k, past_v, last, total, cos, sin)
+        y, keys, values = com.microsoft.GroupQueryAttention
+            <num_heads = 4, kv_num_heads = 2, do_rotary = 1, softcap = 2.0> (qkv, "", "", past_k, past_v, last, total, cos, sin)
     }"""
     (q, k, v), past, angles = (noise(1, heads, 3, 16) for heads in (4, 2, 2)), noise(2, 1, 2, 5, 16), noise(8, 8)
     feeds = {"qkv": merged(np.concatenate([q, k, v], 1)), "past_k": past[0], "past_v": past[1]}
@@ -193,7 +207,9 @@ def test_onnx_runtimes_attention_has_its_own_projections():
         y = com.microsoft.Attention <num_heads = 4, unidirectional = 1> (x, weights, bias, lengths)
     }"""
     x, weights, bias = noise(2, 7, 32), noise(32, 96) / 6, noise(96)
-    outputs, passes = traced(HOST, model(text, weights=weights, bias=bias), {"x": x, "lengths": np.array([7, 4], np.int32)})
+    outputs, passes = traced(
+        HOST, model(text, weights=weights, bias=bias), {"x": x, "lengths": np.array([7, 4], np.int32)}
+    )
     want = merged(attention(*(own.reshape(2, 7, 4, 8).swapaxes(1, 2) for own in np.split(x @ weights + bias, 3, -1))))
     assert distance(outputs["y"][0], want[0]) < 1e-5 and distance(outputs["y"][1, :4], want[1, :4]) < 1e-5
     assert (passes["Linear"], passes["MultiHeadAttention"]) == (1, 1)

@@ -17,7 +17,21 @@ macro_rules! handles {
         pub struct $name([u8; 0]);
     )*};
 }
-handles!(Attribute, Device, Error, Graph, KernelContext, Logger, Node, Options, Support, TensorInfo, TypeInfo, Value, ValueInfo);
+handles!(
+    Attribute,
+    Device,
+    Error,
+    Graph,
+    KernelContext,
+    Logger,
+    Node,
+    Options,
+    Support,
+    TensorInfo,
+    TypeInfo,
+    Value,
+    ValueInfo
+);
 
 /// Null for success.
 pub type Status = Option<NonNull<Error>>;
@@ -129,23 +143,23 @@ pub fn check(status: Status) -> Result<()> {
     }
 }
 
+type Getter<H, T> = fn(&H, &mut T) -> Status;
+type Filler<H, T> = unsafe fn(&H, *mut T, usize) -> Status;
+
 /// What a function writes to its last argument.
-pub fn get<H, T: Default>(function: fn(&H, &mut T) -> Status, handle: &H) -> Result<T> {
+pub fn get<H, T: Default>(function: Getter<H, T>, handle: &H) -> Result<T> {
     let mut out = T::default();
     check(function(handle, &mut out)).map(|()| out)
 }
 
 /// A string that one of the functions above gives.
-pub fn name<H>(function: fn(&H, &mut *const c_char) -> Status, handle: &H) -> Result<String> {
+pub fn name<H>(function: Getter<H, *const c_char>, handle: &H) -> Result<String> {
     // SAFETY: each gives null, or a string that lives as long as the handle.
     Ok(unsafe { text(get(function, handle)?) })
 }
 
 /// A list that one function counts, and another fills.
-pub fn list<H, T: Default + Clone>(
-    (count, fill): (fn(&H, &mut usize) -> Status, unsafe fn(&H, *mut T, usize) -> Status),
-    handle: &H,
-) -> Result<Vec<T>> {
+pub fn list<H, T: Default + Clone>((count, fill): (Getter<H, usize>, Filler<H, T>), handle: &H) -> Result<Vec<T>> {
     let mut items = vec![T::default(); get(count, handle)?];
     if !items.is_empty() {
         // SAFETY: it writes no more than the length that it is given.

@@ -30,17 +30,23 @@ impl<'a> Links<'a> {
 
     fn is_constant(&self, node: &Node<'_>, slot: usize) -> bool {
         let is_stored = |input: &Option<Named<'_>>| input.as_ref().is_none_or(Named::is_constant);
-        node.inputs.get(slot).is_some_and(is_stored) || self.dequantizer(node, slot).is_some_and(|own| own.inputs.iter().all(is_stored))
+        node.inputs.get(slot).is_some_and(is_stored)
+            || self.dequantizer(node, slot).is_some_and(|own| own.inputs.iter().all(is_stored))
     }
 
     /// Says why the CPU provider is the better one for a node that we could run.
     fn check_gain(&self, node: &Node<'_>) -> Result<()> {
         match &*node.operator {
-            "Conv" | "ConvInteger" | "ConvTranspose" | "MatMulNBits" => ensure!(self.is_constant(node, 1), "its weights vary"),
+            "Conv" | "ConvInteger" | "ConvTranspose" | "MatMulNBits" => {
+                ensure!(self.is_constant(node, 1), "its weights vary")
+            }
             "QLinearConv" => ensure!(self.is_constant(node, 3), "its weights vary"),
-            "GRU" | "LSTM" | "RNN" => ensure!(self.is_constant(node, 1) && self.is_constant(node, 2), "its weights vary"),
+            "GRU" | "LSTM" | "RNN" => {
+                ensure!(self.is_constant(node, 1) && self.is_constant(node, 2), "its weights vary")
+            }
             "Gather" if self.is_constant(node, 0) => {
-                let len = node.inputs[0].as_ref().and_then(|table| table.dims()?.into_iter().product::<Option<usize>>());
+                let len =
+                    node.inputs[0].as_ref().and_then(|table| table.dims()?.into_iter().product::<Option<usize>>());
                 ensure!(len.is_some_and(|len| len <= MAX_TABLE_LEN), "its table is large");
             }
             "Gemm" | "MatMul" if self.dequantizer(node, 1).is_some() => {
@@ -54,10 +60,19 @@ impl<'a> Links<'a> {
 
 /// The groups of nodes to run as one each. `decline` is told why a node stays with the runtime.
 pub fn islands(nodes: &[Node<'_>], claims_all: bool, decline: impl Fn(&Node<'_>, &str)) -> Vec<Vec<usize>> {
-    let made = nodes.iter().enumerate().flat_map(|(index, node)| node.outputs.iter().flatten().map(move |own| (&*own.name, index)));
+    let made = nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(index, node)| node.outputs.iter().flatten().map(move |own| (&*own.name, index)));
     let links = Links { nodes, producers: made.collect() };
     let sources = |node: &Node<'_>| {
-        Vec::from_iter(node.inputs.iter().chain(&node.captured).flatten().filter_map(|input| links.producers.get(&*input.name).copied()))
+        Vec::from_iter(
+            node.inputs
+                .iter()
+                .chain(&node.captured)
+                .flatten()
+                .filter_map(|input| links.producers.get(&*input.name).copied()),
+        )
     };
     let sources = Vec::from_iter(nodes.iter().map(sources));
     let check = |node| {
@@ -65,12 +80,17 @@ pub fn islands(nodes: &[Node<'_>], claims_all: bool, decline: impl Fn(&Node<'_>,
         ensure!(api::name(api::provider_name, node.handle)?.is_empty(), "another provider has it");
         if claims_all { Ok(()) } else { links.check_gain(node) }
     };
-    let mut is_taken = Vec::from_iter(nodes.iter().map(|node| check(node).map_err(|why| decline(node, &format!("{why:#}"))).is_ok()));
+    let mut is_taken =
+        Vec::from_iter(nodes.iter().map(|node| check(node).map_err(|why| decline(node, &format!("{why:#}"))).is_ok()));
 
     // The runtime fuses a node with the conversions round it, so those go where it goes.
     let mut units = Vec::new();
     for (index, own) in sources.iter().enumerate() {
-        let is_unit = |&&source: &&usize| nodes[source].operator == "DequantizeLinear" || nodes[index].operator == "QuantizeLinear" && sources[source].iter().any(|&first| nodes[first].operator == "DequantizeLinear");
+        let is_unit = |&&source: &&usize| {
+            nodes[source].operator == "DequantizeLinear"
+                || nodes[index].operator == "QuantizeLinear"
+                    && sources[source].iter().any(|&first| nodes[first].operator == "DequantizeLinear")
+        };
         units.extend(own.iter().filter(is_unit).map(|&source| [source, index]));
     }
     while let Some(&[a, b]) = units.iter().find(|&&[a, b]| is_taken[a] != is_taken[b]) {
@@ -79,7 +99,9 @@ pub fn islands(nodes: &[Node<'_>], claims_all: bool, decline: impl Fn(&Node<'_>,
     }
 
     let is_heavy = |&index: &usize| HEAVY.iter().any(|word| nodes[index].operator.contains(word));
-    let (kept, light): (_, Vec<_>) = millstone_graph::islands(&sources, &is_taken).into_iter().partition(|island| claims_all || island.iter().any(is_heavy));
+    let (kept, light): (_, Vec<_>) = millstone_graph::islands(&sources, &is_taken)
+        .into_iter()
+        .partition(|island| claims_all || island.iter().any(is_heavy));
     light.into_iter().flatten().for_each(|index| decline(&nodes[index], "no product or convolution is joined to it"));
     kept
 }

@@ -18,7 +18,8 @@ pub struct Factory {
     name: Text,
     vendor: Text,
     devices: unsafe extern "system" fn(*mut Self, *const &Device, usize, *mut Any, usize, &mut usize) -> Status,
-    create_provider: extern "system" fn(&Self, Any, Any, usize, &api::Options, *const Logger, &mut *mut Provider) -> Status,
+    create_provider:
+        extern "system" fn(&Self, Any, Any, usize, &api::Options, *const Logger, &mut *mut Provider) -> Status,
     release_provider: extern "system" fn(&Self, Option<Box<Provider>>),
     vendor_id: extern "system" fn(&Self) -> u32,
     release_name: Text,
@@ -44,7 +45,14 @@ macro_rules! constant {
 /// # Safety
 /// `factories` has room for `room` of them.
 #[unsafe(export_name = "CreateEpFactories")]
-unsafe extern "system" fn create(_: Any, base: &Base, _: Any, factories: *mut *mut Factory, room: usize, count: &mut usize) -> Status {
+unsafe extern "system" fn create(
+    _: Any,
+    base: &Base,
+    _: Any,
+    factories: *mut *mut Factory,
+    room: usize,
+    count: &mut usize,
+) -> Status {
     guarded(|| {
         api::connect(base)?;
         ensure!(room > 0, "there is no room for its factory");
@@ -78,13 +86,22 @@ extern "system" fn release(_: Option<Box<Factory>>) -> Status {
 
 /// # Safety
 /// `hardware` has `len` devices, and `own` has room for `room`.
-unsafe extern "system" fn devices(factory: *mut Factory, hardware: *const &Device, len: usize, own: *mut Any, room: usize, count: &mut usize) -> Status {
+unsafe extern "system" fn devices(
+    factory: *mut Factory,
+    hardware: *const &Device,
+    len: usize,
+    own: *mut Any,
+    room: usize,
+    count: &mut usize,
+) -> Status {
     const CPU: c_int = 0;
     *count = 0;
     guarded(|| {
         // SAFETY: the caller says so.
         unsafe {
-            if let Some(cpu) = (0..len).map(|index| *hardware.add(index)).find(|device| room > 0 && api::device_type(device) == CPU) {
+            if let Some(cpu) =
+                (0..len).map(|index| *hardware.add(index)).find(|device| room > 0 && api::device_type(device) == CPU)
+            {
                 check(api::create_device(factory.cast(), cpu, ptr::null(), ptr::null(), own))?;
                 *count = 1;
             }
@@ -93,7 +110,15 @@ unsafe extern "system" fn devices(factory: *mut Factory, hardware: *const &Devic
     })
 }
 
-extern "system" fn create_provider(_: &Factory, _: Any, _: Any, _: usize, options: &api::Options, logger: *const Logger, provider: &mut *mut Provider) -> Status {
+extern "system" fn create_provider(
+    _: &Factory,
+    _: Any,
+    _: Any,
+    _: usize,
+    options: &api::Options,
+    logger: *const Logger,
+    provider: &mut *mut Provider,
+) -> Status {
     guarded(|| Provider::new(options, logger).map(|new| *provider = Box::into_raw(new.into())))
 }
 

@@ -27,7 +27,8 @@ impl Kernel {
     /// For the nodes of `graph`, whose inputs and outputs are those of `fused`.
     pub fn compile(session: &Arc<Session>, graph: &api::Graph, fused: &api::Node) -> Result<Self> {
         let (fused, nodes) = (Node::new(fused)?, model::nodes(graph)?);
-        let (mut translation, mut inputs) = (Translation::new(Graph::new().allow_winograd(session.allows_winograd)), Vec::new());
+        let (mut translation, mut inputs) =
+            (Translation::new(Graph::new().allow_winograd(session.allows_winograd)), Vec::new());
         for (index, input) in fused.inputs.iter().enumerate() {
             if let Some(input) = input.as_ref().filter(|input| !input.is_constant()) {
                 translation.input(input)?;
@@ -43,7 +44,15 @@ impl Kernel {
             outputs.push(translation.graph.cast(value, output.kind()?)?);
         }
         let program = translation.graph.compile(&outputs, &session.runtime)?;
-        Ok(Self { version: api::VERSION, create_state, compute, release_state, program, inputs, session: session.clone() })
+        Ok(Self {
+            version: api::VERSION,
+            create_state,
+            compute,
+            release_state,
+            program,
+            inputs,
+            session: session.clone(),
+        })
     }
 
     fn run(&self, context: &KernelContext) -> Result<()> {
@@ -54,12 +63,18 @@ impl Kernel {
             unsafe { model::tensor(value.context("an input is missing")?) }
         };
         let inputs = || self.inputs.iter().map(input).collect::<Result<Vec<_>>>();
+        self.session.first_run.call_once(millstone_graph::release_free_memory);
         let pool = self.session.census.pool(context);
         if self.session.profiles {
             let [traced, timed] = [true, false].map(|traces| self.program.profile(inputs()?, Some(&pool), traces));
             for (own, timed) in traced?.iter().zip(timed?) {
                 let (passes, kernels) = (own.trace.passes.join("+"), own.trace.kernels.join(" "));
-                eprintln!("millstone\t{:.1}\t{passes}\t{:?}\t{:?}\t{kernels}", timed.time.as_secs_f64() * 1e6, own.dims, own.name);
+                eprintln!(
+                    "millstone\t{:.1}\t{passes}\t{:?}\t{:?}\t{kernels}",
+                    timed.time.as_secs_f64() * 1e6,
+                    own.dims,
+                    own.name
+                );
             }
         }
         self.program.run(inputs()?, Some(&pool), &mut Outputs(context))

@@ -32,7 +32,9 @@ pub struct Named<'a> {
 
 impl<'a> Named<'a> {
     fn list(infos: Vec<Option<&'a ValueInfo>>) -> Result<Vec<Option<Self>>> {
-        let named = |info| anyhow::Ok(Some(Self { name: api::name(api::value_name, info)?, info }).filter(|own| !own.name.is_empty()));
+        let named = |info| {
+            anyhow::Ok(Some(Self { name: api::name(api::value_name, info)?, info }).filter(|own| !own.name.is_empty()))
+        };
         infos.into_iter().map(|info| info.map_or(Ok(None), named)).collect()
     }
 
@@ -40,9 +42,13 @@ impl<'a> Named<'a> {
         get(api::tensor_info, get(api::type_info, self.info).ok()??).ok()?
     }
 
+    /// ONNX's number for its type.
+    fn code(&self) -> Option<i64> {
+        Some(get(api::element_type, self.tensor_info()?).ok()?.into())
+    }
+
     pub fn kind(&self) -> Result<Type> {
-        let code = self.tensor_info().and_then(|info| get(api::element_type, info).ok());
-        code.and_then(|code| onnx::type_of(code.into())).with_context(|| format!("the type of `{}` is not supported", self.name))
+        self.code().and_then(onnx::type_of).with_context(|| format!("the type of `{}` is not supported", self.name))
     }
 
     pub fn dims(&self) -> Option<Vec<Option<usize>>> {
@@ -170,13 +176,13 @@ impl<'a> Translation<'a> {
 
     pub fn add(&mut self, node: &'a Node<'a>) -> Result<()> {
         let mut description = node.description()?;
-        // A value that the model has in 16 bits may be wider here, and a cast to its own type must not round it.
-        if let ("Cast", [Some(input)], [Some(output)]) = (&*node.operator, &node.inputs[..], &node.outputs[..])
-            && input.kind()? == output.kind()?
-        {
-            (description.operator, description.attributes) = ("Identity".into(), Vec::new());
+        let mut read = &node.inputs[..];
+        // A value may be wider here than in the model, so the type to cast to is the model's.
+        if let ("CastLike", [_, Some(like)]) = (&*node.operator, read) {
+            description.attributes.push(("to".into(), Attribute::Int(like.code().unwrap_or(0))));
+            (description.operator, read) = ("Cast".into(), &read[..1]);
         }
-        let inputs = node.inputs.iter().map(|input| input.as_ref().map_or(Ok(Value::ABSENT), |input| self.value(input)));
+        let inputs = read.iter().map(|input| input.as_ref().map_or(Ok(Value::ABSENT), |input| self.value(input)));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         self.graph.describe(&node.name, node.outputs.iter().flatten().any(|own| own.kind().is_ok_and(Type::is_half)));
         for (named, value) in node.outputs.iter().zip(onnx::translate(&mut self.graph, &description, &inputs)?) {

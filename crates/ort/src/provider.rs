@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Result, bail};
 use millstone_graph::Runtime;
@@ -18,6 +18,8 @@ pub const NAME: &CStr = c"MillstoneExecutionProvider";
 pub struct Session {
     pub runtime: Runtime,
     pub census: Census,
+    /// By then the runtime has freed the weights that were packed.
+    pub first_run: Once,
     pub allows_winograd: bool,
     pub profiles: bool,
     claims_all: bool,
@@ -29,7 +31,14 @@ pub struct Provider {
     version: u32,
     name: extern "system" fn(&Self) -> *const c_char,
     capability: extern "system" fn(&Self, &api::Graph, &api::Support) -> Status,
-    compile: unsafe extern "system" fn(&Self, *const &api::Graph, *const &api::Node, usize, *mut *mut Kernel, *mut c_void) -> Status,
+    compile: unsafe extern "system" fn(
+        &Self,
+        *const &api::Graph,
+        *const &api::Node,
+        usize,
+        *mut *mut Kernel,
+        *mut c_void,
+    ) -> Status,
     release_kernels: unsafe extern "system" fn(&Self, *const *mut Kernel, usize),
     /// The runtime has defaults for these methods, which suit a provider in its own memory.
     optional: [usize; 10],
@@ -66,11 +75,21 @@ impl Provider {
             // The runtime's own arena keeps all that a run needed, too.
             runtime: Runtime::new(usize::MAX),
             census: Census::new(),
+            first_run: Once::new(),
             allows_winograd: flag(options, "winograd")?,
             profiles: flag(options, "profile")?,
             claims_all: flag(options, "claim_all")?,
         };
-        Ok(Self { version: api::VERSION, name, capability, compile, release_kernels, optional: [0; _], logger, session: session.into() })
+        Ok(Self {
+            version: api::VERSION,
+            name,
+            capability,
+            compile,
+            release_kernels,
+            optional: [0; _],
+            logger,
+            session: session.into(),
+        })
     }
 
     fn log(&self, message: &str) {
@@ -87,7 +106,9 @@ extern "system" fn name(_: &Provider) -> *const c_char {
 extern "system" fn capability(provider: &Provider, graph: &api::Graph, support: &api::Support) -> Status {
     guarded(|| {
         let nodes = model::nodes(graph)?;
-        let decline = |node: &model::Node<'_>, why: &str| provider.log(&format!("leaves {} {:?}: {why}", node.operator, node.name));
+        let decline = |node: &model::Node<'_>, why: &str| {
+            provider.log(&format!("leaves {} {:?}: {why}", node.operator, node.name))
+        };
         for island in claim::islands(&nodes, provider.session.claims_all, decline) {
             let handles = Vec::from_iter(island.into_iter().map(|index| nodes[index].handle));
             let options = FusionOptions { version: api::VERSION, drops_constants: true };
@@ -111,7 +132,8 @@ unsafe extern "system" fn compile(
     guarded(|| {
         // SAFETY: the caller says so.
         let islands = unsafe { slice::from_raw_parts(graphs, count).iter().zip(slice::from_raw_parts(nodes, count)) };
-        let compiled = islands.map(|(graph, node)| Kernel::compile(&provider.session, graph, node)).collect::<Result<Vec<_>>>()?;
+        let compiled =
+            islands.map(|(graph, node)| Kernel::compile(&provider.session, graph, node)).collect::<Result<Vec<_>>>()?;
         for (index, kernel) in compiled.into_iter().enumerate() {
             // SAFETY: as above.
             unsafe { kernels.add(index).write(Box::into_raw(kernel.into())) };

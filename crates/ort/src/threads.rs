@@ -40,7 +40,9 @@ impl Executor for Pool<'_> {
             }
         };
         // SAFETY: `call` takes this pointer, and the runtime returns once all tasks are done.
-        if api::check(unsafe { api::parallel_for(self.context, call, threads, 0, (&raw const guarded).cast()) }).is_err() {
+        if api::check(unsafe { api::parallel_for(self.context, call, threads, 0, (&raw const guarded).cast()) })
+            .is_err()
+        {
             work(0);
         }
         if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {

@@ -14,8 +14,11 @@ from sessions import claimed, session
 def cases():
     with warnings.catch_warnings(action="ignore"):
         all_cases = collect_testcases(None)
-    is_tensor = (np.ndarray, np.generic)
-    return [case for case in all_cases if all(isinstance(own, is_tensor) for own in sum(map(list, case.data_sets[0]), []))]
+
+    def has_only_tensors(case):
+        return all(isinstance(own, np.ndarray | np.generic) for side in case.data_sets[0] for own in side)
+
+    return list(filter(has_only_tensors, all_cases))
 
 
 def run(case, library, has_constants):

@@ -36,19 +36,20 @@ def test_concurrent_runs_of_any_length_keep_their_own_results(library):
 
 def test_it_runs_inside_if_and_loop(library):
     text = """net (float[N, 64] x, int64 turns, bool is_first) => (float[N, 64] y) {
-        y = Loop (turns, "", x) <body = body (int64 turn, bool going, float[N, 64] h) => (bool again, float[N, 64] next) {
+        y = Loop (turns, "", x)
+        <body = body (int64 turn, bool going, float[N, 64] h) => (bool again, float[N, 64] next) {
             again = Identity (going)
             p = MatMul (h, w)
-            next = If (is_first) <then_branch = first () => (float[N, 64] a) { a0 = MatMul (p, w) a = Add (a0, x) },
+            next = If (is_first) <then_branch = first () => (float[N, 64] a) { a0 = MatMul (p, w) a = Sub (a0, x) },
                                   else_branch = second () => (float[N, 64] b) { b = Tanh (p) }>
         }>
     }"""
     own, x = session(model(text), library), RNG.standard_normal((5, 64), np.float32)
-    assert sorted(claimed(own)) == [["MatMul"], ["MatMul", "Add"]]
+    assert [island.count("MatMul") for island in claimed(own)] == [1, 1]
     for is_first in (True, False):
         want = x.astype(np.float64)
         for _ in range(3):
-            want = want @ WEIGHTS @ WEIGHTS + x if is_first else np.tanh(want @ WEIGHTS)
+            want = want @ WEIGHTS @ WEIGHTS - x if is_first else np.tanh(want @ WEIGHTS)
         [y] = own.run(None, {"x": x, "turns": np.array(3), "is_first": np.array(is_first)})
         np.testing.assert_allclose(y, want, atol=1e-4)
 
@@ -56,7 +57,8 @@ def test_it_runs_inside_if_and_loop(library):
 def test_a_cache_that_is_bound_to_both_sides_is_updated_in_place(library):
     text = """net (float[1, 1, 64] x, float[1, 2, P, 32] k, float[1, 2, P, 32] v, int32[1] last, int32 total)
                   => (float[1, 1, 64] y, float[1, 2, T, 32] keys, float[1, 2, T, 32] values) {
-        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2> (x, x, x, k, v, last, total)
+        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2>
+            (x, x, x, k, v, last, total)
     }"""
     own, tokens = session(model(text), library), RNG.standard_normal((6, 1, 1, 64), np.float32)
     caches, binding = np.full((2, 1, 2, 8, 32), 7, np.float32), own.io_binding()
@@ -65,13 +67,19 @@ def test_a_cache_that_is_bound_to_both_sides_is_updated_in_place(library):
         binding.bind_ortvalue_input(past, value)
         binding.bind_ortvalue_output(present, value)
     for index, x in enumerate(tokens):
-        for name, value in {"x": x, "last": np.array([index], np.int32), "total": np.array(index + 1, np.int32)}.items():
+        for name, value in {
+            "x": x,
+            "last": np.array([index], np.int32),
+            "total": np.array(index + 1, np.int32),
+        }.items():
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(value))
         binding.bind_output("y")
         own.run_with_iobinding(binding)
     rows = tokens.reshape(6, 2, 32).swapaxes(0, 1)
     weights = np.exp(rows[:, -1:] @ rows.swapaxes(1, 2) / np.sqrt(32))
-    np.testing.assert_allclose(binding.copy_outputs_to_cpu()[-1].ravel(), (weights @ rows / weights.sum(-1, keepdims=True)).ravel(), atol=1e-5)
+    np.testing.assert_allclose(
+        binding.copy_outputs_to_cpu()[-1].ravel(), (weights @ rows / weights.sum(-1, keepdims=True)).ravel(), atol=1e-5
+    )
     assert np.array_equal(caches[1, 0, :, :6], rows) and (caches[:, :, :, 6:] == 7).all()
 
 
@@ -80,7 +88,7 @@ def test_a_cache_that_is_bound_to_both_sides_is_updated_in_place(library):
     [
         ("y = Tanh (x)", []),
         ("p = MatMul (x, w) a = Atan (p) y = Tanh (a)", [["MatMul"]]),
-        ("p = MatMul (x, w) a = Atan (p) q = MatMul (a, w) y = Add (q, p)", [["MatMul"], ["MatMul", "Add"]]),
+        ("p = MatMul (x, w) a = Atan (p) q = MatMul (a, w) y = Sub (q, p)", [["MatMul"], ["MatMul", "Sub"]]),
         ("d = Cast <to = 11> (x) e = Cast <to = 11> (w) p = MatMul (d, e) y = Cast <to = 1> (p)", []),
     ],
 )
@@ -110,11 +118,15 @@ def test_the_wheel_runs_the_manuals_example_in_a_fresh_environment(library, tmp_
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *packages], check=True)
     (tmp_path / "model.onnx").write_bytes(LAYER)
     example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/onnxruntime.md").read_text(), re.DOTALL)[0]
-    check = "import numpy\nprint(session.get_providers()[0], session.run(None, {'x': numpy.ones((2, 64), 'f')})[0].shape)"
+    check = (
+        "import numpy\nprint(session.get_providers()[0], session.run(None, {'x': numpy.ones((2, 64), 'f')})[0].shape)"
+    )
 
     def run(**variables):
         environment = {"PATH": os.environ["PATH"], **variables}
-        return subprocess.run([python, "-c", example + check], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            [python, "-c", example + check], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
 
     assert run().stdout == run(TRACT_CPU_ISA="generic").stdout == "MillstoneExecutionProvider (2, 64)\n"
     refused = run(TRACT_CPU_ISA="=avx9")

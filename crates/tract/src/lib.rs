@@ -97,12 +97,7 @@ impl Millstone {
     fn lower(&self, simplified: TypedModel, output_names: &[String]) -> TractResult<TypedModel> {
         let model = lower::lower(simplified, self)?;
         let model = seal::seal(model, output_names)?;
-        // glibc would keep the original weights' pages for as long as anything lies above them in its heap.
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        // SAFETY: it only releases memory that is already free.
-        unsafe {
-            libc::malloc_trim(0)
-        };
+        millstone_graph::release_free_memory();
         Ok(model)
     }
 }

@@ -52,7 +52,10 @@ impl Compiler {
         let is_factor = |own: Value| match graph.tensor(own) {
             Some(_) => graph.number(own).is_some_and(|factor| MODEST.contains(&factor)),
             // PyTorch computes it from the head size, and takes its root so that each side has half.
-            None => matches!(graph.producer(graph.widened(own).unwrap_or(own)).0, Op::Step(Step::Sqrt)) && graph.dims(own).is_some_and(|dims| matches!(dims[..], [] | [1])),
+            None => {
+                matches!(graph.producer(graph.widened(own).unwrap_or(own)).0, Op::Step(Step::Sqrt))
+                    && graph.dims(own).is_some_and(|dims| matches!(dims[..], [] | [1]))
+            }
         };
         let Some(sides) = graph.sides_of(value, Mul).filter(|_| self.readers[value.0] == 1) else { return value };
         let Some(side) = (0..2).find(|&side| is_factor(sides[1 - side])) else { return value };

@@ -36,7 +36,12 @@ impl Compiler {
             }
             None if starts_map => {
                 let side = sides.into_iter().find(|&side| !self.graph.is_constant(node.inputs[side])).unwrap_or(0);
-                Node { op: Op::Map, inputs: smallvec![node.inputs[side]], stages: vec![fused(node, side)], ..node.clone() }
+                Node {
+                    op: Op::Map,
+                    inputs: smallvec![node.inputs[side]],
+                    stages: vec![fused(node, side)],
+                    ..node.clone()
+                }
             }
             None => return,
         };
@@ -47,7 +52,8 @@ impl Compiler {
     fn head_of(&self, value: Value) -> Option<(&Node, Vec<Fused>)> {
         let node = self.sole_source(value)?;
         if let Op::View(view) = &node.op {
-            let (head, mut views) = self.head_of(node.inputs[0]).filter(|(head, _)| view.keeps_elements() && gain(&head.op) == Some(2))?;
+            let (head, mut views) =
+                self.head_of(node.inputs[0]).filter(|(head, _)| view.keeps_elements() && gain(&head.op) == Some(2))?;
             views.push(fused(node, 0));
             return Some((head, views));
         }

@@ -13,12 +13,17 @@ impl Compiler {
         for index in self.varying() {
             let node = &self.graph.nodes[index];
             let Op::Linear(linear) = &node.op else { continue };
-            if self.graph.kind(node.inputs[0]) != Type::F32 || node.stages.iter().any(|stage| matches!(stage.op, Op::Quantize)) {
+            if self.graph.kind(node.inputs[0]) != Type::F32
+                || node.stages.iter().any(|stage| matches!(stage.op, Op::Quantize))
+            {
                 continue;
             }
             // A group runs where its first member stood.
-            let is_ready = |value: Value, first: usize| self.graph.is_constant(value) || self.graph.facts[value.0].node < first;
-            let has_room = |group: &[usize]| group.len() < Projections::MAX_MEMBERS && node.reads().all(|value| is_ready(value, group[0]));
+            let is_ready =
+                |value: Value, first: usize| self.graph.is_constant(value) || self.graph.facts[value.0].node < first;
+            let has_room = |group: &[usize]| {
+                group.len() < Projections::MAX_MEMBERS && node.reads().all(|value| is_ready(value, group[0]))
+            };
             let key = (node.inputs[0], linear.precision);
             match open.get(&key).filter(|&&group| has_room(&groups[group])) {
                 Some(&group) => groups[group].push(index),

@@ -38,7 +38,8 @@ impl Graph {
 impl Compiler {
     /// The nodes that a run computes.
     fn varying(&self) -> Vec<usize> {
-        let is_computed = |node: &Node| !matches!(node.op, Op::Input | Op::Removed) && !self.graph.is_constant(node.outputs[0]);
+        let is_computed =
+            |node: &Node| !matches!(node.op, Op::Input | Op::Removed) && !self.graph.is_constant(node.outputs[0]);
         (0..self.graph.nodes.len()).filter(|&index| is_computed(&self.graph.nodes[index])).collect()
     }
 
@@ -73,7 +74,13 @@ impl Compiler {
 }
 
 fn removed(node: &Node) -> Node {
-    Node { name: node.name.clone(), op: Op::Removed, inputs: Default::default(), stages: Vec::new(), outputs: Default::default() }
+    Node {
+        name: node.name.clone(),
+        op: Op::Removed,
+        inputs: Default::default(),
+        stages: Vec::new(),
+        outputs: Default::default(),
+    }
 }
 
 /// A node as a stage that follows its input on this side.

@@ -1,6 +1,6 @@
 //! Packs the constant weights of products and convolutions.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -9,7 +9,7 @@ use smallvec::smallvec;
 
 use super::Compiler;
 use crate::graph::{Fused, Node, Value, along};
-use crate::operators::{Arithmetic, Context, Convolution, Linear, MAX_INTEGER_DEPTH, Op};
+use crate::operators::{Arithmetic, Context, Convolution, Linear, MAX_INTEGER_DEPTH, Op, pack_bytes};
 use crate::tensor::{Tensor, Type, with_type};
 
 /// A smaller image uses each of Winograd's larger weights too seldom to repay reading it.
@@ -31,7 +31,8 @@ impl Compiler {
 
     /// The inputs after the first, if they are constant but for the activations' zero point.
     fn weights_of(&self, node: &Node, zero_point: Option<usize>) -> Result<Option<Vec<Option<Tensor>>>> {
-        let inputs = (1..).zip(&node.inputs[1..]).map(|(slot, input)| input.present().filter(|_| Some(slot) != zero_point));
+        let inputs =
+            (1..).zip(&node.inputs[1..]).map(|(slot, input)| input.present().filter(|_| Some(slot) != zero_point));
         if !inputs.clone().flatten().all(|input| self.graph.is_constant(input)) {
             return Ok(None);
         }
@@ -50,7 +51,9 @@ impl Compiler {
             op @ (Op::MatMulInteger | Op::MatMulNBits(_) | Op::Conv(_)) => {
                 let Some(weights) = self.weights_of(node, zero_point)? else { return Ok(false) };
                 match op {
-                    Op::MatMulNBits(nbits) => Some(Op::Linear(nbits.pack(&Vec::from_iter(weights.iter().map(Option::as_ref)))?)),
+                    Op::MatMulNBits(nbits) => {
+                        Some(Op::Linear(nbits.pack(&Vec::from_iter(weights.iter().map(Option::as_ref)))?))
+                    }
                     Op::Conv(convolution) => Some(self.pack_filters(convolution, weights, node)?),
                     _ => self.pack_integers(&weights, &mut node.stages)?,
                 }
@@ -58,21 +61,23 @@ impl Compiler {
             _ => None,
         };
         let Some(op) = op else { return Ok(false) };
-        node.inputs = smallvec![node.inputs[0], Value::ABSENT, zero_point.map_or(Value::ABSENT, |slot| node.inputs[slot])];
+        node.inputs =
+            smallvec![node.inputs[0], Value::ABSENT, zero_point.map_or(Value::ABSENT, |slot| node.inputs[slot])];
         node.op = op;
         Ok(true)
     }
 
     /// Weights that were widened from 16 bits are packed in those, which halves their size and changes no result.
     fn pack_floats(&self, value: Value, packed: &mut HashMap<Value, Arc<PackedWeights>>) -> Result<Option<Op>> {
-        if !packed.contains_key(&value) {
+        if let Entry::Vacant(entry) = packed.entry(value) {
             let weights = self.graph.evaluate(self.graph.widened(value).unwrap_or(value))?;
             if weights.rank() != 2 || weights.len() == 0 {
                 return Ok(None);
             }
             let weights = Context::detached().strided(&weights)?;
-            let own = with_type!(weights.kind(), W in [f32, f16, bf16], PackedWeights::new(weights.matrix::<W>()?.t())?);
-            packed.insert(value, own.into());
+            let own =
+                with_type!(weights.kind(), W in [f32, f16, bf16], PackedWeights::new(weights.matrix::<W>()?.t())?);
+            entry.insert(own.into());
         }
         Ok(Some(Op::Linear(Linear { weights: packed[&value].clone(), precision: Precision::Exact })))
     }
@@ -80,31 +85,46 @@ impl Compiler {
     fn pack_integers(&self, inputs: &[Option<Tensor>], stages: &mut Vec<Fused>) -> Result<Option<Op>> {
         let [Some(weights), _, Some(zero_points)] = inputs else { return Ok(None) };
         let &[1..=MAX_INTEGER_DEPTH, features @ (1..)] = weights.dims() else { return Ok(None) };
-        let (weights, scales) = (Context::detached().strided(weights)?, self.take_scales(stages, &[1, features]));
-        let quantization = Quantization { scales: scales.as_deref().unwrap_or(&[1.0]), zero_points: &zero_points.numbers()? };
-        let packed = with_type!(weights.kind(), W in [u8, i8], PackedWeights::from_integers(weights.matrix::<W>()?.t(), quantization)?);
+        let scales = self.take_scales(stages, &[1, features]);
+        let quantization =
+            Quantization { scales: scales.as_deref().unwrap_or(&[1.0]), zero_points: &zero_points.numbers()? };
+        let packed = pack_bytes(weights, quantization)?;
         Ok(Some(Op::Linear(Linear { weights: packed.into(), precision: Precision::Exact })))
     }
 
     fn pack_filters(&self, convolution: Convolution, mut inputs: Vec<Option<Tensor>>, node: &mut Node) -> Result<Op> {
         let image = self.graph.facts[node.inputs[0].0].dims.iter().flatten().skip(2);
-        let is_small = self.graph.rank(node.inputs[0]).is_some() && image.copied().product::<Option<usize>>().is_some_and(|pixels| pixels < MIN_WINOGRAD_PIXELS);
+        let is_small = self.graph.rank(node.inputs[0]).is_some()
+            && image.copied().product::<Option<usize>>().is_some_and(|pixels| pixels < MIN_WINOGRAD_PIXELS);
         let allows_winograd = self.graph.allows_winograd && !is_small;
         let weights = inputs[0].clone().context("it lacks its weights")?;
         let channels = Vec::from_iter((0..weights.rank()).map(|axis| if axis == 1 { weights.dims()[0] } else { 1 }));
         let scales = weights.kind().is_byte().then(|| self.take_scales(&mut node.stages, &channels)).flatten();
-        if let Some(bias) = scales.as_ref().filter(|_| inputs.len() == 3).and_then(|scales| self.take_bias(&mut node.stages, &channels, scales)) {
+        if let Some(bias) = scales.as_ref().filter(|_| inputs.len() == 3).and_then(|scales| {
+            self.take_bias(&mut node.stages, &channels, scales, |channel, bias| {
+                has_room(&weights, inputs[2].as_ref()?, channel, bias)
+            })
+        }) {
             inputs.push(Some(Tensor::new(&[bias.len()], &bias)?));
         }
-        Ok(Op::Convolve(convolution.pack(&Vec::from_iter(inputs.iter().map(Option::as_ref)), scales.as_deref(), allows_winograd)?))
+        Ok(Op::Convolve(convolution.pack(
+            &Vec::from_iter(inputs.iter().map(Option::as_ref)),
+            scales.as_deref(),
+            allows_winograd,
+        )?))
     }
 
     /// The operand of the stage after the sums' cast, if it is such arithmetic with a constant along the second of `dims`.
     fn per_feature(&self, stages: &[Fused], arithmetic: Arithmetic, dims: &[usize]) -> Option<Vec<f32>> {
-        let [Fused { op: Op::Cast(Type::F32), .. }, Fused { op: Op::Arithmetic(own), inputs, side }, ..] = stages else { return None };
-        let operand = Some(inputs[1 - side]).filter(|&operand| *own == arithmetic && self.graph.is_constant(operand))?;
+        let [Fused { op: Op::Cast(Type::F32), .. }, Fused { op: Op::Arithmetic(own), inputs, side }, ..] = stages
+        else {
+            return None;
+        };
+        let operand =
+            Some(inputs[1 - side]).filter(|&operand| *own == arithmetic && self.graph.is_constant(operand))?;
         // Its rank could raise that of a product of one vector.
-        let operand = self.graph.evaluate(operand).ok().filter(|operand| operand.rank() < dims.len() || dims.len() > 2)?;
+        let operand =
+            self.graph.evaluate(operand).ok().filter(|operand| operand.rank() < dims.len() || dims.len() > 2)?;
         along(&operand, dims, 1)?.numbers().ok()
     }
 
@@ -115,15 +135,46 @@ impl Compiler {
     }
 
     /// A bias that was quantised with the sums' own scales is added to them, and the kernel can then requantise.
-    fn take_bias(&self, stages: &mut Vec<Fused>, dims: &[usize], scales: &[f32]) -> Option<Vec<i32>> {
-        const MAX_EXACT: f32 = (1 << 22) as f32;
-        let bias = self.per_feature(stages, Arithmetic::Add, dims).filter(|_| stages.iter().any(|stage| matches!(stage.op, Op::Quantize)))?;
-        let whole = |(bias, scale): (&f32, &f32)| {
+    fn take_bias(
+        &self,
+        stages: &mut Vec<Fused>,
+        dims: &[usize],
+        scales: &[f32],
+        has_room: impl Fn(usize, f32) -> Option<bool>,
+    ) -> Option<Vec<i32>> {
+        let bias = self
+            .per_feature(stages, Arithmetic::Add, dims)
+            .filter(|_| stages.iter().any(|stage| matches!(stage.op, Op::Quantize)))?;
+        let whole = |(channel, (bias, scale)): (usize, (&f32, &f32))| {
             let steps = (bias / scale).round();
-            (steps.abs() < MAX_EXACT && (steps * scale - bias).abs() <= 4.0 * f32::EPSILON * bias.abs()).then_some(steps as i32)
+            (has_room(channel, steps.abs())? && (steps * scale - bias).abs() <= 4.0 * f32::EPSILON * bias.abs())
+                .then_some(steps as i32)
         };
-        let integers = bias.iter().cycle().zip(scales.iter().cycle()).take(dims[1]).map(whole).collect::<Option<_>>()?;
+        let integers = bias
+            .iter()
+            .cycle()
+            .zip(scales.iter().cycle())
+            .take(dims[1])
+            .enumerate()
+            .map(whole)
+            .collect::<Option<_>>()?;
         stages.remove(1);
         Some(integers)
     }
+}
+
+/// Whether a channel's sums can take a bias of this size. Quantisers give a dead one as much as its weights leave room for.
+fn has_room(weights: &Tensor, zero_points: &Tensor, channel: usize, bias: f32) -> Option<bool> {
+    let fits = |steps: usize| bias + ((steps * 255) as f32) < i32::MAX as f32;
+    if fits(weights.len() / weights.dims()[0] * 255) {
+        return Some(true);
+    }
+    let (own, zero_points) = (Context::detached().sliced(weights, 0, channel, 1).ok()?, zero_points.integers().ok()?);
+    Some(fits(
+        own.integers()
+            .ok()?
+            .into_iter()
+            .map(|weight| weight.abs_diff(zero_points[channel % zero_points.len()]) as usize)
+            .sum(),
+    ))
 }

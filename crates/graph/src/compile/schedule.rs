@@ -17,7 +17,8 @@ impl Compiler {
         let reads = order.iter().flat_map(|&index| self.graph.nodes[index].reads().map(move |value| (value, index)));
         for (value, reader) in reads.chain(outputs.iter().map(|&output| (output, usize::MAX))) {
             if last_reader.insert(value, reader).is_none() && self.graph.is_constant(value) {
-                let tensor = self.graph.evaluate(value).with_context(|| format!("node `{}`", self.graph.node(value).name))?;
+                let tensor =
+                    self.graph.evaluate(value).with_context(|| format!("node `{}`", self.graph.node(value).name))?;
                 places.insert(value, Value(constants.len()));
                 constants.push(if tensor.can_be_kept() { tensor } else { tensor.to_own()? });
             }
@@ -34,8 +35,12 @@ impl Compiler {
                 slots = slots.max(slot + 1);
                 places.insert(output, Value(first_slot + slot));
             }
-            let ended = node.reads().chain(node.outputs.clone()).filter(|value| last_reader.get(value).is_none_or(|&last| last == index));
-            let mut frees: smallvec::SmallVec<_> = ended.filter_map(|value| places[&value].0.checked_sub(first_slot)).collect();
+            let ended = node
+                .reads()
+                .chain(node.outputs.clone())
+                .filter(|value| last_reader.get(value).is_none_or(|&last| last == index));
+            let mut frees: smallvec::SmallVec<_> =
+                ended.filter_map(|value| places[&value].0.checked_sub(first_slot)).collect();
             frees.sort_unstable();
             frees.dedup();
             free.extend(&frees);

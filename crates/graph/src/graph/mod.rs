@@ -2,6 +2,7 @@
 //!
 //! Each rule looks back from the new node and changes no other, so a second reader of any value is always safe.
 
+mod lengths;
 mod patterns;
 mod polynomial;
 mod quantized;
@@ -139,7 +140,7 @@ impl Graph {
 
     /// Tells what the host knows of a value's shape. More is fused where ranks are known.
     pub fn declare(&mut self, value: Value, dims: impl IntoIterator<Item = Option<usize>>) {
-        if self.tensor(value).is_none() {
+        if !matches!(self.producer(value).0, Op::Constant(_) | Op::Lengths { .. }) {
             self.facts[value.0].dims = Some(dims.into_iter().collect());
         }
     }
@@ -191,7 +192,8 @@ impl Graph {
 
     /// Adds a node, or finds an equal value. It returns the first output.
     pub fn add(&mut self, op: Op, inputs: &[Value]) -> Result<Value> {
-        let kinds: SmallVec<[_; 4]> = inputs.iter().map(|input| input.present().map(|input| self.kind(input))).collect();
+        let kinds: SmallVec<[_; 4]> =
+            inputs.iter().map(|input| input.present().map(|input| self.kind(input))).collect();
         let kinds = op.types(&kinds).with_context(|| format!("{op:?}"))?;
         let key = (format!("{op:?}"), Values::from_slice(inputs));
         if let Some(&value) = self.known.get(&key) {
@@ -229,6 +231,7 @@ impl Graph {
         let dims = |slot: usize| self.facts[inputs[slot].0].dims.clone();
         match op {
             Op::Cast(_) | Op::Step(_) | Op::Function(_) | Op::Norm { .. } | Op::Quantize | Op::Dequantize => dims(0),
+            Op::Lengths { dims, .. } => Some(dims.iter().copied().map(Some).collect()),
             Op::Arithmetic(_) if self.rank(inputs[1]) == Some(0) => dims(0),
             Op::Arithmetic(_) if self.rank(inputs[0]) == Some(0) => dims(1),
             _ => None,

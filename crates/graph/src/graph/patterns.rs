@@ -31,9 +31,13 @@ impl Graph {
                 Some((Op::Cast(Type::F32), view))
             }
             // Otherwise it would be a second reader of attention's scores.
-            (Op::Shape { .. }, [_]) if matches!(source, Op::MatMul) => return self.add(op.clone(), &sources.to_vec()).map(Some),
+            (Op::Shape { .. }, [_]) if matches!(source, Op::MatMul) => {
+                return self.add(op.clone(), &[sources[0], sources[1]]).map(Some);
+            }
             (Op::Shape { .. }, [_]) if matches!(source, Op::Cast(_) | Op::Dequantize) => Some((op.clone(), sources[0])),
-            (Op::MatMul, &[a, b]) if is_constant && self.rank(a) == Some(2) && !self.is_constant(b) && self.rank(b) >= Some(2) => {
+            (Op::MatMul, &[a, b])
+                if is_constant && self.rank(a) == Some(2) && !self.is_constant(b) && self.rank(b) >= Some(2) =>
+            {
                 let sides = [self.view(View::TransposeMatrices, b)?, self.view(View::TransposeMatrices, a)?];
                 Some((Op::View(View::TransposeMatrices), self.add(Op::MatMul, &sides)?))
             }
@@ -41,14 +45,18 @@ impl Graph {
                 let norm = |x, factor| self.norm(x, self.step_of(self.reciprocal_of(factor)?, Step::Sqrt)?);
                 norm(a, b).or_else(|| norm(b, a)).or_else(|| self.activation([a, b], false))
             }
-            (Op::Arithmetic(Div), &[a, b]) if self.kind(a) == Type::F32 => {
-                self.step_of(b, Step::Sqrt).and_then(|radicand| self.norm(a, radicand)).or_else(|| self.activation([a, b], true))
-            }
+            (Op::Arithmetic(Div), &[a, b]) if self.kind(a) == Type::F32 => self
+                .step_of(b, Step::Sqrt)
+                .and_then(|radicand| self.norm(a, radicand))
+                .or_else(|| self.activation([a, b], true)),
             (&Op::Step(step @ (Step::Sqrt | Step::Log)), _) => self.whole_reduction(step, x),
             (Op::Where, &[condition, a, b]) => self.safe_softmax(condition, a, b),
             _ => None,
         };
-        replacement.map(|(op, input)| self.add(op, &[input])).transpose()
+        match replacement {
+            Some((op, input)) => self.add(op, &[input]).map(Some),
+            None => self.on_lengths(op, inputs),
+        }
     }
 
     /// The 16-bit floats that an `f32` value was cast from.
@@ -84,13 +92,17 @@ impl Graph {
     }
 
     fn mean_of(&self, value: Value) -> Option<(&Axes, Value)> {
-        let (Op::Reduce { axes, reduction: Reduction::Mean, keeps_axes: true }, &[x]) = self.producer(value) else { return None };
+        let (Op::Reduce { axes, reduction: Reduction::Mean, keeps_axes: true }, &[x]) = self.producer(value) else {
+            return None;
+        };
         Some((axes, x))
     }
 
     /// The root of a sum of squares and the logarithm of a sum of exponentials, which overflow where spelled out.
     fn whole_reduction(&self, step: Step<'_>, sum: Value) -> Option<Replacement> {
-        let (&Op::Reduce { ref axes, reduction: Reduction::Sum, keeps_axes }, &[terms]) = self.producer(sum) else { return None };
+        let (&Op::Reduce { ref axes, reduction: Reduction::Sum, keeps_axes }, &[terms]) = self.producer(sum) else {
+            return None;
+        };
         let (reduction, x) = match step {
             Step::Sqrt => (Reduction::L2, self.sides_of(terms, Mul).filter(|[a, b]| a == b)?[0]),
             _ => (Reduction::LogSumExp, self.step_of(terms, Step::Exp)?),
@@ -129,7 +141,9 @@ impl Graph {
                     (Step::HardSwish, x, &[(1.0 / 6.0, [1, 0]), (0.5, [0, 0])], GATED)
                 }
             };
-            let fits = |&x: &Value| self.is_polynomial(argument, x, inner) && self.product_is(inputs, is_quotient, [x, gate], outer);
+            let fits = |&x: &Value| {
+                self.is_polynomial(argument, x, inner) && self.product_is(inputs, is_quotient, [x, gate], outer)
+            };
             self.ingredients(&[argument]).into_iter().find(fits).map(|x| (Op::Step(step), x))
         })
     }
@@ -138,7 +152,8 @@ impl Graph {
     fn safe_softmax(&self, condition: Value, fill: Value, weights: Value) -> Option<Replacement> {
         let (Op::Softmax { axes, is_log: false, .. }, &[scores]) = self.producer(weights) else { return None };
         let is_guard = matches!(self.producer(condition), (Op::Function(Function::IsNan), &[own]) if own == weights);
-        let is_zero = |fill: &crate::Tensor| fill.single() == Some(0.0) && fill.rank() <= self.rank(weights).unwrap_or(1);
+        let is_zero =
+            |fill: &crate::Tensor| fill.single() == Some(0.0) && fill.rank() <= self.rank(weights).unwrap_or(1);
         (is_guard && self.tensor(fill).is_some_and(is_zero))
             .then(|| (Op::Softmax { axes: axes.clone(), is_log: false, is_safe: true }, scores))
     }

@@ -20,7 +20,13 @@ fn product(a: &[Term], b: &[Term]) -> Vec<Term> {
 
 impl Graph {
     /// Whether a node that multiplies or divides these two, as `is_quotient` says, gives just these terms.
-    pub(super) fn product_is(&self, sides: [Value; 2], is_quotient: bool, variables: [Value; 2], terms: &[Term]) -> bool {
+    pub(super) fn product_is(
+        &self,
+        sides: [Value; 2],
+        is_quotient: bool,
+        variables: [Value; 2],
+        terms: &[Term],
+    ) -> bool {
         self.product_terms(sides, is_quotient, variables, MAX_DEPTH).is_some_and(|own| self.are_same(&own, terms))
     }
 
@@ -45,8 +51,15 @@ impl Graph {
         all
     }
 
-    fn product_terms(&self, [a, b]: [Value; 2], is_quotient: bool, variables: [Value; 2], depth: usize) -> Option<Vec<Term>> {
-        let right = if is_quotient { vec![(self.number(b)?.recip(), [0, 0])] } else { self.terms(b, variables, depth)? };
+    fn product_terms(
+        &self,
+        [a, b]: [Value; 2],
+        is_quotient: bool,
+        variables: [Value; 2],
+        depth: usize,
+    ) -> Option<Vec<Term>> {
+        let right =
+            if is_quotient { vec![(self.number(b)?.recip(), [0, 0])] } else { self.terms(b, variables, depth)? };
         Some(product(&self.terms(a, variables, depth)?, &right))
     }
 
@@ -65,7 +78,8 @@ impl Graph {
             let quotient = self.sides_of(value, Div);
             self.product_terms(quotient.or(self.sides_of(value, Mul))?, quotient.is_some(), variables, depth)?
         };
-        (terms.len() <= MAX_TERMS && terms.iter().all(|(_, powers)| powers.iter().all(|&power| power <= 3))).then_some(terms)
+        (terms.len() <= MAX_TERMS && terms.iter().all(|(_, powers)| powers.iter().all(|&power| power <= 3)))
+            .then_some(terms)
     }
 
     fn are_same(&self, own: &[Term], expected: &[Term]) -> bool {

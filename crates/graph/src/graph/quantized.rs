@@ -25,7 +25,8 @@ impl Graph {
 
     /// The same with one scale, which is positive, and one zero point.
     fn per_tensor(&self, value: Value) -> Option<Quantized> {
-        self.dequantized(value).filter(|&[_, scale, zero]| self.number(scale) > Some(0.0) && self.number(zero).is_some())
+        self.dequantized(value)
+            .filter(|&[_, scale, zero]| self.number(scale) > Some(0.0) && self.number(zero).is_some())
     }
 
     /// The same for constant weights, whose scales and zero points may vary along one axis. Those become lists.
@@ -39,6 +40,16 @@ impl Graph {
     }
 
     pub(super) fn on_bytes(&mut self, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {
+        if let (Op::Arithmetic(Mul), &[sums, scales]) = (op, inputs)
+            && let (Op::Cast(Type::F32), &[integers]) = self.producer(sums)
+            && self.kind(integers) == Type::I32
+            && let Some([left, right]) =
+                self.sides_of(scales, Mul).filter(|&[left, right]| !self.is_constant(left) && self.is_constant(right))
+        {
+            // The weights' scales are packed with them, and the activations' one scale then costs no step either.
+            let scaled = self.arithmetic(Mul, sums, right)?;
+            return self.arithmetic(Mul, scaled, left).map(Some);
+        }
         let Some(whole @ [x, scale, zero]) = self.dequantized(inputs[0]) else { return Ok(None) };
         let is_per_tensor = self.per_tensor(inputs[0]).is_some();
         let moved = |graph: &mut Self, x| graph.add(op.clone(), &[&[x], &inputs[1..]].concat());
@@ -54,18 +65,25 @@ impl Graph {
             }
             Op::Quantize if is_per_tensor && inputs[1..] == [scale, zero] => x,
             Op::Concat(_) if is_per_tensor => {
-                let alike = |&part: &Value| self.per_tensor(part).filter(|own| own[1..] == [scale, zero]).map(|[own, ..]| own);
+                let alike =
+                    |&part: &Value| self.per_tensor(part).filter(|own| own[1..] == [scale, zero]).map(|[own, ..]| own);
                 let Some(parts) = inputs.iter().map(alike).collect::<Option<Vec<_>>>() else { return Ok(None) };
                 let x = self.add(op.clone(), &parts)?;
                 self.add(Op::Dequantize, &[x, scale, zero])?
             }
-            &Op::Arithmetic(arithmetic @ (Add | Sub | Mul)) if is_per_tensor && !inputs.iter().any(|&own| self.is_constant(own)) => {
+            &Op::Arithmetic(arithmetic @ (Add | Sub | Mul))
+                if is_per_tensor && !inputs.iter().any(|&own| self.is_constant(own)) =>
+            {
                 let Some(other) = self.per_tensor(inputs[1]) else { return Ok(None) };
                 self.add(Op::Combine(arithmetic), &[whole, other].concat())?
             }
             Op::MatMul if is_per_tensor => {
                 // The depth of two varying sides is not known, and no real one comes near overflowing.
-                let other = if self.is_constant(inputs[1]) { self.per_feature(inputs[1], 1).filter(|_| self.rank(inputs[1]) == Some(2)) } else { self.per_tensor(inputs[1]) };
+                let other = if self.is_constant(inputs[1]) {
+                    self.per_feature(inputs[1], 1).filter(|_| self.rank(inputs[1]) == Some(2))
+                } else {
+                    self.per_tensor(inputs[1])
+                };
                 let Some([b, b_scales, b_zeros]) = other else { return Ok(None) };
                 let sums = self.add(Op::MatMulInteger, &[x, b, zero, b_zeros])?;
                 self.scaled(sums, scale, b_scales)?

@@ -20,7 +20,8 @@ fn attend(node: &mut Reader<'_>, mut op: MultiHead, given: &[(Slot, Value)], own
     for &(place, slot) in own {
         // A KV cache is read in its own type.
         let is_cache = matches!(place, Slot::PastKeys | Slot::PastValues);
-        inputs[place as usize] = if is_cache { node.any(slot) } else { node.optional_wide(slot)?.unwrap_or(Value::ABSENT) };
+        inputs[place as usize] =
+            if is_cache { node.any(slot) } else { node.optional_wide(slot)?.unwrap_or(Value::ABSENT) };
     }
     given.iter().for_each(|&(place, value)| inputs[place as usize] = value);
     let y = node.graph.add(Op::MultiHead(op), &inputs)?;
@@ -70,7 +71,8 @@ pub fn multi_head(node: &mut Reader<'_>) -> Outputs {
             biased.push((place, node.graph.arithmetic(Add, x, bias)?));
         }
     }
-    let (op, others) = (equal_heads(node)?, [(Slot::Padding, 4), (Slot::Mask, 5), (Slot::PastKeys, 6), (Slot::PastValues, 7)]);
+    let (op, others) =
+        (equal_heads(node)?, [(Slot::Padding, 4), (Slot::Mask, 5), (Slot::PastKeys, 6), (Slot::PastValues, 7)]);
     attend(node, op, &biased, &[&FIRST_THREE[..], &others].concat())
 }
 
@@ -79,8 +81,13 @@ pub fn with_projections(node: &mut Reader<'_>) -> Outputs {
     node.ignore(&["rotary_embedding_dim"]);
     node.require(&[("do_rotary", 0), ("past_present_share_buffer", 0)])?;
     let (sides, is_quantized) = ([node.wide(0)?, node.wide(1)?], node.node.operator == "QAttention");
-    let y = if is_quantized { quantized::scaled_product(node, sides, [3, 4], [6, 7])? } else { node.graph.add(Op::MatMul, &sides)? };
-    let (inputs, mut parts) = ([node.with_optional(Add, y, 2)?, node.list("qkv_hidden_sizes", usize::MAX)?], Vec::new());
+    let y = if is_quantized {
+        quantized::scaled_product(node, sides, [3, 4], [6, 7])?
+    } else {
+        node.graph.add(Op::MatMul, &sides)?
+    };
+    let (inputs, mut parts) =
+        ([node.with_optional(Add, y, 2)?, node.list("qkv_hidden_sizes", usize::MAX)?], Vec::new());
     for (place, index) in FIRST_THREE {
         parts.push((place, node.graph.add(Op::View(View::Part { axis: -1, index, count: 3 }), &inputs)?));
     }

@@ -39,7 +39,9 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Result<Option<Value>> {
             by_channel(node, y, rank, [scales, bias])?
         }
         "BatchNormalization" => batch_norm(node)?,
-        "GlobalAveragePool" => node.unary(Op::Reduce { axes: Axes::From(2), reduction: Reduction::Mean, keeps_axes: true })?,
+        "GlobalAveragePool" => {
+            node.unary(Op::Reduce { axes: Axes::From(2), reduction: Reduction::Mean, keeps_axes: true })?
+        }
         "ReduceSum" => reduce(node, Reduction::Sum)?,
         "ReduceMean" => reduce(node, Reduction::Mean)?,
         "ReduceMax" => reduce(node, Reduction::Max)?,
@@ -51,7 +53,11 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Result<Option<Value>> {
 
 pub fn softmax_axes(node: &mut Reader<'_>, version: i64) -> Result<Axes> {
     const ONE_AXIS_SINCE: i64 = 13;
-    Ok(if version >= ONE_AXIS_SINCE { Axes::List(vec![node.int("axis", -1)?]) } else { Axes::From(node.int("axis", 1)?) })
+    Ok(if version >= ONE_AXIS_SINCE {
+        Axes::List(vec![node.int("axis", -1)?])
+    } else {
+        Axes::From(node.int("axis", 1)?)
+    })
 }
 
 pub fn gemm(node: &mut Reader<'_>, mut sides: [Value; 2], bias: Option<Value>) -> Result<Value> {
@@ -116,7 +122,8 @@ fn by_channel(node: &mut Reader<'_>, x: Value, rank: usize, lists: [Value; 2]) -
 fn batch_norm(node: &mut Reader<'_>) -> Result<Value> {
     node.ignore(&["momentum"]);
     node.require(&[("training_mode", 0), ("spatial", 1)])?;
-    let [x, scales, bias, means, variances] = [node.wide(0)?, node.wide(1)?, node.wide(2)?, node.wide(3)?, node.wide(4)?];
+    let [x, scales, bias, means, variances] =
+        [node.wide(0)?, node.wide(1)?, node.wide(2)?, node.wide(3)?, node.wide(4)?];
     let (rank, epsilon, graph) = (node.rank(x)?, node.float("epsilon", 1e-5)?, &mut *node.graph);
     let variances = graph.with_scalar(Add, variances, epsilon)?;
     let deviations = graph.add(Op::Step(Step::Sqrt), &[variances])?;

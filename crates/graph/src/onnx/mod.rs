@@ -75,11 +75,17 @@ pub fn translate(graph: &mut Graph, node: &Node, inputs: &[Value]) -> Result<Vec
     let mut reader = Reader::new(graph, node, inputs);
     let mut outputs = operator(&mut reader, &node.operator)?;
     reader.check_all_was_read()?;
-    if let Some(slot) = (0..node.outputs.len()).find(|&slot| node.outputs[slot] && outputs.get(slot).is_none_or(|own| own.present().is_none())) {
+    if let Some(slot) = (0..node.outputs.len())
+        .find(|&slot| node.outputs[slot] && outputs.get(slot).is_none_or(|own| own.present().is_none()))
+    {
         bail!("its output {slot} is not supported");
     }
     outputs.resize(node.outputs.len(), Value::ABSENT);
-    Ok(outputs.into_iter().zip(&node.outputs).map(|(output, &is_wanted)| if is_wanted { output } else { Value::ABSENT }).collect())
+    Ok(outputs
+        .into_iter()
+        .zip(&node.outputs)
+        .map(|(output, &is_wanted)| if is_wanted { output } else { Value::ABSENT })
+        .collect())
 }
 
 fn operator(node: &mut Reader<'_>, name: &str) -> Outputs {

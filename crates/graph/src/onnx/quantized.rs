@@ -50,12 +50,15 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Result<Option<Value>> {
             (node.graph.arithmetic(if name == "QLinearAdd" { Add } else { Mul }, a, b)?, 6)
         }
         "QLinearConcat" => {
-            let parts = (2..node.input_count()).step_by(3).map(|slot| dequantized(node, slot)).collect::<Result<Vec<_>>>()?;
+            let parts =
+                (2..node.input_count()).step_by(3).map(|slot| dequantized(node, slot)).collect::<Result<Vec<_>>>()?;
             let axis = node.int("axis", 1)?;
             (node.graph.add(Op::Concat(axis), &parts)?, 0)
         }
         _ => {
-            let Some(op) = name.strip_prefix("QLinear").map(|name| unary(node, name)).transpose()?.flatten() else { return Ok(None) };
+            let Some(op) = name.strip_prefix("QLinear").map(|name| unary(node, name)).transpose()?.flatten() else {
+                return Ok(None);
+            };
             let x = dequantized(node, 0)?;
             (node.graph.add(op, &[x])?, 3)
         }
@@ -116,7 +119,9 @@ fn convert(node: &mut Reader<'_>, quantizes: bool) -> Result<Value> {
     let mut like = x;
     if quantizes {
         let zero = node.graph.scalar(0u8)?;
-        like = node.graph.cast(zero, if output == 0 { Type::U8 } else { type_of(output).context("its type is not supported")? })?;
+        like = node
+            .graph
+            .cast(zero, if output == 0 { Type::U8 } else { type_of(output).context("its type is not supported")? })?;
     }
     let mut inputs = [x, single(node, 1)?, zero_points(node, like, 2)?];
     for list in &mut inputs[1..] {
@@ -135,8 +140,14 @@ fn sums(node: &mut Reader<'_>, op: Op, [a, b]: [Value; 2], [left, right]: [usize
 }
 
 /// The slots are those of both sides' scales, and of their zero points.
-pub fn scaled_product(node: &mut Reader<'_>, sides: [Value; 2], scales: [usize; 2], zeros: [usize; 2]) -> Result<Value> {
-    let (sums, left, right) = (sums(node, Op::MatMulInteger, sides, zeros)?, single(node, scales[0])?, single(node, scales[1])?);
+pub fn scaled_product(
+    node: &mut Reader<'_>,
+    sides: [Value; 2],
+    scales: [usize; 2],
+    zeros: [usize; 2],
+) -> Result<Value> {
+    let (sums, left, right) =
+        (sums(node, Op::MatMulInteger, sides, zeros)?, single(node, scales[0])?, single(node, scales[1])?);
     node.graph.scaled(sums, left, right)
 }
 

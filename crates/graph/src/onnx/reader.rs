@@ -37,7 +37,10 @@ impl<'a> Reader<'a> {
         if let Some(index) = self.read_attributes.iter().position(|is_read| !is_read) {
             bail!("its attribute `{}` is not supported", self.node.attributes[index].0);
         }
-        self.inputs.iter().position(|(_, is_read)| !is_read).map_or(Ok(()), |slot| bail!("its input {slot} is not supported"))
+        self.inputs
+            .iter()
+            .position(|(_, is_read)| !is_read)
+            .map_or(Ok(()), |slot| bail!("its input {slot} is not supported"))
     }
 
     pub fn is_microsofts(&self) -> bool {
@@ -70,7 +73,9 @@ impl<'a> Reader<'a> {
 
     /// One that it must have, and that is not negative.
     pub fn count(&mut self, name: &str) -> Result<usize> {
-        self.optional_int(name)?.and_then(|count| count.try_into().ok()).with_context(|| format!("it lacks a valid `{name}`"))
+        self.optional_int(name)?
+            .and_then(|count| count.try_into().ok())
+            .with_context(|| format!("it lacks a valid `{name}`"))
     }
 
     pub fn float(&mut self, name: &str, default: f32) -> Result<f32> {
@@ -127,10 +132,14 @@ impl<'a> Reader<'a> {
         self.optional(slot).with_context(|| format!("it lacks input {slot}"))
     }
 
-    /// An input, as `f32` if it has 16-bit floats.
+    /// An input, as `f32` if it has 16-bit floats. If it was just rounded from `f32`, that is read, as ONNX Runtime does.
     pub fn wide(&mut self, slot: usize) -> Result<Value> {
         let input = self.input(slot)?;
-        if self.graph.kind(input).is_half() { self.graph.cast(input, Type::F32) } else { Ok(input) }
+        match self.graph.producer(input) {
+            _ if !self.graph.kind(input).is_half() => Ok(input),
+            (Op::Cast(_), &[wide]) if self.graph.kind(wide) == Type::F32 => Ok(wide),
+            _ => self.graph.cast(input, Type::F32),
+        }
     }
 
     pub fn optional_wide(&mut self, slot: usize) -> Result<Option<Value>> {

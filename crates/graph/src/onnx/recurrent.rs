@@ -18,7 +18,9 @@ const PEEPHOLES: usize = 7;
 
 /// The activations of all directions. Each takes the next alpha and the next beta only if it has one.
 fn activations(node: &mut Reader<'_>, defaults: &[&str], directions: usize) -> Result<Vec<Vec<Step<'static>>>> {
-    let names = node.texts("activations")?.map_or_else(|| defaults.repeat(directions), |own| own.iter().map(|name| &**name).collect());
+    let names = node
+        .texts("activations")?
+        .map_or_else(|| defaults.repeat(directions), |own| own.iter().map(|name| &**name).collect());
     ensure!(names.len() >= defaults.len() * directions, "it has too few activations");
     let mut list = |name| node.floats(name).map(|list| list.unwrap_or_default().iter().copied());
     let (mut alphas, mut betas) = (list("activation_alpha")?, list("activation_beta")?);
@@ -70,12 +72,15 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Outputs {
     let (is_batch_first, state_weights) = (node.flag("layout")?, node.input(STATE_WEIGHTS)?);
     let stored_size = node.graph.dims(state_weights).and_then(|dims| Some(*dims.last()? as i64));
     let size = stored_size.or(node.optional_int("hidden_size")?).context("it lacks `hidden_size`")?;
-    let exchanged = |graph: &mut Graph, x| if is_batch_first { graph.view(View::Transpose(vec![1, 0, 2]), x) } else { Ok(x) };
+    let exchanged =
+        |graph: &mut Graph, x| if is_batch_first { graph.view(View::Transpose(vec![1, 0, 2]), x) } else { Ok(x) };
     let (x, zero) = (node.wide(0)?, node.graph.scalar(0f32)?);
     let x = exchanged(node.graph, x)?;
 
     let mut by_direction = Vec::new();
-    for (direction, (&is_reversed, activations)) in (0i64..).zip(reversals.iter().zip(activations.chunks(defaults.len()))) {
+    for (direction, (&is_reversed, activations)) in
+        (0i64..).zip(reversals.iter().zip(activations.chunks(defaults.len())))
+    {
         let mut part = |slot| {
             let Some(mut all) = node.optional_wide(slot)? else { return anyhow::Ok(None) };
             all = if FIRST_STATES.contains(&slot) { exchanged(node.graph, all)? } else { all };
@@ -83,16 +88,19 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Outputs {
             node.graph.view_with(View::Squeeze, own, &[0]).map(Some)
         };
         let (weights, state_weights) = part(WEIGHTS)?.zip(part(STATE_WEIGHTS)?).context("it lacks its weights")?;
-        let [hidden, cell_state, peepholes] = [part(FIRST_STATES[0])?, part(FIRST_STATES[1])?, part(PEEPHOLES)?].map(|own| own.unwrap_or(zero));
+        let [hidden, cell_state, peepholes] =
+            [part(FIRST_STATES[0])?, part(FIRST_STATES[1])?, part(PEEPHOLES)?].map(|own| own.unwrap_or(zero));
         let (both, lengths, graph) = (part(BIASES)?, node.any(LENGTHS), &mut *node.graph);
         let weights = graph.view(View::TransposeMatrices, weights)?;
         let (mut gates, mut extra) = (graph.add(Op::MatMul, &[x, weights])?, peepholes);
         if let Some(both) = both {
             let (bias, left) = biases(graph, both, cell, size)?;
-            (gates, extra) = (graph.arithmetic(Add, gates, bias)?, if matches!(cell, Cell::Gru { .. }) { left } else { extra });
+            (gates, extra) =
+                (graph.arithmetic(Add, gates, bias)?, if matches!(cell, Cell::Gru { .. }) { left } else { extra });
         }
         let recurrent = Recurrent { cell, is_reversed, clip, activations: activations.to_vec(), packed: None };
-        by_direction.push(graph.add(Op::Recurrent(recurrent), &[gates, state_weights, lengths, hidden, cell_state, extra])?);
+        by_direction
+            .push(graph.add(Op::Recurrent(recurrent), &[gates, state_weights, lengths, hidden, cell_state, extra])?);
     }
 
     // The directions come just before the batch, unless that comes first.
@@ -100,7 +108,11 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Outputs {
         let parts = by_direction.iter().map(|own| node.graph.view_with(View::Unsqueeze, own.output(slot), &[axis]));
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let y = node.graph.add(Op::Concat(axis), &parts)?;
-        if is_batch_first && slot == 0 { node.graph.view(View::Transpose(vec![2, 0, 1, 3]), y) } else { exchanged(node.graph, y) }
+        if is_batch_first && slot == 0 {
+            node.graph.view(View::Transpose(vec![2, 0, 1, 3]), y)
+        } else {
+            exchanged(node.graph, y)
+        }
     };
     Ok(vec![joined(0, 1)?, joined(1, 0)?, joined(2, 0)?])
 }

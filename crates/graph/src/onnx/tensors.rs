@@ -29,7 +29,9 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Result<Option<Value>> {
         "Range" => (Op::Range, vec![node.input(1)?, node.input(2)?]),
         "Reshape" => (Op::View(View::Reshape { allows_zero: node.flag("allowzero")? }), vec![node.input(1)?]),
         "Shape" => (Op::Shape { start: node.int("start", 0)?, end: node.int("end", i64::MAX)? }, vec![]),
-        "Slice" => (Op::Slice, vec![node.list("starts", 1)?, node.list("ends", 2)?, node.list("axes", 3)?, node.any(4)]),
+        "Slice" => {
+            (Op::Slice, vec![node.list("starts", 1)?, node.list("ends", 2)?, node.list("axes", 3)?, node.any(4)])
+        }
         "Squeeze" => (Op::View(View::Squeeze), vec![node.list("axes", 1)?]),
         "Transpose" => (Op::View(View::Transpose(node.sizes("perm")?.unwrap_or_default())), vec![]),
         "Unsqueeze" => (Op::View(View::Unsqueeze), vec![node.list("axes", 1)?]),
@@ -52,7 +54,8 @@ fn concat(node: &mut Reader<'_>) -> Result<Value> {
 
 pub fn split(node: &mut Reader<'_>) -> Outputs {
     node.ignore(&["num_outputs"]);
-    let (inputs, axis, count) = ([node.input(0)?, node.list("split", 1)?], node.int("axis", 0)?, node.node.outputs.len());
+    let (inputs, axis, count) =
+        ([node.input(0)?, node.list("split", 1)?], node.int("axis", 0)?, node.node.outputs.len());
     (0..count).map(|index| node.graph.add(Op::View(View::Part { axis, index, count }), &inputs)).collect()
 }
 
@@ -61,11 +64,21 @@ fn resize(node: &mut Reader<'_>) -> Result<Value> {
     const FIRST_VERSION: i64 = 10;
     node.ignore(&["cubic_coeff_a", "exclude_outside", "extrapolation_value", "keep_aspect_ratio_policy"]);
     node.require(&[("antialias", 0)])?;
-    let mapping = (node.text("coordinate_transformation_mode", "half_pixel")?, node.text("nearest_mode", "round_prefer_floor")?);
-    let repeats = matches!(mapping, ("asymmetric", "floor") | ("half_pixel" | "pytorch_half_pixel", "round_prefer_floor" | "round_prefer_ceil"));
-    ensure!(node.text("mode", "nearest")? == "nearest" && repeats && node.node.version > FIRST_VERSION, "it does more than repeat pixels");
+    let mapping =
+        (node.text("coordinate_transformation_mode", "half_pixel")?, node.text("nearest_mode", "round_prefer_floor")?);
+    let repeats = matches!(
+        mapping,
+        ("asymmetric", "floor") | ("half_pixel" | "pytorch_half_pixel", "round_prefer_floor" | "round_prefer_ceil")
+    );
+    ensure!(
+        node.text("mode", "nearest")? == "nearest" && repeats && node.node.version > FIRST_VERSION,
+        "it does more than repeat pixels"
+    );
     let (x, _region, scales) = (node.input(0)?, node.any(1), node.input(2)?);
     let scales = node.constant(scales, "scales")?.numbers::<f32>()?;
-    ensure!(!scales.is_empty() && scales.iter().all(|scale| *scale >= 1.0 && scale.fract() == 0.0), "its scales are not whole");
+    ensure!(
+        !scales.is_empty() && scales.iter().all(|scale| *scale >= 1.0 && scale.fract() == 0.0),
+        "its scales are not whole"
+    );
     node.graph.view(View::Repeat(scales.into_iter().map(|scale| scale as usize).collect()), x)
 }

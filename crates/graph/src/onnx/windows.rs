@@ -30,7 +30,8 @@ fn window(node: &mut Reader<'_>, dimensions: usize, takes_same_padding: bool) ->
     ensure!((1..=2).contains(&dimensions), "images of {dimensions} dimensions are not supported");
     let mut list = |name, default| anyhow::Ok(node.sizes(name)?.filter(|list| !list.is_empty()).unwrap_or(default));
     let (strides, dilations) = (list("strides", vec![1; dimensions])?, list("dilations", vec![1; dimensions])?);
-    let (pads, window) = (list("pads", vec![0; 2 * dimensions])?, Window::new(Channels::Last).strides(&strides).dilations(&dilations));
+    let (pads, window) =
+        (list("pads", vec![0; 2 * dimensions])?, Window::new(Channels::Last).strides(&strides).dilations(&dilations));
     // Runtimes differ on how far a dilated window is padded.
     let takes_same_padding = takes_same_padding && dilations.iter().all(|&dilation| dilation == 1);
     Ok(match node.text("auto_pad", "NOTSET")? {
@@ -61,7 +62,8 @@ pub fn pooled(node: &mut Reader<'_>, is_max: bool) -> Result<Pooled> {
     // Runtimes differ on whether an overhang counts as padding.
     ensure!(!(ceil && counts_padding), "`ceil_mode` is not supported with `count_include_pad`");
     let (window, image) = (window(node, size.len(), !ceil)?, vec![Pooled::LONG; size.len() + 2]);
-    let pooled = if is_max { Pooled::Max { size, window, ceil } } else { Pooled::Mean { size, window, ceil, counts_padding } };
+    let pooled =
+        if is_max { Pooled::Max { size, window, ceil } } else { Pooled::Mean { size, window, ceil, counts_padding } };
     pooled.pooling().output_dims(&image)?;
     Ok(pooled)
 }

@@ -44,7 +44,9 @@ impl Weighing {
                         return Ok(None);
                     }
                 }
-                (Op::Softmax { axes, is_log: false, is_safe }, _) if *axes.of(own.dims.len())? == [own.dims.len() - 1] => {
+                (Op::Softmax { axes, is_log: false, is_safe }, _)
+                    if *axes.of(own.dims.len())? == [own.dims.len() - 1] =>
+                {
                     own.is_safe = *is_safe;
                 }
                 (Op::Arithmetic(arithmetic @ (Arithmetic::Mul | Arithmetic::Div)), side)
@@ -55,11 +57,14 @@ impl Weighing {
                     *scale = if *arithmetic == Arithmetic::Mul { *scale * factor } else { *scale / factor };
                 }
                 (Op::Step(Step::Tanh), _) if own.mask.is_none() && own.soft_cap.is_none() => own.soft_cap = Some(1.0),
-                (Op::Arithmetic(Arithmetic::Add), side) if operand(1 - side).is_some() => bias = operand(1 - side).cloned(),
+                (Op::Arithmetic(Arithmetic::Add), side) if operand(1 - side).is_some() => {
+                    bias = operand(1 - side).cloned()
+                }
                 (Op::Where, side) if single(3 - side).is_some_and(|fill| fill <= ABSORBS_SCORES) => {
                     let (Some(condition), Some(fill)) = (operand(0), operand(3 - side)) else { return Ok(None) };
                     let (earlier, mut choices) = (own.mask.take(), [fill, fill]);
-                    let kept = earlier.map_or_else(|| Tensor::new(&[], &[0f32]), |mask| Ok(mask.reshaped(&own.dims)))?;
+                    let kept =
+                        earlier.map_or_else(|| Tensor::new(&[], &[0f32]), |mask| Ok(mask.reshaped(&own.dims)))?;
                     choices[side - 1] = &kept;
                     bias = Some(cx.select(condition, choices[0], choices[1])?);
                 }
@@ -128,7 +133,8 @@ fn fused(call: Call<'_, '_>) -> Result<Option<Tensor>> {
     if inputs.iter().any(|input| input.rank() < 2 || input.len() == 0) {
         return Ok(None);
     }
-    let (Sides { a: q, b: k, batch, sizes: [queries, depth, keys], output }, v) = (Sides::new(cx, inputs[0], inputs[1])?, inputs[2]);
+    let (Sides { a: q, b: k, batch, sizes: [queries, depth, keys], output }, v) =
+        (Sides::new(cx, inputs[0], inputs[1])?, inputs[2]);
     let Some(weighing) = Weighing::new(cx, call.stages, &output)? else { return Ok(None) };
     let (mut dims, size) = (weighing.dims.clone(), v.dims()[v.rank() - 1]);
     let of_values = [&dims[..dims.len() - 2], &[keys, size]].concat();

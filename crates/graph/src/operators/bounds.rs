@@ -27,7 +27,8 @@ impl Context<'_> {
 
     /// The largest magnitude, or NaN if it has one.
     pub fn largest(&self, x: &Tensor) -> Result<f64> {
-        Ok(f32::from_bits(self.largest_of_rows(x, Reduction::Max)?.max(self.largest_of_rows(x, Reduction::Min)?)).into())
+        Ok(f32::from_bits(self.largest_of_rows(x, Reduction::Max)?.max(self.largest_of_rows(x, Reduction::Min)?))
+            .into())
     }
 
     /// The bits of the largest magnitude that any row reduces to. Magnitudes are ordered as their bits are, with NaN last.

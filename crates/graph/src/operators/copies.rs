@@ -14,6 +14,10 @@ pub const MAX_RANK: usize = 8;
 /// A plain loop copies fewer elements sooner than a routine is set up.
 const MIN_ROUTINE_LEN: usize = 256;
 
+const MIN_LONG_ROW: usize = 1 << 11;
+/// Threads share a row in pieces of so many elements.
+const MAX_PIECE: usize = 1 << 16;
+
 impl Tensor {
     /// A copy that borrows nothing.
     pub fn to_own(&self) -> Result<Self> {
@@ -44,10 +48,25 @@ impl Context<'_> {
     }
 
     fn copy_as<T: Number + Element>(&self, x: &Tensor, y: &mut Tensor, part: &Layout, walk: &Walk) -> Result<()> {
+        // The system's own copy does not first read the lines that it overwrites, which a long KV cache gains by.
+        if let (&[rows, len], [1, 1], true) =
+            (&walk.dims[..], [walk.step(0), walk.step(1)], walk.row_len() >= MIN_LONG_ROW)
+        {
+            let [from, to] = [&x.layout, part].map(|layout| layout.strides().map_or(0, |strides| strides[0]));
+            let (x, y) = (x.stored::<T>(), y.stored_mut::<T>()?[part.offset..].chunks_mut(to.max(len)).take(rows));
+            let pieces = y
+                .enumerate()
+                .flat_map(|(row, y)| y[..len].chunks_mut(MAX_PIECE).zip(x[row * from..][..len].chunks(MAX_PIECE)));
+            return self.share(rows * len, pieces, |(y, x)| {
+                y.copy_from_slice(x);
+                Ok(())
+            });
+        }
         if x.len() >= MIN_ROUTINE_LEN && x.rank() <= MAX_RANK {
             return Ok(self.routines().transpose_batch(x.view::<T>()?.t(), y.part_mut::<T>(part)?)?);
         }
-        let (from, to, steps) = (x.stored::<T>(), &mut y.stored_mut::<T>()?[part.offset..], [walk.step(0), walk.step(1)]);
+        let (from, to, steps) =
+            (x.stored::<T>(), &mut y.stored_mut::<T>()?[part.offset..], [walk.step(0), walk.step(1)]);
         walk.rows(&mut |starts| {
             (0..walk.row_len()).for_each(|index| to[starts[0] + index * steps[0]] = from[starts[1] + index * steps[1]]);
         });

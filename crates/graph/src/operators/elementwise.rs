@@ -96,7 +96,9 @@ impl Context<'_> {
                 Ok(())
             })?;
         } else if !to.is_empty() {
-            walk.rows(&mut |starts| row(array::from_fn(|side| starts[side + 1]), &mut to[starts[0]..][..walk.row_len()]));
+            walk.rows(&mut |starts| {
+                row(array::from_fn(|side| starts[side + 1]), &mut to[starts[0]..][..walk.row_len()])
+            });
         }
         Ok(y)
     }

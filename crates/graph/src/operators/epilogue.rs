@@ -36,7 +36,8 @@ impl<'a> Epilogue<'a> {
         frame: &[usize],
         allows: impl Fn(&Steps, &Stage<'_>) -> bool,
     ) -> Self {
-        let mut epilogue = Self { steps: Steps::default(), sum_scale: 1.0, quantization: None, kind, layout, rest: stages };
+        let mut epilogue =
+            Self { steps: Steps::default(), sum_scale: 1.0, quantization: None, kind, layout, rest: stages };
         while let Some((stage, rest)) = epilogue.rest.split_first()
             && allows(&epilogue.steps, stage)
             && epilogue.take(stage, frame).is_some()
@@ -55,7 +56,9 @@ impl<'a> Epilogue<'a> {
 
     fn take(&mut self, stage: &Stage<'_>, frame: &[usize]) -> Option<()> {
         match (stage.op, self.kind) {
-            (Op::View(view), _) if view.keeps_elements() => self.layout = view.of(&self.layout, stage.operand()).ok()??,
+            (Op::View(view), _) if view.keeps_elements() => {
+                self.layout = view.of(&self.layout, stage.operand()).ok()??
+            }
             (Op::Cast(Type::F32), Type::I32) => self.kind = Type::F32,
             (Op::Quantize, Type::F32) => {
                 let affine = Affine::of(&stage.inputs[1..])?;
@@ -97,7 +100,8 @@ impl<'a> Epilogue<'a> {
         multiply: impl FnOnce(Product<'_>, &mut Tensor) -> Result<()>,
     ) -> Result<Tensor> {
         self.run(call, |y| {
-            self.steps.with(|steps| call.cx.product(pass, |product| multiply(options(product, steps, self.quantization), y)))
+            self.steps
+                .with(|steps| call.cx.product(pass, |product| multiply(options(product, steps, self.quantization), y)))
         })
     }
 }

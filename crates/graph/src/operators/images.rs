@@ -31,14 +31,20 @@ impl Convolution {
     }
 
     /// For the inputs after the first. 8-bit sums get these scales.
-    pub(crate) fn pack(&self, inputs: &[Option<&Tensor>], scales: Option<&[f32]>, allows_winograd: bool) -> Result<Convolve> {
+    pub(crate) fn pack(
+        &self,
+        inputs: &[Option<&Tensor>],
+        scales: Option<&[f32]>,
+        allows_winograd: bool,
+    ) -> Result<Convolve> {
         let (cx, window, groups) = (Context::detached(), self.window, self.groups);
         let inputs = Call::new(&cx, inputs);
         let weights = cx.strided(inputs.input(0)?)?;
         let filters = match &self.output_padding {
             Some(padding) => Filters::transposed(weights.view()?, groups, window, padding)?,
             None if weights.kind().is_byte() => {
-                let quantization = Quantization { scales: scales.unwrap_or(&[1.0]), zero_points: &inputs.input(2)?.numbers()? };
+                let quantization =
+                    Quantization { scales: scales.unwrap_or(&[1.0]), zero_points: &inputs.input(2)?.numbers()? };
                 let filters = with_type!(weights.kind(), W in [u8, i8], {
                     Filters::from_integers(weights.view::<W>()?, quantization, groups, window)?
                 });
@@ -135,7 +141,10 @@ impl Pooled {
     fn pool<'a>(&self, cx: &Context<'a>, x: &Tensor, pooling: Pooling<'a>) -> Result<Tensor> {
         let dims = pooling.output_dims(x.dims())?;
         let mut y = cx.allocate(x.kind(), channels_first(&dims)?)?;
-        cx.note("Pool", Some(if matches!(self, Self::Max { .. }) { Operation::MaxPool } else { Operation::AveragePool }));
+        cx.note(
+            "Pool",
+            Some(if matches!(self, Self::Max { .. }) { Operation::MaxPool } else { Operation::AveragePool }),
+        );
         with_type!(x.kind(), T in [f32, u8, i8], {
             pooling.executor(cx.executor).run(x.view::<T>()?, y.part_mut(&Layout::dense(&dims))?)?;
         });

@@ -4,7 +4,9 @@ use std::array;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
-use millstone::{Grouped, MatMut, NBits, PackedWeights, Precision, Product, Projection, Quantization, Scales, ZeroPoints};
+use millstone::{
+    Grouped, MatMut, NBits, PackedWeights, Precision, Product, Projection, Quantization, Scales, ZeroPoints,
+};
 use smallvec::SmallVec;
 
 use super::Outputs;
@@ -28,6 +30,15 @@ pub fn multiply(product: Product<'_>, x: &Tensor, weights: &PackedWeights, y: &m
         let y = MatMut::row_major(y.stored_mut::<Y>()?, x.dims()[0], weights.features())?;
         Ok(product.linear(x.matrix::<X>()?, weights, y)?)
     }))
+}
+
+/// Packs a matrix of bytes that has a column for each feature.
+pub fn pack_bytes(weights: &Tensor, quantization: Quantization<'_>) -> Result<PackedWeights> {
+    // The packer reads along the depth, and a transpose of its own is much faster than reading across rows.
+    let cx = Context::detached();
+    let rows = cx.transposed(weights)?;
+    let rows = if rows.layout.strides().is_some_and(|strides| strides[1] <= 1) { rows } else { cx.dense(&rows)? };
+    with_type!(rows.kind(), W in [u8, i8], Ok(PackedWeights::from_integers(rows.matrix::<W>()?, quantization)?))
 }
 
 impl Linear {
@@ -66,7 +77,11 @@ impl Projections {
     pub(crate) const MAX_MEMBERS: usize = 3;
 
     pub(crate) fn run(&self, call: Call<'_, '_>) -> Result<Outputs> {
-        if self.0.len() == Self::MAX_MEMBERS { self.project::<{ Self::MAX_MEMBERS }>(call) } else { self.project::<2>(call) }
+        if self.0.len() == Self::MAX_MEMBERS {
+            self.project::<{ Self::MAX_MEMBERS }>(call)
+        } else {
+            self.project::<2>(call)
+        }
     }
 
     fn project<const N: usize>(&self, call: Call<'_, '_>) -> Result<Outputs> {
@@ -126,7 +141,8 @@ impl MatMulNBits {
         };
         let Self { features, depth, bits, block_size, precision } = *self;
         let (quants, scales) = (tensors[0].stored(), scales(&tensors[1])?);
-        let weights = PackedWeights::from_nbits(NBits { features, depth, bits, block_size, quants, scales, zero_points })?;
+        let weights =
+            PackedWeights::from_nbits(NBits { features, depth, bits, block_size, quants, scales, zero_points })?;
         Ok(Linear { weights: weights.into(), precision })
     }
 }

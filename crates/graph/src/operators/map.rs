@@ -55,6 +55,10 @@ impl Context<'_> {
     }
 
     fn run_steps(&self, x: Tensor, mut steps: Steps, y: &mut Tensor) -> Result<()> {
+        if x.layout.is_dense() && steps.operands.iter().all(|operand| operand.layout.is_dense()) {
+            steps.operands.iter_mut().for_each(|operand| *operand = operand.reshaped(&[1, x.len()]));
+            return steps.with(|steps| Ok(self.routines().map(steps, (x.stored::<f32>(), y.stored_mut::<f32>()?))?));
+        }
         let mut inputs: SmallVec<[Tensor; 3]> = [x].into_iter().chain(steps.operands).collect();
         let mut walk = Walk::new(&y.layout, inputs.iter().map(|input| &input.layout))?;
         // A transpose of its own is faster than reading across rows.
@@ -67,7 +71,8 @@ impl Context<'_> {
             }
             walk = Walk::new(&y.layout, inputs.iter().map(|input| &input.layout))?;
         }
-        steps.operands = (1..).zip(&inputs).map(|(side, own)| own.viewed(walk.layout(side, own.layout.offset))).collect();
+        steps.operands =
+            (1..).zip(&inputs).map(|(side, own)| own.viewed(walk.layout(side, own.layout.offset))).collect();
         let (x, part) = (steps.operands.remove(0), walk.layout(0, 0));
         steps.with(|steps| Ok(self.routines().map(steps, (x.view::<f32>()?, y.part_mut::<f32>(&part)?))?))
     }

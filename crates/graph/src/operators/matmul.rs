@@ -1,14 +1,20 @@
 //! Batches of products whose two sides both vary.
 
 use anyhow::{Result, ensure};
-use millstone::{MatMut, PackedWeights, Product, Quantization};
+use millstone::{MatMut, Product, Quantization};
 
-use super::context::{Call, Context, Serial};
+use super::context::{Call, Context, Serial, Stage};
 use super::copies::MAX_RANK;
 use super::epilogue::{Epilogue, options};
-use super::linear::MAX_INTEGER_DEPTH;
+use super::linear::{MAX_INTEGER_DEPTH, pack_bytes};
+use super::quantize::to_floats;
 use super::{Arithmetic, Op};
 use crate::tensor::{Dims, Layout, Number, Tensor, Type, broadcast, with_type};
+
+/// With fewer rows, packing a matrix of bytes costs more than it saves over multiplying in `f32`.
+const MIN_PACKED_ROWS: usize = 96;
+/// No sum of this many 8-bit products is rounded in `f32`.
+const MAX_FLOAT_DEPTH: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 
 /// The shape of a product, as in NumPy.
 pub fn product_dims(a: &[usize], b: &[usize]) -> Result<Dims> {
@@ -54,7 +60,8 @@ pub fn floats(call: Call<'_, '_>) -> Result<Tensor> {
         sides.batch = Dims::from_slice(&[items]);
     }
     let (frame, layout) = (sides.frame(), Layout::dense(&sides.output));
-    let epilogue = Epilogue::limited(call.stages, Type::F32, layout, &frame, |_, stage| !matches!(stage.op, Op::Quantize));
+    let epilogue =
+        Epilogue::limited(call.stages, Type::F32, layout, &frame, |_, stage| !matches!(stage.op, Op::Quantize));
     let (a, b) = (cx.strided(&sides.a)?, cx.strided(&sides.b)?);
     epilogue.run_product(call, "MatMul", |product, y| {
         Ok(product.matmul_batch(a.view()?, b.view()?, y.part_mut(&Layout::dense(&frame))?)?)
@@ -92,8 +99,16 @@ pub fn integers(call: Call<'_, '_>) -> Result<Tensor> {
         });
         return cx.apply(cx.arithmetic(Arithmetic::Add, &first?, &second?)?, call.stages, call.target(0));
     }
+    if let ([Stage { op: Op::Cast(Type::F32), .. }, stages @ ..], true) =
+        (call.stages, rows < MIN_PACKED_ROWS && depth <= MAX_FLOAT_DEPTH)
+        && [2, 3].iter().all(|&slot| call.optional(slot).is_some_and(|zero_point| zero_point.len() == 1))
+    {
+        let one = Tensor::new(&[], &[1f32])?;
+        let [a, b] = [0, 1].map(|side| to_floats(cx, &[call.optional(side), Some(&one), call.optional(side + 2)]));
+        return floats(Call { inputs: &[Some(&a?), Some(&b?)], stages, ..call });
+    }
     // Threads take whole matrices, so no step may need to know which.
-    let is_even = |_: &_, stage: &super::Stage<'_>| {
+    let is_even = |_: &_, stage: &Stage<'_>| {
         !matches!(stage.op, Op::Arithmetic(_)) || stage.operand().is_some_and(|operand| operand.len() == 1)
     };
     let epilogue = Epilogue::limited(call.stages, Type::I32, Layout::dense(&sides.output), &sides.frame(), is_even);
@@ -121,7 +136,6 @@ fn multiply_bytes<Y: Number + millstone::Element<Epilogue = f32>>(
     zero_points: &[i32],
     y: MatMut<'_, Y>,
 ) -> Result<()> {
-    let quantization = Quantization { scales: &[1.0], zero_points };
-    let weights = with_type!(b.kind(), B in [u8, i8], PackedWeights::from_integers(b.matrix::<B>()?.t(), quantization)?);
+    let weights = pack_bytes(b, Quantization { scales: &[1.0], zero_points })?;
     with_type!(a.kind(), A in [u8, i8], Ok(product.linear(a.matrix::<A>()?, &weights, y)?))
 }

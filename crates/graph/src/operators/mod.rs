@@ -28,14 +28,14 @@ use smallvec::{SmallVec, smallvec};
 pub use self::context::{Call, Context, Host, Inputs, Runtime, Serial, Stage, Trace};
 pub use self::elementwise::{Arithmetic, Comparison, Function};
 pub use self::images::{Convolution, Convolve, Pooled};
-pub use self::linear::{Linear, MAX_INTEGER_DEPTH, MatMulNBits, Projections};
+pub use self::linear::{Linear, MAX_INTEGER_DEPTH, MatMulNBits, Projections, pack_bytes};
 pub use self::multi_head::{MultiHead, Slot};
 pub use self::recurrent::{Cell, Recurrent};
 pub use self::reduce::Reduction;
 pub use self::rotary::Rotate;
 pub use self::rows::Axes;
 pub use self::types::Types;
-pub use self::views::View;
+pub use self::views::{Length, View, axes_between};
 use crate::tensor::{Tensor, Type};
 
 /// What a node computes. Inputs are those of the ONNX operator of that name, unless it says otherwise.
@@ -100,6 +100,9 @@ pub enum Op {
     /// What is left of a node that nothing reads.
     #[doc(hidden)]
     Removed,
+    /// A tensor of numbers and of its inputs' lengths.
+    #[doc(hidden)]
+    Lengths { lengths: Vec<Length<usize>>, dims: Vec<usize> },
     #[doc(hidden)]
     MatMulNBits(MatMulNBits),
     #[doc(hidden)]
@@ -138,6 +141,7 @@ impl Op {
             }
             Self::Gather(axis) => copies::gather(call, *axis)?,
             Self::Shape { start, end } => views::shape(call, *start, *end)?,
+            Self::Lengths { lengths, dims } => views::listed(call, lengths, dims)?,
             Self::Range => copies::range(call)?,
             Self::Cast(to) => cx.cast(call.input(0)?, *to)?,
             Self::Arithmetic(arithmetic) if call.input(0)?.kind() != Type::F32 => {

@@ -64,11 +64,17 @@ impl MultiHead {
         let (cx, queries) = (call.cx, call.input(Slot::Queries as usize)?);
         let pick = |x: &Tensor, index| {
             let part = cx.sliced(x, 3, index, 1)?;
-            cx.strided(&cx.permuted(&part.reshaped(&[x.dims()[0], x.dims()[1], x.dims()[2], x.dims()[4]]), &[0, 2, 1, 3])?)
+            cx.strided(
+                &cx.permuted(&part.reshaped(&[x.dims()[0], x.dims()[1], x.dims()[2], x.dims()[4]]), &[0, 2, 1, 3])?,
+            )
         };
         Ok(match (call.optional(Slot::Keys as usize), call.optional(Slot::Values as usize)) {
-            (Some(k), Some(v)) => [by_head(cx, queries, self.heads)?, by_head(cx, k, self.kv_heads)?, by_head(cx, v, self.kv_heads)?],
-            (Some(both), None) if both.rank() == 5 => [by_head(cx, queries, self.heads)?, pick(both, 0)?, pick(both, 1)?],
+            (Some(k), Some(v)) => {
+                [by_head(cx, queries, self.heads)?, by_head(cx, k, self.kv_heads)?, by_head(cx, v, self.kv_heads)?]
+            }
+            (Some(both), None) if both.rank() == 5 => {
+                [by_head(cx, queries, self.heads)?, pick(both, 0)?, pick(both, 1)?]
+            }
             (None, None) if queries.rank() == 5 => [pick(queries, 0)?, pick(queries, 1)?, pick(queries, 2)?],
             (None, None) => {
                 let all = by_head(cx, queries, self.heads + 2 * self.kv_heads)?;
@@ -82,7 +88,9 @@ impl MultiHead {
     /// What is added to the scores, with four axes.
     fn mask(&self, call: Call<'_, '_>, batch: usize, keys: usize) -> Result<Option<Tensor>> {
         let cx = call.cx;
-        let additive = |seen: &Tensor, hidden| cx.zip([&cx.cast(seen, Type::Bool)?], |[seen]: [u8; 1]| if seen != 0 { 0.0 } else { hidden });
+        let additive = |seen: &Tensor, hidden| {
+            cx.zip([&cx.cast(seen, Type::Bool)?], |[seen]: [u8; 1]| if seen != 0 { 0.0 } else { hidden })
+        };
         let mut mask = match call.optional(Slot::Mask as usize) {
             Some(seen) if seen.kind() == Type::Bool => Some(additive(seen, f32::NEG_INFINITY)?),
             bias => bias.map(|bias| cx.cast(bias, Type::F32)).transpose()?,
@@ -140,7 +148,8 @@ impl MultiHead {
         if let Some(pairing) = self.rotary {
             let tables = [call.input(Slot::Cosines as usize)?, call.input(Slot::Sines as usize)?];
             let positions = Vec::from_iter(lengths.iter().flat_map(|&(first, _)| (first..).take(tokens)));
-            (queries, keys) = (rotate(cx, &queries, pairing, tables, &positions)?, rotate(cx, &keys, pairing, tables, &positions)?);
+            (queries, keys) =
+                (rotate(cx, &queries, pairing, tables, &positions)?, rotate(cx, &keys, pairing, tables, &positions)?);
         }
         let [keys, values] = [(0, keys), (1, values)].map(|(side, new)| match (input(Slot::Capacity), past[side]) {
             (Some(least), past) => {
@@ -158,10 +167,15 @@ impl MultiHead {
 
     fn attend(&self, call: Call<'_, '_>, [queries, keys, values]: [&Tensor; 3], lengths: &[Lengths]) -> Result<Tensor> {
         let (cx, [batch, heads, tokens, depth], [_, _, capacity, size]) = (call.cx, four(queries)?, four(values)?);
-        ensure!(keys.dims()[..3] == values.dims()[..3] && keys.dims()[0] == batch, "its keys and values differ in shape");
+        ensure!(
+            keys.dims()[..3] == values.dims()[..3] && keys.dims()[0] == batch,
+            "its keys and values differ in shape"
+        );
         ensure!(keys.kind() == values.kind(), "its keys and values differ in type");
-        let (mask, layout) = (self.mask(call, batch, capacity)?, Layout::ordered(&[batch, heads, tokens, size], &[0, 2, 1, 3]));
-        let sinks = call.optional(Slot::Sinks as usize).map(|all| cx.broadcast(all, &[heads])?.numbers::<f32>()).transpose()?;
+        let (mask, layout) =
+            (self.mask(call, batch, capacity)?, Layout::ordered(&[batch, heads, tokens, size], &[0, 2, 1, 3]));
+        let sinks =
+            call.optional(Slot::Sinks as usize).map(|all| cx.broadcast(all, &[heads])?.numbers::<f32>()).transpose()?;
         let (mut y, mut first) = (cx.allocate(Type::F32, layout.clone())?, 0);
         cx.note("MultiHeadAttention", Some(Operation::attention(tokens, capacity, [depth, size])));
         for alike in lengths.chunk_by(|a, b| a == b).filter(|_| layout.len() > 0) {
@@ -209,7 +223,10 @@ fn append(
     cx.note("AppendToCache", None);
     for (sequence, start) in lengths.iter().map(|&(first, _)| first as usize).enumerate() {
         let end = start + tokens;
-        ensure!(start <= slots && end <= capacity, "a sequence has {end} keys, in a cache of {slots} and {tokens} new ones");
+        ensure!(
+            start <= slots && end <= capacity,
+            "a sequence has {end} keys, in a cache of {slots} and {tokens} new ones"
+        );
         let mut write = |rows: Tensor, at: usize| {
             let part = layout.sliced(0, sequence, 1, 1).and_then(|own| own.sliced(2, at, rows.dims()[2], 1));
             cx.copy(&rows, &mut cache, &part.context("it is dense")?)

@@ -73,19 +73,22 @@ pub fn dynamic(call: Call<'_, '_>) -> Result<Outputs> {
         return Ok(smallvec![y, Tensor::new(&[], &[scale])?, Tensor::new(&[], &[zero_point as u8])?]);
     }
     // The routine refuses a range that is not finite. Here, NaN is no part of the range.
-    let (least, greatest) = x.stored::<f32>().iter().fold((0f32, 0f32), |(least, greatest), &x| (least.min(x), greatest.max(x)));
+    let (least, greatest) =
+        x.stored::<f32>().iter().fold((0f32, 0f32), |(least, greatest), &x| (least.min(x), greatest.max(x)));
     let scale = (greatest - least) / f32::from(u8::MAX);
-    let [scale, zero_point] = [Tensor::new(&[], &[scale])?, Tensor::new(&[], &[(-least / scale).round_ties_even() as u8])?];
+    let [scale, zero_point] =
+        [Tensor::new(&[], &[scale])?, Tensor::new(&[], &[(-least / scale).round_ties_even() as u8])?];
     Ok(smallvec![round_each(cx, [&x, &scale, &zero_point])?, scale, zero_point])
 }
 
 /// One tensor as floats. Its scales and zero points follow it.
-fn to_floats(cx: &Context<'_>, inputs: &[Option<&Tensor>]) -> Result<Tensor> {
+pub fn to_floats(cx: &Context<'_>, inputs: &[Option<&Tensor>]) -> Result<Tensor> {
     let call = Call::new(cx, inputs);
     let x = call.input(0)?;
     let Some(affine) = Affine::of(&inputs[1..]) else {
         let zero_points = cx.cast(call.input(2)?, Type::F32)?;
-        let stages = [(&Op::Arithmetic(Arithmetic::Sub), &zero_points), (&Op::Arithmetic(Arithmetic::Mul), call.input(1)?)];
+        let stages =
+            [(&Op::Arithmetic(Arithmetic::Sub), &zero_points), (&Op::Arithmetic(Arithmetic::Mul), call.input(1)?)];
         let stages = stages.map(|(op, operand)| Stage::with(op, Some(operand)));
         return Ok(cx.apply(cx.cast(x, Type::F32)?, &stages, None)?.reshaped(x.dims()));
     };
@@ -99,8 +102,10 @@ fn to_floats(cx: &Context<'_>, inputs: &[Option<&Tensor>]) -> Result<Tensor> {
 /// One quantised tensor, or arithmetic on two, and then the stages.
 pub fn dequantize(call: Call<'_, '_>, arithmetic: Option<Arithmetic>) -> Result<Tensor> {
     let (cx, x, sides) = (call.cx, call.input(0)?, call.inputs.chunks(3));
-    let is_alike = |own: &Tensor| own.dims() == x.dims() && own.layout.runs() == x.layout.runs() && own.layout.is_compact();
-    let side = |inputs: &[Option<&Tensor>]| Affine::of(&inputs[1..]).zip(inputs[0].filter(|own| is_alike(own)).cloned());
+    let is_alike =
+        |own: &Tensor| own.dims() == x.dims() && own.layout.runs() == x.layout.runs() && own.layout.is_compact();
+    let side =
+        |inputs: &[Option<&Tensor>]| Affine::of(&inputs[1..]).zip(inputs[0].filter(|own| is_alike(own)).cloned());
     if let Some(sides) = sides.clone().map(side).collect::<Option<Vec<_>>>() {
         let epilogue = Epilogue::new(call.stages, Type::F32, same_layout(x), &[1, x.len()]);
         if let Some(output) = epilogue.quantization.filter(|_| epilogue.steps.operands.is_empty()) {
@@ -138,7 +143,10 @@ fn in_blocks<Y: Number + Element>(
             }
             let [a, b] = floats;
             let first = arithmetic.map(|arithmetic| arithmetic.with(Operand::PerColumn(b)));
-            Routines::new().map(&first.into_iter().chain(steps.iter().copied()).collect::<smallvec::SmallVec<[_; 6]>>(), &mut *a)?;
+            Routines::new().map(
+                &first.into_iter().chain(steps.iter().copied()).collect::<smallvec::SmallVec<[_; 6]>>(),
+                &mut *a,
+            )?;
             output.quantize(Routines::new(), a, y)?;
         }
         Ok(())

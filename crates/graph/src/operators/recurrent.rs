@@ -70,8 +70,12 @@ fn update<const N: usize>(y: &mut [f32], from: [&[f32]; N], value: impl Fn(f32, 
 impl Recurrent {
     pub(crate) fn pack(&self, weights: &Tensor) -> Result<Arc<[PackedWeights]>> {
         let size = weights.dims().last().copied().unwrap_or(0);
-        ensure!(size > 0 && weights.dims() == [self.cell.gates() * size, size], "{weights:?} are no weights of its state");
-        let (weights, pack) = (Context::detached().dense(weights)?, |gate| PackedWeights::new(MatRef::row_major(gate, size, size)?));
+        ensure!(
+            size > 0 && weights.dims() == [self.cell.gates() * size, size],
+            "{weights:?} are no weights of its state"
+        );
+        let (weights, pack) =
+            (Context::detached().dense(weights)?, |gate| PackedWeights::new(MatRef::row_major(gate, size, size)?));
         Ok(weights.stored::<f32>().chunks(size * size).map(pack).collect::<millstone::Result<_>>()?)
     }
 
@@ -146,15 +150,22 @@ impl Recurrent {
             bail!("its input has 3 axes, not {}", gates.rank());
         };
         ensure!(width == self.cell.gates() * size, "its weights have {width} rows, for a state of {size}");
-        let lengths = call.optional(2).map_or_else(|| Ok(vec![tokens as i64; batch]), |own| per_sequence(own, batch))?;
-        ensure!(lengths.iter().all(|len| (0..=tokens as i64).contains(len)), "lengths {lengths:?} are not within {tokens}");
+        let lengths =
+            call.optional(2).map_or_else(|| Ok(vec![tokens as i64; batch]), |own| per_sequence(own, batch))?;
+        ensure!(
+            lengths.iter().all(|len| (0..=tokens as i64).contains(len)),
+            "lengths {lengths:?} are not within {tokens}"
+        );
         let whole = |slot: usize, dims: &[usize]| cx.broadcast(call.input(slot)?, dims)?.numbers::<f32>();
-        let [last, next] = [(); 2].map(|()| anyhow::Ok(States { hidden: whole(3, &[batch, size])?, cell: whole(4, &[batch, size])? }));
+        let [last, next] =
+            [(); 2].map(|()| anyhow::Ok(States { hidden: whole(3, &[batch, size])?, cell: whole(4, &[batch, size])? }));
         let (mut last, mut next, mut buffers) = (last?, next?, [(); 3].map(|()| vec![0.0; batch * size]));
         let extra = whole(5, &[if matches!(self.cell, Cell::Lstm { .. }) { 3 * size } else { size }])?;
         let mut all = cx.allocate(Type::F32, Layout::dense(&[tokens, batch, size]))?;
         cx.note("Recurrent", None);
-        for index in (0..tokens).map(|index| if self.is_reversed { tokens - 1 - index } else { index }).filter(|_| batch > 0) {
+        for index in
+            (0..tokens).map(|index| if self.is_reversed { tokens - 1 - index } else { index }).filter(|_| batch > 0)
+        {
             let token = &gates.stored()[index * batch * width..][..batch * width];
             self.step(cx, (token, &weights, &extra), (&last, &mut next), &mut buffers)?;
             let y = &mut all.stored_mut()?[index * batch * size..][..batch * size];

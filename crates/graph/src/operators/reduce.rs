@@ -92,7 +92,9 @@ impl Reduction {
             }
             Self::Sum => list(sums()),
             Self::Mean => list(sums().into_iter().map(|sum| sum / dims[1] as f64)),
-            Self::L2 => list(columns.fold_from(0.0, |sum, value, _| *sum += float(value).powi(2)).into_iter().map(f64::sqrt)),
+            Self::L2 => {
+                list(columns.fold_from(0.0, |sum, value, _| *sum += float(value).powi(2)).into_iter().map(f64::sqrt))
+            }
             Self::LogSumExp => {
                 let shift = |greatest: T| (Some(float(greatest)).filter(|shift| shift.is_finite()).unwrap_or(0.0), 0.0);
                 let shifts = columns.extreme(true, range).into_iter().map(shift).collect();
@@ -110,7 +112,8 @@ impl Reduction {
     fn along(self, cx: &Context<'_>, x: &Tensor, dims @ [outer, len, inner]: [usize; 3]) -> Result<Tensor> {
         let is_place = matches!(self, Self::ArgMax { .. } | Self::ArgMin { .. });
         let (kind, reduced) = (if is_place { Type::I64 } else { x.kind() }, Layout::dense(&[outer, 1, inner]));
-        let has_routine = matches!(self, Self::Sum | Self::Mean | Self::Max | Self::Min) && x.kind() == Type::F32 && len > 0;
+        let has_routine =
+            matches!(self, Self::Sum | Self::Mean | Self::Max | Self::Min) && x.kind() == Type::F32 && len > 0;
         if reduced.len() == 0 {
             return cx.allocate(kind, reduced);
         }

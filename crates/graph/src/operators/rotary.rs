@@ -29,7 +29,13 @@ pub fn four(x: &Tensor) -> Result<[usize; 4]> {
 }
 
 /// Rotates `x`, which is by head, with a row of the tables for each token of each sequence.
-pub fn rotate(cx: &Context<'_>, x: &Tensor, pairing: Pairing, tables: [&Tensor; 2], positions: &[i64]) -> Result<Tensor> {
+pub fn rotate(
+    cx: &Context<'_>,
+    x: &Tensor,
+    pairing: Pairing,
+    tables: [&Tensor; 2],
+    positions: &[i64],
+) -> Result<Tensor> {
     let dims @ [batch, heads, tokens, size] = four(x)?;
     let mut y = cx.allocate(Type::F32, Layout::ordered(&dims, &[0, 2, 1, 3]))?;
     if y.len() > 0 {

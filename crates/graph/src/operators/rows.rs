@@ -54,7 +54,10 @@ pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> 
         let io = (x.matrix::<f32>()?, y.stored_mut::<f32>()?);
         if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
         // A row is NaN throughout, or nowhere.
-        y.stored_mut::<f32>()?.chunks_mut(x.dims()[1]).filter(|row| is_safe && row[0].is_nan()).for_each(|row| row.fill(0.0));
+        y.stored_mut::<f32>()?
+            .chunks_mut(x.dims()[1])
+            .filter(|row| is_safe && row[0].is_nan())
+            .for_each(|row| row.fill(0.0));
     }
     Ok(y)
 }
@@ -67,7 +70,8 @@ pub fn norm(call: Call<'_, '_>, axes: &Axes, epsilon: f32, subtracts_mean: bool)
     let [rows, cols] = [x.dims()[0], x.dims()[1]];
     let allows = |steps: &Steps, stage: &Stage<'_>| match (stage.op, &steps.links[..]) {
         (Op::Quantize, _) => true,
-        (Op::Arithmetic(Arithmetic::Mul), []) | (Op::Arithmetic(Arithmetic::Add), [] | [Link::Tensor(Arithmetic::Mul)]) => {
+        (Op::Arithmetic(Arithmetic::Mul), [])
+        | (Op::Arithmetic(Arithmetic::Add), [] | [Link::Tensor(Arithmetic::Mul)]) => {
             let alone = Epilogue::new(std::slice::from_ref(stage), Type::F32, layout.clone(), x.dims());
             alone.steps.operands.first().and_then(Steps::per_column).is_some()
         }
@@ -97,7 +101,11 @@ pub fn norm(call: Call<'_, '_>, axes: &Axes, epsilon: f32, subtracts_mean: bool)
     })
 }
 
-fn normalize(routines: Routines<'_>, (norm, subtracts_mean): (Norm<'_>, bool), x: impl Input, y: impl Output) -> Result<()> {
+fn normalize(
+    routines: Routines<'_>,
+    (norm, subtracts_mean): (Norm<'_>, bool),
+    x: impl Input,
+    y: impl Output,
+) -> Result<()> {
     Ok(if subtracts_mean { routines.layer_norm(norm, (x, y)) } else { routines.rms_norm(norm, (x, y)) }?)
 }
-

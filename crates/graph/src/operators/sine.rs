@@ -13,7 +13,8 @@ const MAX_ANGLE: f64 = 8192.0;
 /// Adding this leaves a number's nearest integer in its low bits.
 const ROUNDS: f32 = 12_582_912.0;
 /// Taylor's, from the 13th power to the third.
-const TERMS: [f32; 6] = [1.0 / 6_227_020_800.0, -1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0];
+const TERMS: [f32; 6] =
+    [1.0 / 6_227_020_800.0, -1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0];
 
 /// The sine of `x` plus this share of pi.
 #[inline(always)]
@@ -36,8 +37,11 @@ pub fn sine(cx: &Context<'_>, x: &Tensor, is_cosine: bool) -> Result<Tensor> {
 
 #[test]
 fn it_is_within_2e_7_up_to_the_largest_angle() {
-    for x in (-200_000..=200_000).flat_map(|step| [1.0, 1e-3].map(|scale| (f64::from(step) * scale * MAX_ANGLE / 2e5) as f32)) {
-        let errors = [(0.0, f64::from(x).sin()), (0.5, f64::from(x).cos())].map(|(shift, exact)| f64::from(shifted_sine(x, shift)) - exact);
+    for x in (-200_000..=200_000)
+        .flat_map(|step| [1.0, 1e-3].map(|scale| (f64::from(step) * scale * MAX_ANGLE / 2e5) as f32))
+    {
+        let errors = [(0.0, f64::from(x).sin()), (0.5, f64::from(x).cos())]
+            .map(|(shift, exact)| f64::from(shifted_sine(x, shift)) - exact);
         assert!(errors.iter().all(|error| error.abs() < 2e-7), "{x}: {errors:?}");
     }
 }

@@ -31,13 +31,20 @@ impl Steps {
             _ => f32::NAN,
         };
         match (step, self.links.last_mut()) {
-            (Step::Min(Operand::Scalar(max)), Some(last)) if min <= max => *last = Link::Fixed(Step::Clamp { min, max }),
+            (Step::Min(Operand::Scalar(max)), Some(last)) if min <= max => {
+                *last = Link::Fixed(Step::Clamp { min, max })
+            }
             _ => self.links.push(Link::Fixed(step)),
         }
     }
 
     /// Adds a stage on `f32` of this shape, if it is a step that keeps the shape, and `place` takes its operand.
-    pub fn push(&mut self, stage: &Stage<'_>, dims: &[usize], place: impl FnOnce(&Tensor) -> Option<Tensor>) -> Option<()> {
+    pub fn push(
+        &mut self,
+        stage: &Stage<'_>,
+        dims: &[usize],
+        place: impl FnOnce(&Tensor) -> Option<Tensor>,
+    ) -> Option<()> {
         let arithmetic = match *stage.op {
             Op::Step(step) => {
                 self.push_fixed(step);

@@ -10,7 +10,8 @@ pub type Types = SmallVec<[Type; 3]>;
 
 impl Op {
     pub(crate) fn types(&self, inputs: &[Option<Type>]) -> Result<Types> {
-        self.types_if_taken(inputs).with_context(|| format!("it takes no {:?}", Vec::from_iter(inputs.iter().flatten())))
+        self.types_if_taken(inputs)
+            .with_context(|| format!("it takes no {:?}", Vec::from_iter(inputs.iter().flatten())))
     }
 
     fn types_if_taken(&self, inputs: &[Option<Type>]) -> Option<Types> {
@@ -22,7 +23,7 @@ impl Op {
         let (is_taken, output) = match self {
             Self::View(_) | Self::Slice | Self::Gather(_) => (true, first),
             Self::Concat(_) => (are_alike || all(Type::is_float), first),
-            Self::Shape { .. } => (true, I64),
+            Self::Shape { .. } | Self::Lengths { .. } => (true, I64),
             Self::Range => (are_alike && matches!(first, I32 | I64), first),
             Self::Cast(to) => (true, *to),
             Self::Arithmetic(Arithmetic::Min | Arithmetic::Max) if first == Bool => (are_alike, Bool),

@@ -1,10 +1,14 @@
 //! Operators that only change how a tensor is seen, or tell its shape.
 
+use std::ops::Range;
+
 use anyhow::{Context as _, Result, ensure};
 
 use super::context::Call;
 use super::matmul::product_dims;
 use crate::tensor::{Dims, Layout, Tensor, broadcast, volume};
+
+type Numbers = smallvec::SmallVec<[i64; 8]>;
 
 /// An operator that copies nothing. Any list that it takes is its second input.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +60,8 @@ fn reshaped(dims: &[usize], list: &[i64], allows_zero: bool) -> Option<Dims> {
         -1 => Some(1),
         _ => len.try_into().ok(),
     };
-    let (mut new, all): (Dims, usize) = (list.iter().enumerate().map(len).collect::<Option<_>>()?, dims.iter().product());
+    let (mut new, all): (Dims, usize) =
+        (list.iter().enumerate().map(len).collect::<Option<_>>()?, dims.iter().product());
     if let Some(open) = list.iter().position(|&len| len == -1) {
         let known = volume(&new).ok()?;
         let nonzero = |dims: &[usize]| dims.iter().map(|&len| len.max(1)).product::<usize>();
@@ -156,7 +161,9 @@ pub fn slice(call: Call<'_, '_>) -> Result<Tensor> {
         let count = (((end - start) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
         x = match step > 0 {
             true => call.cx.viewed(&x, |layout| layout.sliced(axis, start as usize, count, step as usize))?,
-            false => call.cx.gather(&x, axis, &Vec::from_iter((0..count as i64).map(|at| start + at * step)), &[count])?,
+            false => {
+                call.cx.gather(&x, axis, &Vec::from_iter((0..count as i64).map(|at| start + at * step)), &[count])?
+            }
         };
     }
     Ok(x)
@@ -166,7 +173,39 @@ pub fn slice(call: Call<'_, '_>) -> Result<Tensor> {
 pub fn shape(call: Call<'_, '_>, start: i64, end: i64) -> Result<Tensor> {
     let own = call.input(0)?.dims();
     let dims = call.optional(1).map_or(Ok(Dims::from_slice(own)), |right| product_dims(own, right.dims()))?;
-    let [start, end] = [start, end].map(|axis| clamped(axis, dims.len(), [0, dims.len() as i64]) as usize);
-    let lengths: smallvec::SmallVec<[i64; 6]> = dims[start.min(end)..end].iter().map(|&len| len as i64).collect();
+    let lengths: Numbers = dims[axes_between(start, end, dims.len())].iter().map(|&len| len as i64).collect();
     Tensor::new(&[lengths.len()], &lengths)
+}
+
+/// Those that ONNX's `Shape` tells of.
+pub fn axes_between(start: i64, end: i64, rank: usize) -> Range<usize> {
+    let [start, end] = [start, end].map(|axis| clamped(axis, rank, [0, rank as i64]) as usize);
+    start.min(end)..end
+}
+
+/// An entry of a shape.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length<Source> {
+    Number(i64),
+    /// That of an axis of some tensor.
+    Of(Source, usize),
+}
+
+impl<Source> Length<Source> {
+    pub(crate) fn with_source<New>(self, new: impl FnOnce(Source) -> New) -> Length<New> {
+        match self {
+            Self::Number(number) => Length::Number(number),
+            Self::Of(source, axis) => Length::Of(new(source), axis),
+        }
+    }
+}
+
+pub fn listed(call: Call<'_, '_>, lengths: &[Length<usize>], dims: &[usize]) -> Result<Tensor> {
+    let number = |length: &Length<usize>| match *length {
+        Length::Number(number) => Ok(number),
+        Length::Of(slot, axis) => {
+            Ok(*call.input(slot)?.dims().get(axis).context("a tensor has fewer axes than declared")? as i64)
+        }
+    };
+    Tensor::new(dims, &lengths.iter().map(number).collect::<Result<Numbers>>()?)
 }

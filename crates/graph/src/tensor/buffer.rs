@@ -35,7 +35,9 @@ impl Spares {
     fn keep(&self, block: Vec<u64>) {
         let mut blocks = self.blocks.lock().unwrap_or_else(PoisonError::into_inner);
         blocks.push(block);
-        while blocks.len() > MAX_SPARES || blocks.iter().map(|own| size_of_val(&own[..])).sum::<usize>() > self.max_bytes {
+        while blocks.len() > MAX_SPARES
+            || blocks.iter().map(|own| size_of_val(&own[..])).sum::<usize>() > self.max_bytes
+        {
             blocks.remove(0);
         }
     }
@@ -98,6 +100,18 @@ fn ask_for_huge_pages<T>(block: &mut [T]) {
         let skipped = block.as_ptr().align_offset(HUGE_PAGE);
         let pages = &mut block[skipped..];
         // SAFETY: the range is ours, and the advice changes none of its contents.
-        unsafe { libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages) / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+        unsafe {
+            libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages) / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
+        };
     }
+}
+
+/// Hands freed pages back to the system, once the original weights are gone. glibc would keep those for as long as
+/// anything lies above them in its heap.
+pub fn release_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only releases memory that is already free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -29,7 +29,8 @@ pub struct Layout {
 
 /// The number of elements, if memory could hold them.
 pub fn volume(dims: &[usize]) -> Result<usize> {
-    let bytes = dims.iter().try_fold(size_of::<u64>() as isize, |all, &len| all.checked_mul(len.max(1).try_into().ok()?));
+    let bytes =
+        dims.iter().try_fold(size_of::<u64>() as isize, |all, &len| all.checked_mul(len.max(1).try_into().ok()?));
     bytes.map(|_| dims.iter().product()).with_context(|| format!("a tensor of shape {dims:?} is too large"))
 }
 

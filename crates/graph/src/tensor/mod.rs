@@ -13,8 +13,8 @@ use millstone::{Element, MatRef, TensorMut, TensorRef, bf16, f16};
 use num_traits::AsPrimitive;
 use smallvec::SmallVec;
 
-pub use self::buffer::Spares;
 use self::buffer::{Buffer, Owner};
+pub use self::buffer::{Spares, release_free_memory};
 pub use self::layout::{Dims, Layout, Run, broadcast, fits, volume};
 pub use self::walk::Walk;
 
@@ -221,13 +221,13 @@ impl Tensor {
             Type::Bool => self.clone().reinterpreted(Type::U8).numbers()?,
             Type::I64 => places.map(|place| self.stored::<i64>()[place].as_()).collect(),
             kind => with_type!(kind, Own in [f32, i32, u8, i8, f16, bf16, f64], {
-                places.map(|place| f64::from(self.stored::<Own>()[place]).as_()).collect()
+                places.map(|place| Into::<f64>::into(self.stored::<Own>()[place]).as_()).collect()
             }),
         })
     }
 
     pub(crate) fn integers(&self) -> Result<Vec<i64>> {
-        self.numbers()
+        if self.kind == Type::I64 && self.layout.is_dense() { Ok(self.stored().to_vec()) } else { self.numbers() }
     }
 
     /// Its element, if it has just one.

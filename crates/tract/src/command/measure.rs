@@ -99,7 +99,13 @@ impl Session {
         }
         let node = |(index, (operator, own)): (usize, (String, Profile))| {
             let time = median(&mut Vec::from_iter(runs.iter().map(|run| run[index].1.time)));
-            NodeTime { name: own.name, operator, shape: own.dims, kernels: own.trace.kernels, microseconds: time.as_secs_f64() * 1e6 }
+            NodeTime {
+                name: own.name,
+                operator,
+                shape: own.dims,
+                kernels: own.trace.kernels,
+                microseconds: time.as_secs_f64() * 1e6,
+            }
         };
         Ok(traced.into_iter().enumerate().map(node).collect())
     }
@@ -110,9 +116,18 @@ impl Session {
         self.state.run_plan_with_eval(inputs.clone(), |context, state, node, inputs| {
             let parts = millstone_tract::profile(node, &inputs, traces)?;
             let (outputs, time) = timed(|| eval(context, state, node, inputs))?;
-            let called = |part: Profile| (format!("Millstone{}", if part.trace.passes.is_empty() { "View".into() } else { part.trace.passes.join("+") }), part);
+            let called = |part: Profile| {
+                (
+                    format!(
+                        "Millstone{}",
+                        if part.trace.passes.is_empty() { "View".into() } else { part.trace.passes.join("+") }
+                    ),
+                    part,
+                )
+            };
             let dims = outputs.first().map_or(Vec::new(), |output| output.shape().to_vec());
-            let whole = (node.op.name().into_owned(), Profile { name: node.name.clone(), dims, trace: Trace::default(), time });
+            let whole =
+                (node.op.name().into_owned(), Profile { name: node.name.clone(), dims, trace: Trace::default(), time });
             all.extend(parts.map_or(vec![whole], |parts| parts.into_iter().map(called).collect()));
             TractResult::Ok(outputs)
         })?;

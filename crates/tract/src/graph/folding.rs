@@ -102,7 +102,8 @@ impl Graph {
 
     /// Whether it widens weights, which are to be packed as they are stored.
     fn holds_weights(&self, op: &dyn TypedOp, inputs: &[OutletId]) -> bool {
-        let are_halves = |fact: &TypedFact| fact.rank() > 1 && fact.datum_type.is_float() && fact.datum_type.size_of() == 2;
+        let are_halves =
+            |fact: &TypedFact| fact.rank() > 1 && fact.datum_type.is_float() && fact.datum_type.size_of() == 2;
         op.is::<Cast>() && are_halves(self.fact(inputs[0])) || Own::operator_of(op).is_some_and(OnnxNode::holds_weights)
     }
 

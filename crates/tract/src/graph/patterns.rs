@@ -13,7 +13,12 @@ use super::Graph;
 
 impl Graph {
     /// Another value that is equal to the node's output, if there is a better way to it.
-    pub(super) fn rewrite(&mut self, op: &dyn TypedOp, inputs: &[OutletId], output: &TypedFact) -> TractResult<Option<OutletId>> {
+    pub(super) fn rewrite(
+        &mut self,
+        op: &dyn TypedOp,
+        inputs: &[OutletId],
+        output: &TypedFact,
+    ) -> TractResult<Option<OutletId>> {
         rule_if!(self.finds_patterns);
         if let Some(einsum) = op.downcast_ref::<EinSum>() {
             return self.decompose(einsum, inputs);
@@ -37,7 +42,8 @@ impl Graph {
     /// A sum over its count, which may be symbolic.
     fn mean(&mut self, sum: OutletId, mut divisor: OutletId) -> TractResult<Option<OutletId>> {
         rule_if_let!(Some((Reduce { axes, reducer: Reducer::Sum }, &[x])) = self.producer(sum));
-        let (count, fact): (TDim, _) = (axes.iter().map(|&axis| &self.fact(x).shape[axis]).product(), self.fact(divisor));
+        let (count, fact): (TDim, _) =
+            (axes.iter().map(|&axis| &self.fact(x).shape[axis]).product(), self.fact(divisor));
         rule_if!(fact.shape.volume().is_one());
         let number = fact.konst.as_ref().and_then(|tensor| tensor.cast_to_scalar::<f32>().ok());
         let is_number = count.as_i64().is_some_and(|count| number == Some(count as f32));

@@ -39,12 +39,17 @@ fn attend(
     length: impl FnOnce(&mut Node<'_>, TDim, TDim) -> TDim,
 ) -> Outputs {
     node.add_whole(|node| {
-        let [[batch, heads, tokens, _], mut keys, mut values] = unpacked(node, node.int(heads[0], 0)?, node.int(heads[1], 0)?)?;
+        let [[batch, heads, tokens, _], mut keys, mut values] =
+            unpacked(node, node.int(heads[0], 0)?, node.int(heads[1], 0)?)?;
         let earlier = if node.optional(past).is_some() { node.axes::<4>(past)?[2].clone() } else { 0.into() };
         keys[2] = length(node, earlier, keys[2].clone());
         values[2] = keys[2].clone();
         let size = values[3].clone();
-        let y = if node.shape(0)?.len() == 4 { tvec!(batch, heads, tokens, size) } else { tvec!(batch, tokens, heads * size) };
+        let y = if node.shape(0)?.len() == 4 {
+            tvec!(batch, heads, tokens, size)
+        } else {
+            tvec!(batch, tokens, heads * size)
+        };
         Ok(vec![y, keys.into_iter().collect(), values.into_iter().collect()])
     })
 }

@@ -46,7 +46,10 @@ impl Widening {
         }
         for (slot, input) in node.inputs.iter_mut().enumerate() {
             // Scales and zero points are packed as they are, and a KV cache is read as it is.
-            let is_kept = matches!((operator, slot), ("MatMulNBits", 2 | 3) | ("GroupQueryAttention", 3 | 4) | ("MultiHeadAttention", 6 | 7));
+            let is_kept = matches!(
+                (operator, slot),
+                ("MatMulNBits", 2 | 3) | ("GroupQueryAttention", 3 | 4) | ("MultiHeadAttention", 6 | 7)
+            );
             if let Some(half) = input.filter(|&input| is_half(node.graph.fact(input).datum_type) && !is_kept) {
                 *input =
                     Some(self.wide.get(&half).map_or_else(|| node.graph.cast(half, DatumType::F32), |&wide| Ok(wide))?);

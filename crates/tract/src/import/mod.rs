@@ -91,8 +91,16 @@ fn translation(operator: &str) -> Translate {
         "MultiHeadAttention" => attention::multi_head,
         "Pad" => slices::pad,
         "PRelu" => broadcast::prelu,
-        "DequantizeLinear" | "QuantizeLinear" | "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax" => whole::elementwise,
-        "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "QGemm" | "QLinearAdd" | "QLinearConcat" | "QLinearGlobalAveragePool" | "QLinearMul" => whole::quantized,
+        "DequantizeLinear" | "QuantizeLinear" | "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax" => {
+            whole::elementwise
+        }
+        "DynamicQuantizeMatMul"
+        | "MatMulIntegerToFloat"
+        | "QGemm"
+        | "QLinearAdd"
+        | "QLinearConcat"
+        | "QLinearGlobalAveragePool"
+        | "QLinearMul" => whole::quantized,
         "Reshape" => shapes::reshape,
         "Resize" | "Upsample" => respelled::resize,
         "RotaryEmbedding" => whole::rotary,

@@ -62,7 +62,8 @@ pub fn quantized(node: &mut Node<'_>) -> Outputs {
                 shape[axis] = parts.map(len).sum::<TractResult<TDim>>()?;
             }
             "QGemm" => {
-                let [a, b] = [node.int("transA", 0)?, node.int("transB", 0)?].map(|is_transposed| usize::from(is_transposed != 0));
+                let [a, b] = [node.int("transA", 0)?, node.int("transB", 0)?]
+                    .map(|is_transposed| usize::from(is_transposed != 0));
                 shape = tvec!(node.axes::<2>(0)?[a].clone(), node.axes::<2>(3)?[1 - b].clone());
             }
             _ => *shape.last_mut().context("it takes no scalar")? = node.axes::<2>(1)?[1].clone(),

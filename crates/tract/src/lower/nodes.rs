@@ -30,11 +30,14 @@ impl Source {
     pub fn new(model: &TypedModel) -> TractResult<Self> {
         let mut is_constant = vec![false; model.nodes.len()];
         for node in model.eval_order()?.into_iter().map(|id| model.node(id)) {
-            let is_stored = node.outputs[0].fact.konst.as_ref().is_some_and(|own| own.is_plain_ram() && own.datum_type().is_copy());
-            is_constant[node.id] = is_stored || !node.inputs.is_empty() && node.inputs.iter().all(|input| is_constant[input.node]);
+            let is_stored =
+                node.outputs[0].fact.konst.as_ref().is_some_and(|own| own.is_plain_ram() && own.datum_type().is_copy());
+            is_constant[node.id] =
+                is_stored || !node.inputs.is_empty() && node.inputs.iter().all(|input| is_constant[input.node]);
         }
         let lengths = model.inputs.iter().flat_map(|input| model.node(input.node).outputs[0].fact.shape.iter());
-        let has_halves = model.nodes.iter().any(|node| matches!(node.outputs[0].fact.datum_type, DatumType::F16 | DatumType::BF16));
+        let has_halves =
+            model.nodes.iter().any(|node| matches!(node.outputs[0].fact.datum_type, DatumType::F16 | DatumType::BF16));
         Ok(Self { is_constant, symbols: lengths.flat_map(TDim::symbols).collect(), has_halves })
     }
 
@@ -61,7 +64,15 @@ fn list(axes: &[usize]) -> Axes {
 
 impl<'a> Translation<'a> {
     pub fn new(graph: Graph, model: &'a TypedModel, source: &'a Source) -> Self {
-        Self { graph, model, source, values: HashMap::new(), inputs: Vec::new(), lengths: Vec::new(), lengths_input: None }
+        Self {
+            graph,
+            model,
+            source,
+            values: HashMap::new(),
+            inputs: Vec::new(),
+            lengths: Vec::new(),
+            lengths_input: None,
+        }
     }
 
     /// Fails for a node that stays with tract.
@@ -87,7 +98,10 @@ impl<'a> Translation<'a> {
         };
         ensure!(outputs.len() == node.outputs.len(), "it has other outputs");
         for (slot, (&value, output)) in outputs.iter().zip(&node.outputs).enumerate() {
-            ensure!(output.fact.is_plain() && type_of(output.fact.datum_type)? == self.graph.kind(value), "it gives another type");
+            ensure!(
+                output.fact.is_plain() && type_of(output.fact.datum_type)? == self.graph.kind(value),
+                "it gives another type"
+            );
             declare(&mut self.graph, value, &output.fact);
             self.values.insert(OutletId::new(node.id, slot), value);
         }
@@ -99,14 +113,20 @@ impl<'a> Translation<'a> {
         if let Some(numbers) = lengths.iter().map(TDim::as_i64).collect::<Option<Vec<_>>>() {
             return self.graph.list(&numbers);
         }
-        ensure!(lengths.iter().all(|len| len.symbols().is_subset(&self.source.symbols)), "its lengths depend on the data");
+        ensure!(
+            lengths.iter().all(|len| len.symbols().is_subset(&self.source.symbols)),
+            "its lengths depend on the data"
+        );
         let place = |len: &TDim| {
             self.lengths.extend((!self.lengths.contains(len)).then(|| len.clone()));
             self.lengths.iter().take_while(|&own| own != len).count() as i64
         };
         let places = Vec::from_iter(lengths.iter().map(place));
         self.inputs.extend(self.lengths_input.is_none().then_some(None));
-        let inputs = [*self.lengths_input.get_or_insert_with(|| self.graph.input(millstone_graph::Type::I64)), self.graph.list(&places)?];
+        let inputs = [
+            *self.lengths_input.get_or_insert_with(|| self.graph.input(millstone_graph::Type::I64)),
+            self.graph.list(&places)?,
+        ];
         self.graph.add(Op::Gather(0), &inputs)
     }
 
@@ -137,7 +157,9 @@ impl<'a> Translation<'a> {
             return self.reduce(reduce, x);
         } else {
             let layer = op.downcast_ref::<nn::LayerNorm>().map(|op| (op.axis, &op.eps, true));
-            let Some((axis, epsilon, subtracts_mean)) = layer.or(op.downcast_ref::<nn::RmsNorm>().map(|op| (op.axis, &op.eps, false))) else {
+            let Some((axis, epsilon, subtracts_mean)) =
+                layer.or(op.downcast_ref::<nn::RmsNorm>().map(|op| (op.axis, &op.eps, false)))
+            else {
                 return self.view(op, x, &fact.shape)?.map_or_else(|| self.image(node, inputs), Ok);
             };
             let epsilon = epsilon.cast_to_scalar()?;
@@ -165,10 +187,18 @@ impl<'a> Translation<'a> {
             _ => {
                 let (axis, start, end, step) = match (op.downcast_ref::<Slice>(), op.downcast_ref::<Downsample>()) {
                     (Some(slice), _) => (slice.axis, slice.start.clone(), slice.end.clone(), 1),
-                    (_, Some(&Downsample { axis, stride: stride @ 1.., modulo })) => (axis, modulo.into(), TDim::Val(i64::MAX), stride as i64),
+                    (_, Some(&Downsample { axis, stride: stride @ 1.., modulo })) => {
+                        (axis, modulo.into(), TDim::Val(i64::MAX), stride as i64)
+                    }
                     _ => return Ok(None),
                 };
-                let inputs = [x, self.list(&[start])?, self.list(&[end])?, self.graph.list(&[axis as i64])?, self.graph.list(&[step])?];
+                let inputs = [
+                    x,
+                    self.list(&[start])?,
+                    self.list(&[end])?,
+                    self.graph.list(&[axis as i64])?,
+                    self.graph.list(&[step])?,
+                ];
                 let y = self.graph.add(Op::Slice, &inputs)?;
                 // tract's slices refuse the bounds that ONNX's would clip, and so does this.
                 if shape[axis].as_i64().is_some() && self.graph.is_constant(x) { y } else { self.reshape(y, shape)? }
@@ -187,7 +217,12 @@ impl<'a> Translation<'a> {
             () if op.is::<math::Min>() => Arithmetic::Min,
             () if op.is::<math::Max>() => Arithmetic::Max,
             () => {
-                let exponent = self.model.outlet_fact(node.inputs[1])?.konst.as_ref().filter(|own| op.is::<math::Pow>() && own.len() == 1);
+                let exponent = self
+                    .model
+                    .outlet_fact(node.inputs[1])?
+                    .konst
+                    .as_ref()
+                    .filter(|own| op.is::<math::Pow>() && own.len() == 1);
                 return self.power(inputs[0], exponent.context("it is other arithmetic")?.cast_to_scalar()?);
             }
         };
@@ -249,9 +284,12 @@ impl<'a> Translation<'a> {
     fn group_norm(&mut self, op: &nn::GroupNorm, x: Value, shape: &[TDim]) -> TractResult<Value> {
         let mut grouped = shape.to_vec();
         grouped.splice(op.axis..=op.axis, [op.groups.into(), (shape[op.axis].to_usize()? / op.groups).into()]);
-        let axes = Vec::from_iter(op.reduced_axes.iter().map(|&axis| axis + usize::from(axis > op.axis)).chain([op.axis + 1]));
+        let axes =
+            Vec::from_iter(op.reduced_axes.iter().map(|&axis| axis + usize::from(axis > op.axis)).chain([op.axis + 1]));
         let x = self.reshape(x, &grouped)?;
-        let y = self.graph.add(Op::Norm { axes: list(&axes), epsilon: op.eps.cast_to_scalar()?, subtracts_mean: true }, &[x])?;
+        let y = self
+            .graph
+            .add(Op::Norm { axes: list(&axes), epsilon: op.eps.cast_to_scalar()?, subtracts_mean: true }, &[x])?;
         self.reshape(y, shape)
     }
 }

@@ -23,7 +23,12 @@ fn is_plain(op: &EinSum) -> bool {
     let [a, b, c] = [&inputs[0], &inputs[1], &outputs[0]].map(|letters| letters.as_bytes().split_last_chunk());
     let (Some((left, [m, k])), Some((right, [depth, n])), Some((batch, matrix))) = (a, b, c) else { return false };
     let are_distinct = op.axes.iter_all_axes().all(|axis| axis.inputs.iter().all(|places| places.len() <= 1));
-    are_distinct && k == depth && *matrix == [*m, *n] && batch.ends_with(left) && batch.ends_with(right) && !batch.contains(k)
+    are_distinct
+        && k == depth
+        && *matrix == [*m, *n]
+        && batch.ends_with(left)
+        && batch.ends_with(right)
+        && !batch.contains(k)
 }
 
 impl Translation<'_> {
@@ -64,11 +69,15 @@ impl Translation<'_> {
         }
         // Weights go on the right, where they are packed.
         let [left, right] = if are_weights == [true, false] { [1, 0] } else { [0, 1] };
-        for (labels, side) in [&mut batch, &mut depth].into_iter().map(|labels| (labels, left)).chain(own.iter_mut().zip(0..)) {
+        for (labels, side) in
+            [&mut batch, &mut depth].into_iter().map(|labels| (labels, left)).chain(own.iter_mut().zip(0..))
+        {
             labels.sort_by_key(|label| label.places[side]);
         }
         let mut side = |side: usize, matrix: [&[Label]; 2]| {
-            let order = Vec::from_iter([&batch, matrix[0], matrix[1]].into_iter().flatten().filter_map(|label| label.places[side]));
+            let order = Vec::from_iter(
+                [&batch, matrix[0], matrix[1]].into_iter().flatten().filter_map(|label| label.places[side]),
+            );
             let x = self.in_order(inputs[side], shapes[side].rank(), order)?;
             self.reshape(x, &Vec::from_iter(batch.iter().map(|label| label.len.clone()).chain(matrix.map(product))))
         };
@@ -76,7 +85,11 @@ impl Translation<'_> {
         let (y, labels) = (self.graph.add(Op::MatMul, &sides)?, [&batch[..], &own[left], &own[right]].concat());
         let mut order = Vec::from_iter(0..labels.len());
         order.sort_by_key(|&label| labels[label].places[2]);
-        let y = if order.is_sorted() { y } else { self.reshape(y, &Vec::from_iter(labels.iter().map(|label| label.len.clone())))? };
+        let y = if order.is_sorted() {
+            y
+        } else {
+            self.reshape(y, &Vec::from_iter(labels.iter().map(|label| label.len.clone())))?
+        };
         let y = self.in_order(y, labels.len(), order)?;
         self.reshape(y, output)
     }
@@ -91,8 +104,15 @@ impl Translation<'_> {
     }
 
     /// `MatMulInteger` and `QLinearMatMul`. After the sides come a bias, and each tensor's zero point and scale.
-    fn integers(&mut self, op: &EinSum, facts: &[&TypedFact], [a, b]: [Value; 2], parameters: &[Value]) -> TractResult<Value> {
-        let number = |slot: usize| facts[slot].konst.as_ref().filter(|own| own.len() == 1)?.cast_to_scalar::<f32>().ok();
+    fn integers(
+        &mut self,
+        op: &EinSum,
+        facts: &[&TypedFact],
+        [a, b]: [Value; 2],
+        parameters: &[Value],
+    ) -> TractResult<Value> {
+        let number =
+            |slot: usize| facts[slot].konst.as_ref().filter(|own| own.len() == 1)?.cast_to_scalar::<f32>().ok();
         let is_per_feature = |slot: usize| {
             let axis = op.axes.track_axis((InOut::In(slot), 0), InOut::In(1)).ok().flatten();
             matches!(slot, 5 | 6) && facts[slot].rank() == 1 && axis == Some(facts[1].rank() - 1)

@@ -49,7 +49,8 @@ impl OnnxNode {
     /// `present` has a value for each input that is not left out.
     pub fn translate(&self, graph: &mut Graph, present: &[Value]) -> TractResult<Vec<Value>> {
         let mut present = present.iter().copied();
-        let inputs = self.inputs.iter().map(|input| input.as_ref().and_then(|_| present.next()).unwrap_or(Value::ABSENT));
+        let inputs =
+            self.inputs.iter().map(|input| input.as_ref().and_then(|_| present.next()).unwrap_or(Value::ABSENT));
         let mut outputs = onnx::translate(graph, &self.node, &Vec::from_iter(inputs))?;
         outputs.retain(|&output| output != Value::ABSENT);
         Ok(outputs)
@@ -57,7 +58,8 @@ impl OnnxNode {
 
     fn graph(&self) -> TractResult<(Graph, Vec<Value>)> {
         let mut graph = Graph::new();
-        let inputs = self.inputs.iter().flatten().map(|fact| value_of(&mut graph, fact)).collect::<TractResult<Vec<_>>>()?;
+        let inputs =
+            self.inputs.iter().flatten().map(|fact| value_of(&mut graph, fact)).collect::<TractResult<Vec<_>>>()?;
         let outputs = self.translate(&mut graph, &inputs)?;
         Ok((graph, outputs))
     }

@@ -149,9 +149,7 @@ fn halves_are_summed_in_f32() {
 #[test]
 fn an_unknown_operator_is_refused_by_its_nodes_name() {
     // ONNX Runtime's `Pad` is not ONNX's.
-    for (domain, operator, named) in
-        [("", "Frobnicate", "Frobnicate"), ("com.microsoft", "Pad", "com.microsoft.Pad")]
-    {
+    for (domain, operator, named) in [("", "Frobnicate", "Frobnicate"), ("com.microsoft", "Pad", "com.microsoft.Pad")] {
         let g = Graph::default();
         let mut proto = g.model(&[g.op(operator, &[g.input("S")])]);
         proto.graph.as_mut().unwrap().node[0].domain = domain.into();

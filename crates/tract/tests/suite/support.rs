@@ -76,7 +76,12 @@ pub fn operators(model: &TypedModel) -> String {
         let is_on_shapes = ["Const", "Source", "Reshape", "IntoShape", "AddAxis", "RmAxis"].contains(&&*node.op.name())
             || node.name.ends_with(".lengths");
         match millstone_tract::profile(node, &inputs, true)? {
-            Some(parts) => names.extend(parts.into_iter().flat_map(|part| part.trace.passes).filter(|pass| !["Gather", "Elementwise"].contains(pass))),
+            Some(parts) => names.extend(
+                parts
+                    .into_iter()
+                    .flat_map(|part| part.trace.passes)
+                    .filter(|pass| !["Gather", "Elementwise"].contains(pass)),
+            ),
             None => names.extend((!is_on_shapes).then_some("tract")),
         }
         tract_onnx::tract_core::plan::eval(context, state, node, inputs)
