@@ -53,7 +53,7 @@ def traced(host: Path, model: onnx.ModelProto, feeds: Tensors) -> tuple[Tensors,
     """As users run it. It also counts the passes that millstone made."""
     if not is_provider(host):
         outputs, report = command(host, model, feeds, "--only=millstone", "--threads=2", "--profile", "--json")
-        operators = [node["operator"] for node in json.loads(report)["nodes"]]
+        operators = [node["operator"] for node in json.loads(report)["profile"]]
         passes = [own.removeprefix("Millstone") for own in operators if own.startswith("Millstone")]
     else:
         with tempfile.TemporaryFile("w+") as log:

@@ -180,7 +180,8 @@ def test_gqa_takes_packed_inputs_with_rotary_embedding_and_a_soft_cap():
                    int32[1] last, int32 total)
                   => (float[1, S, 64] y, float[1, 2, T, 16] keys, float[1, 2, T, 16] values) {
         y, keys, values = com.microsoft.GroupQueryAttention
-            <num_heads = 4, kv_num_heads = 2, do_rotary = 1, softcap = 2.0> (qkv, "", "", past_k, past_v, last, total, cos, sin)
+            <num_heads = 4, kv_num_heads = 2, do_rotary = 1, softcap = 2.0>
+            (qkv, "", "", past_k, past_v, last, total, cos, sin)
     }"""
     (q, k, v), past, angles = (noise(1, heads, 3, 16) for heads in (4, 2, 2)), noise(2, 1, 2, 5, 16), noise(8, 8)
     feeds = {"qkv": merged(np.concatenate([q, k, v], 1)), "past_k": past[0], "past_v": past[1]}

@@ -22,7 +22,7 @@ def cases():
 
 
 def run(case, library, has_constants):
-    """Raises unless the outputs are right. With constants, all inputs but the first are initializers, as weights are."""
+    """Raises unless the outputs are right. With constants, all inputs but the first are initializers."""
     model, (inputs, expected) = onnx.ModelProto(), case.data_sets[0]
     model.CopyFrom(case.model)
     feeds = {info.name: np.asarray(value) for info, value in zip(model.graph.input, inputs, strict=True)}

@@ -27,10 +27,6 @@ type Operation<'a> = (
 
 impl Translation<'_> {
     pub fn image(&mut self, node: &TypedNode, inputs: &[Value]) -> TractResult<Value> {
-        ensure!(
-            self.model.node_input_facts(node.id)?.iter().all(|fact| fact.datum_type == DatumType::F32),
-            "it is not on floats"
-        );
         if let Some(op) = node.op_as::<Conv>().filter(|op| op.kernel_fmt == KernelFormat::OIHW) {
             return self.convolution(node, inputs, (&op.pool_spec, op.group), None);
         }
@@ -70,6 +66,7 @@ impl Translation<'_> {
         };
         ensure!(self.source.is_constant[node.inputs[1].node], "its filters vary");
         let facts = self.model.node_input_facts(node.id)?;
+        ensure!(facts.iter().all(|fact| fact.datum_type == DatumType::F32), "it is not on floats");
         let mut dims = facts[1].shape.as_concrete().context("its filters' shape must be known")?.to_vec();
         if output_padding.is_some() {
             // tract has exchanged each group's inputs and outputs. This brings ONNX's order back.
