@@ -200,7 +200,7 @@ def test_a_server_answers_alike_alone_and_among_others(backend, smollm):
             ]
 
     alone = answers(1, "-np", 1, "-t", 1)
-    assert answers(4, "-b", 32, "-ub", 16) == alone
+    assert answers(4, "-b", 32, "-ub", 16, "--cache-ram", 0) == alone
     assert answers(4, "-np", 4, "--no-kv-unified") == alone
 
 

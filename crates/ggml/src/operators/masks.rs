@@ -37,11 +37,12 @@ pub struct KnownMasks(Vec<(Identity, Pattern)>);
 
 impl KnownMasks {
     pub fn pattern(&mut self, mask: Tensor<'_>, queries: usize, items: usize) -> &Pattern {
-        // A mask that is computed differs between layers.
-        if !mask.is_leaf() || mask.dims()[2] > 1 || u32::try_from(mask.dims()[0]).is_err() {
+        // A mask that is computed differs between layers, unless it is only cast, as in older releases.
+        let origin = if mask.op_name() == b"CPY" { mask.source(0) } else { mask };
+        if !origin.is_leaf() || mask.dims()[2] > 1 || u32::try_from(mask.dims()[0]).is_err() {
             return &Pattern::Other;
         }
-        let (view, identity) = (mask.view(), (mask.view().span(), mask.dims(), [queries, items]));
+        let (view, identity) = (mask.view(), (origin.view().span(), mask.dims(), [queries, items]));
         let index = self.0.iter().position(|known| known.0 == identity).unwrap_or_else(|| {
             let mask = Rows { view, queries, items };
             self.0.push((identity, mask.causal().or_else(|| mask.sequences()).unwrap_or(Pattern::Other)));

@@ -31,7 +31,9 @@ impl Graph {
                 Some((Op::Cast(Type::F32), view))
             }
             // Otherwise it would be a second reader of attention's scores.
-            (Op::Shape { .. }, [_]) if matches!(source, Op::MatMul) => {
+            (Op::Shape { .. }, [_])
+                if matches!(source, Op::MatMul) && !sources.iter().any(|&side| self.is_constant(side)) =>
+            {
                 return self.add(op.clone(), &[sources[0], sources[1]]).map(Some);
             }
             (Op::Shape { .. }, [_]) if matches!(source, Op::Cast(_) | Op::Dequantize) => Some((op.clone(), sources[0])),
