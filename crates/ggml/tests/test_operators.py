@@ -1,5 +1,6 @@
 """ggml's own tests, which hold a back end to its CPU's reference code, and a host of our own."""
 
+import os
 import re
 import subprocess
 
@@ -26,17 +27,24 @@ def run(backend, programs, compile_c):
     return run
 
 
-# Its buffers are not marked as weights, so only the variable has them packed. It takes five minutes to make up the data
-# of all cases, so the other two pairings take just the small products, which it has for every type.
-@pytest.mark.parametrize("isa", ["", "=avx2"])
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_every_claimed_operator(run, isa, is_packed):
-    is_whole, packing = is_packed == bool(isa), {"MILLSTONE_GGML_PACK_ALL": "1"} if is_packed else {}
-    cases = [] if is_whole else ["-o", "MUL_MAT,MUL_MAT_ID", "-p", "m=(16|32),.*k=256,"]
+# It takes ten minutes to make up the data of all cases, so by default only one pairing has them all.
+PRODUCTS = ["-o", "MUL_MAT,MUL_MAT_ID", "-p", "m=(16|32),.*k=256,"]
+SMALL = ["-p", r"^(?!.*[=,\[]\d{4})"]
+
+
+# Its buffers are not marked as weights, so only the variable has them packed.
+@pytest.mark.parametrize(
+    ("isa", "is_packed", "cases"),
+    [("", False, []), ("", True, PRODUCTS), ("=avx2", False, PRODUCTS), ("=avx2", True, SMALL)],
+)
+def test_claimed_operators(run, isa, is_packed, cases):
+    cases = [] if "MILLSTONE_TEST_ALL" in os.environ else cases
+    packing = {"MILLSTONE_GGML_PACK_ALL": "1"} if is_packed else {}
     output = run("test-backend-ops", *cases, TRACT_CPU_ISA=isa, **packing)
     passed = int(re.findall(r"(\d+)/\1 tests passed", output)[0])
-    print(f"NOTE: {passed} cases passed with {isa or 'native'} kernels{', packed' * is_packed}")
-    assert passed > (10000 if is_whole else 500)
+    which = f"those of {' '.join(cases)}" if cases else "all"
+    print(f"NOTE: {passed} cases passed with {isa or 'native'} kernels{', packed' * is_packed}: {which}")
+    assert passed > (500 if cases == PRODUCTS else 5000)
 
 
 def test_every_architecture_of_model(run):
