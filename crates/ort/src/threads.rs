@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,8 +12,9 @@ use millstone::Executor;
 
 use crate::api::{self, KernelContext};
 
-/// A sleeping thread of the pool wakes well within this.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// How long tasks wait for one another. It is shared among the runs so far, since a pool in use wakes sooner.
+const PATIENCE: Duration = Duration::from_millis(10);
+const MIN_PATIENCE: Duration = Duration::from_millis(1);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -56,7 +57,7 @@ impl Executor for Pool<'_> {
 pub struct Census {
     cores: usize,
     threads: AtomicUsize,
-    runs: AtomicUsize,
+    runs: AtomicU32,
 }
 
 impl Census {
@@ -66,10 +67,12 @@ impl Census {
 
     pub fn pool<'a>(&self, context: &'a KernelContext) -> Pool<'a> {
         let pool = Pool { context, threads: self.threads.load(Ordering::Relaxed) };
-        if pool.threads == self.cores || !(self.runs.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two() {
+        let runs = self.runs.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
+        if pool.threads == self.cores || !runs.is_power_of_two() {
             return pool;
         }
-        let (seen, arrival, deadline) = (Mutex::new(HashSet::new()), Condvar::new(), Instant::now() + PATIENCE);
+        let patience = (PATIENCE / runs).max(MIN_PATIENCE);
+        let (seen, arrival, deadline) = (Mutex::new(HashSet::new()), Condvar::new(), Instant::now() + patience);
         pool.run(self.cores, &|_| {
             let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
             seen.insert(thread::current().id());
