@@ -43,7 +43,7 @@ unsigned _ZNSt13random_device9_M_getvalEv(void *device) {
 // after a prime number of them, which no two rows of a tensor line up with.
 size_t ggml_quantize_chunk(enum ggml_type type, const float *floats, void *blocks, int64_t start, int64_t rows, int64_t len,
                            const float *importance) {
-    const int64_t period = 509;
+    const int64_t period = 4099;
     __typeof__(ggml_quantize_chunk) *stock = dlsym(RTLD_NEXT, __func__);
     size_t bytes = ggml_row_size(type, len);
     char *first = (char *)blocks + start / len * bytes;

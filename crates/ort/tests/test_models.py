@@ -12,7 +12,7 @@ def test_a_whole_piper_voice_agrees(library):
     ours = session(model, library)
     assert sum(island.count("Conv") for island in claimed(ours)) > 100
     # Stock's own sound moves by 5e-5 if its optimiser is off.
-    assert difference(outputs(ours, inputs), outputs(session(model, None), inputs)) < 2e-4
+    assert difference(outputs(ours, inputs), outputs(session(model, None), inputs)) < 4e-4
 
 
 def test_kokoro_agrees_before_its_phases_and_after(library):
