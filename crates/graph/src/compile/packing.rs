@@ -187,7 +187,7 @@ fn integer_bias(bias: f32, scale: f32, [weights, zero_points]: [&Tensor; 2], cha
     // a slightly larger scale make room, and the sums are too small beside the bias for that to show.
     let (own, zero_points) = (Context::detached().sliced(weights, 0, channel, 1).ok()?, zero_points.integers().ok()?);
     let distances =
-        own.integers().ok()?.into_iter().map(|weight| weight.abs_diff(zero_points[channel % zero_points.len()]));
+        own.numbers::<i64>().ok()?.into_iter().map(|weight| weight.abs_diff(zero_points[channel % zero_points.len()]));
     let reach = BYTE * distances.sum::<u64>() as f64;
     let steps = steps.abs().min(limit - reach).max(1.0).copysign(exact);
     let growth = exact / steps;

@@ -16,7 +16,7 @@ impl Graph {
     fn as_lengths(&self, value: Value) -> Option<List> {
         match self.producer(value) {
             (Op::Constant(own), _) if own.kind() == Type::I64 && own.len() <= MAX_LENGTHS => {
-                Some((own.integers().ok()?.into_iter().map(Length::Number).collect(), own.dims().into()))
+                Some((own.numbers::<i64>().ok()?.into_iter().map(Length::Number).collect(), own.dims().into()))
             }
             (Op::Lengths { lengths, dims }, sources) => {
                 Some((lengths.iter().map(|length| length.with_source(|slot| sources[slot])).collect(), dims[..].into()))
@@ -70,7 +70,7 @@ impl Graph {
     fn compared(&self, inputs: &[Value]) -> Option<Result<Tensor>> {
         let ((lengths, dims), other) = (self.as_lengths(inputs[0])?, self.tensor(*inputs.get(1)?)?);
         let numbers =
-            other.integers().ok().filter(|numbers| other.dims() == &dims[..] && numbers.iter().all(|&own| own < 0))?;
+            other.numbers::<i64>().ok().filter(|numbers| other.dims() == &dims[..] && numbers.iter().all(|&own| own < 0))?;
         let equal = |(length, number): (&Length<Value>, i64)| u8::from(*length == Length::Number(number));
         Some(Tensor::new(&dims, &Vec::from_iter(lengths.iter().zip(numbers).map(equal))))
     }
@@ -106,6 +106,6 @@ impl Graph {
         let tensors: Inputs<'_> = tensors.iter().map(Option::as_ref).collect();
         let places =
             op.run(Call::new(&Context::detached(), &tensors)).ok()?.pop().filter(|own| own.len() <= MAX_LENGTHS)?;
-        Some((places.integers().ok()?.into_iter().map(|place| table[place as usize]).collect(), places.dims().into()))
+        Some((places.numbers::<i64>().ok()?.into_iter().map(|place| table[place as usize]).collect(), places.dims().into()))
     }
 }

@@ -9,7 +9,7 @@ impl Graph {
     /// The input of a node that pads all axes by constant widths, those widths, and the value.
     fn padded(&self, op: &Op, inputs: &[Value]) -> Option<(Value, Vec<i64>, f32)> {
         let (Op::Pad, &[x, widths, value, Value::ABSENT]) = (op, inputs) else { return None };
-        Some((x, self.tensor(widths)?.integers().ok()?, self.number(value)?))
+        Some((x, self.tensor(widths)?.numbers::<i64>().ok()?, self.number(value)?))
     }
 
     pub(super) fn on_padding(&mut self, op: &Op, inputs: &[Value]) -> Result<Option<Value>> {

@@ -165,7 +165,7 @@ impl Graph {
     }
 
     fn only_integer(&self, list: Value) -> Option<i64> {
-        self.tensor(list).filter(|list| list.len() == 1)?.integers().ok()?.pop()
+        self.tensor(list).filter(|list| list.len() == 1)?.integer()
     }
 
     fn is_last_axis(&self, x: Value, axis: i64) -> bool {

@@ -136,7 +136,7 @@ fn batch_norm(node: &mut Reader<'_>) -> Result<Value> {
 fn reduce(node: &mut Reader<'_>, reduction: Reduction) -> Result<Value> {
     let (x, axes, keeps_axes) = (node.wide(0)?, node.list("axes", 1)?, node.int("keepdims", 1)? != 0);
     ensure!(node.graph.kind(x) == Type::F32, "it takes only floats");
-    let axes = axes.present().map_or(Ok(Vec::new()), |axes| node.constant(axes, "axes")?.integers())?;
+    let axes = axes.present().map_or(Ok(Vec::new()), |axes| node.constant(axes, "axes")?.numbers())?;
     let axes = if axes.is_empty() && !node.flag("noop_with_empty_axes")? { Axes::From(0) } else { Axes::List(axes) };
     node.ignore(&["noop_with_empty_axes"]);
     node.graph.add(Op::Reduce { axes, reduction, keeps_axes }, &[x])

@@ -117,7 +117,7 @@ fn gcd(a: usize, b: usize) -> usize {
 /// The runs of a batch of matrices' items.
 fn batch_runs(x: &Tensor, items: usize) -> smallvec::SmallVec<[Run; 2]> {
     let axes = x.layout.reshaped(&[items, x.len() / items]).by_axis();
-    axes.map(|mut axes| axes.swap_remove(0)).unwrap_or_default()
+    axes.map(|axes| axes.of(0).collect()).unwrap_or_default()
 }
 
 /// A batch of matrices as `[sequences, heads, rows, columns]`, with one of each `group` heads that are the same.

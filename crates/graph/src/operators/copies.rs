@@ -37,10 +37,10 @@ impl Context<'_> {
         if x.len() == 0 {
             return Ok(());
         }
-        if x.layout.strides().is_none() {
+        if !x.layout.is_strided() {
             // Each run becomes an axis on both sides.
             let Some(axes) = x.layout.by_axis() else { return self.copy(&self.dense(x)?, y, part) };
-            let dims: Dims = axes.iter().flatten().map(|run| run.len).collect();
+            let dims: Dims = axes.runs().map(|run| run.len).collect();
             return self.copy(&x.reshaped(&dims), y, &part.reshaped(&dims));
         }
         let mut walk = Walk::new(part, [&x.layout])?;
@@ -94,7 +94,7 @@ impl Context<'_> {
 
     /// The same with one stride for each axis.
     pub fn strided(&self, x: &Tensor) -> Result<Tensor> {
-        if x.layout.is_dense() || x.layout.strides().is_some() { Ok(x.clone()) } else { self.gathered(x) }
+        if x.layout.is_strided() { Ok(x.clone()) } else { self.gathered(x) }
     }
 
     /// The same matrix with contiguous rows, which may lie any distance apart.
@@ -227,7 +227,7 @@ pub fn gather(call: Call<'_, '_>, axis: i64) -> Result<Tensor> {
 /// The other inputs are the widths before each axis and after each, the value, and perhaps the axes.
 pub fn pad(call: Call<'_, '_>) -> Result<Tensor> {
     let (cx, mut x, widths, value) = (call.cx, call.input(0)?.clone(), call.input(1)?.integers()?, call.input(2)?);
-    let axes = call.optional(3).map_or_else(|| Ok(Vec::from_iter(0..x.rank() as i64)), Tensor::integers)?;
+    let axes = call.optional(3).map_or_else(|| Ok((0..x.rank() as i64).collect()), Tensor::integers)?;
     ensure!(widths.len() == 2 * axes.len(), "{widths:?} are not two widths for each of {} axes", axes.len());
     let (mut dims, mut corner) = (Dims::from_slice(x.dims()), Dims::from_elem(0, x.rank()));
     for (index, &axis) in axes.iter().enumerate() {
@@ -257,7 +257,7 @@ pub fn pad(call: Call<'_, '_>) -> Result<Tensor> {
 
 /// The inputs are the first integer, the limit and the step.
 pub fn range(call: Call<'_, '_>) -> Result<Tensor> {
-    let bound = |slot| call.input(slot)?.integers()?.pop().context("a bound is empty");
+    let bound = |slot| call.input(slot)?.integer().context("a bound is empty");
     let (first, limit, step) = (bound(0)?, bound(1)?, bound(2)?);
     ensure!(step != 0, "its step is 0");
     let len = if (limit > first) == (step > 0) { limit.abs_diff(first).div_ceil(step.unsigned_abs()) } else { 0 };

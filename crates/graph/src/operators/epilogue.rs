@@ -3,16 +3,16 @@
 //! Which those are is settled on each run, from the operands' shapes. The rest follow as passes of their own.
 
 use anyhow::Result;
-use millstone::{Operand, Product, Step};
+use millstone::{MatRef, Operand, Product, Shape, Step};
 
 use super::Op;
 use super::context::{Call, Context, Stage};
 use super::quantize::Affine;
-use super::steps::{Link, Steps};
+use super::steps::{Placed, Steps, has_one_row};
 use crate::tensor::{Layout, Tensor, Type};
 
 pub struct Epilogue<'a> {
-    pub steps: Steps,
+    pub steps: Steps<'a>,
     /// A first factor of integer sums, which their conversion to floats applies for nothing.
     pub sum_scale: f32,
     pub quantization: Option<Affine>,
@@ -34,7 +34,7 @@ impl<'a> Epilogue<'a> {
         kind: Type,
         layout: Layout,
         frame: &[usize],
-        allows: impl Fn(&Steps, &Stage<'_>) -> bool,
+        allows: impl Fn(&Steps<'_>, &Stage<'_>) -> bool,
     ) -> Self {
         let mut epilogue =
             Self { steps: Steps::default(), sum_scale: 1.0, quantization: None, kind, layout, rest: stages };
@@ -44,17 +44,17 @@ impl<'a> Epilogue<'a> {
         {
             epilogue.rest = rest;
         }
-        if let (Type::I32, Some(&Link::Fixed(Step::Mul(Operand::Scalar(scale))))) = (kind, epilogue.steps.links.first())
+        if let (Type::I32, Some(&Step::Mul(Operand::Scalar(scale)))) = (kind, epilogue.steps.list.first())
             && scale.is_normal()
             && scale > 0.0
         {
             epilogue.sum_scale = scale;
-            epilogue.steps.links.remove(0);
+            epilogue.steps.remove_first();
         }
         epilogue
     }
 
-    fn take(&mut self, stage: &Stage<'_>, frame: &[usize]) -> Option<()> {
+    fn take(&mut self, stage: &Stage<'a>, frame: &[usize]) -> Option<()> {
         match (stage.op, self.kind) {
             (Op::View(view), _) if view.keeps_elements() => {
                 self.layout = view.of(&self.layout, stage.operand()).ok()??
@@ -64,15 +64,7 @@ impl<'a> Epilogue<'a> {
                 let affine = Affine::of(&stage.inputs[1..])?;
                 (self.kind, self.quantization) = (affine.kind, Some(affine));
             }
-            (_, Type::F32) => {
-                let (layout, dims) = (&self.layout, self.layout.dims());
-                self.steps.push(stage, dims, |operand| {
-                    let whole = operand.layout.broadcast(dims)?;
-                    let stored = if layout.is_dense() { whole } else { whole.permuted(&layout.stored_order()?)? };
-                    let framed = stored.reshaped(frame);
-                    (*framed.strides()?.last()? <= 1).then(|| operand.viewed(framed))
-                })?;
-            }
+            (_, Type::F32) => self.steps.push(stage, self.layout.dims(), |operand| place(operand, &self.layout, frame))?,
             _ => return None,
         }
         Some(())
@@ -104,6 +96,30 @@ impl<'a> Epilogue<'a> {
                 .with(|steps| call.cx.product(pass, |product| multiply(options(product, steps, self.quantization), y)))
         })
     }
+}
+
+/// An operand of results that have this layout and frame, unless its rows would have gaps. Only a batch needs a view.
+pub fn place<'a>(operand: &'a Tensor, layout: &Layout, frame: &[usize]) -> Option<Placed<'a>> {
+    let (&[rows, cols], own) = (frame.last_chunk()?, &operand.layout);
+    // A bias and a residual are known at a glance.
+    if layout.is_dense() && own.is_dense() && own.len() == cols && own.dims().last() == Some(&cols) {
+        return Some(Placed::Ready(Operand::PerColumn(operand.stored())));
+    }
+    if own.len() == rows * cols && own.runs() == layout.runs() {
+        return Some(Placed::Ready(Operand::Matrix(MatRef::row_major(operand.stored(), rows, cols).ok()?)));
+    }
+    let whole = own.broadcast(layout.dims())?;
+    let stored = if layout.is_dense() { whole } else { whole.permuted(&layout.stored_order()?)? };
+    let framed = operand.viewed(stored.reshaped(frame));
+    if has_one_row(&framed) {
+        return Some(Placed::Ready(Operand::PerColumn(operand.stored())));
+    }
+    let strides = framed.layout.strides().filter(|strides| strides[frame.len() - 1] <= 1)?;
+    if frame.len() == 2 {
+        let shape = Shape::strided(rows, cols, strides[0] as isize, if cols == 1 { 1 } else { strides[1] as isize });
+        return Some(Placed::Ready(Operand::Matrix(MatRef::new(operand.stored(), shape).ok()?)));
+    }
+    Some(Placed::View(framed))
 }
 
 pub fn options<'a>(product: Product<'a>, steps: &'a [Step<'a>], quantization: Option<Affine>) -> Product<'a> {

@@ -12,7 +12,6 @@ use millstone::{Engine, Filters, Product, Step, TensorMut, TensorRef};
 use super::context::{Call, Context};
 use super::epilogue::Epilogue;
 use super::images::{Convolve, channels_first, channels_last};
-use super::steps::Steps;
 use crate::tensor::{Layout, Tensor, Type};
 
 #[derive(Clone, Debug)]
@@ -47,8 +46,7 @@ impl Bands {
 fn channelwise<'a>(call: Call<'a, '_>, dims: &[usize]) -> Result<Option<Epilogue<'a>>> {
     let epilogue =
         Epilogue::new(call.stages, Type::F32, channels_first(dims)?, &[dims[0] * dims[1] * dims[2], dims[3]]);
-    let is_alike = epilogue.steps.operands.iter().all(|operand| Steps::per_column(operand).is_some());
-    Ok((is_alike && epilogue.kind == Type::F32).then_some(epilogue))
+    Ok((epilogue.steps.treats_rows_alike() && epilogue.kind == Type::F32).then_some(epilogue))
 }
 
 impl Expansion {
@@ -67,7 +65,7 @@ impl Expansion {
                 cx.note("Conv", None);
                 cx.note("Conv", Some(Operation::Depthwise));
                 before.steps.note(cx);
-                let steps = [&before.steps.list(&[])?[..], &after.steps.list(&[])?];
+                let steps = [&before.steps.list[..], &after.steps.list];
                 let (wide, dims) = (wide[..].try_into()?, dims[..].try_into()?);
                 Banded { expansion: self, x: x.view()?, steps, wide, dims }.run(cx, cache, y.stored_mut()?)
             });

@@ -9,6 +9,7 @@ use millstone::{FilterSpec, Filters, Pooling, Quantization, Window};
 use super::context::{Call, Context};
 use super::epilogue::Epilogue;
 use super::expansion::Bands;
+use super::linear::zero_points;
 use crate::tensor::{Dims, Layout, Tensor, Type, with_type};
 
 /// The options of a convolution.
@@ -104,7 +105,7 @@ impl Convolve {
         let x = channels_last(call.cx, call.input(0)?)?;
         let dims = self.filters.output_dims(x.dims())?;
         let frame = [dims[0], dims[1..dims.len() - 1].iter().product(), dims[dims.len() - 1]];
-        let zero_points = x.kind().is_byte().then(|| call.input(2)?.numbers::<i32>()).transpose()?;
+        let zero_points = x.kind().is_byte().then(|| zero_points(call.input(2)?)).transpose()?;
         let kind = if zero_points.is_some() { Type::I32 } else { Type::F32 };
         let epilogue = Epilogue::new(call.stages, kind, channels_first(&dims)?, &frame);
         call.cx.note_routines(self.is_depthwise.then_some(Operation::Depthwise));

@@ -38,7 +38,7 @@ impl Coordinates {
         let (dims, scales): (Dims, Vec<f32>) = if list(1).is_some() {
             lengths.zip(given.numbers::<f32>()?).map(|(len, scale)| ((len * scale) as usize, scale)).unzip()
         } else {
-            lengths.zip(given.integers()?).map(|(len, size)| (size as usize, size as f32 / len)).unzip()
+            lengths.zip(given.numbers::<i64>()?).map(|(len, size)| (size as usize, size as f32 / len)).unzip()
         };
         if volume(&dims)? == 0 {
             return cx.allocate(Type::F32, Layout::dense(&dims));

@@ -1,6 +1,7 @@
 //! Products with packed weights.
 
 use std::array;
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
@@ -24,11 +25,11 @@ pub struct Linear {
     pub precision: Precision,
 }
 
-/// `y = x * weightsᵀ` on a matrix of any type that a graph multiplies.
-pub fn multiply(product: Product<'_>, x: &Tensor, weights: &PackedWeights, y: &mut Tensor) -> Result<()> {
+/// `y = x * weightsᵀ` on so many tokens of any type that a graph multiplies.
+fn multiply(product: Product<'_>, (x, tokens): (&Tensor, usize), weights: &PackedWeights, y: &mut Tensor) -> Result<()> {
     with_type!(x.kind(), X in [f32, u8, i8], with_type!(y.kind(), Y in [f32, i32, u8, i8], {
-        let y = MatMut::row_major(y.stored_mut::<Y>()?, x.dims()[0], weights.features())?;
-        Ok(product.linear(x.matrix::<X>()?, weights, y)?)
+        let y = MatMut::row_major(y.stored_mut::<Y>()?, tokens, weights.features())?;
+        Ok(product.linear(x.as_matrix::<X>([tokens, weights.depth()])?, weights, y)?)
     }))
 }
 
@@ -42,31 +43,38 @@ pub fn pack_bytes(weights: &Tensor, quantization: Quantization<'_>) -> Result<Pa
 }
 
 impl Linear {
-    /// Tokens by depth.
-    fn tokens(&self, cx: &Context<'_>, x: &Tensor) -> Result<Tensor> {
-        let (depth, tokens) = x.dims().split_last().context("it takes no scalar")?;
-        ensure!(*depth == self.weights.depth(), "the depths of its two sides are {depth} and {}", self.weights.depth());
-        cx.strided(&x.reshaped(&[tokens.iter().product(), *depth]))
+    /// The elements as a matrix of tokens by depth, and the number of tokens.
+    fn tokens<'a>(&self, cx: &Context<'_>, x: &'a Tensor) -> Result<(Cow<'a, Tensor>, usize)> {
+        let (&depth, tokens) = x.dims().split_last().context("it takes no scalar")?;
+        ensure!(depth == self.weights.depth(), "the depths of its two sides are {depth} and {}", self.weights.depth());
+        let (tokens, is_matrix) = (tokens.iter().product(), x.layout.matrix_strides(depth).is_some());
+        Ok((if is_matrix { Cow::Borrowed(x) } else { Cow::Owned(cx.strided(&x.reshaped(&[tokens, depth]))?) }, tokens))
     }
 
-    fn epilogue<'a>(&self, stages: &'a [Stage<'a>], x: &Tensor) -> Epilogue<'a> {
-        let (tokens, features) = (&x.dims()[..x.rank() - 1], self.weights.features());
-        let layout = Layout::dense(&tokens.iter().copied().chain([features]).collect::<Dims>());
+    fn epilogue<'a>(&self, stages: &'a [Stage<'a>], x: &Tensor, tokens: usize) -> Epilogue<'a> {
+        let (mut dims, features) = (Dims::from_slice(x.dims()), self.weights.features());
+        dims[x.rank() - 1] = features;
         let kind = if x.kind().is_byte() { Type::I32 } else { Type::F32 };
-        Epilogue::new(stages, kind, layout, &[tokens.iter().product(), features])
+        Epilogue::new(stages, kind, Layout::dense(&dims), &[tokens, features])
     }
 
     pub(crate) fn run(&self, call: Call<'_, '_>) -> Result<Tensor> {
-        let (x, epilogue) = (self.tokens(call.cx, call.input(0)?)?, self.epilogue(call.stages, call.input(0)?));
-        let zero_points = x.kind().is_byte().then(|| call.input(2)?.numbers::<i32>()).transpose()?;
+        let (x, tokens) = self.tokens(call.cx, call.input(0)?)?;
+        let epilogue = self.epilogue(call.stages, call.input(0)?, tokens);
+        let zero_points = x.kind().is_byte().then(|| zero_points(call.input(2)?)).transpose()?;
         epilogue.run_product(call, "Linear", |product, y| match &zero_points {
             Some(zero_points) => {
                 let input = Quantization { scales: &[epilogue.sum_scale], zero_points };
-                multiply(product.input_quantization(input), &x, &self.weights, y)
+                multiply(product.input_quantization(input), (&x, tokens), &self.weights, y)
             }
-            None => multiply(product.precision(self.precision), &x, &self.weights, y),
+            None => multiply(product.precision(self.precision), (&x, tokens), &self.weights, y),
         })
     }
+}
+
+/// Those of 8-bit activations, which usually have just one.
+pub fn zero_points(bytes: &Tensor) -> Result<SmallVec<[i32; 1]>> {
+    bytes.single().map_or_else(|| Ok(bytes.numbers()?.into()), |only| Ok([only as i32].into()))
 }
 
 /// Two or three float products of one input, each with its number of the stages. None of those quantises.
@@ -86,24 +94,23 @@ impl Projections {
 
     fn project<const N: usize>(&self, call: Call<'_, '_>) -> Result<Outputs> {
         let (cx, input, mut stages, first) = (call.cx, call.input(0)?, call.stages, &self.0[0].0);
-        let x = first.tokens(cx, input)?;
+        let (x, tokens) = first.tokens(cx, input)?;
         let epilogues: [_; N] = array::from_fn(|member| {
             let (linear, own) = &self.0[member];
-            linear.epilogue(stages.split_off(..*own).unwrap_or_default(), input)
+            linear.epilogue(stages.split_off(..*own).unwrap_or_default(), input, tokens)
         });
         let outputs = epilogues.iter().enumerate().map(|(member, own)| own.allocate(cx, call.target(member)));
         let mut outputs = outputs.collect::<Result<SmallVec<[_; 3]>>>()?;
         if x.len() > 0 {
-            let steps = epilogues.iter().map(|own| own.steps.list(&[])).collect::<Result<SmallVec<[_; 3]>>>()?;
             let mut projections = SmallVec::<[_; 3]>::new();
-            for (((linear, _), y), steps) in self.0.iter().zip(&mut outputs).zip(&steps) {
-                let y = MatMut::row_major(y.stored_mut::<f32>()?, x.dims()[0], linear.weights.features())?;
-                projections.push(Projection::new(&linear.weights, y).epilogue(steps));
+            for (((linear, _), y), epilogue) in self.0.iter().zip(&mut outputs).zip(&epilogues) {
+                let y = MatMut::row_major(y.stored_mut::<f32>()?, tokens, linear.weights.features())?;
+                projections.push(Projection::new(&linear.weights, y).epilogue(&epilogue.steps.list));
             }
             let projections: [_; N] = array::from_fn(|_| projections.remove(0));
             cx.with_scratch("Projections", |scratch| {
                 let grouped = Grouped::new().precision(first.precision).executor(cx.executor);
-                Ok(scratch.into_iter().fold(grouped, Grouped::scratch).linear(x.matrix::<f32>()?, projections)?)
+                Ok(scratch.into_iter().fold(grouped, Grouped::scratch).linear(x.as_matrix::<f32>([tokens, first.weights.depth()])?, projections)?)
             })?;
             epilogues.iter().for_each(|own| own.steps.note(cx));
         }

@@ -8,7 +8,6 @@ use super::copies::MAX_RANK;
 use super::epilogue::{Epilogue, options};
 use super::linear::{MAX_INTEGER_DEPTH, pack_bytes};
 use super::quantize::to_floats;
-use super::steps::Steps;
 use super::{Arithmetic, Op};
 use crate::tensor::{Dims, Layout, Number, Tensor, Type, broadcast, with_type};
 
@@ -113,7 +112,7 @@ pub fn integers(call: Call<'_, '_>) -> Result<Tensor> {
         cx.note("MatMul", None);
         let (a, b) = (matrices(&cx.strided(&sides.a)?), matrices(&cx.strided(&sides.b)?));
         let zeros = [zero_points(cx, call.input(2)?, &sides.batch)?, zero_points(cx, call.input(3)?, &sides.batch)?];
-        let operands = Vec::from_iter(epilogue.steps.operands.iter().map(matrices));
+        let operands = Vec::from_iter(epilogue.steps.pending.iter().map(|own| matrices(&own.tensor)));
         // Threads take whole matrices.
         let executor = if a.len() == 1 { cx.executor } else { &Serial };
         let (scales, output) = ([epilogue.sum_scale], epilogue.quantization);
@@ -122,11 +121,12 @@ pub fn integers(call: Call<'_, '_>) -> Result<Tensor> {
             let tasks = y.stored_mut::<Y>()?.chunks_mut(rows * cols).enumerate();
             cx.share(if a.len() == 1 { 0 } else { elements + a.len() * depth * cols }, tasks, |(item, y)| {
                 let input = Quantization { scales: &scales, zero_points: &zeros[0][item] };
-                let operands = operands.iter().map(|all| all[item].clone()).collect();
-                let steps = Steps { links: epilogue.steps.links.clone(), operands };
-                let steps = steps.list(&[])?;
-                let product = options(Product::new().executor(executor).input_quantization(input), &steps, output);
-                multiply_bytes(product, [&a[item], &b[item]], &zeros[1][item], MatMut::row_major(y, rows, cols)?)
+                let mut steps = epilogue.steps.clone();
+                steps.pending.iter_mut().zip(&operands).for_each(|(own, all)| own.tensor = all[item].clone());
+                steps.with(|steps| {
+                    let product = options(Product::new().executor(executor).input_quantization(input), steps, output);
+                    multiply_bytes(product, [&a[item], &b[item]], &zeros[1][item], MatMut::row_major(y, rows, cols)?)
+                })
             })
         })
     })

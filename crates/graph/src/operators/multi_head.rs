@@ -52,7 +52,7 @@ pub struct MultiHead {
 /// A value for each sequence of a batch, from a tensor that may have one for all.
 pub fn per_sequence(tensor: &Tensor, batch: usize) -> Result<Vec<i64>> {
     ensure!([1, batch].contains(&tensor.len()), "there are {} lengths for {batch} sequences", tensor.len());
-    Ok(tensor.integers()?.into_iter().cycle().take(batch).collect())
+    Ok(tensor.integers()?.iter().copied().cycle().take(batch).collect())
 }
 
 /// The position of a sequence's first query, and its number of keys.
@@ -153,7 +153,7 @@ impl MultiHead {
         }
         let [keys, values] = [(0, keys), (1, values)].map(|(side, new)| match (input(Slot::Capacity), past[side]) {
             (Some(least), past) => {
-                let least = least.integers()?.pop().context("its total length is empty")?.try_into()?;
+                let least = least.integer().context("its total length is empty")?.try_into()?;
                 append(cx, past, &new, (&lengths, least), call.target(1 + side))
             }
             (None, Some(past)) => cx.concat(&[past, &new], 2, call.target(1 + side)),

@@ -9,6 +9,7 @@ use smallvec::smallvec;
 
 use super::context::{Call, Context, Stage};
 use super::epilogue::Epilogue;
+use super::steps::Steps;
 use super::{Arithmetic, Op, Outputs};
 use crate::tensor::{Layout, Number, Tensor, Type, with_type};
 
@@ -128,9 +129,10 @@ pub fn dequantize(call: Call<'_, '_>, arithmetic: Option<Arithmetic>) -> Result<
     };
     if let Some(sides) = sides.clone().map(side).collect::<Option<Vec<_>>>() {
         let layout = x.layout.for_copy(x.dims(), None);
-        let epilogue = Epilogue::new(call.stages, Type::F32, layout.clone(), &[1, x.len()]);
-        if let Some(output) = epilogue.quantization.filter(|_| epilogue.steps.operands.is_empty()) {
-            let steps = epilogue.steps.list(&[])?;
+        let has_no_tensor = |_: &Steps<'_>, stage: &Stage<'_>| stage.inputs.iter().flatten().all(|own| own.len() == 1);
+        let epilogue = Epilogue::limited(call.stages, Type::F32, layout.clone(), &[1, x.len()], has_no_tensor);
+        if let Some(output) = epilogue.quantization {
+            let steps = &epilogue.steps.list;
             let sides = sides.iter().map(|(affine, x)| Ok((*affine, laid_out(cx, x, &layout)?)));
             let sides = sides.collect::<Result<Vec<_>>>()?;
             return epilogue.run(call, |y| {
@@ -144,7 +146,7 @@ pub fn dequantize(call: Call<'_, '_>, arithmetic: Option<Arithmetic>) -> Result<
                         return Ok(());
                     }
                     cx.note("ByteMap", Some(Operation::Quantize));
-                    in_blocks(cx, &sides, arithmetic, &steps, (output, y))
+                    in_blocks(cx, &sides, arithmetic, steps, (output, y))
                 })
             });
         }

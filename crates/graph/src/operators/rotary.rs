@@ -79,7 +79,7 @@ impl Rotate {
         let positions = match call.optional(3) {
             None => Vec::from_iter(0..(batch * tokens) as i64),
             Some(first) if first.len() == 1 => Vec::from_iter((first.integers()?[0]..).take(tokens)).repeat(batch),
-            Some(each) => cx.broadcast(each, &[batch, tokens])?.integers()?,
+            Some(each) => cx.broadcast(each, &[batch, tokens])?.numbers()?,
         };
         with_rank(cx, rotate(cx, &x, self.pairing, tables, &positions)?, input.rank())
     }

@@ -1,15 +1,17 @@
 //! Operators on whole rows, which are made of some of a tensor's axes.
 
+use std::borrow::Cow;
+
 use anyhow::{Context as _, Result};
 use millstone::inventory::Operation;
-use millstone::{Input, MatMut, Norm, Output, Routines};
+use millstone::{Input, MatMut, Norm, Operand, Output, Routines};
 
-use super::context::{Call, Context, Stage};
-use super::epilogue::Epilogue;
-use super::steps::{Link, Steps};
+use super::context::{Call, Context};
+use super::epilogue::{Epilogue, place};
+use super::steps::Placed;
 use super::views::axis_of;
 use super::{Arithmetic, Op};
-use crate::tensor::{Dims, Layout, Tensor, Type, with_type};
+use crate::tensor::{Dims, Layout, Tensor, Type, fits, with_type};
 
 /// Some axes, which may count from the end.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +23,15 @@ pub enum Axes {
 }
 
 impl Axes {
+    /// Whether they are just the last of so many.
+    pub(crate) fn is_last(&self, rank: usize) -> bool {
+        let is_last = |axis: i64| rank > 0 && (axis == -1 || axis == rank as i64 - 1);
+        match self {
+            Self::List(axes) => matches!(axes[..], [axis] if is_last(axis)),
+            Self::From(first) => is_last(*first),
+        }
+    }
+
     /// In rising order.
     pub(crate) fn of(&self, rank: usize) -> Result<Dims> {
         let mut axes: Dims = match *self {
@@ -34,27 +45,40 @@ impl Axes {
     }
 }
 
-/// `x` as a matrix with contiguous rows, and the layout in which the same matrix with no gaps is a tensor like `x`.
-fn as_rows(cx: &Context<'_>, x: &Tensor, axes: &Axes) -> Result<(Tensor, Layout)> {
-    let (x, axes) = (cx.strided(x)?, axes.of(x.rank())?);
-    let mut order = x.layout.stored_order().context("it is strided")?;
-    order.sort_by_key(|axis| axes.contains(axis));
-    let (outer, inner) = order.split_at(order.len() - axes.len());
-    let dims = [outer, inner].map(|axes| axes.iter().map(|&axis| x.dims()[axis]).product());
-    let rows = cx.permuted(&x, &order)?.reshaped(&dims);
-    Ok((cx.with_contiguous_rows(&rows)?, Layout::ordered(x.dims(), &order)))
+/// A tensor whose elements make a matrix with contiguous rows.
+struct Rows<'a> {
+    tensor: Cow<'a, Tensor>,
+    dims: [usize; 2],
+    /// That in which the same matrix with no gaps is a tensor like the original.
+    layout: Layout,
+}
+
+impl<'a> Rows<'a> {
+    fn new(cx: &Context<'_>, x: &'a Tensor, axes: &Axes) -> Result<Self> {
+        if let (true, [outer @ .., cols]) = (x.layout.is_dense() && axes.is_last(x.rank()), x.dims()) {
+            let dims = [outer.iter().product(), *cols];
+            return Ok(Self { tensor: Cow::Borrowed(x), dims, layout: Layout::dense(x.dims()) });
+        }
+        let (x, axes) = (cx.strided(x)?, axes.of(x.rank())?);
+        let mut order = x.layout.stored_order().context("it is strided")?;
+        order.sort_by_key(|axis| axes.contains(axis));
+        let (outer, inner) = order.split_at(order.len() - axes.len());
+        let dims = [outer, inner].map(|axes| axes.iter().map(|&axis| x.dims()[axis]).product());
+        let tensor = Cow::Owned(cx.with_contiguous_rows(&cx.permuted(&x, &order)?.reshaped(&dims))?);
+        Ok(Self { tensor, dims, layout: Layout::ordered(x.dims(), &order) })
+    }
 }
 
 pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> Result<Tensor> {
-    let (cx, (x, layout)) = (call.cx, as_rows(call.cx, call.input(0)?, axes)?);
+    let (cx, Rows { tensor: x, dims, layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
     let mut y = cx.output(call.target(0), Type::F32, layout)?;
     if y.len() > 0 {
         cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
-        let io = (x.matrix::<f32>()?, y.stored_mut::<f32>()?);
+        let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
         if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
         // A row is NaN throughout, or nowhere.
         y.stored_mut::<f32>()?
-            .chunks_mut(x.dims()[1])
+            .chunks_mut(dims[1])
             .filter(|row| is_safe && row[0].is_nan())
             .for_each(|row| row.fill(0.0));
     }
@@ -65,27 +89,22 @@ pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> 
 pub fn norm(call: Call<'_, '_>, axes: &Axes, epsilon: f32, subtracts_mean: bool) -> Result<Tensor> {
     /// So many floats stay in the L1 cache until they are rounded.
     const BLOCK: usize = 1 << 12;
-    let (cx, (x, layout)) = (call.cx, as_rows(call.cx, call.input(0)?, axes)?);
-    let [rows, cols] = [x.dims()[0], x.dims()[1]];
-    let allows = |steps: &Steps, stage: &Stage<'_>| match (stage.op, &steps.links[..]) {
-        (Op::Quantize, _) => true,
-        (Op::Arithmetic(Arithmetic::Mul), [])
-        | (Op::Arithmetic(Arithmetic::Add), [] | [Link::Tensor(Arithmetic::Mul)]) => {
-            let alone = Epilogue::new(std::slice::from_ref(stage), Type::F32, layout.clone(), x.dims());
-            alone.steps.operands.first().and_then(Steps::per_column).is_some()
-        }
-        _ => false,
+    let (cx, Rows { tensor: x, dims: dims @ [rows, cols], layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
+    let (mut norm, mut stages) = (Norm::new(epsilon), call.stages);
+    let mut take = |wanted: Arithmetic| {
+        let (stage, rest) = stages.split_first().filter(|(own, _)| matches!(own.op, &Op::Arithmetic(own) if own == wanted))?;
+        let operand = stage.operand().filter(|own| own.kind() == Type::F32 && fits(own.dims(), layout.dims()))?;
+        let Placed::Ready(Operand::PerColumn(values)) = place(operand, &layout, &dims)? else { return None };
+        stages = rest;
+        Some(values)
     };
-    let epilogue = Epilogue::limited(call.stages, Type::F32, layout.clone(), x.dims(), allows);
-    let mut norm = Norm::new(epsilon);
-    for (link, operand) in epilogue.steps.links.iter().zip(&epilogue.steps.operands) {
-        let is_scale = matches!(link, Link::Tensor(Arithmetic::Mul));
-        norm = if is_scale { norm.scale(operand.stored()) } else { norm.bias(operand.stored()) };
-    }
+    norm = take(Arithmetic::Mul).into_iter().fold(norm, Norm::scale);
+    norm = take(Arithmetic::Add).into_iter().fold(norm, Norm::bias);
+    let epilogue = Epilogue::limited(stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::Quantize));
     epilogue.run(call, |y| {
         let (pass, routine) = if subtracts_mean { ("LayerNorm", Operation::LayerNorm) } else { ("RmsNorm", Operation::RmsNorm) };
         cx.note(pass, Some(routine));
-        let x = x.matrix::<f32>()?;
+        let x = x.as_matrix::<f32>(dims)?;
         let Some(affine) = epilogue.quantization else {
             return normalize(cx.routines(), (norm, subtracts_mean), x, MatMut::row_major(y.stored_mut::<f32>()?, rows, cols)?);
         };

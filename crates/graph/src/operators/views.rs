@@ -79,7 +79,7 @@ impl View {
     /// Nothing if `x` must be copied first.
     pub(crate) fn of(&self, x: &Layout, list: Option<&Tensor>) -> Result<Option<Layout>> {
         let (dims, rank, has_list) = (x.dims(), x.dims().len(), list.is_some());
-        let list = list.map_or(Ok(Vec::new()), Tensor::integers)?;
+        let list = list.map(Tensor::integers).transpose()?.unwrap_or_default();
         let axes = |rank| list.iter().map(|&axis| axis_of(axis, rank)).collect::<Result<Dims>>();
         Ok(match self {
             Self::Reshape { allows_zero } => {
@@ -143,11 +143,11 @@ pub fn clamped(index: i64, len: usize, [least, greatest]: [i64; 2]) -> i64 {
 /// The other inputs are the starts, the ends, and perhaps the axes and the steps.
 pub fn slice(call: Call<'_, '_>) -> Result<Tensor> {
     let (mut x, starts, ends) = (call.input(0)?.clone(), call.input(1)?.integers()?, call.input(2)?.integers()?);
-    let axes = call.optional(3).map_or_else(|| Ok(Vec::from_iter(0..starts.len() as i64)), Tensor::integers)?;
-    let steps = call.optional(4).map_or_else(|| Ok(vec![1; starts.len()]), Tensor::integers)?;
+    let axes = call.optional(3).map_or_else(|| Ok((0..starts.len() as i64).collect()), Tensor::integers)?;
+    let steps = call.optional(4).map_or_else(|| Ok(vec![1; starts.len()].into()), Tensor::integers)?;
     ensure!([&ends, &axes, &steps].iter().all(|list| list.len() == starts.len()), "its lists differ in length");
     ensure!(!steps.contains(&0), "a step is 0");
-    for (((start, end), axis), step) in starts.into_iter().zip(ends).zip(axes).zip(steps) {
+    for (((&start, &end), &axis), &step) in starts.iter().zip(&*ends).zip(&*axes).zip(&*steps) {
         let axis = axis_of(axis, x.rank())?;
         let (len, back) = (x.dims()[axis], i64::from(step < 0));
         // Exporters write "to the end" as the greatest `i32` or `i64`, in either direction.

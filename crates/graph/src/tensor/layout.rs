@@ -14,17 +14,37 @@ pub struct Run {
     pub stride: usize,
 }
 
-/// The runs of each axis, outermost first. An axis of length 1 has none.
-type ByAxis = SmallVec<[SmallVec<[Run; 2]>; 6]>;
+/// A layout's runs, cut where its axes end, innermost first. Each has its axis, and an axis of length 1 has none.
+#[derive(Default)]
+pub struct ByAxis(SmallVec<[(usize, Run); 6]>);
+
+impl ByAxis {
+    /// All runs, outermost first.
+    pub fn runs(&self) -> impl Iterator<Item = Run> {
+        self.0.iter().rev().map(|&(_, run)| run)
+    }
+
+    /// Those of one axis.
+    pub fn of(&self, axis: usize) -> impl Iterator<Item = Run> {
+        self.0.iter().rev().filter(move |&&(own, _)| own == axis).map(|&(_, run)| run)
+    }
+}
 
 /// Nested runs lead through the elements in row-major order, and the dimensions only count them. So an axis may span
 /// several runs, as the heads of a KV cache do once they are repeated.
-#[derive(Clone, Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Layout {
     dims: Dims,
     /// None has a length of 1, and no two neighbours could be one.
     runs: SmallVec<[Run; 3]>,
     pub offset: usize,
+}
+
+// A `SmallVec` is cloned an element at a time, but copied from a slice at once.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        self.reshaped(&self.dims)
+    }
 }
 
 /// The number of elements, if memory could hold them.
@@ -59,13 +79,17 @@ impl Layout {
         if dims.contains(&0) {
             return Self { runs: smallvec![Run { len: 0, stride: 1 }], offset: 0, ..layout };
         }
-        for run in all.into_iter().filter(|run| run.len != 1) {
-            match layout.runs.last_mut() {
-                Some(outer) if outer.stride == run.len * run.stride => *outer = Run { len: outer.len * run.len, ..run },
-                _ => layout.runs.push(run),
-            }
-        }
+        all.into_iter().for_each(|run| layout.nest(run));
         layout
+    }
+
+    /// Adds a run inside all the others.
+    fn nest(&mut self, run: Run) {
+        match self.runs.last_mut() {
+            _ if run.len == 1 => {}
+            Some(outer) if outer.stride == run.len * run.stride => *outer = Run { len: outer.len * run.len, ..run },
+            _ => self.runs.push(run),
+        }
     }
 
     /// Row-major, with no gaps.
@@ -124,19 +148,25 @@ impl Layout {
 
     /// Gives each axis its runs, innermost first. It fails if an axis ends where a run cannot be cut.
     fn cut(&self, mut take: impl FnMut(usize, Run) -> Option<()>) -> Option<()> {
-        let (mut runs, mut run, is_empty) = (self.runs.iter().rev(), Run { len: 1, stride: 0 }, self.len() == 0);
-        for (axis, &(mut wanted)) in self.dims.iter().enumerate().rev() {
+        let mut axes = self.dims.iter().copied().enumerate().rev().filter(|&(_, len)| len != 1);
+        if self.len() == 0 {
+            return axes.try_for_each(|(axis, len)| take(axis, Run { len, stride: 1 }));
+        }
+        // The axes so far have covered so much of the run. Only one that goes on past its end takes a division.
+        let (mut runs, mut run, mut covered) = (self.runs.iter().rev(), Run { len: 1, stride: 0 }, 1);
+        for (axis, mut wanted) in axes {
             while wanted != 1 {
-                if is_empty {
-                    take(axis, Run { len: wanted, stride: 1 })?;
-                    break;
+                if covered == run.len {
+                    (run, covered) = (*runs.next()?, 1);
                 }
-                run = if run.len == 1 { *runs.next()? } else { run };
-                let len = wanted.min(run.len);
-                let rest = Some(wanted.max(run.len)).filter(|more| more.is_multiple_of(len))? / len;
-                take(axis, Run { len, ..run })?;
-                let left = if wanted < run.len { [1, rest] } else { [rest, 1] };
-                (wanted, run) = (left[0], Run { len: left[1], stride: run.stride * len });
+                let mut len = std::mem::replace(&mut wanted, 1);
+                if covered * len > run.len {
+                    let left = run.len / covered;
+                    (run.len.is_multiple_of(covered) && len.is_multiple_of(left)).then_some(())?;
+                    (len, wanted) = (left, len / left);
+                }
+                take(axis, Run { len, stride: run.stride * covered })?;
+                covered *= len;
             }
         }
         Some(())
@@ -145,26 +175,29 @@ impl Layout {
     /// One for each axis, if each is one run. It is 0 for an axis of length 1.
     pub fn strides(&self) -> Option<Dims> {
         let mut strides: Dims = smallvec![0; self.dims.len()];
-        // The usual case needs no division.
-        if let [Run { len: 1.., stride: mut step }] = self.runs[..] {
-            for (stride, &len) in strides.iter_mut().zip(&self.dims).rev().filter(|(_, len)| **len != 1) {
-                (*stride, step) = (step, step * len);
-            }
-            return Some(strides);
-        }
         self.cut(|axis, run| (run.len == self.dims[axis]).then(|| strides[axis] = run.stride))?;
         Some(strides)
     }
 
-    pub fn by_axis(&self) -> Option<ByAxis> {
-        let mut axes: ByAxis = self.dims.iter().map(|_| SmallVec::new()).collect();
-        self.cut(|axis, run| axes.get_mut(axis).map(|runs| runs.insert(0, run)))?;
-        Some(axes)
+    pub fn is_strided(&self) -> bool {
+        self.runs.len() <= 1 || self.cut(|axis, run| (run.len == self.dims[axis]).then_some(())).is_some()
     }
 
-    fn from_axes(axes: &ByAxis, offset: usize) -> Self {
-        let dims: Dims = axes.iter().map(|runs| runs.iter().map(|run| run.len).product()).collect();
-        Self::from_runs(&dims, axes.iter().flatten().copied(), offset)
+    /// Its strides as a matrix with rows of this length, if it is one. A row of one element is said to be contiguous.
+    pub fn matrix_strides(&self, cols: usize) -> Option<[usize; 2]> {
+        match self.runs[..] {
+            [] => Some([1, 1]),
+            [Run { stride, .. }] if cols == 1 => Some([stride, 1]),
+            [Run { stride, .. }] => Some([cols * stride, stride]),
+            [down, across] if across.len == cols => Some([down.stride, across.stride]),
+            _ => None,
+        }
+    }
+
+    pub fn by_axis(&self) -> Option<ByAxis> {
+        let mut axes = ByAxis::default();
+        self.cut(|axis, run| Some(axes.0.push((axis, run))))?;
+        Some(axes)
     }
 
     /// The axes from the longest stride to the shortest, if each has one. Those with none come first.
@@ -176,20 +209,21 @@ impl Layout {
 
     /// The same for axes of several runs, each of which goes by its shortest step. None may only repeat.
     pub fn nearest_order(&self) -> Option<Dims> {
-        let step = |runs: &SmallVec<[Run; 2]>| match runs[..] {
-            [] => Some(usize::MAX),
-            _ => runs.iter().map(|run| run.stride).filter(|&stride| stride > 0).min(),
+        let (axes, mut order) = (self.by_axis()?, Dims::from_iter(0..self.dims.len()));
+        let step = |axis: usize| match self.dims[axis] {
+            1 => Some(usize::MAX),
+            _ => axes.of(axis).map(|run| run.stride).filter(|&stride| stride > 0).min(),
         };
-        let (steps, mut order) =
-            (self.by_axis()?.iter().map(step).collect::<Option<Dims>>()?, Dims::from_iter(0..self.dims.len()));
+        let steps = (0..self.dims.len()).map(step).collect::<Option<Dims>>()?;
         order.sort_by_key(|&axis| Reverse(steps[axis]));
         Some(order)
     }
 
     /// The layout whose axis `i` is this one's `order[i]`.
     pub fn permuted(&self, order: &[usize]) -> Option<Self> {
-        let mut axes = self.by_axis()?;
-        Some(Self::from_axes(&order.iter().map(|&axis| std::mem::take(&mut axes[axis])).collect(), self.offset))
+        let (axes, mut dims) = (self.by_axis()?, Dims::from_slice(order));
+        dims.iter_mut().for_each(|axis| *axis = self.dims[*axis]);
+        Some(Self::from_runs(&dims, order.iter().flat_map(|&axis| axes.of(axis)), self.offset))
     }
 
     /// For dimensions that its own [fit](fits).
@@ -199,29 +233,32 @@ impl Layout {
         }
         let (axes, added) = (self.by_axis()?, dims.len() - self.dims.len());
         let runs = dims.iter().enumerate().flat_map(|(axis, &len)| {
-            let own = axis.checked_sub(added).map_or(&[][..], |axis| &axes[axis]);
-            own.iter().copied().chain(own.is_empty().then_some(Run { len, stride: 0 }))
+            let own = axis.wrapping_sub(added);
+            axes.of(own).chain((self.dims.get(own) != Some(&len)).then_some(Run { len, stride: 0 }))
         });
         Some(Self::from_runs(dims, runs, self.offset))
     }
 
     /// Each index of each axis, so many times in a row.
     pub fn repeated(&self, times: &[usize]) -> Option<Self> {
-        let mut axes = self.by_axis()?;
-        axes.iter_mut().zip(times).for_each(|(runs, &len)| runs.push(Run { len, stride: 0 }));
-        Some(Self::from_axes(&axes, self.offset))
+        let (axes, dims): (_, Dims) = (self.by_axis()?, self.dims.iter().zip(times).map(|(a, b)| a * b).collect());
+        let runs = times.iter().enumerate().flat_map(|(axis, &len)| axes.of(axis).chain([Run { len, stride: 0 }]));
+        Some(Self::from_runs(&dims, runs, self.offset))
     }
 
     /// `len` indices of an axis, which all lie within it.
     pub fn sliced(&self, axis: usize, start: usize, len: usize, step: usize) -> Option<Self> {
-        let mut axes = self.by_axis()?;
-        let stride = match axes[axis][..] {
-            [] => 0,
-            [run] => run.stride,
-            _ => return None,
-        };
-        axes[axis] = smallvec![Run { len, stride: if len > 1 { stride * step } else { stride } }];
-        Some(Self::from_axes(&axes, self.offset + start * stride))
+        if len == self.dims[axis] {
+            return Some(self.clone());
+        }
+        let (mut axes, mut dims) = (self.by_axis()?, Dims::from_slice(&self.dims));
+        let (mut offset, whole) = (self.offset, std::mem::replace(&mut dims[axis], len));
+        if let Some((_, run)) = axes.0.iter_mut().find(|(own, _)| *own == axis) {
+            (run.len == whole).then_some(())?;
+            offset += start * run.stride;
+            *run = Run { len, stride: if len > 1 { run.stride * step } else { run.stride } };
+        }
+        Some(Self::from_runs(&dims, axes.runs(), offset))
     }
 }
 

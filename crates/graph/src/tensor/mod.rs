@@ -5,6 +5,7 @@ mod layout;
 mod walk;
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::{fmt, slice};
 
@@ -163,6 +164,13 @@ impl Tensor {
         !matches!(self.buffer.owner, Owner::Lent) && self.layout.distinct() * self.kind.size() == self.buffer.bytes
     }
 
+    /// Whether it is sure to equal another, by being the same view of the same memory or the same one number.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        let is_same_number = || self.len() == 1 && self.dims() == other.dims() && self.stored::<u8>() == other.stored();
+        let is_same_view = Arc::ptr_eq(&self.buffer, &other.buffer) && self.layout == other.layout;
+        self.kind == other.kind && (is_same_view || is_same_number())
+    }
+
     /// Another view of the same memory.
     pub(crate) fn viewed(&self, layout: Layout) -> Self {
         Self { buffer: self.buffer.clone(), kind: self.kind, layout }
@@ -226,8 +234,13 @@ impl Tensor {
         })
     }
 
-    pub(crate) fn integers(&self) -> Result<Vec<i64>> {
-        if self.kind == Type::I64 && self.layout.is_dense() { Ok(self.stored().to_vec()) } else { self.numbers() }
+    pub(crate) fn integers(&self) -> Result<Cow<'_, [i64]>> {
+        Ok(if self.kind == Type::I64 && self.layout.is_dense() { self.stored().into() } else { self.numbers()?.into() })
+    }
+
+    /// Its last element, of which it usually has just one.
+    pub(crate) fn integer(&self) -> Option<i64> {
+        self.integers().ok()?.last().copied()
     }
 
     /// Its element, if it has just one.
@@ -235,6 +248,8 @@ impl Tensor {
         match self.kind {
             _ if self.len() != 1 => None,
             Type::F32 => Some(self.stored()[0]),
+            Type::U8 => Some(self.stored::<u8>()[0].into()),
+            Type::I8 => Some(self.stored::<i8>()[0].into()),
             _ => Some(self.numbers().ok()?[0]),
         }
     }
@@ -245,10 +260,14 @@ impl Tensor {
     }
 
     pub(crate) fn matrix<T: Number + Element>(&self) -> Result<MatRef<'_, T>> {
-        let (&[rows, cols], &[down, across]) = (self.dims(), &signed_strides(&self.layout)?[..]) else {
-            bail!("a matrix has 2 axes, not {}", self.rank());
-        };
-        Ok(MatRef::new(self.stored(), millstone::Shape::strided(rows, cols, down, across))?)
+        let &[rows, cols] = self.dims() else { bail!("a matrix has 2 axes, not {}", self.rank()) };
+        self.as_matrix([rows, cols])
+    }
+
+    /// Its elements as a matrix of this shape, for which it must have [strides](Layout::matrix_strides).
+    pub(crate) fn as_matrix<T: Number + Element>(&self, [rows, cols]: [usize; 2]) -> Result<MatRef<'_, T>> {
+        let [down, across] = self.layout.matrix_strides(cols).context("a matrix has a stride for each axis")?;
+        Ok(MatRef::new(self.stored(), millstone::Shape::strided(rows, cols, down as isize, across as isize))?)
     }
 
     /// A part of a new tensor, for millstone to write. The part's offset counts from the tensor's first element.
