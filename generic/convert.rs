@@ -123,6 +123,32 @@ impl<C: Conversion> Convert<C> {
     }
 }
 
+/// A copy of narrow elements, which leaves contiguous rows to the system. A plain loop is slow on short rows, and on
+/// long ones it reads the lines that it overwrites.
+pub(crate) struct CopyRows<C>(PhantomData<C>);
+
+impl<C: Conversion> Body for CopyRows<C> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
+        let size = size_of::<C::From>();
+        let (strides, is_contiguous) = ([pass.input.col, 0, pass.output.col], [size as isize, 0, size as isize]);
+        let (rows, cols) = pass.flattened(strides);
+        for row in 0..rows {
+            // SAFETY: the pass has this row.
+            unsafe {
+                let (from, to) = (input.offset(pass.input.offset(row, 0)), output.offset(pass.output.offset(row, 0)));
+                if strides == is_contiguous {
+                    from.copy_to(to, cols * size);
+                } else {
+                    Convert::<C>::scattered([from, from, to], strides, [0.0; 2], cols);
+                }
+            }
+        }
+    }
+}
+
 /// A scale and a zero point. As an array it would be read as one wide word, and halve the lanes of its loops.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

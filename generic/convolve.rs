@@ -17,6 +17,7 @@ use super::tile::{self, FloatAddition, opaque};
 use super::vector::Vector;
 use super::words::Words;
 use crate::inventory::{Block, Convolve, Entry, div_rem};
+use crate::types::CACHE_LINE;
 
 const WORD: usize = size_of::<f32>();
 /// The most pixels of a tile, which is then one vector wide.
@@ -208,6 +209,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                 let (mut offset, mut panels, mut filter) = (0isize, first_panels, part.first_filter);
                 core::hint::assert_unchecked(part.strips > 0);
                 for _ in 0..part.strips {
+                    Self::prefetch_sums(pixels, filter);
                     Self::store(part, Self::sum(&*part.job, pixels, offset, panels), pixels, filter);
                     (offset, panels) = (offset.wrapping_add(part.strides.0), panels.wrapping_offset(part.strides.1));
                     filter += part.strides.2;
@@ -252,6 +254,17 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                 }
                 (offset, panels) = (offset.wrapping_add(part.strides.0), panels.wrapping_offset(part.strides.1));
                 filter += part.strides.2;
+            }
+        }
+    }
+
+    /// Prefetches the sums of a later tile. Shallow filters make a large image faster than its stores could fetch it.
+    #[inline(always)]
+    fn prefetch_sums(pixels: &[Pixel; PIXELS], filter: usize) {
+        const DISTANCE: usize = 2048;
+        for pixel in pixels {
+            for line in 0..(VECTORS * size_of::<W>()).div_ceil(CACHE_LINE) {
+                W::Floats::prefetch(pixel.sums.wrapping_add(filter).wrapping_byte_add(DISTANCE + line * CACHE_LINE).cast());
             }
         }
     }

@@ -6,7 +6,7 @@
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use crate::generic::convert::{Convert, CopyBytes};
+use crate::generic::convert::{CopyBytes, CopyRows};
 use crate::generic::target::Body;
 use crate::generic::tile::compiler_barrier;
 use crate::generic::vector::{GROUP_BYTES, Vector};
@@ -38,7 +38,7 @@ impl<W: Words> Body for ByteCopy<W> {
             if sizes[0].min(sizes[1]) >= HALF && sizes[0].max(sizes[1]) >= SIDE {
                 Self::transpose(sizes, (input.cast_mut(), from), (output, to));
             } else {
-                Convert::<CopyBytes>::run(pass, input, operand, output);
+                CopyRows::<CopyBytes>::run(pass, input, operand, output);
             }
         }
     }

@@ -43,6 +43,7 @@ macro_rules! routine_rows {
             named!("f32_row_sum", RowSum, F32, Pass, Summaries<$vector, RowSum>),
             named!("f32_row_min", RowMin, F32, Pass, Summaries<$vector, RowExtreme<false>>),
             named!("f32_row_max", RowMax, F32, Pass, Summaries<$vector, RowExtreme<true>>),
+            named!("f32_row_range", RowRange, F32, Pass, Summaries<$vector, RowRange>),
             named!("f32_argmax", ArgMax, F32, Pass, Summaries<$vector, ArgMax>),
             named!("f32_softmax", Softmax, F32, Pass, Softmax<$vector, false>),
             named!("f32_log_softmax", LogSoftmax, F32, Pass, Softmax<$vector, true>),
@@ -57,7 +58,7 @@ macro_rules! routine_rows {
             named!("u8_add_quantized", AddQuantized, U8, AddBytes, ByteAdd<$words>),
             named!("u8_lookup", Lookup, U8, Pass, Lookup<$words>),
             named!("u8_copy", Copy, U8, Pass, ByteCopy<$words>),
-            named!("f16_copy", Copy, F16, Pass, Convert<convert::CopyHalves>),
+            named!("f16_copy", Copy, F16, Pass, convert::CopyRows<convert::CopyHalves>),
         ];
         Rows { routines: ROUTINES, ..Rows::NONE }
     })};

@@ -2,9 +2,11 @@
 
 use core::marker::PhantomData;
 
-use super::walk::{self, Reduction, Span, Stored, Sum};
+use super::walk::{self, Reduction, Span, Stored, Sum, Wide};
 use crate::generic::math::Math;
 use crate::generic::target::Body;
+use crate::generic::tile::opaque;
+use crate::generic::vector::Vector;
 use crate::inventory::Pass;
 
 /// The greatest value, or else the least. NaN if there is one.
@@ -39,6 +41,7 @@ pub(crate) trait Summary {
 
 pub(crate) struct RowSum;
 pub(crate) struct RowExtreme<const GREATEST: bool>;
+pub(crate) struct RowRange;
 pub(crate) struct ArgMax;
 
 impl Summary for RowSum {
@@ -58,6 +61,39 @@ impl<const GREATEST: bool> Summary for RowExtreme<GREATEST> {
     unsafe fn of<V: Math>(row: Stored, cols: usize) -> f32 {
         // SAFETY: the caller's promises are the same.
         unsafe { walk::reduce::<V, Extreme<GREATEST>, _>(&row, 0..cols) }
+    }
+}
+
+impl Summary for RowRange {
+    type Output = [f32; 2];
+
+    #[inline(always)]
+    unsafe fn of<V: Math>(row: Stored, cols: usize) -> [f32; 2] {
+        /// The least value, the greatest, and a sum of zeros that only an infinity or a NaN makes NaN.
+        #[inline(always)]
+        fn take<V: Math>([least, greatest, zeros]: [V; 3], x: V) -> [V; 3] {
+            [least.at_most(x), greatest.at_least(x), x.mul_add(x.constant(0.0), zeros)]
+        }
+        // SAFETY: each span lies within the columns. The lanes that a partial one leaves out are 0.
+        unsafe {
+            let (mut wide, mut col) = ([Wide::<V>::zero(); 3], 0);
+            while !V::EMULATED && col + Wide::<V>::LANES <= cols {
+                (wide, col) = (take(wide, Span::whole(col).load(row.0)), col + Wide::<V>::LANES);
+            }
+            let [mut least, mut greatest, mut zeros] = [V::zero(); 3];
+            for part in 0..wide[0].0.len() {
+                (least, greatest) = (least.at_most(wide[0].0[part]), greatest.at_least(wide[1].0[part]));
+                zeros = zeros.add(wide[2].0[part]);
+            }
+            while col < cols {
+                let x = Span::partial(col, V::LANES.min(cols - col)).load(row.0);
+                ([least, greatest, zeros], col) = (take([least, greatest, zeros], x), opaque(col + V::LANES));
+            }
+            match zeros.sum() == 0.0 {
+                true => [0.0 - least.abs().max_lane(), greatest.abs().max_lane()],
+                false => [f32::NAN; 2],
+            }
+        }
     }
 }
 

@@ -66,6 +66,7 @@ struct Options<'a> {
     mask: Option<Mask<'a>>,
     slopes: Option<&'a [f32]>,
     sinks: Option<&'a [f32]>,
+    propagates_nan: bool,
     /// A column for each query, and whether the caller's view had too many dimensions.
     log_sum_exp: Option<(Raw<'a, 4>, bool)>,
 }
@@ -126,6 +127,15 @@ impl<'a> Attention<'a> {
     /// Gives each query head a sink, as gpt-oss has: one more score in each softmax, whose value is zeros.
     pub fn sinks(mut self, scores: &'a [f32]) -> Self {
         self.options.sinks = Some(scores);
+        self
+    }
+
+    /// Lets a value that is infinite or NaN spoil results in which its weight is 0, as in a plain product.
+    ///
+    /// It then spoils those of all queries that see its key, and perhaps those of others. By default, results that are
+    /// not finite are computed again without such values.
+    pub fn propagate_nan(mut self) -> Self {
+        self.options.propagates_nan = true;
         self
     }
 

@@ -207,10 +207,11 @@ impl<'a> Walk<'a> {
     /// [run](Self::run) once more, which it will do with more care.
     pub fn finish(&mut self, state: Room<'_>) -> bool {
         self.on_state(Phase::Finish, state);
-        if !(core::mem::replace(&mut self.job.skips_zeros, true) || self.job.finite.get()) {
+        let (Worker { call, steps, layout, scratch, .. }, queries) = (self.worker, self.queries);
+        let is_final = core::mem::replace(&mut self.job.skips_zeros, true) || call.options.propagates_nan;
+        if !(is_final || self.job.finite.get()) {
             return false;
         }
-        let (Worker { call, steps, layout, scratch, .. }, queries) = (self.worker, self.queries);
         let by_query =
             state.matrix(F32, steps.state_dims()).transposed_if(steps.is_prefill).slice(0, 0..queries.rows.len());
         if let Some((log_sum_exp, _)) = &call.options.log_sum_exp {

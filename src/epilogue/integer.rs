@@ -8,6 +8,7 @@ use core::ops::Range;
 use super::{BiasClamp, Sums};
 use crate::engine::Engine;
 use crate::executor::pieces;
+use crate::generic::sum_bytes;
 use crate::inventory::{Operation, PostOps, Rescale, Token, Values};
 use crate::types::{DataType, Error, IntegerTerms, Quantization, Result};
 use crate::view::{RawMatrix, require};
@@ -157,10 +158,10 @@ pub(super) struct Target<'a> {
 /// The sum of a row of 8-bit activations, each with `shift` added. They must be few enough for it to fit.
 pub(crate) fn byte_sum(activations: RawMatrix<'_>, row: usize, shift: i32) -> i32 {
     let (flip, shift) = if activations.data == DataType::I8 { (0x80, shift - 128) } else { (0, shift) };
-    let (bytes, unsigned) = (activations.cast(DataType::U8), |byte: u8| i32::from(byte ^ flip));
+    let bytes = activations.cast(DataType::U8);
     let sum: i32 = match bytes.has_contiguous_rows() {
-        true => bytes.with_row(row, |row| row.iter().copied().map(unsigned).sum()),
-        false => (0..bytes.cols()).map(|col| unsigned(bytes.get([row, col]))).sum(),
+        true => bytes.with_row(row, |row| sum_bytes(row, flip)),
+        false => (0..bytes.cols()).map(|col| i32::from(bytes.get::<u8>([row, col]) ^ flip)).sum(),
     };
     shift * bytes.cols() as i32 + sum
 }

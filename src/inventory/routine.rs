@@ -139,6 +139,9 @@ named_enum! {
         ShortConvolution = "short-convolution",
         /// — the sum of two quantised bytes as a third, each of which may be signed, with any strides on all sides.
         AddQuantized = "add-quantized",
+        /// — two outputs for each row: the least of its values and 0, and the greatest. Both are NaN unless all its values
+        /// are finite.
+        RowRange = "row-range",
     }
 }
 

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use super::{PackedWeights, Packer, read_piece};
 use crate::buffer::zeros;
+use crate::generic::sum_bytes;
 use crate::numerics::PACKED_SEGMENT;
 use crate::types::{Block, DataType, Error, Format, IntegerTerms, Layout, Quantization, Result, Weight};
 use crate::view::{MatRef, RawMatrix};
@@ -63,7 +64,7 @@ impl Packer<'_> {
             let count = read(feature, start, &mut piece);
             let piece = &mut piece[..count.next_multiple_of(Block::STEP)];
             piece.iter_mut().for_each(|weight| *weight ^= flip);
-            let sum: i32 = piece.iter().map(|&weight| i32::from(weight as i8)).sum();
+            let sum = sum_bytes(piece, 0x80) - 128 * piece.len() as i32;
             totals.set([0, feature], totals.get::<i32>([0, feature]).wrapping_add(sum - zero_point * count as i32));
             lane.push_bytes(piece);
             Ok(())

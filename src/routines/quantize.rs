@@ -40,6 +40,14 @@ impl Routines<'_> {
         self.quantize_to_range(&mut io.resolve()?)
     }
 
+    /// The least of all values and 0, and the greatest, in one pass. Both are NaN unless all values are finite.
+    #[inline]
+    pub fn range(mut self, input: impl Input) -> Result<[f32; 2]> {
+        let io = &input.view().in_place();
+        check_float(io.input.data)?;
+        self.reach(io).map(|[below, above]| [0.0 - below, above])
+    }
+
     /// Adds two quantised tensors and quantises the sum, in one pass, as `QLinearAdd` does. Each side is `i8` or `u8`.
     ///
     /// The quantisations are those of the input, the addend and the output, each with one scale and one zero point.
@@ -108,20 +116,16 @@ impl Routines<'_> {
         }
         // The bits of magnitudes are in their order, with NaN above all.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
-        self.share(engine, &io, Split::new(io.dims(), TASK, TASK).staged_if(!io.is_workable()), &|block| {
+        let elements = if io.is_workable() { self.task_of(engine, &io) } else { TASK };
+        self.share(engine, &io, Split::new(io.dims(), elements, elements).staged_if(!io.is_workable()), &|block| {
             let x = block.fetch(block.input, block.workplace(block.input));
-            for ((operation, sign), reach) in
-                [(Operation::RowMin, -1.0), (Operation::RowMax, 1.0)].into_iter().zip(&reach)
-            {
-                let magnitudes = (0..x.rows()).map(|row| {
-                    let mut extreme = [0.0f32];
-                    reduce_rows(engine, operation, &x.slice(0, row..row + 1), &RawMatrix::of_mut_slice(&mut extreme));
-                    let [extreme] = extreme;
-                    if sign * extreme < 0.0 { 0 } else { extreme.abs().to_bits() }
-                });
-                let bits = magnitudes.max().unwrap_or_default();
-                if bits > reach.load(Relaxed) {
-                    reach.fetch_max(bits, Relaxed);
+            for row in 0..x.rows() {
+                let mut range = [0.0f32; 2];
+                reduce_rows(engine, Operation::RowRange, &x.slice(0, row..row + 1), &RawMatrix::of_mut_slice(&mut range));
+                for (bits, reach) in range.map(|bound| bound.abs().to_bits()).into_iter().zip(&reach) {
+                    if bits > reach.load(Relaxed) {
+                        reach.fetch_max(bits, Relaxed);
+                    }
                 }
             }
         })?;

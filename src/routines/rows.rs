@@ -204,13 +204,14 @@ pub(super) fn pass_over(x: &RawMatrix<'_>, output: &RawMatrix<'_>) -> Pass {
     Pass { rows: x.rows(), cols: x.cols(), input: x.job_strides(), output: output.job_strides(), ..Pass::default() }
 }
 
-/// Reduces each workable row to one row of `results`: an `f32`, or for an argmax the bytes of a `usize`.
+/// Reduces each workable row to one row of `results`: an `f32`, two for a range, or for an argmax the bytes of a `usize`.
 #[inline(always)]
 pub(super) fn reduce_rows(engine: &Engine, operation: Operation, x: &RawMatrix<'_>, results: &RawMatrix<'_>) {
     let has_room = match operation {
         Operation::RowSum | Operation::RowMin | Operation::RowMax => {
             results.data == DataType::F32 && results.cols() == 1
         }
+        Operation::RowRange => results.data == DataType::F32 && results.cols() == 2 && results.is_contiguous(1),
         Operation::ArgMax => results.cols() == size_of::<usize>() && results.is_contiguous(1),
         _ => false,
     };

@@ -38,9 +38,9 @@ pub(super) fn check<T: Real>(routine: &RunnableRoutine<Pass>) -> Result<usize, C
         _ => approximation(operation, x),
     };
     if routine.data != T::TYPE || arithmetic.is_none() && approximate(0.0, 0.0).is_none() {
-        use Operation::{ArgMax, LogSoftmax, RowMax, RowMin, RowSum, Softmax};
+        use Operation::{ArgMax, LogSoftmax, RowMax, RowMin, RowRange, RowSum, Softmax};
         return match operation {
-            RowSum | RowMin | RowMax | ArgMax => rowwise::check_summary(routine),
+            RowSum | RowMin | RowMax | RowRange | ArgMax => rowwise::check_summary(routine),
             Softmax | LogSoftmax => rowwise::check_softmax(routine),
             _ => conversion::check(routine),
         };

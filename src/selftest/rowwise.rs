@@ -78,8 +78,8 @@ fn best(row: &[f32], beats: fn(&f32, &f32) -> bool) -> usize {
 pub(super) fn check_summary(routine: &RunnableRoutine<Pass>) -> Outcome {
     let operation = routine.operation;
     for (rows, cols) in sizes() {
-        // Each row has room for either kind of result.
-        let results = Shape::row_major(rows, size_of::<usize>());
+        // Each row has room for any kind of result.
+        let results = Shape::row_major(rows, size_of::<u64>());
         let (x, mut results) = (input(rows, cols, 8.0)?, Matrix::<u8>::output(results)?.with(|_, _| 0));
         let output = Strides { col: 0, ..results.strides() };
         let pass = Pass { rows, cols, input: x.strides(), output, ..Pass::default() };
@@ -87,8 +87,17 @@ pub(super) fn check_summary(routine: &RunnableRoutine<Pass>) -> Outcome {
         let case = format_args!("{rows} x {cols}");
         for row in 0..rows {
             let result = usize::from_ne_bytes(core::array::from_fn(|at| results.at(row, at)));
-            let (values, [a, b, c, d, ..]) = (x.row(row), result.to_ne_bytes());
-            let (expected, found) = match (operation, f32::from_ne_bytes([a, b, c, d])) {
+            let float = |index: usize| f32::from_ne_bytes(core::array::from_fn(|at| results.at(row, 4 * index + at)));
+            let values = x.row(row);
+            let bound = |beats| match values.iter().all(|value| value.is_finite()) {
+                true => Some(values[best(values, beats)]).filter(|value| beats(value, &0.0)).unwrap_or(0.0),
+                false => f32::NAN,
+            };
+            let (expected, found) = match (operation, float(0)) {
+                (Operation::RowRange, found) => {
+                    compare(case, Some((row, 1)), Expected::exactly(bound(f32::gt).into()), float(1).into())?;
+                    (bound(f32::lt), found)
+                }
                 (Operation::RowSum, found) => (sum(values), found),
                 (Operation::RowMin, found) => (values[best(values, f32::lt)], found),
                 (Operation::RowMax, found) => (values[best(values, f32::gt)], found),

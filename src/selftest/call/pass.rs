@@ -39,6 +39,7 @@ impl Access {
             }
             AddClamp => [Rows(size), Broadcast(size), Rows(size)],
             RowSum | RowMin | RowMax => [Rows(size), Nothing, PerRow(size)],
+            RowRange => [Rows(size), Nothing, PerRow(2 * size)],
             ArgMax => [Rows(size), Nothing, PerRow(size_of::<usize>())],
             Softmax | LogSoftmax => [Rows(size), Nothing, Rows(size)],
             Copy => [Strided(size), Nothing, Strided(size)],

@@ -16,12 +16,13 @@ struct Compiler {
     graph: Graph,
     /// How often each value is read, by nodes or as an output.
     readers: Vec<usize>,
+    outputs: Vec<Value>,
 }
 
 impl Graph {
     /// Fuses its nodes and packs its weights, each of which it lets go of once that is packed.
     pub fn compile(self, outputs: &[Value], runtime: &Runtime) -> Result<Program> {
-        let mut compiler = Compiler { readers: vec![0; self.facts.len()], graph: self };
+        let mut compiler = Compiler { readers: vec![0; self.facts.len()], graph: self, outputs: outputs.into() };
         for value in compiler.graph.nodes.iter().flat_map(Node::reads).chain(outputs.iter().copied()) {
             compiler.readers[value.0] += 1;
         }
@@ -31,7 +32,7 @@ impl Graph {
         }
         compiler.pack_weights()?;
         compiler.group_projections();
-        compiler.schedule(outputs, runtime)
+        compiler.schedule(runtime)
     }
 }
 

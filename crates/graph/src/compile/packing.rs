@@ -72,14 +72,15 @@ impl Compiler {
         Ok(true)
     }
 
-    /// Weights that were widened from 16 bits are packed in those, which halves their size and changes no result.
+    /// Weights that have values of 16 bits are packed in those, which halves their size and changes no result.
     fn pack_floats(&self, value: Value, packed: &mut HashMap<Value, Arc<PackedWeights>>) -> Result<Option<Op>> {
         if let Entry::Vacant(entry) = packed.entry(value) {
             let weights = self.graph.evaluate(self.graph.widened(value).unwrap_or(value))?;
             if weights.rank() != 2 || weights.len() == 0 {
                 return Ok(None);
             }
-            let weights = Context::detached().strided(&weights)?;
+            let cx = Context::detached();
+            let weights = cx.narrowed(&cx.strided(&weights)?, &[Type::Bf16, Type::F16])?;
             let own =
                 with_type!(weights.kind(), W in [f32, f16, bf16], PackedWeights::new(weights.matrix::<W>()?.t())?);
             entry.insert(own.into());

@@ -10,8 +10,8 @@ use crate::operators::Runtime;
 use crate::program::{Instruction, Program};
 
 impl Compiler {
-    pub(super) fn schedule(mut self, outputs: &[Value], runtime: &Runtime) -> Result<Program> {
-        let order = self.varying();
+    pub(super) fn schedule(mut self, runtime: &Runtime) -> Result<Program> {
+        let (order, outputs) = (self.varying(), &self.outputs);
         let (mut places, mut constants) = (HashMap::from([(Value::ABSENT, Value::ABSENT)]), Vec::new());
         let mut last_reader = HashMap::new();
         let reads = order.iter().flat_map(|&index| self.graph.nodes[index].reads().map(move |value| (value, index)));

@@ -5,17 +5,13 @@
 
 use anyhow::{Context as _, Result};
 use millstone::inventory::Operation;
-use millstone::{Attention, Mask, Step, bf16, f16};
+use millstone::{Attention, Step, bf16, f16};
 
 use super::context::{Call, Context, Stage};
-use super::matmul::{self, Sides};
+use super::masks::{ABSORBS_SCORES, MAX_SCORE};
+use super::matmul::{self, Sides, with_matrix};
 use super::{Arithmetic, Op, View};
 use crate::tensor::{Dims, Layout, Run, Tensor, Type, fits, with_type};
-
-/// Adding a value under this to any reasonable score gives that value again.
-const ABSORBS_SCORES: f32 = -1e30;
-/// A reasonable score, or mask, is smaller than this.
-const MAX_SCORE: f32 = 1e20;
 
 /// What the stages do to the scores.
 struct Weighing {
@@ -66,13 +62,13 @@ impl Weighing {
                     let kept =
                         earlier.map_or_else(|| Tensor::new(&[], &[0f32]), |mask| Ok(mask.reshaped(&own.dims)))?;
                     choices[side - 1] = &kept;
-                    bias = Some(cx.select(condition, choices[0], choices[1])?);
+                    bias = Some(cx.select_mask([condition, choices[0], choices[1]])?);
                 }
                 _ => return Ok(None),
             }
             if let Some(mut bias) = bias {
                 if let Some(earlier) = own.mask.take() {
-                    bias = cx.zip([&earlier.reshaped(&own.dims), &bias], |[a, b]: [f32; 2]| a + b)?;
+                    bias = cx.add_masks([&earlier.reshaped(&own.dims), &bias])?;
                 }
                 own.mask = Some(cx.broadcast(&bias, &own.dims)?);
             }
@@ -83,48 +79,25 @@ impl Weighing {
     }
 }
 
-/// What a mask turns out to hold.
-#[derive(Default)]
-struct Survey {
-    /// Whether some query sees no key.
-    blinds: bool,
-    /// A copy in which the fills of each row that has a key to see are minus infinity, so that whole blocks are skipped.
-    /// There is none if the mask is all zeros.
-    sharpened: Option<Tensor>,
-}
-
-fn survey(cx: &Context<'_>, mask: &Tensor) -> Result<Survey> {
-    let (strides, dims) = (mask.layout.strides().context("it is strided")?, mask.dims());
-    let distinct: Dims = dims.iter().zip(&strides).map(|(&len, &stride)| if stride == 0 { 1 } else { len }).collect();
-    let own = mask.viewed(Layout::strided(&distinct, &strides, mask.layout.offset));
-    if cx.largest(&own)? == 0.0 {
-        return Ok(Survey::default());
-    }
-    let (mut copy, keys) = (cx.allocate(Type::F32, Layout::dense(&distinct))?, distinct[distinct.len() - 1]);
-    cx.copy(&own, &mut copy, &Layout::dense(&distinct))?;
-    let mut greatest = vec![0.0; own.len() / keys];
-    cx.routines().max(copy.view::<f32>()?, &mut greatest)?;
-    for (row, _) in copy.stored_mut::<f32>()?.chunks_mut(keys).zip(&greatest).filter(|(_, own)| own.abs() < MAX_SCORE) {
-        row.iter_mut().for_each(|bias| *bias = if *bias <= ABSORBS_SCORES { f32::NEG_INFINITY } else { *bias });
-    }
-    Ok(Survey { blinds: greatest.contains(&f32::NEG_INFINITY), sharpened: Some(cx.broadcast(&copy, dims)?) })
-}
-
 fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-/// The runs of a batch of matrices' items.
-fn batch_runs(x: &Tensor, items: usize) -> smallvec::SmallVec<[Run; 2]> {
-    let axes = x.layout.reshaped(&[items, x.len() / items]).by_axis();
-    axes.map(|axes| axes.of(0).collect()).unwrap_or_default()
+/// The outermost run of a batch of matrices' items, if it has several, and the innermost.
+fn batch_runs(x: &Tensor, items: usize) -> [Option<Run>; 2] {
+    let Some(axes) = x.layout.reshaped(&[items, x.len() / items]).by_axis() else { return [None; 2] };
+    [axes.of(0).next().filter(|run| run.len < items), axes.of(0).last()]
 }
 
 /// A batch of matrices as `[sequences, heads, rows, columns]`, with one of each `group` heads that are the same.
-fn by_head(cx: &Context<'_>, x: &Tensor, [sequences, heads]: [usize; 2], group: usize) -> Result<Tensor> {
+fn by_head(cx: &Context<'_>, x: Tensor, [sequences, heads]: [usize; 2], group: usize) -> Result<Tensor> {
     let (rows, cols) = (x.dims()[x.rank() - 2], x.dims()[x.rank() - 1]);
-    let first = cx.sliced(&x.reshaped(&[sequences, heads / group, group, rows, cols]), 2, 0, 1)?;
-    cx.strided(&first.reshaped(&[sequences, heads / group, rows, cols]))
+    let first = match group {
+        1 => x,
+        _ => cx.sliced(&x.into_shape(&[sequences, heads / group, group, rows, cols]), 2, 0, 1)?,
+    };
+    let first = first.into_shape(&[sequences, heads / group, rows, cols]);
+    if first.layout.is_strided() { Ok(first) } else { cx.strided(&first) }
 }
 
 /// Nothing if the model's own nodes would give something else.
@@ -137,48 +110,46 @@ fn fused(call: Call<'_, '_>) -> Result<Option<Tensor>> {
         (Sides::new(cx, inputs[0], inputs[1])?, inputs[2]);
     let Some(weighing) = Weighing::new(cx, call.stages, &output)? else { return Ok(None) };
     let (mut dims, size) = (weighing.dims.clone(), v.dims()[v.rank() - 1]);
-    let of_values = [&dims[..dims.len() - 2], &[keys, size]].concat();
+    let of_values = with_matrix(&dims[..dims.len() - 2], [keys, size]);
     if depth.max(size) > Attention::MAX_HEAD_SIZE || !fits(v.dims(), &of_values) || v.dims()[v.rank() - 2] != keys {
         return Ok(None);
     }
     let (k, v, items) = (cx.transposed(&k)?, cx.broadcast(v, &of_values)?, batch.iter().product::<usize>());
 
     // Exporters merge the batch with the heads, and repeat the heads of keys and values. Their runs still tell.
-    let outer_run = |x: &Tensor| Some(batch_runs(x, items)).filter(|runs| runs.len() > 1).map(|runs| runs[0].len);
+    let outer_run = |x: &Tensor| batch_runs(x, items)[0].map(|run| run.len);
     let sequences = weighing.mask.iter().chain([&q]).find_map(outer_run).unwrap_or(items / batch.last().unwrap_or(&1));
     let heads = items / sequences;
-    let repeats = |x: &Tensor| batch_runs(x, items).last().filter(|run| run.stride == 0).map_or(1, |run| run.len);
+    let repeats = |x: &Tensor| batch_runs(x, items)[1].filter(|run| run.stride == 0).map_or(1, |run| run.len);
     let (group, shape) = (gcd(heads, gcd(repeats(&k), repeats(&v))), [sequences, heads]);
-    let (q, k, v) = (by_head(cx, &q, shape, 1)?, by_head(cx, &k, shape, group)?, by_head(cx, &v, shape, group)?);
-    let mask = weighing.mask.map(|mask| survey(cx, &by_head(cx, &mask, shape, 1)?)).transpose()?.unwrap_or_default();
+    let (q, k, v) = (by_head(cx, q, shape, 1)?, by_head(cx, k, shape, group)?, by_head(cx, v, shape, group)?);
+    let mask = weighing.mask.map(|mask| cx.survey(&mask.into_shape(&[sequences, heads, queries, keys])));
+    let mask = mask.transpose()?.unwrap_or_default();
 
-    // millstone ignores a hidden key and any value whose weight is 0, and gives zeros to a query that sees nothing.
-    // The model's own nodes may give NaN for each.
+    // millstone ignores a hidden key and its value, and gives zeros to a query that sees nothing. The model's own nodes
+    // may give NaN for each.
     let has_reasonable_scores = || {
         let factor = f64::from(weighing.scale.abs().max(1.0)) * depth as f64;
         anyhow::Ok(cx.largest(&q)? * cx.largest(&k)? * factor < f64::from(MAX_SCORE))
     };
-    if mask.blinds && !weighing.is_safe || mask.sharpened.is_some() && !has_reasonable_scores()? {
+    if mask.blinds && !weighing.is_safe || mask.hides && !(has_reasonable_scores()? && cx.is_finite(&v)?) {
         return Ok(None);
     }
-    let mut attention = Attention::new().executor(cx.executor).scale(weighing.scale);
-    attention = weighing.soft_cap.into_iter().fold(attention, Attention::soft_cap);
-    if let Some(mask) = &mask.sharpened {
-        attention = attention.mask(Mask::additive(mask.view::<f32>()?)?);
-    }
+    let attention = Attention::new().executor(cx.executor).scale(weighing.scale).propagate_nan();
+    let attention = mask.apply(weighing.soft_cap.into_iter().fold(attention, Attention::soft_cap))?;
     // The next product wants each query's heads together.
     let layout = Layout::ordered(&[sequences, heads, queries, size], &[0, 2, 1, 3]);
     let mut y = cx.allocate(Type::F32, layout.clone())?;
     with_type!(k.kind(), C in [f32, f16, bf16], {
         attention.run(q.view::<f32>()?, k.view::<C>()?, v.view::<C>()?, y.part_mut::<f32>(&layout)?)?;
     });
-    let may_be_blind = mask.sharpened.is_none() && y.stored::<f32>().chunks(size).any(|row| row[0] == 0.0);
-    if !cx.is_finite(&v)? || !cx.is_finite(&y)? || may_be_blind && !has_reasonable_scores()? {
+    let may_be_blind = !mask.hides && y.stored::<f32>().chunks(size).any(|row| row[0] == 0.0);
+    if !cx.is_finite(&y)? || may_be_blind && !has_reasonable_scores()? {
         return Ok(None);
     }
     cx.note("Attention", Some(Operation::attention(queries, keys, [depth, size])));
     *dims.last_mut().context("weights are matrices")? = size;
-    Ok(Some(y.reshaped(&dims)))
+    Ok(Some(y.into_shape(&dims)))
 }
 
 pub fn attend(call: Call<'_, '_>) -> Result<Tensor> {

@@ -5,10 +5,9 @@ use std::cmp::Reverse;
 use anyhow::Result;
 use millstone::{bf16, f16};
 
-use super::Reduction;
 use super::context::Context;
 use super::copies::MAX_RANK;
-use crate::tensor::{Dims, Layout, Tensor, with_type};
+use crate::tensor::{Dims, Layout, Tensor, Type, with_type};
 
 /// The distinct elements of `x` as a batch of rows, in stored order.
 fn stored_rows(x: &Tensor) -> Tensor {
@@ -20,26 +19,20 @@ fn stored_rows(x: &Tensor) -> Tensor {
 }
 
 impl Context<'_> {
-    /// Whether it is sure to hold no infinity and no NaN. It reads each element once.
-    pub fn is_finite(&self, x: &Tensor) -> Result<bool> {
-        Ok(f32::from_bits(self.largest_of_rows(x, Reduction::Sum)?).is_finite())
-    }
-
-    /// The largest magnitude, or NaN if it has one.
+    /// The largest magnitude, or NaN unless all elements are finite. It reads each once.
     pub fn largest(&self, x: &Tensor) -> Result<f64> {
-        Ok(f32::from_bits(self.largest_of_rows(x, Reduction::Max)?.max(self.largest_of_rows(x, Reduction::Min)?))
-            .into())
+        let [least, greatest] = match x.kind() {
+            Type::F32 if x.layout.is_compact() => self.routines().range(x.stored::<f32>())?,
+            kind => {
+                let x = stored_rows(x);
+                let x = if x.rank() > MAX_RANK { stored_rows(&self.dense(&x)?) } else { x };
+                with_type!(kind, T in [f32, f16, bf16], self.routines().range(x.view::<T>()?)?)
+            }
+        };
+        Ok(greatest.max(-least).into())
     }
 
-    /// The bits of the largest magnitude that any row reduces to. Magnitudes are ordered as their bits are, with NaN last.
-    fn largest_of_rows(&self, x: &Tensor, reduction: Reduction) -> Result<u32> {
-        if x.len() == 0 {
-            return Ok(0);
-        }
-        let x = stored_rows(x);
-        let x = if x.rank() > MAX_RANK { stored_rows(&self.dense(&x)?) } else { x };
-        let mut results = vec![0.0; x.len() / x.dims()[x.rank() - 1]];
-        with_type!(x.kind(), T in [f32, f16, bf16], reduction.of_rows(self, x.view::<T>()?, &mut results)?);
-        Ok(results.iter().map(|result| result.abs().to_bits()).max().unwrap_or(0))
+    pub fn is_finite(&self, x: &Tensor) -> Result<bool> {
+        Ok(self.largest(x)?.is_finite())
     }
 }

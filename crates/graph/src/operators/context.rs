@@ -9,6 +9,7 @@ use millstone::{DataType, Engine, Executor, Product, Routines, Scratch};
 use smallvec::SmallVec;
 
 use super::Op;
+use super::masks::Masks;
 use crate::tensor::{Layout, Spares, Tensor, Type};
 
 /// What the programs of one model share: the memory of their intermediate tensors.
@@ -58,17 +59,18 @@ pub struct Context<'a> {
     /// The outputs that the host has been asked for.
     delivered: RefCell<Vec<bool>>,
     pub trace: Option<RefCell<Trace>>,
+    pub masks: Masks,
 }
 
 impl<'a> Context<'a> {
     pub fn new(runtime: &'a Runtime, executor: &'a dyn Executor, host: &'a mut dyn Host, outputs: usize) -> Self {
         let (host, delivered) = (Some(host.into()), vec![false; outputs].into());
-        Self { executor, spares: Some(&runtime.0), host, delivered, trace: None }
+        Self { executor, spares: Some(&runtime.0), host, delivered, ..Self::detached() }
     }
 
     /// For work on constants.
     pub fn detached() -> Self {
-        Self { executor: &Serial, spares: None, host: None, delivered: RefCell::default(), trace: None }
+        Self { executor: &Serial, spares: None, host: None, delivered: RefCell::default(), trace: None, masks: Masks::default() }
     }
 
     pub fn allocate(&self, kind: Type, layout: Layout) -> Result<Tensor> {

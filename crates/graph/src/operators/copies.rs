@@ -67,8 +67,10 @@ impl Context<'_> {
         }
         let (from, to, steps) =
             (x.stored::<T>(), &mut y.stored_mut::<T>()?[part.offset..], [walk.step(0), walk.step(1)]);
-        walk.rows(&mut |starts| {
-            (0..walk.row_len()).for_each(|index| to[starts[0] + index * steps[0]] = from[starts[1] + index * steps[1]]);
+        let len = walk.row_len();
+        walk.rows(&mut |starts| match (&mut to[starts[0]..], &from[starts[1]..], steps) {
+            (to, from, [1, 1]) => to[..len].copy_from_slice(&from[..len]),
+            (to, from, _) => (0..len).for_each(|index| to[index * steps[0]] = from[index * steps[1]]),
         });
         Ok(())
     }
@@ -110,13 +112,20 @@ impl Context<'_> {
 
     /// A copy with no gaps, whose axes lie as they do in `x`. So images stay in NHWC.
     fn gathered(&self, x: &Tensor) -> Result<Tensor> {
-        x.layout.nearest_order().map_or_else(|| self.dense(x), |order| self.rearranged(x, &order))
+        self.laid_out(x, x.layout.for_copy(x.dims(), None))
     }
 
     /// A copy whose axes are stored in this order.
     pub fn rearranged(&self, x: &Tensor, order: &[usize]) -> Result<Tensor> {
+        self.laid_out(x, Layout::ordered(x.dims(), order))
+    }
+
+    /// A copy in this layout, which has no gaps.
+    pub fn laid_out(&self, x: &Tensor, layout: Layout) -> Result<Tensor> {
+        if layout.is_dense() && !x.layout.is_dense() {
+            return self.dense(x);
+        }
         self.note("Rearrange", Some(Operation::Copy));
-        let layout = Layout::ordered(x.dims(), order);
         let mut y = self.allocate(x.kind(), layout.clone())?;
         self.copy(x, &mut y, &layout)?;
         Ok(y)

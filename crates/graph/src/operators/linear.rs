@@ -147,7 +147,8 @@ impl MatMulNBits {
             Some(floats) => ZeroPoints::Floats(scales(floats)?),
         };
         let Self { features, depth, bits, block_size, precision } = *self;
-        let (quants, scales) = (tensors[0].stored(), scales(&tensors[1])?);
+        let narrow = cx.narrowed(&tensors[1], &[Type::F16])?;
+        let (quants, scales) = (tensors[0].stored(), scales(&narrow)?);
         let weights =
             PackedWeights::from_nbits(NBits { features, depth, bits, block_size, quants, scales, zero_points })?;
         Ok(Linear { weights: weights.into(), precision })

@@ -21,7 +21,16 @@ pub fn product_dims(a: &[usize], b: &[usize]) -> Result<Dims> {
     ensure!(!a.is_empty() && !b.is_empty(), "it takes no scalar");
     let [(left, a), (right, b)] = [a, b].map(|dims| dims.split_at(dims.len().saturating_sub(2)));
     ensure!(a[a.len() - 1] == b[0], "the depths of its two sides are {} and {}", a[a.len() - 1], b[0]);
-    Ok(broadcast(left, right)?.into_iter().chain(a[..a.len() - 1].iter().chain(&b[1..]).copied()).collect())
+    let mut dims = broadcast(left, right)?;
+    a[..a.len() - 1].iter().chain(&b[1..]).for_each(|&len| dims.push(len));
+    Ok(dims)
+}
+
+/// The shape of a batch of such matrices.
+pub fn with_matrix(batch: &[usize], matrix: [usize; 2]) -> Dims {
+    let mut dims = Dims::from_slice(batch);
+    matrix.into_iter().for_each(|len| dims.push(len));
+    dims
 }
 
 /// Both sides as batches of matrices, which have the same batch axes.
@@ -41,13 +50,16 @@ impl Sides {
         let b = if b.rank() == 1 { b.reshaped(&[b.len(), 1]) } else { b.clone() };
         let batch = broadcast(&a.dims()[..a.rank() - 2], &b.dims()[..b.rank() - 2])?;
         let sizes = [a.dims()[a.rank() - 2], a.dims()[a.rank() - 1], b.dims()[b.rank() - 1]];
-        let side = |x: &Tensor, matrix: &[usize]| cx.broadcast(x, &[&batch, matrix].concat());
-        Ok(Self { a: side(&a, &sizes[..2])?, b: side(&b, &sizes[1..])?, batch, sizes, output })
+        let side = |x: Tensor, matrix| match with_matrix(&batch, matrix) {
+            dims if x.dims() == &dims[..] => Ok(x),
+            dims => cx.broadcast(&x, &dims),
+        };
+        Ok(Self { a: side(a, [sizes[0], sizes[1]])?, b: side(b, [sizes[1], sizes[2]])?, batch, sizes, output })
     }
 
     /// Those of the output's matrices.
     fn frame(&self) -> Dims {
-        self.batch.iter().copied().chain([self.sizes[0], self.sizes[2]]).collect()
+        with_matrix(&self.batch, [self.sizes[0], self.sizes[2]])
     }
 }
 

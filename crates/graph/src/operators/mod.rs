@@ -11,8 +11,11 @@ mod images;
 mod interpolate;
 mod linear;
 mod map;
+mod masks;
 mod matmul;
+mod memo;
 mod multi_head;
+mod narrow;
 mod quantize;
 mod recurrent;
 mod reduce;
@@ -171,7 +174,10 @@ impl Op {
             Self::Map => cx.apply(call.input(0)?.clone(), call.stages, call.target(0))?,
             Self::Compare(comparison) => cx.compare(*comparison, call.input(0)?, call.input(1)?)?,
             Self::Function(function) => cx.function(*function, call.input(0)?)?,
-            Self::Where => cx.select(call.input(0)?, call.input(1)?, call.input(2)?)?,
+            Self::Where => match [call.input(0)?, call.input(1)?, call.input(2)?] {
+                inputs @ [_, a, b] if a.len() == 1 && b.len() == 1 => cx.select_mask(inputs)?,
+                [condition, a, b] => cx.select(condition, a, b)?,
+            },
             Self::Softmax { axes, is_log, is_safe } => rows::softmax(call, axes, *is_log, *is_safe)?,
             Self::Norm { axes, epsilon, subtracts_mean } => rows::norm(call, axes, *epsilon, *subtracts_mean)?,
             Self::Reduce { axes, reduction, keeps_axes } => reduce::reduce(call, axes, *reduction, *keeps_axes)?,

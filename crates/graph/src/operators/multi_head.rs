@@ -110,7 +110,7 @@ impl MultiHead {
             };
             if seen.integers()?.contains(&0) {
                 let own = additive(&seen, self.padding_score)?;
-                mask = Some(mask.map_or(Ok(own.clone()), |bias| cx.zip([&bias, &own], |[a, b]: [f32; 2]| a + b))?);
+                mask = Some(mask.map_or(Ok(own.clone()), |bias| cx.add_masks([&bias, &own]))?);
             }
         }
         let with_four_axes = |mask: Tensor| {

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use millstone::inventory::Operation;
 use millstone::{Element, MatRef, Operand, Quantization, Routines, Step};
 use smallvec::smallvec;
@@ -115,10 +115,7 @@ pub fn lookup(call: Call<'_, '_>) -> Result<Tensor> {
 
 /// The same elements in a layout that has no gaps.
 fn laid_out(cx: &Context<'_>, x: &Tensor, layout: &Layout) -> Result<Tensor> {
-    if x.layout.runs() == layout.runs() {
-        return Ok(x.clone());
-    }
-    cx.rearranged(x, &layout.stored_order().context("it is strided")?)
+    if x.layout.runs() == layout.runs() { Ok(x.clone()) } else { cx.laid_out(x, layout.clone()) }
 }
 
 /// One quantised tensor, or arithmetic on two, and then the stages.

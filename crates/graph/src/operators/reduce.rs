@@ -66,7 +66,7 @@ impl<T: Copy + PartialOrd> Columns<'_, T> {
 
 impl Reduction {
     /// With a routine, which gives the sum for all but the extremes.
-    pub(crate) fn of_rows(self, cx: &Context<'_>, x: impl Input, y: &mut [f32]) -> Result<()> {
+    fn of_rows(self, cx: &Context<'_>, x: impl Input, y: &mut [f32]) -> Result<()> {
         Ok(match self {
             Self::Max => cx.routines().max(x, y),
             Self::Min => cx.routines().min(x, y),

@@ -71,8 +71,7 @@ impl<'a> Rows<'a> {
 
 pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> Result<Tensor> {
     let (cx, Rows { tensor: x, dims, layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
-    let mut y = cx.output(call.target(0), Type::F32, layout)?;
-    if y.len() > 0 {
+    Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_))).run(call, |y| {
         cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
         let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
         if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
@@ -81,8 +80,8 @@ pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> 
             .chunks_mut(dims[1])
             .filter(|row| is_safe && row[0].is_nan())
             .for_each(|row| row.fill(0.0));
-    }
-    Ok(y)
+        Ok(())
+    })
 }
 
 /// Its first stages may be its scale, its bias and the rounding of its output to 8 bits.

@@ -76,6 +76,11 @@ impl View {
         !matches!(self, Self::Expand | Self::Repeat(_) | Self::Part { .. })
     }
 
+    /// Whether it also leaves them in their order.
+    pub(crate) fn keeps_order(&self) -> bool {
+        matches!(self, Self::Reshape { .. } | Self::Flatten(_) | Self::Squeeze | Self::Unsqueeze)
+    }
+
     /// Nothing if `x` must be copied first.
     pub(crate) fn of(&self, x: &Layout, list: Option<&Tensor>) -> Result<Option<Layout>> {
         let (dims, rank, has_list) = (x.dims(), x.dims().len(), list.is_some());

@@ -146,6 +146,10 @@ impl Layout {
         Self { dims: Dims::from_slice(dims), runs: SmallVec::from_slice(&self.runs), offset: self.offset }
     }
 
+    pub fn reshape(&mut self, dims: &[usize]) {
+        self.dims = Dims::from_slice(dims);
+    }
+
     /// Gives each axis its runs, innermost first. It fails if an axis ends where a run cannot be cut.
     fn cut(&self, mut take: impl FnMut(usize, Run) -> Option<()>) -> Option<()> {
         let mut axes = self.dims.iter().copied().enumerate().rev().filter(|&(_, len)| len != 1);

@@ -180,6 +180,11 @@ impl Tensor {
         self.viewed(self.layout.reshaped(dims))
     }
 
+    pub(crate) fn into_shape(mut self, dims: &[usize]) -> Self {
+        self.layout.reshape(dims);
+        self
+    }
+
     /// The same bits as another type of that size.
     pub(crate) fn reinterpreted(self, kind: Type) -> Self {
         assert_eq!(kind.size(), self.kind.size());
