@@ -261,7 +261,7 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
     /// Prefetches the sums of a later tile. Shallow filters make a large image faster than its stores could fetch it.
     #[inline(always)]
     fn prefetch_sums(pixels: &[Pixel; PIXELS], filter: usize) {
-        const DISTANCE: usize = 2048;
+        const DISTANCE: usize = 4096;
         for pixel in pixels {
             for line in 0..(VECTORS * size_of::<W>()).div_ceil(CACHE_LINE) {
                 W::Floats::prefetch(pixel.sums.wrapping_add(filter).wrapping_byte_add(DISTANCE + line * CACHE_LINE).cast());
@@ -301,8 +301,8 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
                         tile[pixel][vector] = sums.settled().bits_as_floats();
                     });
                     // Behind a compiler barrier, or the compiler would give each address a counter of its own.
-                    (word, line) =
-                        (opaque(word.wrapping_add(step) as usize) as isize, line.wrapping_offset(job.panels.col));
+                    word = opaque(word.wrapping_add(step) as usize) as isize;
+                    line = line.wrapping_offset(job.panels.col).map_addr(opaque);
                     if line == end {
                         break;
                     }

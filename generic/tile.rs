@@ -133,7 +133,7 @@ pub(crate) fn prefetch_next_panels(hint: Upcoming, tokens: usize, panels: usize)
 /// Prefetches a line into the L2 cache.
 #[inline(always)]
 #[allow(unused_variables, reason = "other architectures have no such hint")]
-pub(super) fn prefetch_far(address: usize) {
+pub(crate) fn prefetch_far(address: usize) {
     // SAFETY: a prefetch never faults, and every CPU of these architectures has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {

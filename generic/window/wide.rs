@@ -30,6 +30,8 @@ pub(super) unsafe fn sums<V: Math, const COUNT: usize>(
         for chain in rows * cols..WIDE_CHAINS {
             chains[chain].write([V::zero(); COUNT]);
         }
+        // Hardware prefetchers do not follow the chains, so each prefetches its taps of the next segment.
+        let ahead = if cols > SEGMENT { at(0, SEGMENT).byte_offset_from(at(0, 0)) } else { 0 };
         let (mut row, mut start) = (0, 0);
         while row < rows {
             let end = cols.min(start + SEGMENT);
@@ -39,7 +41,11 @@ pub(super) unsafe fn sums<V: Math, const COUNT: usize>(
                 let mut tile = if tap < WIDE_CHAINS { [V::zero(); COUNT] } else { chain.assume_init() };
                 while col < end {
                     for vector in 0..COUNT {
-                        tile[vector] = tile[vector].add(V::load_first(at(row, col).add(vector * step), lanes));
+                        let tap = at(row, col).add(vector * step);
+                        tile[vector] = tile[vector].add(V::load_first(tap, lanes));
+                        if ahead != 0 {
+                            V::prefetch(tap.wrapping_byte_offset(ahead).cast());
+                        }
                     }
                     col = opaque(col + WIDE_CHAINS);
                 }

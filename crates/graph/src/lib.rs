@@ -40,4 +40,4 @@ pub use self::operators::{
 };
 pub use self::partition::islands;
 pub use self::program::{Profile, Program};
-pub use self::tensor::{Number, Tensor, Type, release_free_memory};
+pub use self::tensor::{Number, Tensor, Type, ask_for_huge_pages, release_free_memory};

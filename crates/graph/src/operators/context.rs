@@ -9,7 +9,7 @@ use millstone::{DataType, Engine, Executor, Product, Routines, Scratch};
 use smallvec::SmallVec;
 
 use super::Op;
-use super::masks::Masks;
+use super::memo::Memos;
 use crate::tensor::{Layout, Spares, Tensor, Type};
 
 /// What the programs of one model share: the memory of their intermediate tensors.
@@ -59,7 +59,7 @@ pub struct Context<'a> {
     /// The outputs that the host has been asked for.
     delivered: RefCell<Vec<bool>>,
     pub trace: Option<RefCell<Trace>>,
-    pub masks: Masks,
+    pub memos: Memos,
 }
 
 impl<'a> Context<'a> {
@@ -70,7 +70,7 @@ impl<'a> Context<'a> {
 
     /// For work on constants.
     pub fn detached() -> Self {
-        Self { executor: &Serial, spares: None, host: None, delivered: RefCell::default(), trace: None, masks: Masks::default() }
+        Self { executor: &Serial, spares: None, host: None, delivered: RefCell::default(), trace: None, memos: Memos::default() }
     }
 
     pub fn allocate(&self, kind: Type, layout: Layout) -> Result<Tensor> {

@@ -4,21 +4,12 @@ use anyhow::{Context as _, Result};
 use millstone::{Attention, Mask};
 
 use super::context::Context;
-use super::memo::Memo;
 use crate::tensor::{Dims, Layout, Tensor, Type};
 
 /// Adding a value under this to any reasonable score gives that value again.
 pub const ABSORBS_SCORES: f32 = -1e30;
 /// A reasonable score, or mask, is smaller than this.
 pub const MAX_SCORE: f32 = 1e20;
-
-/// What a run has worked out about its masks.
-#[derive(Default)]
-pub struct Masks {
-    selections: Memo<Tensor>,
-    sums: Memo<Tensor>,
-    surveys: Memo<Survey>,
-}
 
 /// A mask in the form that is fastest to apply.
 #[derive(Clone, Default)]
@@ -45,16 +36,16 @@ impl Survey {
 impl Context<'_> {
     /// ONNX's `Where`, for a mask.
     pub fn select_mask(&self, inputs @ [condition, a, b]: [&Tensor; 3]) -> Result<Tensor> {
-        self.masks.selections.get(&inputs, || self.select(condition, a, b))
+        self.memos.selections.get(&inputs, || self.select(condition, a, b))
     }
 
     pub fn add_masks(&self, masks: [&Tensor; 2]) -> Result<Tensor> {
-        self.masks.sums.get(&masks, || self.zip(masks, |[a, b]: [f32; 2]| a + b))
+        self.memos.sums.get(&masks, || self.zip(masks, |[a, b]: [f32; 2]| a + b))
     }
 
     /// Of a mask of `[sequences, heads, queries, keys]`, which is not empty.
     pub fn survey(&self, mask: &Tensor) -> Result<Survey> {
-        self.masks.surveys.get(&[mask], || self.survey_anew(&self.strided(mask)?))
+        self.memos.surveys.get(&[mask], || self.survey_anew(&self.strided(mask)?))
     }
 
     fn survey_anew(&self, mask: &Tensor) -> Result<Survey> {

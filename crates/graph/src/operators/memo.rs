@@ -1,13 +1,23 @@
-//! Results that a run remembers. Each layer of a transformer makes the same mask anew, from views of the same tensors.
+//! Results that a run remembers. Each layer of a transformer makes the same mask and the same rotary tables anew, from
+//! views of the same tensors.
 
 use std::cell::RefCell;
 
 use anyhow::Result;
 
+use super::masks::Survey;
 use crate::tensor::Tensor;
 
-/// Enough for the masks of two kinds of layer, which may take turns.
+/// Enough for two kinds of layer, which may take turns.
 const ENTRIES: usize = 4;
+
+#[derive(Default)]
+pub struct Memos {
+    pub selections: Memo<Tensor>,
+    pub sums: Memo<Tensor>,
+    pub surveys: Memo<Survey>,
+    pub rotary_tables: Memo<Option<Tensor>>,
+}
 
 /// The latest results of one function, the last first. Its inputs are held too, so their memory is not used again.
 pub struct Memo<T>(RefCell<Vec<(Vec<Tensor>, T)>>);

@@ -90,9 +90,12 @@ fn first_halves(cx: &Context<'_>, table: &Tensor, dims @ [.., size]: [usize; 4])
     if !fits(table.dims(), &dims) || table.dims().last() != Some(&size) {
         return Ok(None);
     }
-    let rows = cx.dense(&cx.broadcast(table, &dims)?)?;
-    let repeats = rows.stored::<i32>().chunks(size).all(|row| row[..size / 2] == row[size / 2..]);
-    repeats.then(|| cx.sliced(&rows, 3, 0, size / 2)).transpose()
+    let table = cx.broadcast(table, &dims)?;
+    cx.memos.rotary_tables.get(&[&table], || {
+        let rows = cx.dense(&table)?;
+        let repeats = rows.stored::<i32>().chunks(size).all(|row| row[..size / 2] == row[size / 2..]);
+        repeats.then(|| cx.sliced(&rows, 3, 0, size / 2)).transpose()
+    })
 }
 
 /// `x * cos + concat(-x[middle:], x[:middle]) * sin`, along the last axis.

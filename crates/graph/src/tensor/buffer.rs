@@ -86,18 +86,20 @@ impl Drop for Buffer {
 fn zeros(words: usize) -> Result<Vec<u64>> {
     let mut block = Vec::new();
     block.try_reserve_exact(words).with_context(|| format!("there is no memory for {} bytes", 8 * words))?;
-    #[cfg(target_os = "linux")]
     ask_for_huge_pages(block.spare_capacity_mut());
     block.resize(words, 0);
     Ok(block)
 }
 
-/// The allocator maps new pages for each large block, and faulting in their small pages can take longer than the work.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages<T>(block: &mut [T]) {
+/// Asks for huge pages under a new block, if it is large. The allocator maps new pages for each, and faulting in small
+/// ones can take longer than the work.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables, reason = "only Linux takes the advice"))]
+pub fn ask_for_huge_pages<T>(block: &mut [T]) {
+    #[cfg(target_os = "linux")]
     const HUGE_PAGE: usize = 2 << 20;
+    #[cfg(target_os = "linux")]
     if size_of_val(block) >= 4 * HUGE_PAGE {
-        let skipped = block.as_ptr().align_offset(HUGE_PAGE);
+        let skipped = block.as_ptr().align_offset(HUGE_PAGE).min(block.len());
         let pages = &mut block[skipped..];
         // SAFETY: the range is ours, and the advice changes none of its contents.
         unsafe {

@@ -15,7 +15,7 @@ use num_traits::AsPrimitive;
 use smallvec::SmallVec;
 
 use self::buffer::{Buffer, Owner};
-pub use self::buffer::{Spares, release_free_memory};
+pub use self::buffer::{Spares, ask_for_huge_pages, release_free_memory};
 pub use self::layout::{Dims, Layout, Run, broadcast, fits, volume};
 pub use self::walk::Walk;
 

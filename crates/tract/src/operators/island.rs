@@ -27,6 +27,7 @@ impl Host for Outputs {
         // SAFETY: the program writes each element before anything reads it. The tensor's memory stays put until then.
         unsafe {
             let tensor = self.0[index].insert(Tensor::uninitialized_aligned_dt(datum_type_of(kind), dims, CACHE_LINE)?);
+            millstone_graph::ask_for_huge_pages(tensor.as_bytes_mut());
             millstone_graph::Tensor::of_host(kind, dims, tensor.as_bytes_mut().as_mut_ptr(), None)
         }
     }

@@ -6,9 +6,10 @@ use core::ops::Range;
 use super::{Input, Runs, WORD};
 use crate::conv::call::Call;
 use crate::conv::copies::copy;
-use crate::conv::image::{Block, COL, ROW};
+use crate::conv::image::{Block, CHANNEL, COL, Image, ROW};
 use crate::conv::layer::Layer;
-use crate::types::DataType;
+use crate::generic::tile::prefetch_far;
+use crate::types::{CACHE_LINE, DataType};
 use crate::view::Room;
 
 /// Shorter rows are transposed whole, since a transposition is fast only for many contiguous pixels together.
@@ -47,6 +48,9 @@ impl Runs {
         let read = [reach[ROW].clone(), self.whole_row().map_or(reach[COL].clone(), |width| 0..width)];
         let x = call.input(block.image, channels, &read, self.transposes.then(|| scratch.at(self.bands[0])), is_new);
         if !self.pads {
+            if self.prefetches_input && !self.transposes && is_new {
+                prefetch(&x);
+            }
             return Input { x, corner: [read[ROW].start as isize, read[COL].start as isize] };
         }
         let corner = [ROW, COL].map(|axis| self.axes[axis].slide.start(block.area[axis].start));
@@ -70,5 +74,17 @@ impl Runs {
             }
         }
         Input { x: band, corner }
+    }
+}
+
+/// Prefetches the rows of a block's input, unless they have gaps. Windows read several rows side by side, which hardware
+/// prefetchers do not follow.
+fn prefetch(x: &Image<'_>) {
+    let (planes, pixel) = if x.is_nhwc() { (1, x.channels() * x.data.size()) } else { (x.channels(), x.data.size()) };
+    for plane in 0..if x.strides[COL] == pixel as isize { planes } else { 0 } {
+        for row in 0..x.dims[ROW] {
+            let first = x.origin().addr().wrapping_add_signed(x.strides_of(CHANNEL, ROW).offset(plane, row));
+            (0..x.dims[COL] * pixel).step_by(CACHE_LINE).for_each(|line| prefetch_far(first.wrapping_add(line)));
+        }
     }
 }

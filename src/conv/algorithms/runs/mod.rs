@@ -61,6 +61,8 @@ struct Runs {
     bands: [usize; 2],
     /// Whether the weights come from far enough away to be worth prefetching.
     prefetches: bool,
+    /// The same for the input.
+    prefetches_input: bool,
 }
 
 impl Plan for Runs {

@@ -96,6 +96,7 @@ pub(super) fn plan(
         pads: must_copy(layer, groups),
         bands: [0; 2],
         prefetches: groups.bytes() > planner.budgets.prefetched_filters,
+        prefetches_input: x.area().saturating_mul(x.channels() * x.data.size()) > planner.budgets.resident,
     };
     if y.area().saturating_mul(groups.count * groups.filters().div_ceil(PANEL)).saturating_mul(words) > TINY {
         plan.fit_caches(planner, layer);
