@@ -264,7 +264,9 @@ impl<W: Words, D: LaneDot<Words = W>, const VECTORS: usize, const PIXELS: usize>
         const DISTANCE: usize = 4096;
         for pixel in pixels {
             for line in 0..(VECTORS * size_of::<W>()).div_ceil(CACHE_LINE) {
-                W::Floats::prefetch(pixel.sums.wrapping_add(filter).wrapping_byte_add(DISTANCE + line * CACHE_LINE).cast());
+                W::Floats::prefetch(
+                    pixel.sums.wrapping_add(filter).wrapping_byte_add(DISTANCE + line * CACHE_LINE).cast(),
+                );
             }
         }
     }

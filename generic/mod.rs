@@ -115,7 +115,10 @@ pub(crate) fn round_to_even(value: f32) -> f32 {
 /// The sum of bytes, each with these bits flipped. Compilers sum a chunk of 16 in one instruction.
 #[inline(always)]
 pub(crate) fn sum_bytes(bytes: &[u8], flip: u8) -> i32 {
-    let sum = |bytes: &[u8]| bytes.iter().map(|byte| i32::from(byte ^ flip)).sum::<i32>();
     let (chunks, rest) = bytes.as_chunks::<16>();
-    chunks.iter().fold(sum(rest), |total, chunk| tile::opaque(sum(chunk) as usize) as i32 + total)
+    let mut total = rest.iter().map(|byte| i32::from(byte ^ flip)).sum();
+    for chunk in chunks {
+        total += i32::from(chunk.map(|byte| byte ^ flip).iter().map(|&byte| u16::from(byte)).sum::<u16>());
+    }
+    total
 }

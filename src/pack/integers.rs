@@ -1,6 +1,7 @@
 //! 8-bit weights, with their scales and zero points.
 
 use alloc::vec::Vec;
+use core::mem::MaybeUninit;
 
 use super::{PackedWeights, Packer, read_piece};
 use crate::buffer::zeros;
@@ -48,7 +49,7 @@ impl Packer<'_> {
         data: DataType,
         [features, depth]: [usize; 2],
         quantization: Quantization<'_>,
-        read: impl Fn(usize, usize, &mut [u8; PACKED_SEGMENT]) -> usize + Sync + Copy,
+        read: impl Fn(usize, usize, &mut [u8]) -> usize + Sync + Copy,
     ) -> Result<PackedWeights> {
         let reach = quantization.check(data, features)?;
         let (flip, shift) = if data == DataType::I8 { (0, 0) } else { (0x80, -128) };
@@ -60,9 +61,13 @@ impl Packer<'_> {
             let zero_point = quantization.zero_point(feature) + shift;
             lane.push(quantization.scale(feature).to_bits());
             lane.push(((zero_point + 128) as f32).to_bits());
-            let mut piece = [flip; PACKED_SEGMENT];
-            let count = read(feature, start, &mut piece);
-            let piece = &mut piece[..count.next_multiple_of(Block::STEP)];
+            // Attention packs rows that are far shorter than a segment, on every run.
+            let mut memory = [MaybeUninit::uninit(); PACKED_SEGMENT];
+            let piece = &mut memory[..PACKED_SEGMENT.min(depth - start).next_multiple_of(Block::STEP)];
+            piece.fill(MaybeUninit::new(flip));
+            // SAFETY: it was filled just now.
+            let piece = unsafe { piece.assume_init_mut() };
+            let count = read(feature, start, piece);
             piece.iter_mut().for_each(|weight| *weight ^= flip);
             let sum = sum_bytes(piece, 0x80) - 128 * piece.len() as i32;
             totals.set([0, feature], totals.get::<i32>([0, feature]).wrapping_add(sum - zero_point * count as i32));

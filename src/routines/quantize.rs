@@ -37,7 +37,16 @@ impl Routines<'_> {
     /// scale and the zero point, which for only zeros are 1 and 0. A range that is not finite is an error.
     #[inline]
     pub fn quantize_dynamic(self, io: (impl Input, impl Output)) -> Result<(f32, i32)> {
-        self.quantize_to_range(&mut io.resolve()?)
+        self.quantize_within(None, &mut io.resolve()?)
+    }
+
+    /// The same for a caller that has found the [range](Routines::range) already, as the values were made.
+    #[inline]
+    pub fn quantize_to_range(self, range: [f32; 2], io: (impl Input, impl Output)) -> Result<(f32, i32)> {
+        if range[0] > 0.0 || range[1] < 0.0 {
+            return Err(Error::InvalidArgument("a range to quantise includes 0"));
+        }
+        self.quantize_within(Some(range.map(f32::abs)), &mut io.resolve()?)
     }
 
     /// The least of all values and 0, and the greatest, in one pass. Both are NaN unless all values are finite.
@@ -92,12 +101,12 @@ impl Routines<'_> {
         })
     }
 
-    fn quantize_to_range(mut self, io: &mut Io<'_>) -> Result<(f32, i32)> {
+    fn quantize_within(mut self, reach: Option<[f32; 2]>, io: &mut Io<'_>) -> Result<(f32, i32)> {
         check_float(io.input.data)?;
         if io.output.data != DataType::U8 {
             return Err(Error::InvalidArgument("dynamic quantisation gives u8"));
         }
-        let [below, above] = self.reach(io)?;
+        let [below, above] = reach.map_or_else(|| self.reach(io), Ok)?;
         if !(below + above).is_finite() {
             return Err(Error::InvalidArgument("the values to quantise have no finite range"));
         }
@@ -121,7 +130,12 @@ impl Routines<'_> {
             let x = block.fetch(block.input, block.workplace(block.input));
             for row in 0..x.rows() {
                 let mut range = [0.0f32; 2];
-                reduce_rows(engine, Operation::RowRange, &x.slice(0, row..row + 1), &RawMatrix::of_mut_slice(&mut range));
+                reduce_rows(
+                    engine,
+                    Operation::RowRange,
+                    &x.slice(0, row..row + 1),
+                    &RawMatrix::of_mut_slice(&mut range),
+                );
                 for (bits, reach) in range.map(|bound| bound.abs().to_bits()).into_iter().zip(&reach) {
                     if bits > reach.load(Relaxed) {
                         reach.fetch_max(bits, Relaxed);

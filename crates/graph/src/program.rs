@@ -86,8 +86,9 @@ impl Program {
             "it takes {:?}, not {inputs:?}",
             self.inputs
         );
-        let mut slots: Vec<_> = inputs.into_iter().map(Some).collect();
-        slots.resize(self.slots, None);
+        let mut slots = Vec::with_capacity(self.slots);
+        slots.extend(inputs.into_iter().map(Some));
+        slots.resize_with(self.slots, || None);
         let mut start = profiles.is_some().then(Instant::now);
         let mut record = |name: &str, dims: &[usize]| {
             if let Some((profiles, start)) = profiles.as_mut().zip(start.as_mut()) {
@@ -123,12 +124,11 @@ impl Program {
         cx: &Context<'_>,
     ) -> Result<Outputs> {
         let at = |&place: &Value| self.at(place, slots);
-        let stages = node.stages.iter().map(|Fused { op, inputs, side }| Stage {
-            op,
-            inputs: array::from_fn(|slot| at(inputs.get(slot)?)),
-            side: *side,
-        });
-        let (inputs, stages): (Inputs<'_>, SmallVec<[_; 4]>) = (node.inputs.iter().map(at).collect(), stages.collect());
+        let (mut inputs, mut stages) = (Inputs::new(), SmallVec::<[_; 6]>::new());
+        node.inputs.iter().for_each(|place| inputs.push(at(place)));
+        for Fused { op, inputs, side } in &node.stages {
+            stages.push(Stage { op, inputs: array::from_fn(|slot| at(inputs.get(slot)?)), side: *side });
+        }
         node.op.run(Call { cx, inputs: &inputs, stages: &stages, targets })
     }
 }

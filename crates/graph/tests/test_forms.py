@@ -237,6 +237,95 @@ def test_spelled_out_gqa_repeats_no_heads(kind, tokens):
     assert passes["Attention"] == 1 and passes["Rearrange"] <= 1 and not passes["Map"], passes
 
 
+def masks(queries, keys):
+    """For two sequences of three heads."""
+    hidden, padding = np.finfo(np.float32).min, np.arange(keys) >= np.array([keys, keys - 5])[:, None, None, None]
+    later = 1 - np.tri(queries, keys, keys - queries)[None, None]
+    return {
+        "causal": later * hidden,
+        "causal and padded": np.maximum(later, padding) * hidden,
+        "causal with a bias": np.where(later, -np.inf, noise(1, 3, queries, keys)),
+        "window": np.maximum(later, np.tri(queries, keys, keys - queries - 9)) * hidden,
+        "one key ahead": (1 - np.tri(queries, keys, keys - queries + 1)[None, None]) * hidden,
+        "first queries masked": (1 - np.tri(queries, keys, -3)[None, None]) * hidden,
+        "first queries blind": np.where(np.tri(queries, keys, -3)[None, None], 0, -np.inf),
+        "padding for each query": padding.repeat(queries, 2) * hidden,
+        "bias": noise(2, 3, queries, keys),
+    }
+
+
+def softmax_attention(x, k, v, mask):
+    with np.errstate(invalid="ignore"):
+        scores = (x @ k + mask).astype(np.float64)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return (weights / weights.sum(-1, keepdims=True) @ v).astype(np.float32)
+
+
+LAYERS = """net (float[N, H, S, 8] x, float[N, H, 8, T] k, float[N, H, T, 8] v, float[A, B, S, T] mask,
+                 float[1, 1, 1, T] other) => (float[N, H, S, 8] y) {
+    s1 = MatMul (x, k) m1 = Add (s1, mask) p1 = Softmax (m1) y1 = MatMul (p1, v)
+    s2 = MatMul (y1, k) m2 = Add (s2, other) p2 = Softmax (m2) y2 = MatMul (p2, v)
+    s3 = MatMul (y2, k) m3 = Add (s3, mask) p3 = Softmax (m3) y = MatMul (p3, v)
+}"""
+
+
+@pytest.mark.parametrize("kind", masks(1, 1))
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (20, 150)])
+def test_layers_that_share_a_mask_survey_it_once(kind, queries, keys):
+    x, k, v, other = noise(2, 3, queries, 8), noise(2, 3, 8, keys), noise(2, 3, keys, 8), noise(1, 1, 1, keys)
+    mask = masks(queries, keys)[kind].astype(np.float32)
+    outputs, passes = traced(HOST, model(LAYERS), {"x": x, "k": k, "v": v, "mask": mask, "other": other})
+    for own in (mask, other, mask):
+        x = softmax_attention(x, k, v, own)
+    np.testing.assert_allclose(outputs["y"], x, atol=2e-4)
+    assert passes["Mask"] == 2 and passes["Attention"] == (0 if "blind" in kind else 3), passes
+
+
+@pytest.mark.parametrize("bias", [-1000, np.finfo(np.float32).min])
+def test_an_infinite_value_spoils_attention_even_at_a_weight_of_0(bias):
+    x, k, v, mask = noise(1, 1, 4, 8), noise(1, 1, 8, 9), noise(1, 1, 9, 8), np.zeros((1, 1, 4, 9), np.float32)
+    v[..., 8, 3], mask[..., 8] = np.inf, bias
+    text = """net (float[1, 1, 4, 8] x, float[1, 1, 8, 9] k, float[1, 1, 9, 8] v, float[1, 1, 4, 9] mask)
+                  => (float[1, 1, 4, 8] y) { s = MatMul (x, k) m = Add (s, mask) p = Softmax (m) y = MatMul (p, v) }"""
+    outputs, _ = traced(HOST, model(text), {"x": x, "k": k, "v": v, "mask": mask})
+    assert np.isnan(outputs["y"][..., 3]).all()
+    np.testing.assert_allclose(outputs["y"], softmax_attention(x, k, v, mask), atol=1e-5)
+
+
+@pytest.mark.parametrize("queries", [7, 100])
+@pytest.mark.parametrize("heads", [1, 5])
+def test_the_weights_of_8_bit_attention_are_rounded_to_the_range_of_all_heads(queries, heads):
+    text = """net (uint8[H, S, 16] q, uint8[H, 16, T] k, float[T] mask) => (uint8[H, S, T] y, float step, uint8 z) {
+        sums = MatMulInteger (q, k, zq, zk) floats = Cast <to = 1> (sums) s = Mul (floats, scale) m = Add (s, mask)
+        p = Softmax (m) y, step, z = DynamicQuantizeLinear (p)
+    }"""
+    q, k = (RNG.integers(0, 256, shape, np.uint8) for shape in ((heads, queries, 16), (heads, 16, 90)))
+    own, mask = model(text, zq=np.uint8(120), zk=np.uint8(131), scale=np.float32(2**-15)), noise(90)
+    outputs, _ = traced(HOST, own, {"q": q, "k": k, "mask": mask})
+    weights = np.exp((q - 120.0) @ (k - 131.0) * 2**-15 + mask)
+    weights /= weights.sum(-1, keepdims=True)
+    assert outputs["z"] == 0 and outputs["step"] == pytest.approx(weights.max() / 255, 1e-5)
+    assert np.abs(outputs["y"] - weights / outputs["step"]).max() < 0.501
+
+
+def test_outputs_may_reshape_a_softmax_and_a_product():
+    text = """net (float[6, S, 8] x) => (float[2, 3, S, 5] y, float[2, 3, S, 5] z) {
+        s = MatMul (x, w) p = Softmax (s) y = Reshape (p, dims) t = MatMul (x, v) z = Reshape (t, dims)
+    }"""
+    x, w, v = noise(6, 7, 8), noise(8, 5), noise(8, 5)
+    outputs, _ = traced(HOST, model(text, w=w, v=v, dims=[2, 3, -1, 5]), {"x": x})
+    weights = np.exp(x @ w).reshape(2, 3, 7, 5)
+    assert distance(outputs["y"], weights / weights.sum(-1, keepdims=True)) < 1e-6
+    assert distance(outputs["z"], (x @ v).reshape(2, 3, 7, 5)) < 1e-6
+
+
+def test_activations_of_an_f16_model_may_pass_its_range_as_on_stock():
+    text = "net (float16[N, 32] x) => (float16[N, 32] y) { a = MatMul (x, up) b = Relu (a) y = MatMul (b, down) }"
+    x, up, down = (own.astype(np.float16) for own in (noise(4, 32) * 300, noise(32, 32) * 300, noise(32, 32) / 1000))
+    want = np.maximum(x.astype(np.float64) @ up, 0) @ down
+    assert distance(traced(HOST, model(text, up=up, down=down), {"x": x})[0]["y"], want) < 1e-3
+
+
 def rotated(x, angles):
     first, second = np.split(x, 2, -1)
     return np.concatenate(

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result};
 use millstone_graph::{Graph, Host, Program, Tensor, Type, Value};
+use smallvec::SmallVec;
 
 use crate::api::{self, KernelContext, Status, check, guarded};
 use crate::model::{self, Node, Translation};
@@ -107,7 +108,7 @@ struct Outputs<'a>(&'a KernelContext);
 
 impl Host for Outputs<'_> {
     fn output(&mut self, index: usize, _: Type, dims: &[usize]) -> Result<Tensor> {
-        let (dims, mut value) = (Vec::from_iter(dims.iter().map(|&len| len as i64)), None);
+        let (dims, mut value) = (SmallVec::<[_; 6]>::from_iter(dims.iter().map(|&len| len as i64)), None);
         // SAFETY: the runtime reads so many dimensions. A run keeps none of its outputs.
         unsafe {
             check(api::output(self.0, index, dims.as_ptr(), dims.len(), &mut value))?;

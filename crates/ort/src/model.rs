@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use millstone_graph::onnx::{self, Attribute};
 use millstone_graph::{Graph, Tensor, Type, Value};
+use smallvec::SmallVec;
 
 use crate::api::{self, ValueInfo, check, get, list};
 
@@ -21,7 +22,7 @@ pub unsafe fn tensor(value: &api::Value, owner: Option<Share>) -> Result<Tensor>
     let kind = onnx::type_of(code.into()).with_context(|| format!("ONNX's type {code} is not supported"))?;
     // SAFETY: the value has so many dimensions, and data for all its elements. The caller limits the view's life.
     unsafe {
-        let dims = Vec::from_iter((0..rank).map(|axis| *dims.add(axis) as usize));
+        let dims = SmallVec::<[_; 6]>::from_iter((0..rank).map(|axis| *dims.add(axis) as usize));
         Tensor::of_host(kind, &dims, get(api::data, value)?, owner.map(|share| Arc::new(share) as _))
     }
 }

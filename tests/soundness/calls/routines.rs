@@ -92,9 +92,13 @@ fn on_bytes<T: Value>(dice: &mut Dice, routines: Routines, dims: [usize; 2]) -> 
         let mut y = dice.output::<T>(&dims)?;
         return y.written(|y| routines.dequantize(terms.get(), (bytes.matrix()?, y.matrix_mut()?)));
     }
-    dice.output::<u8>(&dims)?.written(|y| match dice.below(3) {
+    dice.output::<u8>(&dims)?.written(|y| match dice.below(4) {
         0 => routines.quantize(terms.get(), (floats.matrix()?, y.matrix_mut()?)),
         1 => routines.quantize_dynamic((floats.matrix()?, y.matrix_mut()?)).map(drop),
+        2 => {
+            let range = Routines::new().range(floats.matrix()?)?;
+            routines.quantize_to_range(range, (floats.matrix()?, y.matrix_mut()?)).map(drop)
+        }
         _ => routines.lookup(&[3u8; 256], (bytes.matrix()?, y.matrix_mut()?)),
     })
 }

@@ -61,6 +61,11 @@ impl Case<'_> {
         let (x, mut y) = self.matrices::<F, u8>(value);
         assert_eq!(self.routines().quantize_dynamic((x.view(), y.view_mut())), Ok((scale, zero as i32)));
         self.verify(y, value, |_, x| (x / scale).round_ties_even() + zero);
+
+        let (x, mut y) = self.matrices::<F, u8>(value);
+        assert_eq!(self.routines().range(x.view()), Ok([least, most]));
+        assert_eq!(self.routines().quantize_to_range([-10.0, 53.75], (x.view(), y.view_mut())), Ok((0.25, 40)));
+        self.verify(y, value, |_, x| (4.0 * x).round_ties_even() + 40.0);
     }
 
     fn add_quantized<X: Number, Y: Number>(&self) {

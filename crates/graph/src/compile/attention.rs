@@ -28,6 +28,20 @@ impl Compiler {
         self.replace(index, Node { op: Op::Attend, inputs: smallvec![queries, keys, values], stages, ..node.clone() });
     }
 
+    /// In 8-bit attention, the weights are rounded with one scale for all heads, so they must all be stored.
+    pub(super) fn fuse_byte_weights(&mut self, index: usize) {
+        let node = &self.graph.nodes[index];
+        if let Op::QuantizeDynamic = node.op
+            && let Some(softmax) = self.sole_source(node.inputs[0]).filter(|own| own.stages.is_empty())
+            && let Op::Softmax { axes, is_log: false, is_safe: false } = &softmax.op
+            && let Some(scores @ Node { op: Op::MatMulInteger, .. }) = self.sole_source(softmax.inputs[0])
+            && !self.graph.is_constant(scores.inputs[1])
+        {
+            let (op, outputs) = (Op::ByteWeights(axes.clone()), node.outputs.clone());
+            self.replace(index, Node { op, outputs, ..scores.clone() });
+        }
+    }
+
     /// The product that leads to a value through nodes with no other reader, and those nodes.
     fn scores_of(&self, value: Value, is_before_softmax: bool, room: usize) -> Option<(&Node, Vec<Fused>)> {
         let node = self.sole_source(value)?;

@@ -27,7 +27,7 @@ impl Graph {
             compiler.readers[value.0] += 1;
         }
         (0..compiler.graph.nodes.len()).rev().for_each(|index| compiler.remove_if_unread(index));
-        for pass in [Compiler::fuse_attention, Compiler::fuse_epilogue] {
+        for pass in [Compiler::fuse_attention, Compiler::fuse_epilogue, Compiler::fuse_byte_weights] {
             compiler.varying().into_iter().for_each(|index| pass(&mut compiler, index));
         }
         compiler.pack_weights()?;

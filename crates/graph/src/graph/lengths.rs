@@ -69,8 +69,10 @@ impl Graph {
     /// Exporters compare a shape with -1, to tell which lengths are to be kept.
     fn compared(&self, inputs: &[Value]) -> Option<Result<Tensor>> {
         let ((lengths, dims), other) = (self.as_lengths(inputs[0])?, self.tensor(*inputs.get(1)?)?);
-        let numbers =
-            other.numbers::<i64>().ok().filter(|numbers| other.dims() == &dims[..] && numbers.iter().all(|&own| own < 0))?;
+        let numbers = other
+            .numbers::<i64>()
+            .ok()
+            .filter(|numbers| other.dims() == &dims[..] && numbers.iter().all(|&own| own < 0))?;
         let equal = |(length, number): (&Length<Value>, i64)| u8::from(*length == Length::Number(number));
         Some(Tensor::new(&dims, &Vec::from_iter(lengths.iter().zip(numbers).map(equal))))
     }
@@ -106,6 +108,9 @@ impl Graph {
         let tensors: Inputs<'_> = tensors.iter().map(Option::as_ref).collect();
         let places =
             op.run(Call::new(&Context::detached(), &tensors)).ok()?.pop().filter(|own| own.len() <= MAX_LENGTHS)?;
-        Some((places.numbers::<i64>().ok()?.into_iter().map(|place| table[place as usize]).collect(), places.dims().into()))
+        Some((
+            places.numbers::<i64>().ok()?.into_iter().map(|place| table[place as usize]).collect(),
+            places.dims().into(),
+        ))
     }
 }

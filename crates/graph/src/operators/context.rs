@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context as _, Result, ensure};
 use millstone::inventory::Operation;
 use millstone::{DataType, Engine, Executor, Product, Routines, Scratch};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Op;
 use super::memo::Memos;
@@ -57,20 +57,27 @@ pub struct Context<'a> {
     pub spares: Option<&'a Arc<Spares>>,
     host: Option<RefCell<&'a mut dyn Host>>,
     /// The outputs that the host has been asked for.
-    delivered: RefCell<Vec<bool>>,
+    delivered: RefCell<SmallVec<[bool; 16]>>,
     pub trace: Option<RefCell<Trace>>,
     pub memos: Memos,
 }
 
 impl<'a> Context<'a> {
     pub fn new(runtime: &'a Runtime, executor: &'a dyn Executor, host: &'a mut dyn Host, outputs: usize) -> Self {
-        let (host, delivered) = (Some(host.into()), vec![false; outputs].into());
+        let (host, delivered) = (Some(host.into()), RefCell::new(smallvec![false; outputs]));
         Self { executor, spares: Some(&runtime.0), host, delivered, ..Self::detached() }
     }
 
     /// For work on constants.
     pub fn detached() -> Self {
-        Self { executor: &Serial, spares: None, host: None, delivered: RefCell::default(), trace: None, memos: Memos::default() }
+        Self {
+            executor: &Serial,
+            spares: None,
+            host: None,
+            delivered: RefCell::default(),
+            trace: None,
+            memos: Memos::default(),
+        }
     }
 
     pub fn allocate(&self, kind: Type, layout: Layout) -> Result<Tensor> {

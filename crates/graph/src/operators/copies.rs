@@ -15,6 +15,8 @@ pub const MAX_RANK: usize = 8;
 const MIN_ROUTINE_LEN: usize = 256;
 /// With fewer rows, finding a matrix in its batch takes longer than copying it.
 const MIN_ROWS: usize = 8;
+/// The same for one of fewer bytes.
+const MIN_MATRIX_BYTES: usize = 1 << 10;
 
 impl Tensor {
     /// A copy that borrows nothing.
@@ -44,7 +46,8 @@ impl Context<'_> {
             return self.copy(&x.reshaped(&dims), y, &part.reshaped(&dims));
         }
         let mut walk = Walk::new(part, [&x.layout])?;
-        if walk.step(1) == 1 && walk.dims[walk.dims.len() - 2] < MIN_ROWS {
+        let rows = walk.dims[walk.dims.len() - 2];
+        if walk.step(1) == 1 && (rows < MIN_ROWS || rows * walk.row_len() * x.kind().size() < MIN_MATRIX_BYTES) {
             walk = walk.with_tallest_matrices();
         }
         let (x, part) = (x.viewed(walk.layout(1, x.layout.offset)), walk.layout(0, part.offset));

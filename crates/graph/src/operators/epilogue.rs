@@ -64,7 +64,9 @@ impl<'a> Epilogue<'a> {
                 let affine = Affine::of(&stage.inputs[1..])?;
                 (self.kind, self.quantization) = (affine.kind, Some(affine));
             }
-            (_, Type::F32) => self.steps.push(stage, self.layout.dims(), |operand| place(operand, &self.layout, frame))?,
+            (_, Type::F32) => {
+                self.steps.push(stage, self.layout.dims(), |operand| place(operand, &self.layout, frame))?
+            }
             _ => return None,
         }
         Some(())

@@ -26,7 +26,12 @@ pub struct Linear {
 }
 
 /// `y = x * weightsᵀ` on so many tokens of any type that a graph multiplies.
-fn multiply(product: Product<'_>, (x, tokens): (&Tensor, usize), weights: &PackedWeights, y: &mut Tensor) -> Result<()> {
+fn multiply(
+    product: Product<'_>,
+    (x, tokens): (&Tensor, usize),
+    weights: &PackedWeights,
+    y: &mut Tensor,
+) -> Result<()> {
     with_type!(x.kind(), X in [f32, u8, i8], with_type!(y.kind(), Y in [f32, i32, u8, i8], {
         let y = MatMut::row_major(y.stored_mut::<Y>()?, tokens, weights.features())?;
         Ok(product.linear(x.as_matrix::<X>([tokens, weights.depth()])?, weights, y)?)
@@ -110,7 +115,10 @@ impl Projections {
             let projections: [_; N] = array::from_fn(|_| projections.remove(0));
             cx.with_scratch("Projections", |scratch| {
                 let grouped = Grouped::new().precision(first.precision).executor(cx.executor);
-                Ok(scratch.into_iter().fold(grouped, Grouped::scratch).linear(x.as_matrix::<f32>([tokens, first.weights.depth()])?, projections)?)
+                Ok(scratch
+                    .into_iter()
+                    .fold(grouped, Grouped::scratch)
+                    .linear(x.as_matrix::<f32>([tokens, first.weights.depth()])?, projections)?)
             })?;
             epilogues.iter().for_each(|own| own.steps.note(cx));
         }

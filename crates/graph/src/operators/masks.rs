@@ -50,17 +50,21 @@ impl Context<'_> {
 
     fn survey_anew(&self, mask: &Tensor) -> Result<Survey> {
         let (strides, dims) = (mask.layout.strides().context("it is strided")?, mask.dims());
-        let distinct: Dims = dims.iter().zip(&strides).map(|(&len, &stride)| if stride == 0 { 1 } else { len }).collect();
+        let distinct: Dims =
+            dims.iter().zip(&strides).map(|(&len, &stride)| if stride == 0 { 1 } else { len }).collect();
         let own = mask.viewed(Layout::strided(&distinct, &strides, mask.layout.offset));
         if self.largest(&own)? == 0.0 {
             return Ok(Survey::default());
         }
         self.note("Mask", None);
-        let (mut bias, [queries, keys]) = (self.allocate(Type::F32, Layout::dense(&distinct))?, [distinct[2], distinct[3]]);
+        let (mut bias, [queries, keys]) =
+            (self.allocate(Type::F32, Layout::dense(&distinct))?, [distinct[2], distinct[3]]);
         self.copy(&own, &mut bias, &Layout::dense(&distinct))?;
         let mut greatest = vec![0.0; own.len() / keys];
         self.routines().max(bias.view::<f32>()?, &mut greatest)?;
-        for (row, _) in bias.stored_mut::<f32>()?.chunks_mut(keys).zip(&greatest).filter(|(_, own)| own.abs() < MAX_SCORE) {
+        for (row, _) in
+            bias.stored_mut::<f32>()?.chunks_mut(keys).zip(&greatest).filter(|(_, own)| own.abs() < MAX_SCORE)
+        {
             row.iter_mut().for_each(|bias| *bias = if *bias <= ABSORBS_SCORES { f32::NEG_INFINITY } else { *bias });
         }
         let (values, blinds) = (bias.stored::<f32>(), greatest.contains(&f32::NEG_INFINITY));

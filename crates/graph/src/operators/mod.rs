@@ -2,6 +2,7 @@
 
 mod attention;
 mod bounds;
+mod byte_matmul;
 mod context;
 mod copies;
 mod elementwise;
@@ -137,6 +138,9 @@ pub enum Op {
     /// Queries, transposed keys and values. Its stages lead from the scores to the weights.
     #[doc(hidden)]
     Attend,
+    /// `MatMulInteger` and its stages, a softmax along these axes, and `DynamicQuantizeLinear`.
+    #[doc(hidden)]
+    ByteWeights(Axes),
     #[doc(hidden)]
     Linear(Linear),
     #[doc(hidden)]
@@ -182,7 +186,7 @@ impl Op {
             Self::Norm { axes, epsilon, subtracts_mean } => rows::norm(call, axes, *epsilon, *subtracts_mean)?,
             Self::Reduce { axes, reduction, keeps_axes } => reduce::reduce(call, axes, *reduction, *keeps_axes)?,
             Self::MatMul => matmul::floats(call)?,
-            Self::MatMulInteger => matmul::integers(call)?,
+            Self::MatMulInteger => byte_matmul::integers(call)?,
             Self::Conv(convolution) => convolution.pack(&call.inputs[1..], None, false)?.run(call)?,
             Self::Convolve(convolve) => convolve.run(call)?,
             Self::Expansion(expansion) => expansion.run(call)?,
@@ -191,7 +195,8 @@ impl Op {
             Self::Quantize => quantize::quantize(call)?,
             Self::Dequantize => quantize::dequantize(call, None)?,
             Self::Combine(arithmetic) => quantize::dequantize(call, Some(*arithmetic))?,
-            Self::QuantizeDynamic => return quantize::dynamic(call),
+            Self::QuantizeDynamic => return quantize::dynamic(cx, call.input(0)?, None),
+            Self::ByteWeights(axes) => return byte_matmul::weights(call, axes),
             Self::MatMulNBits(nbits) => nbits.pack(&call.inputs[1..])?.run(call)?,
             Self::Linear(linear) => linear.run(call)?,
             Self::Projections(projections) => return projections.run(call),

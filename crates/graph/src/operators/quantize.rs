@@ -70,12 +70,14 @@ fn round_each(cx: &Context<'_>, [x, scales, zero_points]: [&Tensor; 3]) -> Resul
     Ok(cx.cast(&rounded, zero_points.kind())?.reshaped(x.dims()))
 }
 
-/// `DynamicQuantizeLinear`.
-pub fn dynamic(call: Call<'_, '_>) -> Result<Outputs> {
-    let (cx, x) = (call.cx, call.cx.compact(call.input(0)?)?);
+/// `DynamicQuantizeLinear`. The operator before it may have found the [range](Routines::range).
+pub fn dynamic(cx: &Context<'_>, x: &Tensor, range: Option<[f32; 2]>) -> Result<Outputs> {
+    let x = cx.compact(x)?;
     let mut y = cx.allocate(Type::U8, same_layout(&x))?;
     cx.note("Quantize", Some(Operation::Quantize));
-    if let Ok((scale, zero_point)) = cx.routines().quantize_dynamic((x.stored::<f32>(), y.stored_mut::<u8>()?)) {
+    let range = range.map_or_else(|| cx.routines().range(x.stored::<f32>()), Ok)?;
+    if let Ok((scale, zero_point)) = cx.routines().quantize_to_range(range, (x.stored::<f32>(), y.stored_mut::<u8>()?))
+    {
         return Ok(smallvec![y, Tensor::new(&[], &[scale])?, Tensor::new(&[], &[zero_point as u8])?]);
     }
     // The routine refuses a range that is not finite. Here, NaN is no part of the range.

@@ -71,27 +71,32 @@ impl<'a> Rows<'a> {
 
 pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> Result<Tensor> {
     let (cx, Rows { tensor: x, dims, layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
-    Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_))).run(call, |y| {
-        cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
-        let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
-        if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
-        // A row is NaN throughout, or nowhere.
-        y.stored_mut::<f32>()?
-            .chunks_mut(dims[1])
-            .filter(|row| is_safe && row[0].is_nan())
-            .for_each(|row| row.fill(0.0));
-        Ok(())
-    })
+    Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_))).run(
+        call,
+        |y| {
+            cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
+            let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
+            if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
+            // A row is NaN throughout, or nowhere.
+            y.stored_mut::<f32>()?
+                .chunks_mut(dims[1])
+                .filter(|row| is_safe && row[0].is_nan())
+                .for_each(|row| row.fill(0.0));
+            Ok(())
+        },
+    )
 }
 
 /// Its first stages may be its scale, its bias and the rounding of its output to 8 bits.
 pub fn norm(call: Call<'_, '_>, axes: &Axes, epsilon: f32, subtracts_mean: bool) -> Result<Tensor> {
     /// So many floats stay in the L1 cache until they are rounded.
     const BLOCK: usize = 1 << 12;
-    let (cx, Rows { tensor: x, dims: dims @ [rows, cols], layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
+    let (cx, Rows { tensor: x, dims: dims @ [rows, cols], layout }) =
+        (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
     let (mut norm, mut stages) = (Norm::new(epsilon), call.stages);
     let mut take = |wanted: Arithmetic| {
-        let (stage, rest) = stages.split_first().filter(|(own, _)| matches!(own.op, &Op::Arithmetic(own) if own == wanted))?;
+        let (stage, rest) =
+            stages.split_first().filter(|(own, _)| matches!(own.op, &Op::Arithmetic(own) if own == wanted))?;
         let operand = stage.operand().filter(|own| own.kind() == Type::F32 && fits(own.dims(), layout.dims()))?;
         let Placed::Ready(Operand::PerColumn(values)) = place(operand, &layout, &dims)? else { return None };
         stages = rest;

@@ -62,7 +62,8 @@ impl<'a> Steps<'a> {
             _ => return None,
         };
         let operand = stage.operand().filter(|operand| operand.kind() == Type::F32 && fits(operand.dims(), dims))?;
-        let operand = operand.single().map(|scalar| Placed::Ready(Operand::Scalar(scalar))).or_else(|| place(operand))?;
+        let operand =
+            operand.single().map(|scalar| Placed::Ready(Operand::Scalar(scalar))).or_else(|| place(operand))?;
         let negates = arithmetic == Arithmetic::Sub && stage.side == 1;
         if negates {
             self.push_ready(Step::Mul(Operand::Scalar(-1.0)));
