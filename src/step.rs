@@ -78,6 +78,10 @@ pub enum Step<'a, T = f32> {
         /// It is not negative, and may be infinite. gpt-oss has 7.
         limit: T,
     },
+    /// The sine of an angle in radians.
+    Sin,
+    /// The cosine.
+    Cos,
 }
 
 /// A value for each output.
@@ -135,6 +139,8 @@ impl<'a, T: Float> Step<'a, T> {
             Self::Softplus => unary(Operation::Softplus),
             Self::Log => unary(Operation::Log),
             Self::Sqrt => unary(Operation::Sqrt),
+            Self::Sin => unary(Operation::Sin),
+            Self::Cos => unary(Operation::Cos),
             Self::ClampedSwiglu { up, alpha, limit } => (Operation::ClampedSwiglu, Some(up), [*alpha, *limit]),
         }
     }

@@ -9,12 +9,14 @@ mod exp;
 mod log;
 mod portable;
 mod scalar;
+mod sine;
 
 pub(crate) use self::activations::{clamped_swiglu, erf, gelu, gelu_tanh, sigmoid, silu, tanh};
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::exp::{Exponent, exp, exp_nonpositive, exp2_nonpositive};
 pub(crate) use self::log::{ln, softplus};
 pub(crate) use self::scalar::inverse_sqrt;
+pub(crate) use self::sine::{MAX_ANGLE, reduced_angle, shifted_sine};
 use super::vector::Vector;
 
 /// What elementary functions and reductions need of a vector, beyond multiplying and adding.

@@ -39,6 +39,8 @@ macro_rules! routine_rows {
             map!("f32_softplus", Softplus),
             map!("f32_log", Log),
             map!("f32_sqrt", Sqrt),
+            named!("f32_sin", Sin, F32, Pass, elementwise::Periodic<$vector, elementwise::Sin>),
+            named!("f32_cos", Cos, F32, Pass, elementwise::Periodic<$vector, elementwise::Cos>),
             map!("f32_clamped_swiglu", ClampedSwiglu),
             named!("f32_row_sum", RowSum, F32, Pass, Summaries<$vector, RowSum>),
             named!("f32_row_min", RowMin, F32, Pass, Summaries<$vector, RowExtreme<false>>),

@@ -3,7 +3,8 @@
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
-use super::walk::{self, Span, Values, Wide};
+use super::reductions::{RowRange, Summary};
+use super::walk::{self, Span, Stored, Values, Wide};
 use crate::generic::math::{self, Math};
 use crate::generic::target::Body;
 use crate::generic::vector::Vector;
@@ -53,6 +54,8 @@ functions! {
     Softplus<Math>(x, _, _) = math::softplus(x);
     Log<Math>(x, _, _) = math::ln(x);
     Sqrt<Math>(x, _, _) = x.sqrt();
+    Sin<Math>(x, _, _) = math::shifted_sine(x, 0.0);
+    Cos<Math>(x, _, _) = math::shifted_sine(x, 0.5);
     ClampedSwiglu<Math>(x, y, [alpha, limit]) = math::clamped_swiglu(x, y, alpha, limit);
     LeakyRelu<Math>(x, _, [slope, _]) = V::select(x.less(x.constant(0.0)), x.mul(slope), x);
     HardSigmoid<Math>(x, _, [a, b]) = a.mul(x).add(b).at_least(x.constant(0.0)).at_most(x.constant(1.0));
@@ -134,6 +137,43 @@ impl<V: Vector, F: Function<V> + Function<Wide<V>>> Body for Map<V, F> {
             }
         }
     }
+}
+
+/// The same for a function that repeats with each turn, and takes only angles within [`math::MAX_ANGLE`].
+pub(crate) struct Periodic<V, F>(PhantomData<(V, F)>);
+
+impl<V: Math, F: Function<V> + Function<Wide<V>>> Body for Periodic<V, F> {
+    type Job = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass, input: *const u8, _: *const u8, output: *mut u8) {
+        /// So many angles stay in the L1 cache once their range is known.
+        const PIECE: usize = 1024;
+        let (rows, cols) = pass.flattened([size_of::<f32>() as isize, 0, size_of::<f32>() as isize]);
+        for row in 0..rows {
+            for col in (0..cols).step_by(PIECE) {
+                // SAFETY: the piece lies within the pass's rows and columns.
+                unsafe {
+                    let mut x = input.offset(pass.input.offset(row, col)).cast::<f32>();
+                    let (out, count) = (output.offset(pass.output.offset(row, col)).cast(), PIECE.min(cols - col));
+                    let [least, greatest] = RowRange::of::<V>(Stored(x), count);
+                    if !(least >= -math::MAX_ANGLE && greatest <= math::MAX_ANGLE) {
+                        x = reduce_angles(x, out, count);
+                    }
+                    Map::<V, F>::row(x, Operand::Shared(0.0), [0.0; 2], out, count);
+                }
+            }
+        }
+    }
+}
+
+#[cold]
+unsafe fn reduce_angles(from: *const f32, to: *mut f32, count: usize) -> *const f32 {
+    for index in 0..count {
+        // SAFETY: the caller has that many on both sides.
+        unsafe { to.add(index).write(math::reduced_angle(from.add(index).read())) }
+    }
+    to
 }
 
 #[inline(never)]

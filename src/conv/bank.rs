@@ -5,9 +5,9 @@ use alloc::vec::Vec;
 use super::packing::{Arrangement, FilterDims, Groups, MATRICES, Packing, depthwise_row};
 use super::phases::Taps;
 use crate::buffer::zeros;
-use crate::pack::PackedWeights;
+use crate::pack::{PackedWeights, read_piece};
 use crate::types::{Array, DataType, Element, IntegerTerms, Order, Quantization, Result};
-use crate::view::{MatRef, Raw, RawWeights};
+use crate::view::{MatRef, Raw, RawMatrix, RawWeights};
 
 /// The caller's weights, and the taps to take of them.
 pub(super) struct Source<'a> {
@@ -23,14 +23,25 @@ impl Source<'_> {
     /// Visits one output channel's weights, each with its place among the taps and its input channel.
     #[inline]
     fn for_each_weight<T: Element>(&self, channel: usize, mut visit: impl FnMut([usize; 2], usize, T)) {
-        let (FilterDims { inputs, outputs, .. }, weights) = (*self.dims, self.weights.cast(T::TYPE));
+        self.for_each_tap(channel, T::TYPE, |tap, weights| {
+            (0..weights.cols()).for_each(|input| visit(tap, input, weights.get([0, input])));
+        });
+    }
+
+    /// The same a tap at a time, with a row of its weights.
+    #[inline]
+    fn for_each_tap(&self, channel: usize, data: DataType, mut visit: impl FnMut([usize; 2], RawMatrix<'_>)) {
+        let (FilterDims { inputs, outputs, .. }, weights) = (*self.dims, self.weights.cast(data));
         let filter = match self.is_transposed {
             true => weights.slice(2, channel % outputs..outputs).slice(3, channel / outputs * inputs..weights.dims[3]),
             false => weights.slice(3, channel..channel + 1).axes([0, 1, 3, 2]),
         };
         for (down, row) in self.taps[0].iter().enumerate() {
             for (across, col) in self.taps[1].iter().enumerate() {
-                (0..inputs).for_each(|input| visit([down, across], input, filter.get([row, col, 0, input])));
+                visit(
+                    [down, across],
+                    filter.slice(0, row..row + 1).slice(1, col..col + 1).last_axes().block(0..1, 0..inputs),
+                );
             }
         }
     }
@@ -39,17 +50,17 @@ impl Source<'_> {
         self.dims.groups * self.dims.outputs
     }
 
-    /// All filters as the rows of a matrix. `value` is given an output channel and one of its weights, or none for a gap.
-    fn matrix<T: Element, V: Element>(&self, groups: &Groups, value: impl Fn(usize, Option<T>) -> V) -> Result<Vec<V>> {
+    /// All filters as the rows of a matrix. `gap` gives what an output channel has between its weights.
+    fn matrix<T: Element>(&self, groups: &Groups, gap: impl Fn(usize) -> T) -> Result<Vec<T>> {
         let (depth, filters) = (groups.weights.depth, groups.filters());
-        let mut rows = zeros::<V>((groups.count * groups.pitch()).saturating_mul(depth))?;
+        let mut rows = zeros::<T>((groups.count * groups.pitch()).saturating_mul(depth))?;
         for channel in 0..self.channels() {
             let row = &mut rows[(channel / filters * groups.pitch() + channel % filters) * depth..][..depth];
-            row.fill(value(channel, None));
+            row.fill(gap(channel));
             // The groups that were merged each have their own inputs.
             let own = &mut row[channel % filters / self.dims.outputs * self.dims.inputs..];
-            self.for_each_weight(channel, |tap, input, weight| {
-                own[groups.spacing.start(tap) + input] = value(channel, Some(weight));
+            self.for_each_tap(channel, T::TYPE, |tap, weights| {
+                read_piece(weights, 0, 0, &mut own[groups.spacing.start(tap)..][..weights.cols()]);
             });
         }
         Ok(rows)
@@ -113,7 +124,7 @@ impl Bank {
     pub fn of_floats(source: &Source<'_>, packing: &Packing) -> Result<Self> {
         let dense = |groups: &Groups| {
             let rows = match packing.arrangement {
-                Arrangement::Windows => source.matrix(groups, |_, weight: Option<f32>| weight.unwrap_or(0.0))?,
+                Arrangement::Windows => source.matrix(groups, |_| 0.0)?,
                 Arrangement::Winograd => source.transforms(groups)?,
                 Arrangement::Columns => source.columns(groups)?,
             };
@@ -143,9 +154,13 @@ impl Bank {
         let Some(groups) = &packing.groups else { return Ok((Self { dense: None, in_words: None, depthwise }, terms)) };
 
         let (depth, filters) = (groups.weights.depth, groups.filters());
-        let stored = |channel, weight: Option<i8>| weight.map_or(zero_point(channel) as i8, |weight| weight ^ flip);
         let pack = |groups: &Groups| {
-            let (rows, depth) = (source.matrix(groups, stored)?, groups.weights.depth);
+            let (mut rows, depth) =
+                (source.matrix(groups, |channel| zero_point(channel) as i8 ^ flip)?, groups.weights.depth);
+            // The rows that only fill a group's last panel stay 0.
+            for group in rows.chunks_mut(groups.pitch() * depth).filter(|_| flip != 0) {
+                group[..groups.filters() * depth].iter_mut().for_each(|weight| *weight ^= flip);
+            }
             PackedWeights::from_integers(MatRef::row_major(&rows, rows.len() / depth, depth)?, Quantization::NONE)
         };
         let (dense, in_words) = (pack(groups)?, packing.in_words.as_ref().map(pack).transpose()?);

@@ -142,6 +142,10 @@ named_enum! {
         /// — two outputs for each row: the least of its values and 0, and the greatest. Both are NaN unless all its values
         /// are finite.
         RowRange = "row-range",
+        /// — [`Step::Sin`](crate::Step::Sin).
+        Sin = "sin",
+        /// — [`Step::Cos`](crate::Step::Cos).
+        Cos = "cos",
     }
 }
 
@@ -162,7 +166,7 @@ impl Operation {
         match self {
             Add | Mul | Blend | Sub | Div | Min | Max | ClampedSwiglu => Some(true),
             Clamp | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu | LeakyRelu | HardSigmoid | HardSwish
-            | Softplus | Log | Sqrt => Some(false),
+            | Softplus | Log | Sqrt | Sin | Cos => Some(false),
             _ => None,
         }
     }

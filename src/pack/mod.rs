@@ -201,7 +201,7 @@ impl fmt::Debug for PackedWeights {
 
 /// Copies a feature's weights from `start` on, until `target` is full or the row ends. Returns how many.
 #[inline(always)]
-fn read_piece<T: Element>(source: RawMatrix<'_>, feature: usize, start: usize, target: &mut [T]) -> usize {
+pub(crate) fn read_piece<T: Element>(source: RawMatrix<'_>, feature: usize, start: usize, target: &mut [T]) -> usize {
     let count = target.len().min(source.cols() - start);
     if !source.is_contiguous(1) {
         target[..count].iter_mut().zip(start..).for_each(|(value, depth)| *value = source.get([feature, depth]));

@@ -12,7 +12,7 @@ const VANISHING: f64 = 1e-38;
 ///
 /// A value beyond the range of `f32` is given as infinite.
 pub fn approximation(operation: Operation, x: f32) -> Option<Expected> {
-    let x = above_minus_infinity(x);
+    let (angle, x) = (f64::from(x), above_minus_infinity(x));
     let small = x.abs().min(1.0);
     let (value, relative, absolute) = match operation {
         Operation::Exp => (x.exp(), 2.5e-7, 0.0),
@@ -24,6 +24,8 @@ pub fn approximation(operation: Operation, x: f32) -> Option<Expected> {
         Operation::GeluTanh => (x * sigmoid(FRAC_2_SQRT_PI * SQRT_2 * (x + 0.044715 * x.powi(3))), 3e-7, 3e-8 * small),
         Operation::Softplus => (x.clamp(0.0, f64::INFINITY) + (-x.abs()).exp().ln_1p(), 4e-7, 0.0),
         Operation::Log => (x.ln(), 1.5e-7, 0.0),
+        Operation::Sin => (angle.sin(), 0.0, 2.5e-7 * small),
+        Operation::Cos => (angle.cos(), 0.0, 2.5e-7),
         _ => return None,
     };
     Some(within(value, relative, absolute))

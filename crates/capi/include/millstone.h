@@ -148,7 +148,7 @@ typedef struct {
     size_t bytes;
 } millstone_weights_info;
 
-// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_CLAMPED_SWIGLU`. F64 products take only
+// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_COS`. F64 products take only
 // ADD, MUL, CLAMP and RELU.
 typedef uint32_t millstone_step_kind;
 
@@ -568,6 +568,12 @@ typedef struct {
 // gpt-oss's `g * sigmoid(a * g) * (u + 1)`, where `g` is `x` held under `b`, and `u` is the operand held between `-b`
 // and `b`. The operand's tensor must be present.
 #define MILLSTONE_CLAMPED_SWIGLU 22
+
+// `sin(x)`.
+#define MILLSTONE_SIN 23
+
+// `cos(x)`.
+#define MILLSTONE_COS 24
 
 // The sum, as F32.
 #define MILLSTONE_REDUCE_SUM 1

@@ -13,7 +13,7 @@ use crate::view::{Output, Span};
 /// The most steps in one list.
 pub const MILLSTONE_MAX_STEPS: usize = 16;
 
-/// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_CLAMPED_SWIGLU`. F64 products take only
+/// What a step makes of each value `x`, from `MILLSTONE_ADD` to `MILLSTONE_COS`. F64 products take only
 /// ADD, MUL, CLAMP and RELU.
 pub type millstone_step_kind = u32;
 /// `x + operand`.
@@ -61,6 +61,10 @@ pub const MILLSTONE_SQRT: millstone_step_kind = 21;
 /// gpt-oss's `g * sigmoid(a * g) * (u + 1)`, where `g` is `x` held under `b`, and `u` is the operand held between `-b`
 /// and `b`. The operand's tensor must be present.
 pub const MILLSTONE_CLAMPED_SWIGLU: millstone_step_kind = 22;
+/// `sin(x)`.
+pub const MILLSTONE_SIN: millstone_step_kind = 23;
+/// `cos(x)`.
+pub const MILLSTONE_COS: millstone_step_kind = 24;
 
 /// One step of an epilogue or a map. Each rounds on its own, and NaN stays NaN.
 #[repr(C)]
@@ -162,6 +166,8 @@ impl millstone_step {
             MILLSTONE_SOFTPLUS => Step::Softplus,
             MILLSTONE_LOG => Step::Log,
             MILLSTONE_SQRT => Step::Sqrt,
+            MILLSTONE_SIN => Step::Sin,
+            MILLSTONE_COS => Step::Cos,
             MILLSTONE_CLAMPED_SWIGLU => {
                 // `a` is alpha here, so it cannot stand for an absent operand.
                 self.operand.input("operand", target.spans)?;

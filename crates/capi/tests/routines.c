@@ -26,6 +26,8 @@ static void each_step(void) {
         [MILLSTONE_LOG] = log(-x),
         [MILLSTONE_SQRT] = sqrt(-x),
         [MILLSTONE_CLAMPED_SWIGLU] = x / (1 + exp(-a * x)) * (b + 1),
+        [MILLSTONE_SIN] = sin(x),
+        [MILLSTONE_COS] = cos(x),
     };
     const float up[] = {2};
     for (millstone_step_kind kind = 1; kind <= COUNT(results); kind++) {

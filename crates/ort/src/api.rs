@@ -144,6 +144,14 @@ pub fn check(status: Status) -> Result<()> {
     }
 }
 
+/// For a call that is meant to fail. An error would capture a backtrace, if the user has asked for those.
+pub fn ignore(status: Status) {
+    if let Some(error) = status {
+        // SAFETY: a status is ours to release, once.
+        unsafe { release_status(error) }
+    }
+}
+
 type Getter<H, T> = fn(&H, &mut T) -> Status;
 type Filler<H, T> = unsafe fn(&H, *mut T, usize) -> Status;
 

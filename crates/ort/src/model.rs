@@ -136,7 +136,7 @@ fn read<T: Default + Clone>(attribute: &api::Attribute, kind: c_int) -> Result<V
     let mut bytes = 0;
     // SAFETY: it writes no more than the bytes that it is given. With too few, it only says how many it needs.
     unsafe {
-        _ = check(api::read_attribute(attribute, kind, std::ptr::null_mut(), 0, &mut bytes));
+        api::ignore(api::read_attribute(attribute, kind, std::ptr::null_mut(), 0, &mut bytes));
         let mut items = vec![T::default(); bytes / size_of::<T>()];
         check(api::read_attribute(attribute, kind, items.as_mut_ptr().cast(), size_of_val(&items[..]), &mut bytes))?;
         Ok(items)

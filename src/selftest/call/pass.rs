@@ -34,7 +34,7 @@ impl Access {
         use Operation::*;
         Some(match operation {
             Add | Mul | Blend | Clamp | Sub | Div | Min | Max | Exp | Tanh | Sigmoid | Erf | Gelu | GeluTanh | Silu
-            | LeakyRelu | HardSigmoid | HardSwish | Softplus | Log | Sqrt | ClampedSwiglu => {
+            | LeakyRelu | HardSigmoid | HardSwish | Softplus | Log | Sqrt | Sin | Cos | ClampedSwiglu => {
                 [Rows(size), Strided(size), Rows(size)]
             }
             AddClamp => [Rows(size), Broadcast(size), Rows(size)],

@@ -14,7 +14,7 @@ use millstone::{Engine, Routines, Step};
 use crate::support::hash;
 
 /// The steps that approximate, with the operations whose bounds they keep.
-const ACTIVATIONS: [(Step<'static>, Operation); 9] = [
+const ACTIVATIONS: [(Step<'static>, Operation); 11] = [
     (Step::Exp, Operation::Exp),
     (Step::Tanh, Operation::Tanh),
     (Step::Sigmoid, Operation::Sigmoid),
@@ -24,6 +24,8 @@ const ACTIVATIONS: [(Step<'static>, Operation); 9] = [
     (Step::GeluTanh, Operation::GeluTanh),
     (Step::Softplus, Operation::Softplus),
     (Step::Log, Operation::Log),
+    (Step::Sin, Operation::Sin),
+    (Step::Cos, Operation::Cos),
 ];
 
 fn on(engine: &Engine) -> Routines<'_> {

@@ -50,6 +50,14 @@ impl Graph {
             let scaled = self.arithmetic(Mul, sums, right)?;
             return self.arithmetic(Mul, scaled, left).map(Some);
         }
+        if let (Op::Cast(Type::F32), (Op::Arithmetic(Add), &[sums, bias])) = (op, self.producer(inputs[0]))
+            && self.kind(sums) == Type::I32
+            && matches!(self.producer(sums).0, Op::MatMulInteger | Op::Conv(_))
+        {
+            // Older quantisers round the bias on each run. In floats, adding it is a step of the epilogue.
+            let (sums, bias) = (self.cast(sums, Type::F32)?, self.cast(bias, Type::F32)?);
+            return self.arithmetic(Add, sums, bias).map(Some);
+        }
         if let (Op::Quantize, &[x, scale, zero]) = (op, inputs)
             && let Some(bytes) = self.requantized(x, [scale, zero])?
         {

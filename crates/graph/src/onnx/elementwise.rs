@@ -12,6 +12,7 @@ use crate::tensor::Type;
 /// The activation of this name, if it is one step.
 pub fn step(node: &mut Reader<'_>, name: &str) -> Result<Option<Step<'static>>> {
     Ok(Some(match name {
+        "Cos" => Step::Cos,
         "Erf" => Step::Erf,
         "Exp" => Step::Exp,
         "Gelu" if node.text("approximate", "none")? == "tanh" => Step::GeluTanh,
@@ -22,6 +23,7 @@ pub fn step(node: &mut Reader<'_>, name: &str) -> Result<Option<Step<'static>>> 
         "Log" => Step::Log,
         "Relu" => Step::Relu,
         "Sigmoid" => Step::Sigmoid,
+        "Sin" => Step::Sin,
         "Softplus" => Step::Softplus,
         "Sqrt" => Step::Sqrt,
         "Tanh" => Step::Tanh,
@@ -47,10 +49,8 @@ pub fn translate(node: &mut Reader<'_>, name: &str) -> Result<Option<Value>> {
         "GreaterOrEqual" => compare(node, Comparison::LessOrEqual, [1, 0])?,
         "Abs" => node.unary(Op::Function(Function::Abs))?,
         "Ceil" => node.unary(Op::Function(Function::Ceil))?,
-        "Cos" => node.unary(Op::Function(Function::Cos))?,
         "Floor" => node.unary(Op::Function(Function::Floor))?,
         "IsNaN" => node.unary(Op::Function(Function::IsNan))?,
-        "Sin" => node.unary(Op::Function(Function::Sin))?,
         "Not" => {
             let inputs = like(node, 0.0)?;
             node.graph.add(Op::Compare(Comparison::Equal), &inputs)?

@@ -7,7 +7,6 @@ use millstone::{Operand, Step};
 use num_traits::AsPrimitive;
 
 use super::context::Context;
-use super::sine::sine;
 use crate::tensor::{Dims, Layout, Number, Tensor, Type, Walk, broadcast, with_type};
 
 /// An operator on two `f32`, or two integers of one type. `Min` and `Max` keep NaN.
@@ -37,10 +36,8 @@ pub enum Comparison {
 pub enum Function {
     Abs,
     Ceil,
-    Cos,
     Floor,
     IsNan,
-    Sin,
 }
 
 impl Arithmetic {
@@ -138,15 +135,16 @@ impl Context<'_> {
             _ => {
                 let wide = [self.cast(a, Type::I64)?, self.cast(b, Type::I64)?];
                 ensure!(arithmetic != Arithmetic::Div || !wide[1].integers()?.contains(&0), "it divides by 0");
-                let function = match arithmetic {
-                    Arithmetic::Add => i64::wrapping_add,
-                    Arithmetic::Sub => i64::wrapping_sub,
-                    Arithmetic::Mul => i64::wrapping_mul,
-                    Arithmetic::Div => i64::wrapping_div,
-                    Arithmetic::Min => i64::min,
-                    Arithmetic::Max => i64::max,
+                let wide = wide.each_ref();
+                let y = match arithmetic {
+                    Arithmetic::Add => self.zip(wide, |[a, b]| i64::wrapping_add(a, b)),
+                    Arithmetic::Sub => self.zip(wide, |[a, b]| i64::wrapping_sub(a, b)),
+                    Arithmetic::Mul => self.zip(wide, |[a, b]| i64::wrapping_mul(a, b)),
+                    Arithmetic::Div => self.zip(wide, |[a, b]| i64::wrapping_div(a, b)),
+                    Arithmetic::Min => self.zip(wide, |[a, b]| i64::min(a, b)),
+                    Arithmetic::Max => self.zip(wide, |[a, b]| i64::max(a, b)),
                 };
-                return self.cast(&self.zip(wide.each_ref(), |[a, b]| function(a, b))?, a.kind());
+                return self.cast(&y?, a.kind());
             }
         };
         Ok(y.reinterpreted(Type::Bool))
@@ -168,8 +166,6 @@ impl Context<'_> {
             Function::Ceil => self.zip([x], |[x]: [f32; 1]| x.ceil()),
             Function::Floor => self.zip([x], |[x]: [f32; 1]| x.floor()),
             Function::IsNan => Ok(self.zip([x], |[x]: [f32; 1]| u8::from(x.is_nan()))?.reinterpreted(Type::Bool)),
-            Function::Sin => sine(self, x, false),
-            Function::Cos => sine(self, x, true),
         }
     }
 

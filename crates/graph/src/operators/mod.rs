@@ -22,7 +22,6 @@ mod recurrent;
 mod reduce;
 mod rotary;
 mod rows;
-mod sine;
 mod steps;
 mod types;
 mod views;
