@@ -156,6 +156,12 @@ def decoder_case(name: str, tokens: int, past: int, is_in_place: bool = False) -
     return Case(lambda: exported(name), inputs, is_in_place)
 
 
+def t5_case(name: str, tokens: int) -> Case:
+    """Its attention has a bias for each head, query and key."""
+    ids = np.random.default_rng(0).integers(100, 20000, (1, tokens))
+    return Case(lambda: exported(name), lambda: {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+
+
 def image_case(name: str, batch: int) -> Case:
     return Case(lambda: exported(name), lambda: noise("pixel_values", batch, 3, 224, 224))
 
@@ -187,6 +193,7 @@ CASES = {
         for past, n in ((0, 256), (64, 1), (1000 if name == "gpt2" else 2048, 1))
     },
     **{f"smollm2-genai-in-place-{past}+1": decoder_case("smollm2-genai", 1, past, True) for past in (64, 2048)},
+    **{f"{name}-{n}": t5_case(name, n) for name in ("t5", "t5-int8") for n in (12, 200)},
     **{f"{name}-{batch}": image_case(name, batch) for name in IMAGES for batch in (1, 4)},
     "resnet18": Case(lambda: made("resnet18.onnx", resnet18), lambda: noise("image", 1, 3, 224, 224)),
     "whisper-encoder": Case(

@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 
 import onnxruntime as ort
@@ -66,12 +65,13 @@ def main() -> None:
                 [run(args.library, side, model, inputs, 2, 0).figures for side in (PROVIDER, ORT)]
                 for _ in range(args.rounds)
             ]
-            # The time to fault in fresh pages varies severalfold, so each side keeps its best.
-            own, other = (min(side, key=itemgetter("load_ms")) for side in zip(*turns, strict=True))
-            cells = (
-                f"{own[key]:10.0f}{other[key]:10.0f}{own[key] / other[key]:7.2f}x"
+            # The time to fault in fresh pages varies severalfold, and the runtime's own peak by a quarter. So each
+            # side keeps its best.
+            best = (
+                [min(figures[key] for figures in side) for side in zip(*turns, strict=True)]
                 for key in ("load_ms", "peak_mib", "resident_mib")
             )
+            cells = (f"{own:10.0f}{other:10.0f}{own / other:7.2f}x" for own, other in best)
             print(f"{name:32}", *cells, sep="", flush=True)
         return
 

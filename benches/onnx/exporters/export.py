@@ -118,6 +118,17 @@ def whisper_decoder(folder: Path) -> None:
     (folder / "decoder_model_merged.onnx").rename(folder / "model.onnx")
 
 
+def t5_encoder(folder: Path) -> None:
+    optimum("google/flan-t5-small", "text2text-generation")(folder)
+    (folder / "encoder_model.onnx").rename(folder / "model.onnx")
+
+
+def t5_int8(folder: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source(folder, "t5"), folder / "model.onnx")
+
+
 RECIPES = {
     "gpt2": optimum("openai-community/gpt2", "text-generation-with-past"),
     "minilm-f16": halves(None),
@@ -134,6 +145,8 @@ RECIPES = {
     "smollm2": optimum(SMOLLM, "text-generation-with-past"),
     "smollm2-genai": genai,
     "smollm2-q4": four_bits(lambda folder: source(folder, "smollm2")),
+    "t5": t5_encoder,
+    "t5-int8": t5_int8,
     "vit": optimum("google/vit-base-patch16-224", "image-classification"),
     "whisper-decoder": whisper_decoder,
 }

@@ -1,7 +1,7 @@
 //! A compiled graph.
 
 use std::array;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
@@ -48,11 +48,17 @@ pub struct Profile {
 }
 
 /// A host that only gives memory.
-struct Heap(Vec<Option<Tensor>>);
+struct Heap<'a> {
+    outputs: Vec<Option<Tensor>>,
+    /// When the current operator started. Fresh pages are slow, and hosts keep theirs, so their time is left out.
+    start: &'a Cell<Instant>,
+}
 
-impl Host for Heap {
+impl Host for Heap<'_> {
     fn output(&mut self, index: usize, kind: Type, dims: &[usize]) -> Result<Tensor> {
-        let tensor = self.0[index].insert(Tensor::allocate(kind, Layout::dense(dims), None)?);
+        let asked = Instant::now();
+        let tensor = self.outputs[index].insert(Tensor::allocate(kind, Layout::dense(dims), None)?);
+        self.start.set(self.start.get() + asked.elapsed());
         // SAFETY: the tensor stays here, untouched, until the run is over.
         unsafe { Tensor::of_host(kind, dims, tensor.address(), None) }
     }
@@ -61,26 +67,36 @@ impl Host for Heap {
 impl Program {
     /// Runs it on these threads, into the host's tensors.
     pub fn run(&self, inputs: Vec<Tensor>, executor: Option<&dyn Executor>, host: &mut dyn Host) -> Result<()> {
-        self.execute(inputs, &Context::new(&self.runtime, executor.unwrap_or(&Serial), host, self.outputs.len()), None)
+        self.execute(
+            inputs,
+            &Context::new(&self.runtime, executor.unwrap_or(&Serial), host, self.outputs.len()),
+            &mut |_, _| {},
+        )
     }
 
     /// Runs it on the calling thread, into new tensors.
     pub fn evaluate(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let mut heap = Heap(vec![None; self.outputs.len()]);
+        let mut heap = Heap { outputs: vec![None; self.outputs.len()], start: &Cell::new(Instant::now()) };
         self.run(inputs, None, &mut heap)?;
-        Ok(heap.0.into_iter().flatten().collect())
+        Ok(heap.outputs.into_iter().flatten().collect())
     }
 
     /// Runs it, and gives each operator's time, and if it `traces`, what each called.
     pub fn profile(&self, inputs: Vec<Tensor>, executor: Option<&dyn Executor>, traces: bool) -> Result<Vec<Profile>> {
-        let (mut heap, mut profiles) = (Heap(vec![None; self.outputs.len()]), Vec::new());
+        let (start, mut profiles) = (Cell::new(Instant::now()), Vec::new());
+        let mut heap = Heap { outputs: vec![None; self.outputs.len()], start: &start };
         let mut cx = Context::new(&self.runtime, executor.unwrap_or(&Serial), &mut heap, self.outputs.len());
         cx.trace = traces.then(RefCell::default);
-        self.execute(inputs, &cx, Some(&mut profiles))?;
+        self.execute(inputs, &cx, &mut |name, output| {
+            let (time, trace) = (start.get().elapsed(), cx.trace.as_ref().map(RefCell::take).unwrap_or_default());
+            profiles.push(Profile { name: name.into(), dims: output.dims().into(), trace, time });
+            start.set(Instant::now());
+        })?;
         Ok(profiles)
     }
 
-    fn execute(&self, inputs: Vec<Tensor>, cx: &Context<'_>, mut profiles: Option<&mut Vec<Profile>>) -> Result<()> {
+    /// `record` is told of each operator that has run, and of its first output.
+    fn execute(&self, inputs: Vec<Tensor>, cx: &Context<'_>, record: &mut dyn FnMut(&str, &Tensor)) -> Result<()> {
         ensure!(
             inputs.iter().map(Tensor::kind).eq(self.inputs.iter().copied()),
             "it takes {:?}, not {inputs:?}",
@@ -89,17 +105,9 @@ impl Program {
         let mut slots = Vec::with_capacity(self.slots);
         slots.extend(inputs.into_iter().map(Some));
         slots.resize_with(self.slots, || None);
-        let mut start = profiles.is_some().then(Instant::now);
-        let mut record = |name: &str, dims: &[usize]| {
-            if let Some((profiles, start)) = profiles.as_mut().zip(start.as_mut()) {
-                let (time, trace) = (start.elapsed(), cx.trace.as_ref().map(RefCell::take).unwrap_or_default());
-                profiles.push(Profile { name: name.into(), dims: dims.into(), trace, time });
-                *start = Instant::now();
-            }
-        };
         for instruction @ Instruction { node, frees, .. } in &self.instructions {
             let outputs = self.step(instruction, &slots, cx).with_context(|| format!("node `{}`", node.name))?;
-            record(&node.name, outputs[0].dims());
+            record(&node.name, &outputs[0]);
             for (place, output) in node.outputs.iter().zip(outputs) {
                 slots[place.0 - self.constants.len()] = Some(output);
             }
@@ -108,7 +116,7 @@ impl Program {
         for (index, &place) in self.outputs.iter().enumerate().filter(|&(index, _)| !cx.is_delivered(index)) {
             let output = self.at(place, &slots).context("an output was not computed")?;
             cx.copy_whole(output, &mut cx.output(Some(index), output.kind(), Layout::dense(output.dims()))?)?;
-            record("output", output.dims());
+            record("output", output);
         }
         Ok(())
     }
