@@ -310,6 +310,8 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
             let sums = self.state.add((Attend::HEADER_ROWS + first) * stride);
             let mut tile = [[V::zero(); N]; ROWS];
 
+            // Elements that only fill no tile come here too. Nothing is equal to NaN, so they skip no value.
+            let skipped = V::splat(if self.job.skips_zeros { 0.0 } else { f32::NAN });
             let mut values = values.cast::<f32>().add(first);
             for key in 0..self.keys {
                 let weights = Self::load(self.scores.add(key).cast());
@@ -317,7 +319,7 @@ impl<'a, V: Math, const N: usize> Strip<'a, V, N> {
                     let value = V::splat(values.add(row).read());
                     for vector in 0..N {
                         let weight = weights[vector];
-                        let value = if SKIPS_ZEROS { value.zero_where(weight.equal(V::zero())) } else { value };
+                        let value = if SKIPS_ZEROS { value.zero_where(weight.equal(skipped)) } else { value };
                         tile[row][vector] = weight.mul_add(value, tile[row][vector]).settled();
                     }
                 }

@@ -426,14 +426,7 @@ fn bad_arguments_are_refused_and_nothing_is_written() {
 fn an_infinite_value_of_no_weight_spoils_results_only_on_request() {
     // Decoding, and prefill.
     for tokens in [1, 40] {
-        let (queries, keys, values) = (vec![1.0f32; tokens], [0.0, -1000.0f32], [2.0, f32::INFINITY]);
-        let attend = |options: Attention<'_>| {
-            let mut output = vec![0.0f32; tokens];
-            let view = |column| TensorRef::<f32>::new(column, &[column.len(), 1]).unwrap();
-            let results = TensorMut::new(&mut output, &[tokens, 1]).unwrap();
-            options.run(view(&queries), view(&keys), view(&values), results).unwrap();
-            output
-        };
+        let attend = |options| attend(options, tokens, &[0.0, -1000.0], &[2.0, f32::INFINITY]);
         assert_eq!(attend(Attention::new()), vec![2.0; tokens]);
         assert!(attend(Attention::new().propagate_nan()).iter().all(|result| result.is_nan()));
     }

@@ -105,6 +105,6 @@ fn results_are_the_same_on_every_cpu() {
         }
         results.iter().fold(0u32, |sum, y| hash(sum as usize, (y + 0.0).to_bits() as usize, 0) as u32)
     };
-    let pinned = |engine| if is_fused(engine) { 83_904_019 } else { 724_660_960 };
+    let pinned = |engine| if is_fused(engine) { 3_305_373_934 } else { 3_485_156_211 };
     assert_eq!(Vec::from_iter(engines().iter().map(checksum)), Vec::from_iter(engines().iter().map(pinned)));
 }
