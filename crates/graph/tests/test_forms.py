@@ -308,6 +308,20 @@ def test_the_weights_of_8_bit_attention_are_rounded_to_the_range_of_all_heads(qu
     assert np.abs(outputs["y"] - weights / outputs["step"]).max() < 0.501
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int64])
+def test_a_relative_bias_is_gathered_head_by_head(dtype):
+    kind = {np.float32: "float", np.uint8: "uint8", np.int64: "int64"}[dtype]
+    text = f"""net (int64[S, T] places, float[3, S, T] x) => (float[3, S, 4] y, {kind}[S, T, 3] rows) {{
+        rows = Gather (table, places) heads = Transpose <perm = [2, 0, 1]> (rows) bias = Cast <to = 1> (heads)
+        sums = Add (x, bias) y = MatMul (sums, w)
+    }}"""
+    table, places = RNG.integers(0, 99, (8, 3)).astype(dtype), RNG.integers(-8, 8, (7, 9))
+    x, w = noise(3, 7, 9), noise(9, 4)
+    outputs, _ = traced(HOST, model(text, table=table, w=w), {"places": places, "x": x})
+    assert np.array_equal(outputs["rows"], table[places])
+    assert distance(outputs["y"], (x + table[places].transpose(2, 0, 1)) @ w) < 1e-6
+
+
 def test_outputs_may_reshape_a_softmax_and_a_product():
     text = """net (float[6, S, 8] x) => (float[2, 3, S, 5] y, float[2, 3, S, 5] z) {
         s = MatMul (x, w) p = Softmax (s) y = Reshape (p, dims) t = MatMul (x, v) z = Reshape (t, dims)

@@ -22,8 +22,9 @@ fn worst_in_run(engines: &[&Engine], (step, operation): (Step<'_>, Operation), f
     let bend = ((c - a) / last - slope) / (last - middle);
     let parabola = |at: f64| a + at * (slope + bend * (at - middle));
     // Near a zero, one bound does not serve the whole run either.
-    let is_parabola = (parabola(middle / 2.0) - expected(RUN / 4).value).abs() <= tolerance / 100.0
-        && knots.iter().all(|knot| knot.tolerance <= 1.1 * tolerance);
+    let lies_on_it = |index: usize| (parabola(index as f64) - expected(index).value).abs() <= tolerance / 100.0;
+    let is_parabola =
+        lies_on_it(RUN / 4) && lies_on_it(3 * RUN / 4) && knots.iter().all(|knot| knot.tolerance <= 1.1 * tolerance);
 
     let worst_of = |engine: &&Engine| {
         let mut y = [0.0f32; RUN];
@@ -69,7 +70,7 @@ fn activations_keep_their_bounds_on_a_sample() {
 }
 
 #[test]
-#[ignore = "takes about a minute"]
+#[ignore = "takes a few minutes"]
 fn fused_activations_keep_their_bounds_on_every_f32() {
     sweep(&[&engines()[0]], &all_runs());
 }

@@ -18,6 +18,9 @@ const MIN_ROWS: usize = 8;
 /// The same for one of fewer bytes.
 const MIN_MATRIX_BYTES: usize = 1 << 10;
 
+/// A table with longer rows holds embeddings, and not a bias for each head.
+const MAX_HEADS: usize = 32;
+
 impl Tensor {
     /// A copy that borrows nothing.
     pub fn to_own(&self) -> Result<Self> {
@@ -206,12 +209,26 @@ impl Context<'_> {
         if let [index] = *indices {
             return Ok(self.sliced(x, axis, place(index)?, 1)?.reshaped(&dims));
         }
-        let places = indices.iter().map(|&index| place(index)).collect::<Result<Vec<_>>>()?;
-        let (x, mut y) = (self.dense(x)?, self.allocate(x.kind(), Layout::dense(&dims))?);
+        // Checked apart, so that both loops are in vectors.
+        let bounds = indices.iter().fold([0; 2], |[least, greatest], &index| [index.min(least), index.max(greatest)]);
+        bounds.into_iter().filter(|_| !indices.is_empty()).try_for_each(|index| place(index).map(drop))?;
+        let places = Vec::from_iter(indices.iter().map(|&index| (index + (index >> 63 & len as i64)) as usize));
+        // A bias for each head is picked by a matrix of relative positions, and attention reads it head by head.
+        if let ([], &[heads @ 2..=MAX_HEADS], [_, _]) = (outer, inner, index_dims)
+            && x.len() <= indices.len()
+        {
+            let by_head = self.gather_places(&self.transposed(x)?, 1, &places, &[heads, dims[0], dims[1]])?;
+            return self.permuted(&by_head, &[1, 2, 0]);
+        }
+        self.gather_places(x, axis, &places, &dims)
+    }
+
+    fn gather_places(&self, x: &Tensor, axis: usize, places: &[usize], dims: &[usize]) -> Result<Tensor> {
+        let (x, mut y) = (self.dense(x)?, self.allocate(x.kind(), Layout::dense(dims))?);
         self.note("Gather", None);
         if y.len() > 0 {
             let gather = if x.kind().size() >= size_of::<i32>() { gather_rows::<i32> } else { gather_rows::<u8> };
-            gather(&x, [outer.iter().product(), len], &places, &mut y)?;
+            gather(&x, [x.dims()[..axis].iter().product(), x.dims()[axis]], places, &mut y)?;
         }
         Ok(y)
     }
