@@ -281,6 +281,29 @@ def test_layers_that_share_a_mask_survey_it_once(kind, queries, keys):
     assert passes["Mask"] == 2 and passes["Attention"] == (0 if "blind" in kind else 3), passes
 
 
+def test_a_mask_of_whole_queries_is_not_taken_for_a_causal_one():
+    text = """net (float[1, 1, 6, 8] x, float[1, 1, 8, 9] k, float[1, 1, 9, 8] v, float[1, 1, 6, 1] mask)
+                  => (float[1, 1, 6, 8] y) {
+        s = MatMul (x, k) m = Add (s, mask) p = Softmax (m) nan = IsNaN (p) safe = Where (nan, zero, p)
+        y = MatMul (safe, v)
+    }"""
+    x, k, v, mask = noise(1, 1, 6, 8), noise(1, 1, 8, 9), noise(1, 1, 9, 8), np.zeros((1, 1, 6, 1), np.float32)
+    mask[:, :, :2] = -np.inf
+    outputs, passes = traced(HOST, model(text, zero=np.float32(0)), {"x": x, "k": k, "v": v, "mask": mask})
+    np.testing.assert_allclose(outputs["y"], np.nan_to_num(softmax_attention(x, k, v, mask)), atol=1e-5)
+    assert passes["Attention"] == 1, passes
+
+
+def test_a_bias_that_is_rounded_on_each_run_joins_the_epilogue():
+    text = """net (uint8[S, 40] x, int32[24] bias, float scale) => (float[S, 24] y) {
+        sums = MatMulInteger (x, w, zero) all = Add (sums, bias) floats = Cast <to = 1> (all) y = Mul (floats, scale)
+    }"""
+    x, w = RNG.integers(0, 256, (9, 40), np.uint8), RNG.integers(-128, 128, (40, 24), np.int8)
+    feeds = {"x": x, "bias": RNG.integers(-99999, 99999, 24, np.int32), "scale": np.array(0.125, np.float32)}
+    outputs, passes = traced(HOST, model(text, w=w, zero=np.uint8(7)), feeds)
+    assert np.array_equal(outputs["y"], ((x - 7.0) @ w + feeds["bias"]) / 8) and not passes["Map"], passes
+
+
 @pytest.mark.parametrize("bias", [-1000, np.finfo(np.float32).min])
 def test_an_infinite_value_spoils_attention_even_at_a_weight_of_0(bias):
     x, k, v, mask = noise(1, 1, 4, 8), noise(1, 1, 8, 9), noise(1, 1, 9, 8), np.zeros((1, 1, 4, 9), np.float32)

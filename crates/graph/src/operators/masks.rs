@@ -16,7 +16,7 @@ pub const MAX_SCORE: f32 = 1e20;
 pub struct Survey {
     /// Whether some query sees no key.
     pub blinds: bool,
-    /// Whether some query does not see some key.
+    /// Whether any of it is beyond [`MAX_SCORE`], as what hides a key is.
     pub hides: bool,
     /// The position of the first query, if none sees a key after its own.
     offset: Option<isize>,
@@ -53,7 +53,8 @@ impl Context<'_> {
         let distinct: Dims =
             dims.iter().zip(&strides).map(|(&len, &stride)| if stride == 0 { 1 } else { len }).collect();
         let own = mask.viewed(Layout::strided(&distinct, &strides, mask.layout.offset));
-        if self.largest(&own)? == 0.0 {
+        let largest = self.largest(&own)?;
+        if largest == 0.0 {
             return Ok(Survey::default());
         }
         self.note("Mask", None);
@@ -68,7 +69,8 @@ impl Context<'_> {
             row.iter_mut().for_each(|bias| *bias = if *bias <= ABSORBS_SCORES { f32::NEG_INFINITY } else { *bias });
         }
         let (values, blinds) = (bias.stored::<f32>(), greatest.contains(&f32::NEG_INFINITY));
-        let (hides, rows) = (values.contains(&f32::NEG_INFINITY), || (0..queries).cycle().zip(values.chunks(keys)));
+        let (hides, rows) =
+            (largest.is_nan() || largest >= MAX_SCORE.into(), || (0..queries).cycle().zip(values.chunks(keys)));
 
         // A mask of padding is often expanded to all queries, and one row for them all is applied faster.
         if bias.stored::<i32>().chunks(queries * keys).all(|rows| rows[keys..] == rows[..rows.len() - keys]) {
@@ -77,7 +79,7 @@ impl Context<'_> {
         }
         let last_seen = |row: &[f32]| row.iter().rposition(|&bias| bias != f32::NEG_INFINITY);
         let lead = rows().filter_map(|(query, row)| Some(last_seen(row)? as isize - query as isize)).max();
-        let offset = lead.filter(|&lead| lead < keys as isize - 1);
+        let offset = lead.filter(|&lead| keys == dims[3] && lead < keys as isize - 1);
         let is_only_causal = offset.is_some_and(|first| {
             let seen = |query: usize| (query + 1).saturating_add_signed(first).min(keys);
             rows().all(|(query, row)| row[..seen(query)].iter().all(|&bias| bias == 0.0))

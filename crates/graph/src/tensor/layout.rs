@@ -200,7 +200,10 @@ impl Layout {
 
     pub fn by_axis(&self) -> Option<ByAxis> {
         let mut axes = ByAxis::default();
-        self.cut(|axis, run| Some(axes.0.push((axis, run))))?;
+        self.cut(|axis, run| {
+            axes.0.push((axis, run));
+            Some(())
+        })?;
         Some(axes)
     }
 
