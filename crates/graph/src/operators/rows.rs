@@ -69,22 +69,19 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// Its stages are views of its output.
 pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> Result<Tensor> {
     let (cx, Rows { tensor: x, dims, layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
-    Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_))).run(
-        call,
-        |y| {
-            cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
-            let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
-            if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
-            // A row is NaN throughout, or nowhere.
-            y.stored_mut::<f32>()?
-                .chunks_mut(dims[1])
-                .filter(|row| is_safe && row[0].is_nan())
-                .for_each(|row| row.fill(0.0));
-            Ok(())
-        },
-    )
+    let epilogue = Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_)));
+    epilogue.run(call, |y| {
+        cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
+        let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
+        if is_log { cx.routines().log_softmax(io) } else { cx.routines().softmax(io) }?;
+        // A row is NaN throughout, or nowhere.
+        let rows = y.stored_mut::<f32>()?.chunks_mut(dims[1]);
+        rows.filter(|row| is_safe && row[0].is_nan()).for_each(|row| row.fill(0.0));
+        Ok(())
+    })
 }
 
 /// Its first stages may be its scale, its bias and the rounding of its output to 8 bits.
