@@ -7,6 +7,7 @@ use crate::graph::{Graph, Id};
 use crate::support::check;
 
 const FUSED: &str = "Attention Linear Projections";
+const MASKED: &str = "Attention Linear Mask Projections";
 const SPELLED_OUT: &str = "Linear MatMul MatMul Projections Rearrange Softmax";
 
 fn heads(g: &Graph, x: Id, order: &[i64]) -> Id {
@@ -33,13 +34,13 @@ fn masks_broadcast_in_any_way() {
     for shape in ["B 1 1 S", "S S", "3 S S", "B 3 S S", "B 1 S 1"] {
         let g = Graph::default();
         let y = block(&g, g.input("B S 24"), |scores| g.op("Softmax", &[g.op("Add", &[g.input(shape), scores])]));
-        check(&g.model(&[y]), FUSED);
+        check(&g.model(&[y]), MASKED);
     }
 }
 
 #[test]
 fn a_selection_is_a_mask_only_if_its_fill_hides() {
-    for (fill, expected) in [(f32::MIN, FUSED), (-1.0, SPELLED_OUT)] {
+    for (fill, expected) in [(f32::MIN, MASKED), (-1.0, SPELLED_OUT)] {
         let g = Graph::default();
         let seen = g.input_of(DatumType::Bool, "B 1 S S");
         let weigh = |scores| g.op("Softmax", &[g.op("Where", &[seen, scores, g.scalar(fill)])]);
