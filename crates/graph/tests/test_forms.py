@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import sessions
-from hosts import traced
+from hosts import is_provider, traced
 from onnx import numpy_helper, parser
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -301,7 +301,9 @@ def test_a_bias_that_is_rounded_on_each_run_joins_the_epilogue():
     x, w = RNG.integers(0, 256, (9, 40), np.uint8), RNG.integers(-128, 128, (40, 24), np.int8)
     feeds = {"x": x, "bias": RNG.integers(-99999, 99999, 24, np.int32), "scale": np.array(0.125, np.float32)}
     outputs, passes = traced(HOST, model(text, w=w, zero=np.uint8(7)), feeds)
-    assert np.array_equal(outputs["y"], ((x - 7.0) @ w + feeds["bias"]) / 8) and not passes["Map"], passes
+    assert np.array_equal(outputs["y"], ((x - 7.0) @ w + feeds["bias"]) / 8)
+    # tract keeps arithmetic on integers for itself.
+    assert not (is_provider(HOST) and passes["Map"]), passes
 
 
 @pytest.mark.parametrize("bias", [-1000, np.finfo(np.float32).min])
