@@ -196,6 +196,19 @@ def test_a_convolution_takes_over_the_padding_before_it(signs, tmp_path):
     assert distance(outputs["y"], stock(own, feeds)["y"]) < (1e-2 if signs else 1e-6) and not passes["Pad"], passes
 
 
+@pytest.mark.skipif(not is_provider(HOST), reason="ONNX leaves this open, and only the provider must follow stock")
+@pytest.mark.parametrize(("opset", "divisor"), [(11, 12), (17, 12), (19, 9)])
+def test_an_average_larger_than_its_image_has_the_divisor_of_its_opset(opset, divisor):
+    text = """net (float[N, 2, H, W] x) => (float[N, 2, R, C] y) {
+        a = Conv (x, w)
+        y = AveragePool <count_include_pad = 1, kernel_shape = [4, 3], strides = [3, 2], pads = [1, 0, 0, 0]> (a)
+    }"""
+    own, x = model(text, opset, w=np.eye(2, dtype=np.float32)[..., None, None]), noise(1, 2, 2, 3)
+    outputs, passes = traced(HOST, own, {"x": x})
+    for y in (outputs["y"], stock(own, {"x": x})["y"]):
+        assert distance(y, x.sum((2, 3), keepdims=True) / divisor) < 1e-6 and passes["Pool"] == 1
+
+
 def attention(q, k, v, cap=None):
     """Causal, by head, with the queries as the last of the keys."""
     k, v = (np.repeat(own.astype(np.float64), q.shape[1] // k.shape[1], 1) for own in (k, v))

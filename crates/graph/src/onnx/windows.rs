@@ -62,8 +62,12 @@ pub fn pooled(node: &mut Reader<'_>, is_max: bool) -> Result<Pooled> {
     // Runtimes differ on whether an overhang counts as padding.
     ensure!(!(ceil && counts_padding), "`ceil_mode` is not supported with `count_include_pad`");
     let (window, image) = (window(node, size.len(), !ceil)?, vec![Pooled::LONG; size.len() + 2]);
-    let pooled =
-        if is_max { Pooled::Max { size, window, ceil } } else { Pooled::Mean { size, window, ceil, counts_padding } };
+    // ONNX has no window that is larger than the padded image. ONNX Runtime has, and changed its divisor at version 19.
+    let counts_overhang = counts_padding && node.node.version < 19;
+    let pooled = match is_max {
+        true => Pooled::Max { size, window, ceil },
+        false => Pooled::Mean { size, window, ceil, counts_padding, counts_overhang },
+    };
     pooled.pooling().output_dims(&image)?;
     Ok(pooled)
 }

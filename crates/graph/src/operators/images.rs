@@ -6,10 +6,11 @@ use anyhow::{Context as _, Result, ensure};
 use millstone::inventory::Operation;
 use millstone::{FilterSpec, Filters, Pooling, Quantization, Window};
 
-use super::context::{Call, Context};
+use super::context::{Call, Context, Stage};
 use super::epilogue::Epilogue;
 use super::expansion::Bands;
 use super::linear::zero_points;
+use super::{Arithmetic, Op};
 use crate::tensor::{Dims, Layout, Tensor, Type, with_type};
 
 /// The options of a convolution.
@@ -124,8 +125,19 @@ impl Convolve {
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "they are millstone's own")]
 pub enum Pooled {
-    Max { size: Vec<usize>, window: Window, ceil: bool },
-    Mean { size: Vec<usize>, window: Window, ceil: bool, counts_padding: bool },
+    Max {
+        size: Vec<usize>,
+        window: Window,
+        ceil: bool,
+    },
+    /// With `counts_overhang`, a window that is larger than the padded image is still divided by its whole size.
+    Mean {
+        size: Vec<usize>,
+        window: Window,
+        ceil: bool,
+        counts_padding: bool,
+        counts_overhang: bool,
+    },
 }
 
 impl Pooled {
@@ -136,7 +148,7 @@ impl Pooled {
     pub fn pooling<'a>(&self) -> Pooling<'a> {
         match self {
             Self::Max { size, window, ceil } => Pooling::max(size, *window).ceil_mode(*ceil),
-            Self::Mean { size, window, ceil, counts_padding } => {
+            Self::Mean { size, window, ceil, counts_padding, .. } => {
                 Pooling::average(size, *window).ceil_mode(*ceil).count_padding(*counts_padding)
             }
         }
@@ -149,15 +161,24 @@ impl Pooled {
         }
         // ONNX Runtime lets a first window overhang even with no `ceil_mode`, and gives nothing where there is no room.
         let (mut dims, overhanging) = (x.dims().to_vec(), || self.pooling().ceil_mode(true));
+        let alone = |axis, len| Vec::from_iter((0..x.rank()).map(|own| if own == axis { len } else { Self::LONG }));
         for axis in 1..x.rank() - 1 {
-            let alone = Vec::from_iter((0..x.rank()).map(|own| if own == axis { x.dims()[own] } else { Self::LONG }));
+            let alone = alone(axis, x.dims()[axis]);
             let windows = self.pooling().output_dims(&alone).or_else(|_| overhanging().output_dims(&alone));
             dims[axis] = windows.map_or(0, |windows| windows[axis]);
         }
         if dims.contains(&0) {
             return cx.allocate(x.kind(), channels_first(&dims)?);
         }
-        (2..x.rank()).try_fold(self.pool(cx, &x, overhanging())?, |y, axis| cx.sliced(&y, axis, 0, dims[axis - 1]))
+        let y = self.pool(cx, &x, overhanging())?;
+        let y = (2..x.rank()).try_fold(y, |y, axis| cx.sliced(&y, axis, 0, dims[axis - 1]))?;
+        let Self::Mean { size, counts_overhang: true, .. } = self else { return Ok(y) };
+        let share = |(axis, &taps): (usize, &usize)| {
+            let fits = |more: &usize| self.pooling().output_dims(&alone(axis, x.dims()[axis] + more)).is_ok();
+            (taps - (0..taps).find(fits).unwrap_or(0)) as f32 / taps as f32
+        };
+        let within = Tensor::new(&[], &[(1..).zip(size).map(share).product::<f32>()])?;
+        cx.apply(y, &[Stage::with(&Op::Arithmetic(Arithmetic::Mul), Some(&within))], None)
     }
 
     fn pool<'a>(&self, cx: &Context<'a>, x: &Tensor, pooling: Pooling<'a>) -> Result<Tensor> {

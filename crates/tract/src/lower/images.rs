@@ -45,7 +45,9 @@ impl Translation<'_> {
             .context("it stays with tract")?;
         let ((window, ceil), size) = (window(spec), spec.kernel_shape.to_vec());
         let pooled = match mean {
-            Some(mean) => Pooled::Mean { size, window, ceil, counts_padding: mean.count_include_pad },
+            Some(mean) => {
+                Pooled::Mean { size, window, ceil, counts_padding: mean.count_include_pad, counts_overhang: false }
+            }
             None => Pooled::Max { size, window, ceil },
         };
         // Runtimes differ on whether an overhang counts as padding.
