@@ -25,21 +25,21 @@ pub struct Epilogue<'a> {
 impl<'a> Epilogue<'a> {
     /// For results that are stored as a batch of matrices of the dimensions in `frame`.
     pub fn new(stages: &'a [Stage<'a>], kind: Type, layout: Layout, frame: &[usize]) -> Self {
-        Self::limited(stages, kind, layout, frame, |_, _| true)
+        Self::limited(stages, kind, layout, frame, |_| true)
     }
 
-    /// The same with only the stages that `allows` lets follow the steps so far.
+    /// The same, up to the first stage that `allows` refuses.
     pub fn limited(
         stages: &'a [Stage<'a>],
         kind: Type,
         layout: Layout,
         frame: &[usize],
-        allows: impl Fn(&Steps<'_>, &Stage<'_>) -> bool,
+        allows: impl Fn(&Stage<'_>) -> bool,
     ) -> Self {
         let mut epilogue =
             Self { steps: Steps::default(), sum_scale: 1.0, quantization: None, kind, layout, rest: stages };
         while let Some((stage, rest)) = epilogue.rest.split_first()
-            && allows(&epilogue.steps, stage)
+            && allows(stage)
             && epilogue.take(stage, frame).is_some()
         {
             epilogue.rest = rest;

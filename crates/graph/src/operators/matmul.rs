@@ -64,8 +64,7 @@ pub fn floats(call: Call<'_, '_>) -> Result<Tensor> {
         sides.batch = Dims::from_slice(&[items]);
     }
     let (frame, layout) = (sides.frame(), Layout::dense(&sides.output));
-    let epilogue =
-        Epilogue::limited(call.stages, Type::F32, layout, &frame, |_, stage| !matches!(stage.op, Op::Quantize));
+    let epilogue = Epilogue::limited(call.stages, Type::F32, layout, &frame, |stage| !matches!(stage.op, Op::Quantize));
     let (a, b) = (cx.strided(&sides.a)?, cx.strided(&sides.b)?);
     epilogue.run_product(call, "MatMul", |product, y| {
         Ok(product.matmul_batch(a.view()?, b.view()?, y.part_mut(&Layout::dense(&frame))?)?)

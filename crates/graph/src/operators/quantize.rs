@@ -9,7 +9,6 @@ use smallvec::smallvec;
 
 use super::context::{Call, Context, Stage};
 use super::epilogue::Epilogue;
-use super::steps::Steps;
 use super::{Arithmetic, Op, Outputs};
 use crate::tensor::{Layout, Number, Tensor, Type, with_type};
 
@@ -128,7 +127,7 @@ pub fn dequantize(call: Call<'_, '_>, arithmetic: Option<Arithmetic>) -> Result<
     };
     if let Some(sides) = sides.clone().map(side).collect::<Option<Vec<_>>>() {
         let layout = x.layout.for_copy(x.dims(), None);
-        let has_no_tensor = |_: &Steps<'_>, stage: &Stage<'_>| stage.inputs.iter().flatten().all(|own| own.len() == 1);
+        let has_no_tensor = |stage: &Stage<'_>| stage.inputs.iter().flatten().all(|own| own.len() == 1);
         let epilogue = Epilogue::limited(call.stages, Type::F32, layout.clone(), &[1, x.len()], has_no_tensor);
         if let Some(output) = epilogue.quantization {
             let steps = &epilogue.steps.list;

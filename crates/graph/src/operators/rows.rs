@@ -72,7 +72,7 @@ impl<'a> Rows<'a> {
 /// Its stages are views of its output.
 pub fn softmax(call: Call<'_, '_>, axes: &Axes, is_log: bool, is_safe: bool) -> Result<Tensor> {
     let (cx, Rows { tensor: x, dims, layout }) = (call.cx, Rows::new(call.cx, call.input(0)?, axes)?);
-    let epilogue = Epilogue::limited(call.stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::View(_)));
+    let epilogue = Epilogue::limited(call.stages, Type::F32, layout, &dims, |stage| matches!(stage.op, Op::View(_)));
     epilogue.run(call, |y| {
         cx.note("Softmax", Some(if is_log { Operation::LogSoftmax } else { Operation::Softmax }));
         let io = (x.as_matrix::<f32>(dims)?, y.stored_mut::<f32>()?);
@@ -101,7 +101,7 @@ pub fn norm(call: Call<'_, '_>, axes: &Axes, epsilon: f32, subtracts_mean: bool)
     };
     norm = take(Arithmetic::Mul).into_iter().fold(norm, Norm::scale);
     norm = take(Arithmetic::Add).into_iter().fold(norm, Norm::bias);
-    let epilogue = Epilogue::limited(stages, Type::F32, layout, &dims, |_, stage| matches!(stage.op, Op::Quantize));
+    let epilogue = Epilogue::limited(stages, Type::F32, layout, &dims, |stage| matches!(stage.op, Op::Quantize));
     epilogue.run(call, |y| {
         let (pass, routine) = if subtracts_mean { ("LayerNorm", Operation::LayerNorm) } else { ("RmsNorm", Operation::RmsNorm) };
         cx.note(pass, Some(routine));
